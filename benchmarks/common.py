@@ -1,0 +1,71 @@
+"""What the benchmarks share: synthetic data on disk, and timing in a process of its own."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+import ehrscale
+
+# The windowed job that every benchmark of features runs.
+WINDOWED = {
+    "kind": "windowed",
+    "windows": ["1d", "7d", "30d", "365d", "all"],
+    "aggregations": ["count", "value_count", "sum", "sum_squares", "min", "max"],
+}
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    cpu_seconds: float
+    peak_gb: float
+    output: str
+
+
+def measure(*arguments: object) -> Measured:
+    """Run Python with these arguments, from start-up to exit."""
+    os.sync()  # Or an earlier run's writing would be charged to this one.
+    with tempfile.TemporaryFile("w+") as output:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            sys.exit(f"{arguments[0]} failed.")
+        output.seek(0)
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return Measured(seconds, usage.ru_utime + usage.ru_stime, peak, output.read())
+
+
+def machine() -> str:
+    return f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+
+
+def write_meds(folder: Path, subjects: int, predictions: str, shard_subjects: int) -> None:
+    """Synthetic events as MEDS shards of consecutive subjects, and `labels.parquet`."""
+    store = folder / "generated"
+    pipeline = {
+        "name": "generated",
+        "events": {"format": "synthetic", "subjects": subjects, "predictions": predictions},
+        "cohort": {"kind": "labels"},
+    }
+    manifest = ehrscale.run(pipeline, store=store, progress=False).manifest
+    assert manifest.cohort
+    events = pl.scan_parquet([store / each.events.path for each in manifest.events.partitions])
+    (folder / "data").mkdir()
+    for first in range(0, subjects, shard_subjects):
+        shard = events.filter(pl.col("subject_id").is_between(first, first + shard_subjects - 1))
+        shard = shard.drop("text_value", "known_time").sort("subject_id", maintain_order=True)
+        shard.collect().write_parquet(folder / "data" / f"{first // shard_subjects:04}.parquet")
+    labels = pl.read_parquet([store / part.path for part in manifest.cohort.parts])
+    labels = labels.select("subject_id", "prediction_time", boolean_value="label")
+    labels.sort("subject_id", "prediction_time").write_parquet(folder / "labels.parquet")
+    shutil.rmtree(store)

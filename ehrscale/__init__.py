@@ -1,0 +1,42 @@
+"""Versioned, leak-free features and models from health records, on Dask."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ehrscale.api import Result as Result
+    from ehrscale.api import Store as Store
+    from ehrscale.api import run as run
+    from ehrscale.cohorts import Labels as Labels
+    from ehrscale.errors import EhrscaleError as EhrscaleError
+    from ehrscale.features import Demographics as Demographics
+    from ehrscale.features import Windowed as Windowed
+    from ehrscale.models import XGBoost as XGBoost
+    from ehrscale.pipeline.spec import Pipeline as Pipeline
+    from ehrscale.sources import LongTable as LongTable
+    from ehrscale.sources import Meds as Meds
+    from ehrscale.sources import PhysioNet2012 as PhysioNet2012
+    from ehrscale.sources import Synthetic as Synthetic
+    from ehrscale.sources import Tables as Tables
+
+# Names load on first use, so that `ehrscale --help` imports nothing heavy.
+_MODULES = {
+    "api": ["Result", "Store", "run"],
+    "cohorts": ["Labels"],
+    "errors": ["EhrscaleError"],
+    "features": ["Demographics", "Windowed"],
+    "models": ["XGBoost"],
+    "pipeline.spec": ["Pipeline"],
+    "sources": ["LongTable", "Meds", "PhysioNet2012", "Synthetic", "Tables"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"ehrscale.{module}"), name)
+    raise AttributeError(f"module 'ehrscale' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *(name for names in _MODULES.values() for name in names)]

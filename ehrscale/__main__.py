@@ -1,0 +1,3 @@
+from ehrscale.cli import main
+
+main()

@@ -1,0 +1,155 @@
+"""The Python API. The CLI is a thin skin over it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from ehrscale.engine.cluster import Cluster, Threads
+from ehrscale.engine.progress import Bars, Progress
+from ehrscale.errors import SpecError, unknown
+from ehrscale.locations import absolute
+from ehrscale.pipeline.file import load_pipeline
+from ehrscale.pipeline.run import Outcome, run_pipeline
+from ehrscale.pipeline.spec import STAGES, Pipeline, Stage
+from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
+from ehrscale.query.features import FeatureSet
+from ehrscale.query.model import Model
+from ehrscale.store.manifest import Manifest
+from ehrscale.store.storage import Storage
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+Path = str | os.PathLike[str]
+
+
+class Store:
+    """A store at a path or an fsspec URL: `EHRSCALE_STORE` or `./ehrscale-store` by default.
+
+    Methods take `NAME`, for the latest version, or `NAME@N`.
+    """
+
+    def __init__(self, url: Path | None = None) -> None:
+        self.url = absolute(url or os.environ.get("EHRSCALE_STORE") or "ehrscale-store")
+        self._storage = Storage(self.url)
+
+    def __repr__(self) -> str:
+        return f"Store({self.url!r})"
+
+    def manifest(self, name: str, version: int | str | None = None) -> Manifest:
+        self._storage.require()
+        return self._storage.versions.get(name if version is None else f"{name}@{version}")
+
+    def features(self, name: str, version: int | str | None = None) -> FeatureSet:
+        return FeatureSet.of(self._storage.parts, self.manifest(name, version))
+
+    def model(self, name: str, version: int | str | None = None) -> Model:
+        return Model(self._storage.parts, self.manifest(name, version))
+
+    def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
+        """The source rows that could not be used, with their file, line and reason."""
+        sources = self.manifest(name, version).events.sources
+        frames = [self._storage.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
+        schema = {"file": pl.String, "line": pl.Int64, "reason": pl.String, "row": pl.String}
+        return pl.concat([pl.DataFrame(schema=schema), *frames])
+
+    def ls(self, name: str | None = None) -> list[Summary]:
+        """A summary of each version, of one pipeline or of all."""
+        if not self._storage.exists():
+            return []
+        versions = self._storage.versions
+        names = [self.manifest(name).name] if name else versions.names()
+        return [summarise(m) for each in names for m in reversed(list(versions.history(each)))]
+
+    def describe(self, name: str, version: int | str | None = None) -> Summary:
+        """A version's summary, with its spec, source files and library versions."""
+        manifest = self.manifest(name, version)
+        sources = [*manifest.events.sources, *(manifest.cohort.sources if manifest.cohort else [])]
+        shown = {"url", "table", "size", "checksum", "rows"}
+        return summarise(manifest) | {
+            "sources": [source.model_dump(include=shown) for source in sources if source.size],
+            "spec": manifest.spec,
+            "libraries": manifest.libraries,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Result(Outcome):
+    """What a run made. Printing it gives the summary."""
+
+    store: Store
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def version(self) -> int:
+        return self.manifest.version
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        return self.manifest.held_out.metrics if self.manifest.held_out else {}
+
+    @property
+    def features(self) -> FeatureSet:
+        return self.store.features(self.name, self.version)
+
+    @property
+    def model(self) -> Model:
+        return self.store.model(self.name, self.version)
+
+    def summary(self) -> Summary:
+        seconds = {stage: round(taken, 3) for stage, taken in self.seconds.items()}
+        return summarise(self.manifest) | {"new_version": self.is_new, "seconds": seconds}
+
+    def __repr__(self) -> str:
+        fate = "written to" if self.is_new else "is unchanged in"
+        seconds = ", ".join(f"{stage} {taken:.1f}" for stage, taken in self.seconds.items())
+        return as_text(
+            [
+                ("version", f"{self.manifest.reference} {fate} {self.store.url}"),
+                *summary_lines(self.summary()),
+                ("seconds", seconds),
+            ]
+        )
+
+
+def run(
+    pipeline: Pipeline | Mapping[str, Any] | Path,
+    *,
+    store: Store | Path | None = None,
+    client: "Client | None" = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    until: Stage = "model",
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Result:
+    """Run a pipeline and publish its version.
+
+    It runs on `client`, or on the cluster at `scheduler`, or else on `workers` threads here.
+    """
+    if sum(choice is not None for choice in (client, scheduler, workers)) > 1:
+        raise SpecError(
+            "Give only one of workers, scheduler and client: a cluster has its own workers."
+        )
+    if workers is not None and workers < 1:
+        raise SpecError(f"workers: give at least 1, not {workers}.")
+    if until not in STAGES:
+        raise SpecError(f"until: {unknown('stage', until, STAGES)}")
+    spec = load_pipeline(pipeline, overrides).until(until)
+    store = store if isinstance(store, Store) else Store(store)
+    bars = Bars() if progress else Progress()
+    with ExitStack() as stack:
+        cluster: Cluster = Threads(bars, workers)
+        if client or scheduler:
+            from ehrscale.engine.remote import Remote, connect
+
+            cluster = Remote(bars, client or stack.enter_context(connect(str(scheduler))))
+        outcome = run_pipeline(spec, Storage(store.url), cluster)
+    return Result(**vars(outcome), store=store)

@@ -1,0 +1,29 @@
+"""The command line. Commands import the API when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from ehrscale.cli import browse, read, run
+from ehrscale.errors import EhrscaleError
+
+app = typer.Typer(
+    help="Versioned, leak-free features and models from health records.",
+    no_args_is_help=True,
+    add_completion=False,
+    # A pretty traceback can show local variables, and those hold patient data.
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, read.query, read.predict, browse.ls, browse.describe):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="ehrscale")
+    except EhrscaleError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

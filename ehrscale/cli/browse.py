@@ -1,0 +1,87 @@
+"""Commands that say what a store holds."""
+
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import ehrscale
+from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
+from ehrscale.cli.output import emit, print_columns, print_json
+
+_SOURCES_SHOWN = 20
+
+
+def ls(
+    name: Annotated[str | None, Argument(help="One pipeline. Default: all.")] = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the versions in the store."""
+    opened = ehrscale.Store(store)
+    summaries = opened.ls(name)
+    if as_json:
+        print_json(summaries)
+    elif summaries:
+        header = ["version", "created (UTC)", "events", "rows", "columns", "held out"]
+        print_columns([header, *map(_listed, summaries)])
+    else:
+        print(f"There are no versions in {opened.url}.", file=sys.stderr)
+
+
+def describe(
+    reference: Reference,
+    columns: Annotated[bool, Option("--columns", help="List the feature columns.")] = False,
+    set_aside: Annotated[bool, Option("--set-aside", help="List the rows set aside.")] = False,
+    output: Output = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a version: its summary, source files and spec."""
+    import yaml
+
+    from ehrscale.pipeline.summary import as_text, summary_lines
+
+    opened = ehrscale.Store(store)
+    if columns or set_aside or output:
+        table = opened.set_aside(reference) if set_aside else opened.features(reference).columns
+        emit(iter([table]), output, as_json)
+        return
+    described = opened.describe(reference)
+    if as_json:
+        print_json(described)
+        return
+    sources = [
+        f"{source['url']} ({source['rows']:,} rows, xxh3 {source['checksum']})"
+        for source in described["sources"]
+    ]
+    if len(sources) > _SOURCES_SHOWN:
+        sources[_SOURCES_SHOWN:] = [f"and {len(sources) - _SOURCES_SHOWN:,} more, shown by --json"]
+    libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
+    spec = yaml.safe_dump(described["spec"], sort_keys=False, default_flow_style=None, width=88)
+    lines = [
+        ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
+        *summary_lines(described),
+        *_headed("sources", sources),
+        ("libraries", libraries),
+        *_headed("spec", spec.splitlines()),
+    ]
+    print(as_text(lines))
+
+
+def _headed(heading: str, texts: list[str]) -> list[tuple[str, str]]:
+    return [("" if number else heading, text) for number, text in enumerate(texts)]
+
+
+def _listed(summary: dict[str, Any]) -> list[str]:
+    metrics = summary["held_out"]["metrics"] if summary["held_out"] else {}
+    scores = [f"{name.upper()} {value:.3f}" for name, value in metrics.items() if value is not None]
+    columns = sum(block["columns"] for block in summary["features"].values())
+    return [
+        f"{summary['name']}@{summary['version']}",
+        summary["created"][:19].replace("T", " "),
+        f"{summary['events']['stored']:,}",
+        f"{summary['cohort']['rows']:,}" if summary["cohort"] else "-",
+        f"{columns:,}" if summary["features"] else "-",
+        scores[0] if scores else "-",
+    ]

@@ -1,0 +1,34 @@
+"""Results on standard output."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def emit(tables: Iterator["pl.DataFrame"], output: str | None, as_json: bool) -> None:
+    """To a file; or as JSON or CSV; or, on a terminal, as a preview."""
+    from ehrscale.query.export import write_csv, write_json, write_tables
+
+    if output:
+        print(f"Wrote {write_tables(tables, output):,} rows to {output}", file=sys.stderr)
+    elif sys.stdout.isatty() and not as_json:
+        print(next(tables).head(20))
+        print("This is a preview. Use --output FILE, or a pipe, for all of it.", file=sys.stderr)
+    elif not (write_json if as_json else write_csv)(tables, sys.stdout.buffer):
+        print("Nothing matches.", file=sys.stderr)

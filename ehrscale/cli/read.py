@@ -1,0 +1,45 @@
+"""Commands that return rows."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ehrscale
+from ehrscale.cli.options import AsJson, Output, Reference, SplitName, StoreUrl
+from ehrscale.cli.output import emit
+from ehrscale.errors import SpecError
+
+
+def query(
+    reference: Reference,
+    more_subjects: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
+    subjects: Annotated[
+        list[str] | None, Option(metavar="IDS", help="Ids, separated by commas or spaces.")
+    ] = None,
+    features: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Names or globs, as in 'recent/*/mean'.")
+    ] = None,
+    split: SplitName = None,
+    long: Annotated[bool, Option("--long", help="One line per cell that is not empty.")] = False,
+    output: Output = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print or export features."""
+    if more_subjects and not subjects:
+        raise SpecError(f"Unexpected argument '{more_subjects[0]}'. Put a glob in quotes.")
+    ids = [one for some in (subjects or []) + (more_subjects or []) for one in some.split(",")]
+    chosen = ehrscale.Store(store).features(reference)
+    chosen = chosen.select(subjects=ids or None, split=split, features=features)
+    emit(chosen.tables(long=long), output, as_json)
+
+
+def predict(
+    reference: Reference,
+    split: SplitName = None,
+    output: Output = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print or export a model's predictions for its cohort."""
+    emit(ehrscale.Store(store).model(reference).prediction_tables(split=split), output, as_json)

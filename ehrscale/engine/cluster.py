@@ -1,0 +1,119 @@
+"""Where graphs run. The same graph serves this process's threads and a distributed cluster."""
+
+import operator
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import dask.threaded
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, List, Task, TaskRef
+
+from ehrscale.engine.progress import Advance, Progress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Summary = TypeVar("Summary")
+Key = tuple[str, int]
+Graph = dict[Key, Any]
+# Trains on some partitions with some threads, reports each round, and returns the model.
+Member = Callable[[range, int, Advance], Result]
+
+_MERGED_AT_ONCE = 8
+
+
+class Cluster(ABC):
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def map(
+        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        """Run one task per item. A step without a label shows no progress."""
+        graph, keys = _mapping(label, function, items)
+        return self._run(label, graph, keys, len(items))
+
+    def call(self, label: str, function: Callable[[], Result]) -> Result:
+        return self.map(label, operator.call, [function])[0]
+
+    def map_and_merge(
+        self,
+        label: str,
+        function: Callable[[Item], tuple[Result, Summary]],
+        items: Sequence[Item],
+        merge: Callable[[list[Summary]], Summary],
+        finish: Callable[[Summary], Any],
+    ) -> tuple[list[Result], Any]:
+        """Each item's result, and `finish` of the merged summaries, which stay on the workers."""
+        graph, pairs = _mapping(label, function, items)
+        name = pairs[0][0]
+
+        def add(prefix: str, step: Callable[..., Any], arguments: Sequence[Any]) -> list[Key]:
+            keys = [(f"{prefix}-{name}", len(graph) + i) for i in range(len(arguments))]
+            graph.update({key: Task(key, step, a) for key, a in zip(keys, arguments, strict=True)})
+            return keys
+
+        results = add("result", operator.itemgetter(0), [TaskRef(key) for key in pairs])
+        level = add("summary", operator.itemgetter(1), [TaskRef(key) for key in pairs])
+        while len(level) > 1:
+            groups = [level[i : i + _MERGED_AT_ONCE] for i in range(0, len(level), _MERGED_AT_ONCE)]
+            level = add("merge", merge, [List(*map(TaskRef, group)) for group in groups])
+        last = add("finish", finish, [TaskRef(level[0])])
+        *values, finished = self._run(label, graph, results + last, len(items))
+        return values, finished
+
+    def _run(self, label: str, graph: Graph, keys: list[Key], steps: int) -> list[Any]:
+        if not keys:
+            return []
+        progress = self.progress if label else Progress()
+        with progress.step(label, steps) as advance:
+            return self.compute(graph, keys, set(keys[:steps]), advance)
+
+    @abstractmethod
+    def compute(
+        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
+    ) -> list[Any]:
+        """The values of `keys`. Calls `advance` as each of the watched ones is done."""
+
+    @abstractmethod
+    def train(self, member: Member[Result], partitions: int) -> Result:
+        """Run a training job, as one member or as a collective of several."""
+
+
+class Threads(Cluster):
+    """Dask's threaded scheduler. Kernels release the GIL, and no port is opened."""
+
+    def __init__(self, progress: Progress, workers: int | None = None) -> None:
+        super().__init__(progress)
+        self.workers: int = workers or CPU_COUNT
+
+    def compute(
+        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
+    ) -> list[Any]:
+        def done(key: Key, *_: object) -> None:
+            if key in watched:
+                advance()
+
+        # Leaving the pool waits for running tasks, so none writes on after a failure.
+        with ThreadPoolExecutor(self.workers) as pool:
+            callbacks = [(None, None, None, done, None)]  # The fourth is called after each task.
+            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
+
+    def train(self, member: Member[Result], partitions: int) -> Result:
+        with self.progress.step("training rounds", None) as advance:
+            return member(range(partitions), self.workers, advance)
+
+
+def _mapping(
+    label: str, function: Callable[[Item], Any], items: Sequence[Item]
+) -> tuple[Graph, list[Key]]:
+    name = f"{label.replace(' ', '_') or 'step'}-{uuid.uuid4().hex}"
+    # As a node of its own, the function and all that it holds travel once to each worker.
+    shared = (f"function-{name}", 0)
+    keys = [(name, position) for position in range(len(items))]
+    graph: Graph = {shared: DataNode(shared, function)}
+    for key, item in zip(keys, items, strict=True):
+        graph[key] = Task(key, operator.call, TaskRef(shared), DataNode(None, item))
+    return graph, keys

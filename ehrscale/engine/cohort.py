@@ -1,0 +1,150 @@
+"""Label tables into a cohort that is partitioned as the events are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import polars as pl
+
+from ehrscale.cohorts import Cohort
+from ehrscale.cohorts.rows import RowBuilder
+from ehrscale.engine.context import Context
+from ehrscale.engine.intake import identify, refuse_bad_rows, refuse_mixed_zones, take_in
+from ehrscale.engine.shuffle import Spill, joined, read_spills
+from ehrscale.errors import DataError
+from ehrscale.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
+from ehrscale.sources.base import Table
+from ehrscale.sources.labels import LABEL_ROW
+from ehrscale.spec import fingerprint
+from ehrscale.store.manifest import (
+    CohortRecord,
+    EventsRecord,
+    Part,
+    Record,
+    SourceFile,
+    SplitCounts,
+)
+from ehrscale.store.storage import Storage
+from ehrscale.subjects import partition_buckets
+
+# Raise this when the same labels would give other rows.
+_REVISION = 1
+
+
+def build_cohort(
+    context: Context,
+    spec: Cohort,
+    label_tables: Sequence[Table],
+    split_tables: Sequence[Table],
+    events: EventsRecord,
+) -> CohortRecord:
+    storage, tables = context.storage, [*label_tables, *split_tables]
+    inputs = identify(context, tables)
+    subjects = [partition.subjects for partition in events.partitions]
+    key = fingerprint(
+        "cohort",
+        _REVISION,
+        [item.identity for item in inputs],
+        [part.checksum for part in subjects],
+        spec.splits,
+        spec.seed,
+    )
+    if cohort := storage.receipts.find(key, CohortRecord):
+        refuse_mixed_zones([*events.sources, *cohort.sources])
+        return cohort
+
+    with take_in(context, "reading labels", key, inputs, {}) as intake:
+        sources = [taken.source for taken in intake.taken]
+        refuse_bad_rows(storage, tables, sources)
+        refuse_mixed_zones([*events.sources, *sources])
+        label_count = sum(len(table.pieces) for table in label_tables)
+        labels, splits = intake.taken[:label_count], intake.taken[label_count:]
+        if not any(taken.spills for taken in labels):
+            raise DataError(f"{sources[0].url} has no rows, so the cohort is empty.")
+        has_stays = any("stay_start" in source.filled for source in sources)
+        builder = _PartitionBuilder(
+            storage,
+            key,
+            RowBuilder(spec, _label_type(sources), has_stays),
+            len(subjects),
+            [spill for taken in labels for spill in taken.spills],
+            [spill for taken in splits for spill in taken.spills],
+        )
+        built = context.cluster.map(
+            "building cohort", builder.build_once, list(enumerate(subjects))
+        )
+        cohort = CohortRecord(
+            sources=sources,
+            label_type=builder.rows.label_type,
+            has_stays=has_stays,
+            splits={split: _total([b.splits[split] for b in built]) for split in SPLITS},
+            rows_without_events=sum(b.rows_without_events for b in built),
+            parts=[b.part for b in built],
+        )
+        if cohort.rows_without_events == cohort.rows:
+            raise DataError(
+                f"None of the subjects in {sources[0].url} matches any events. Check that labels "
+                "and events come from one extract, and that both use the same id column."
+            )
+        return storage.receipts.record(key, cohort)
+
+
+class _Built(Record):
+    part: Part
+    splits: dict[Split, SplitCounts]
+    rows_without_events: int
+
+
+@dataclass(frozen=True)
+class _PartitionBuilder:
+    storage: Storage
+    key: str
+    rows: RowBuilder
+    count: int
+    labels: list[Spill]
+    splits: list[Spill]
+
+    def build_once(self, job: tuple[int, Part]) -> _Built:
+        key = fingerprint(self.key, job[0])
+        return self.storage.receipts.once(key, _Built, partial(self._build, *job))
+
+    def _build(self, number: int, subjects_part: Part) -> _Built:
+        parts, buckets = self.storage.parts, partition_buckets(number, self.count)
+        labels, splits = (
+            joined(read_spills(parts, spills, buckets, LABEL_ROW), LABEL_ROW)
+            for spills in (self.labels, self.splits)
+        )
+        subjects = parts.read_frame(subjects_part, ["subject_id"]).to_series()
+        rows = self.rows.build(labels, splits, subjects)
+        label = pl.col("label") if self.rows.label_type else pl.lit(None).first()
+        counts = rows.group_by("split").agg(
+            rows=pl.len(),
+            subjects=pl.col("subject_id").n_unique(),
+            labelled=label.count(),
+            positives=label.sum() if self.rows.label_type == "boolean" else 0,
+        )
+        found = counts.rows_by_key("split", named=True, unique=True)
+        return _Built(
+            part=parts.write_frame("cohort", rows),
+            splits={split: SplitCounts(**found.get(split, {})) for split in SPLITS},
+            rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
+        )
+
+
+def _total(counts: Sequence[SplitCounts]) -> SplitCounts:
+    names = SplitCounts.model_fields
+    return SplitCounts(**{name: sum(getattr(c, name) for c in counts) for name in names})
+
+
+def _label_type(sources: Sequence[SourceFile]) -> LabelType | None:
+    """The type of the one label column that has values. ACES writes the others as nulls."""
+    found = {
+        label_type: source.url
+        for source in sources
+        for label_type, column in LABEL_COLUMNS.items()
+        if column in source.filled
+    }
+    if len(found) > 1:
+        kinds = " and ".join(f"{label_type} labels ({url})" for label_type, url in found.items())
+        raise DataError(f"The cohort has {kinds}. Choose one column with cohort.label.")
+    return next(iter(found), None)

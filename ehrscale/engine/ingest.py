@@ -1,0 +1,239 @@
+"""Sources into the partitioned event store."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from ehrscale.engine.context import Context
+from ehrscale.engine.intake import (
+    Input,
+    Taken,
+    identify,
+    identity_of,
+    refuse_bad_rows,
+    refuse_mixed_zones,
+    take_in,
+)
+from ehrscale.engine.shuffle import joined, read_spills
+from ehrscale.errors import DataError
+from ehrscale.events import EventSorter
+from ehrscale.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
+from ehrscale.sources.base import Source, Table
+from ehrscale.spec import fingerprint
+from ehrscale.store.layout import read_events, write_events
+from ehrscale.store.manifest import EventPartition, EventsRecord, Part, Record, SourceFile
+from ehrscale.store.storage import Storage
+from ehrscale.subjects import BUCKETS, partition_buckets, subject_partitions
+
+_MOST_EVENTS_PER_PARTITION = 3_000_000
+_FEWEST_EVENTS_PER_PARTITION = 500_000
+_PARTITIONS_FOR_ONE_MACHINE = 8
+
+
+def ingest(
+    context: Context,
+    source: Source,
+    tables: Sequence[Table],
+    partitions: int | None,
+    previous: EventsRecord | None,
+) -> EventsRecord:
+    """Store the source's events, reading only the files that `previous` does not hold."""
+    inputs = identify(context, tables)
+    job = _Ingest(context, source, tables, partitions, source.descriptions())
+    identities = [item.identity for item in inputs]
+    described = job.descriptions.write_csv()
+    key = fingerprint("events", identities, job.drops_repeats, partitions, described)
+    events = context.storage.receipts.find(key, EventsRecord)
+    if events:
+        job.check(events.sources)
+    else:
+        events = job.run(key, inputs, previous if job.can_extend(previous, inputs) else None)
+    if source.repeated_rows is None:
+        _refuse_repeats(events, previous)
+    return events
+
+
+def partition_count(events: int) -> int:
+    """A power of two that keeps a task's memory small, and a machine's cores busy."""
+    for_cores = min(events // _FEWEST_EVENTS_PER_PARTITION, _PARTITIONS_FOR_ONE_MACHINE)
+    needed = max(-(-events // _MOST_EVENTS_PER_PARTITION), for_cores, 1)
+    return min(1 << (needed - 1).bit_length(), BUCKETS)
+
+
+def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
+    units: dict[str, set[str]] = defaultdict(set)
+    for source in sources:
+        for code, names in source.units.items():
+            units[code].update(names)
+    return {code: sorted(names) for code, names in sorted(units.items()) if len(names) > 1}
+
+
+@dataclass(frozen=True)
+class _Ingest:
+    context: Context
+    source: Source
+    tables: Sequence[Table]
+    partitions: int | None
+    descriptions: pl.DataFrame
+
+    @property
+    def drops_repeats(self) -> bool:
+        return self.source.repeated_rows == "drop"
+
+    def can_extend(self, previous: EventsRecord | None, inputs: Sequence[Input]) -> bool:
+        return (
+            previous is not None
+            and {identity_of(s) for s in previous.sources} <= {item.identity for item in inputs}
+            and (previous.drops_repeats == self.drops_repeats or not previous.repeats)
+            and self.context.storage.parts.intact(list(previous.stored_parts()))
+        )
+
+    def check(self, sources: Sequence[SourceFile]) -> None:
+        refuse_bad_rows(self.context.storage, self.tables, sources)
+        refuse_mixed_zones(sources)
+        if not any(source.kept for source in sources):
+            raise DataError(f"There are no events in {sources[0].url}. Check events.path.")
+        if self.source.refuses_mixed_units() and (mixed := mixed_units(sources)):
+            code, units = next(iter(mixed.items()))
+            raise DataError(
+                f"The code '{code}' has values in several units ({', '.join(units[:5])}), which "
+                "must not be averaged. Set `unit: unit` on its table to make the unit part of "
+                "each code, or `unit: null` if that column holds something else."
+            )
+
+    def run(self, key: str, inputs: Sequence[Input], base: EventsRecord | None) -> EventsRecord:
+        storage = self.context.storage
+        held = {identity_of(source): source for source in base.sources} if base else {}
+        new = [item for item in inputs if item.identity not in held]
+        readings = base.readings if base else {}
+        with take_in(self.context, "reading events", key, new, readings) as intake:
+            sources = [*held.values(), *(taken.source for taken in intake.taken)]
+            self.check(sources)
+            text_ids = any(t.text_ids for t in intake.taken) or (base and base.id_type == "text")
+            builder = _PartitionBuilder(
+                storage=storage,
+                key=fingerprint(key, sorted(held), intake.readings),
+                count=self.partitions or partition_count(sum(s.kept for s in sources)),
+                id_type="text" if text_ids else "integer",
+                drops_repeats=self.drops_repeats,
+                base=base,
+                taken=intake.taken,
+            )
+            built, codes = self.context.cluster.map_and_merge(
+                "storing events",
+                builder.build_once,
+                range(builder.count),
+                _merge_codes,
+                partial(_write_codes, storage, self.descriptions),
+            )
+            repeats = sum((Counter(partition.repeats) for partition in built), Counter())
+            for origin, taken in enumerate(intake.taken):
+                source = taken.source.model_copy(update={"repeats": repeats[origin]})
+                held[identity_of(source)] = source
+            events = EventsRecord(
+                sources=[held[item.identity] for item in inputs],
+                readings=intake.readings,
+                id_type=builder.id_type,
+                subjects=sum(partition.stored.subjects.rows for partition in built),
+                drops_repeats=self.drops_repeats,
+                codes=codes,
+                partitions=[partition.stored for partition in built],
+            )
+            return storage.receipts.record(key, events)
+
+
+class _Built(Record):
+    stored: EventPartition
+    repeats: dict[int, int]  # By position among the new inputs.
+
+
+@dataclass(frozen=True)
+class _PartitionBuilder:
+    storage: Storage
+    key: str
+    count: int
+    id_type: IdType
+    drops_repeats: bool
+    base: EventsRecord | None
+    taken: list[Taken]
+
+    def build_once(self, number: int) -> tuple[_Built, pl.DataFrame]:
+        key = fingerprint(self.key, number, self.count)
+        built = self.storage.receipts.once(key, _Built, partial(self._build, number))
+        code = (
+            read_events(self.storage.parts, built.stored, ["code"]).table["code"].combine_chunks()
+        )
+        events = np.bincount(pl.Series(code.indices).to_numpy(), minlength=len(code.dictionary))
+        return built, pl.DataFrame({"code": pl.Series(code.dictionary), "events": events})
+
+    def _build(self, number: int) -> _Built:
+        buckets = partition_buckets(number, self.count)
+        parts = self.storage.parts
+        new = [read_spills(parts, taken.spills, buckets, EVENT_COLUMNS) for taken in self.taken]
+        sizes = [sum(map(len, frames)) for frames in new]
+        base = self.base
+        if (
+            base
+            and not any(sizes)
+            and (len(base.partitions), base.id_type) == (self.count, self.id_type)
+        ):
+            return _Built(stored=base.partitions[number], repeats={})
+        old = self._stored_rows(base, number) if base else []
+        sizes.insert(0, sum(map(len, old)))
+        events = joined([*old, *(frame for frames in new for frame in frames)], EVENT_COLUMNS)
+        sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
+        origin = np.repeat(np.arange(-1, len(new), dtype=np.int32), sizes)
+        repeated = sorter.repeats_across(origin)
+        stored = write_events(parts, sorter.sorted(repeated if self.drops_repeats else None))
+        return _Built(stored=stored, repeats=Counter(origin[repeated].tolist()))
+
+    def _stored_rows(self, base: EventsRecord, number: int) -> list[pl.DataFrame]:
+        """This partition's share of the earlier ones, of which there may be more or fewer."""
+        first = number * len(base.partitions) // self.count
+        frames = []
+        for partition in base.partitions[
+            first : first + max(len(base.partitions) // self.count, 1)
+        ]:
+            table = read_events(self.storage.parts, partition, ["subject_id", *EVENT_COLUMNS]).table
+            rows = conform(pl.DataFrame(table), EVENT_COLUMNS)
+            frames.append(rows.filter(subject_partitions(rows["subject_id"], self.count) == number))
+        return frames
+
+
+def _merge_codes(counts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(counts).group_by("code").sum()
+
+
+def _write_codes(storage: Storage, descriptions: pl.DataFrame, counts: pl.DataFrame) -> Part:
+    codes = counts.join(descriptions, on="code", how="left").sort("code")
+    return storage.parts.write_frame("codes", codes)
+
+
+def _refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
+    """Refuse a copy of a file, and new files that overlap what the pipeline already holds.
+
+    Other repeats stay, since the same rows in one file would: layout must not change features.
+    """
+    fix = (
+        "Set events.repeated_rows to `drop` if these are the same records, or to `keep` if "
+        "each is an event of its own."
+    )
+    first_with: dict[tuple[str, str], str] = {}
+    for source in events.sources:
+        first = first_with.setdefault((source.checksum, source.reader), source.url)
+        if source.size and source.kept and first != source.url:
+            raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
+    if previous is None or events.repeats <= previous.repeats:
+        return
+    known = {source.url for source in previous.sources}
+    new = [source for source in events.sources if source.url not in known]
+    if new and len(new) < len(events.sources):
+        names = [source.url for source in new if source.repeats] or [source.url for source in new]
+        raise DataError(
+            f"{events.repeats - previous.repeats:,} rows of {', '.join(names[:3])} are already "
+            f"stored from other files. {fix}"
+        )

@@ -1,0 +1,79 @@
+"""Whole subjects' events in canonical order, as a partition holds them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from ehrscale.kernels.jit import Array
+from ehrscale.kernels.ordering import order_by_subject
+from ehrscale.kernels.windows import NO_TIME
+from ehrscale.schema import EVENT_COLUMNS
+
+
+@dataclass(frozen=True)
+class SortedEvents:
+    table: pa.Table  # `code` is a dictionary.
+    subjects: pl.DataFrame  # `subject_id`, and its number of `events`, in the table's order.
+
+
+class EventSorter:
+    """Orders events by all their fields, so that no sum depends on the order of a source."""
+
+    def __init__(self, events: pl.DataFrame) -> None:
+        self._events = events
+        self._subjects, self._subject = _ranks(events["subject_id"])
+        self._codes, self._code = _ranks(events["code"])
+        time = events["time"].to_physical().fill_null(NO_TIME).to_numpy(writable=True)
+        value = events["numeric_value"].fill_null(np.nan).to_numpy().view(np.uint32)
+        text, known_time = (_ranks(events[name])[1] for name in ("text_value", "known_time"))
+        self._order, self._repeats = order_by_subject(
+            self._subject,
+            len(self._subjects),
+            time,
+            self._code.astype(np.int64) << 32 | value,
+            (text.astype(np.int64) << 32) + known_time,
+        )
+
+    def repeats_across(self, origin: Array) -> Array:
+        """The rows that an earlier origin has too. Origins ascend in the unsorted events.
+
+        A row may repeat within one file. The second copy in a file matches only a second
+        copy in another.
+        """
+        in_run = self._repeats | np.append(self._repeats[1:], False)
+        rows = self._order[in_run]
+        runs = pl.DataFrame({"run": np.cumsum(~self._repeats[in_run]), "origin": origin[rows]})
+        copy = pl.int_range(pl.len()).over("run", "origin")
+        is_first = runs.select(pl.struct("run", copy=copy).is_first_distinct()).to_series()
+        repeated: Array = rows[~is_first.to_numpy()]
+        return repeated
+
+    def sorted(self, without: Array | None = None) -> SortedEvents:
+        order = self._order if without is None else self._order[~np.isin(self._order, without)]
+        plain = [name for name in EVENT_COLUMNS if name != "code"]
+        table = self._events.select("subject_id", *plain).rechunk()[order].to_arrow()
+        code = pa.DictionaryArray.from_arrays(
+            pl.Series(self._code[order]).to_arrow(), self._codes.to_arrow(), safe=False
+        )
+        counts = np.bincount(self._subject[order], minlength=len(self._subjects))
+        subjects = pl.DataFrame({"subject_id": self._subjects, "events": counts})
+        return SortedEvents(table.add_column(2, "code", code), subjects)
+
+
+def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
+    """The distinct values in order, and each value's place among them. Null is -1."""
+    if values.null_count() == len(values):
+        dtype = pl.String if values.dtype == pl.Categorical else values.dtype
+        return pl.Series(dtype=dtype), np.full(len(values), -1, np.int32)
+    if values.dtype == pl.Categorical:
+        distinct = values.unique().cast(pl.String).sort()
+        ranks = values.cast(pl.Enum(distinct)).to_physical().cast(pl.Int32)
+        return distinct, ranks.to_numpy(writable=True)
+    encoded = values.to_arrow().dictionary_encode()
+    distinct = pl.Series(encoded.dictionary)
+    order = distinct.arg_sort().to_numpy()
+    rank_of = np.full(len(distinct) + 1, -1, np.int32)
+    rank_of[order] = np.arange(len(distinct))
+    return distinct.gather(order), rank_of[pl.Series(encoded.indices).fill_null(-1).to_numpy()]

@@ -1,0 +1,114 @@
+"""Choosing a block's columns from what its training rows see."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from ehrscale.cells import Cells
+from ehrscale.errors import SpecError
+from ehrscale.features.base import Family
+from ehrscale.kernels.cells import count_filled, count_rows_with_code
+from ehrscale.kernels.jit import Array
+
+MAX_COLUMNS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Counts of training rows. Those of different partitions add up in any order."""
+
+    codes: pl.DataFrame  # code, rows
+    cells: pl.DataFrame  # code, window, and a count per measure
+
+    @staticmethod
+    def merge(usages: Sequence["Usage"]) -> "Usage":
+        return Usage(
+            pl.concat(usage.codes for usage in usages).group_by("code").sum(),
+            pl.concat(usage.cells for usage in usages).group_by("code", "window").sum(),
+        )
+
+
+class UsageCounter:
+    """Counts the usage of one partition's cells as they pass by."""
+
+    def __init__(self, family: Family, is_training: Array) -> None:
+        self._measures = [measure.name for measure in family.measures]
+        self._is_training = is_training
+        # Batches that share their dictionaries, as they usually all do, share a tally.
+        self._tallies: list[tuple[pl.Series, pl.Series, Array, Array]] = []
+        self._start(pl.Series(dtype=pl.String), pl.Series(dtype=pl.String))
+
+    def counting(self, batches: Iterable[Cells]) -> Iterator[Cells]:
+        previous = None
+        for cells in batches:
+            if not (
+                previous and previous.codes == cells.codes and previous.windows == cells.windows
+            ):
+                self._start(pl.Series(cells.codes), pl.Series(cells.windows))
+            _, _, rows_with, filled = self._tallies[-1]
+            count_rows_with_code(cells.row, cells.code, self._is_training, rows_with)
+            for values, counts in zip(cells.values, filled, strict=True):
+                count_filled(cells.row, cells.code, cells.window, values, self._is_training, counts)
+            previous = cells
+            yield cells
+
+    def usage(self) -> Usage:
+        by_code, by_cell = [], []
+        for codes, windows, rows_with, filled in self._tallies:
+            by_code.append(pl.DataFrame({"code": codes, "rows": rows_with}).filter(rows_with > 0))
+            code, window = np.nonzero(filled.any(axis=0))
+            counts = dict(zip(self._measures, filled[:, code, window], strict=True))
+            keys = {"code": codes.gather(code), "window": windows.gather(window)}
+            by_cell.append(pl.DataFrame(keys | counts))
+        return Usage(pl.concat(by_code), pl.concat(by_cell))
+
+    def _start(self, codes: pl.Series, windows: pl.Series) -> None:
+        filled = np.zeros((len(self._measures), len(codes), len(windows)), np.uint32)
+        self._tallies.append((codes, windows, np.zeros(len(codes), np.int64), filled))
+
+
+def choose_columns(
+    block: str, family: Family, usage: Usage, training_rows: int, descriptions: pl.DataFrame
+) -> pl.DataFrame:
+    """The block's table of columns, ordered by code, window and aggregation."""
+    usage = Usage.merge([usage])
+    # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
+    codes = usage.codes.filter(pl.col("rows") >= family.min_prevalence * training_rows - 1e-6)
+    codes = codes.sort("rows", "code", descending=[True, False]).head(
+        family.max_codes or len(codes)
+    )
+    measures = pl.DataFrame(
+        [(measure.name, measure.empty, measure.group) for measure in family.measures],
+        {"aggregation": pl.String, "empty": pl.Float32, "group": pl.String},
+        orient="row",
+    ).with_row_index("measure")
+    filled = usage.cells.unpivot(
+        index=["code", "window"], variable_name="aggregation", value_name="rows"
+    ).filter(pl.col("rows") > 0)
+    groups = filled.select("code", "aggregation").unique().join(measures, on="aggregation")
+    series = groups.select("code", "group").unique().join(codes, on="code", how="semi")
+    series = series.join(measures, on="group")
+    windows = pl.DataFrame({"window": family.window_names}).with_row_index("position")
+    if len(series) * len(windows) > MAX_COLUMNS:
+        raise SpecError(
+            f"features.{block} would have {len(series) * len(windows):,} columns, and the limit "
+            f"is {MAX_COLUMNS:,}. Set `min_prevalence` or `max_codes`, or use fewer windows."
+        )
+    return (
+        series.join(windows, how="cross")
+        .join(filled, on=["code", "window", "aggregation"], how="left")
+        .join(descriptions, on="code", how="left")
+        .sort("code", "position", "measure")
+        .select(
+            pl.concat_str(pl.lit(f"{block}/"), family.feature_name()).alias("name"),
+            pl.lit(block).alias("block"),
+            "code",
+            "description",
+            "window",
+            "aggregation",
+            "empty",
+            (pl.col("rows").fill_null(0) / training_rows).alias("prevalence"),
+        )
+    )

@@ -1,0 +1,120 @@
+"""Aggregations of each code over nested windows or disjoint bins."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ehrscale import durations
+from ehrscale.cells import Cells
+from ehrscale.errors import unknown
+from ehrscale.features import aggregation
+from ehrscale.features.base import Family, Measure
+from ehrscale.features.history import History
+from ehrscale.kernels import windows as kernel
+from ehrscale.spec import OneOrMore
+
+MAX_WINDOWS = 2000
+_DEFAULT_WINDOWS = ("1d", "7d", "30d", "365d", "all")
+_OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
+
+
+def _duration(text: str) -> str:
+    durations.microseconds(text)
+    return durations.multiple(text)
+
+
+def _window(text: str) -> str:
+    return text.lower() if text.lower() in _OPEN_ENDED else _duration(text)
+
+
+def _aggregation(name: str) -> str:
+    if name not in aggregation.AGGREGATIONS:
+        raise ValueError(unknown("aggregation", name, aggregation.AGGREGATIONS))
+    return name
+
+
+def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
+    if not items:
+        raise ValueError("the list is empty. Give at least one, or leave the key out.")
+    return tuple(dict.fromkeys(items))
+
+
+Duration = Annotated[str, AfterValidator(_duration)]
+Windows = Annotated[
+    OneOrMore[Annotated[str, AfterValidator(_window)]],
+    Field(max_length=MAX_WINDOWS),
+    AfterValidator(_distinct),
+]
+Aggregations = Annotated[
+    OneOrMore[Annotated[str, AfterValidator(_aggregation)]], AfterValidator(_distinct)
+]
+
+
+class Windowed(Family):
+    """Nested `windows`; or disjoint bins, by their far edges or by `lookback` and `step`."""
+
+    kind: Literal["windowed"] = "windowed"
+    windows: Windows | None = None
+    bins: Windows | None = None
+    lookback: Duration | None = None
+    step: Duration | None = None
+    aggregations: Aggregations = ("count", "mean", "min", "max", "last")
+
+    depends_on = (kernel.__name__, aggregation.__name__, durations.__name__)
+
+    @model_validator(mode="after")
+    def _check_windows(self) -> Self:
+        if sum(map(bool, (self.windows, self.bins, self.lookback or self.step))) > 1:
+            raise ValueError("give only one of `windows`, `bins`, or `lookback` with `step`.")
+        if bool(self.lookback) != bool(self.step):
+            raise ValueError("`lookback` and `step` go together. For one window, use `windows`.")
+        if self.bins and "stay" in self.bins:
+            raise ValueError("`stay` cannot be the edge of a bin. Use it under `windows`.")
+        if self.lookback and self.step:
+            lookback, step = map(durations.microseconds, (self.lookback, self.step))
+            steps, rest = divmod(lookback, step)
+            if rest or steps > MAX_WINDOWS:
+                raise ValueError(
+                    f"lookback {self.lookback} must be a whole number of steps of {self.step}, "
+                    f"and at most {MAX_WINDOWS:,} of them."
+                )
+        return self
+
+    @cached_property
+    def lengths(self) -> dict[str, int]:
+        """Each window's name and the age of its far edge, nearest first."""
+        edges: Sequence[str] = self.windows or self.bins or _DEFAULT_WINDOWS
+        if self.lookback and self.step:
+            steps = durations.microseconds(self.lookback) // durations.microseconds(self.step)
+            edges = [durations.multiple(self.step, times + 1) for times in range(steps)]
+        ages = {edge: _OPEN_ENDED.get(edge) or durations.microseconds(edge) for edge in edges}
+        edges = sorted(ages, key=lambda edge: (ages[edge] < 0, abs(ages[edge])))
+        if self._is_binned:
+            return {
+                f"{near}-{far}": ages[far] for near, far in zip(["0", *edges], edges, strict=False)
+            }
+        return {edge: ages[edge] for edge in edges}
+
+    @property
+    def _is_binned(self) -> bool:
+        return bool(self.bins or self.step)
+
+    @property
+    def window_names(self) -> Sequence[str]:
+        return list(self.lengths)
+
+    @property
+    def measures(self) -> Sequence[Measure]:
+        return [aggregation.AGGREGATIONS[name] for name in self.aggregations]
+
+    @property
+    def needs_stays(self) -> bool:
+        return "stay" in self.lengths
+
+    def extract(self, history: History) -> Iterator[Cells]:
+        chosen = self.chosen(history.codes)
+        return aggregation.aggregate(
+            history, chosen, self.lengths, self.aggregations, disjoint=self._is_binned
+        )

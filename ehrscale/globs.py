@@ -1,0 +1,41 @@
+"""Globs over codes and feature names.
+
+Only `*` and `?` are special, because real codes hold brackets and slashes.
+"""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from ehrscale.errors import SpecError, did_you_mean
+
+
+def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
+    """Whether each text matches any of the globs."""
+    if "*" in globs:
+        return texts.is_not_null()
+    found = texts.is_in(pl.Series(globs, dtype=pl.String).implode())
+    if patterns := [_regex(glob) for glob in globs if _has_wildcard(glob)]:
+        found |= texts.str.contains(f"(?s)^(?:{'|'.join(patterns)})$")
+    return found
+
+
+def require_matches(texts: pl.Series, globs: Sequence[str], place: str, what: str) -> None:
+    """Refuse a glob that matches nothing, which is nearly always a slip."""
+    present = set(texts.filter(matches(texts, [g for g in globs if not _has_wildcard(g)])))
+    for glob in globs:
+        if glob in present or (_has_wildcard(glob) and matches(texts, [glob]).any()):
+            continue
+        stems = (texts.str.extract(r"^([^/]*/+)") + "*").drop_nulls().unique().sort().head(1000)
+        advice = did_you_mean(glob, [*stems, *texts.head(20_000)])
+        if not advice and len(texts):
+            advice = f" They look like: {', '.join((stems if len(stems) else texts).head(8))}."
+        raise SpecError(f"{place}: '{glob}' matches none of the {len(texts):,} {what}.{advice}")
+
+
+def _has_wildcard(glob: str) -> bool:
+    return "*" in glob or "?" in glob
+
+
+def _regex(glob: str) -> str:
+    return pl.escape_regex(glob).replace(r"\*", ".*").replace(r"\?", ".")

@@ -1,0 +1,82 @@
+"""Loops over stored cells: entries of a row, a code and a window, each with several values."""
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from ehrscale.kernels.jit import Array, kernel
+
+
+@kernel
+def count_filled(
+    row: Array, code: Array, window: Array, values: Array, counted: Array, filled: Array
+) -> None:
+    """Add, to `filled[code, window]`, the counted rows in which `values` is not NaN."""
+    for entry in range(len(row)):
+        if counted[np.uint32(row[entry])] and not np.isnan(values[entry]):
+            filled[np.uint32(code[entry]), np.uint32(window[entry])] += 1
+
+
+@kernel
+def count_rows_with_code(row: Array, code: Array, counted: Array, rows_with: Array) -> None:
+    last_row = np.full(len(rows_with), -1, np.int32)
+    for entry in range(len(row)):
+        entry_code = np.uint32(code[entry])
+        is_new = last_row[entry_code] != row[entry]
+        rows_with[entry_code] += is_new & counted[np.uint32(row[entry])]
+        last_row[entry_code] = row[entry]
+
+
+@kernel
+def pick_columns(
+    row: Array,
+    code: Array,
+    window: Array,
+    values: Array,
+    column_of: Array,
+    width: int,
+    wanted: Array,
+) -> tuple[Array, Array, Array]:
+    """The wanted rows as CSR: row ends, columns and values.
+
+    `column_of[code, window, measure]` is -1 for a cell that has no column, and so are a `code`
+    and a `window` that have none. Entries are in the order of their rows, and `wanted` ascends.
+    """
+    measures = len(values)
+    ends = np.zeros(len(wanted) + 1, np.int32)
+    columns = np.empty(len(row) * measures, np.int32)
+    picked = np.empty(len(row) * measures, np.float32)
+    # A row is spread out and read back through a two-level bitmap, which sorts its columns
+    # in linear time.
+    spread = np.empty(width, np.float32)
+    fine, coarse = np.zeros(width // 64 + 1, np.uint64), np.zeros(width // 4096 + 1, np.uint64)
+    one = np.uint64(1)
+    entry = n = 0
+    for position in range(len(wanted)):
+        while entry < len(row) and row[entry] <= wanted[position]:
+            if row[entry] == wanted[position] and code[entry] >= 0 and window[entry] >= 0:
+                for measure in range(measures):
+                    column = column_of[code[entry], window[entry], measure]
+                    if column >= 0 and not np.isnan(values[measure, entry]):
+                        spread[column] = values[measure, entry]
+                        fine[column >> 6] |= one << np.uint64(column & 63)
+                        coarse[column >> 12] |= one << np.uint64(column >> 6 & 63)
+            entry += 1
+        for group in range(len(coarse)):
+            while coarse[group]:
+                word = group * 64 + np.int64(trailing_zeros(coarse[group]))
+                coarse[group] &= coarse[group] - one
+                while fine[word]:
+                    column = word * 64 + np.int64(trailing_zeros(fine[word]))
+                    fine[word] &= fine[word] - one
+                    columns[n], picked[n] = column, spread[column]
+                    n += 1
+        ends[position + 1] = n
+    return ends, columns[:n].copy(), picked[:n].copy()
+
+
+@kernel
+def fill_dense(ends: Array, columns: Array, values: Array, dense: Array) -> None:
+    """Write CSR cells over a matrix that already holds each column's empty value."""
+    for row in range(len(ends) - 1):
+        for cell in range(ends[row], ends[row + 1]):
+            dense[row, columns[cell]] = values[cell]

@@ -1,0 +1,24 @@
+"""The one way in which kernels are compiled."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import numba
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first call, without the GIL so that Dask's threads run side by side."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # With no writable folder, each process compiles for itself.
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+def inlined(function: Function) -> Function:
+    """A helper of a hot loop: a real call would count references to each array passed."""
+    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))

@@ -1,0 +1,1 @@
+"""A pipeline: its spec, its file and its run."""

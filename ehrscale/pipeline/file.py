@@ -1,0 +1,190 @@
+"""Pipeline files: strict YAML, overrides, and errors that name the line."""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ehrscale.errors import SpecError
+from ehrscale.locations import absolute, is_io_error, resolve
+from ehrscale.pipeline.spec import Pipeline
+
+_MOST_BYTES = 1 << 22
+_MOST_VALUES = 500_000
+_DEEPEST = 20
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the specs to read, so that the code 250.00 keeps its zeros."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in (_NULL, _MERGE)]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def load_pipeline(
+    source: Pipeline | Mapping[str, Any] | str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+) -> Pipeline:
+    """A pipeline from a file, a mapping or itself. Overrides have dotted keys."""
+    place, root = "The pipeline", None
+    if isinstance(source, Pipeline):
+        if not overrides:
+            return source
+        fields = source.model_dump(mode="json", exclude_unset=True)
+    elif isinstance(source, Mapping):
+        fields = dict(source)
+    else:
+        place, url = os.fspath(source), absolute(source)
+        root, fields = _parse(_read(url), place)
+        if not isinstance(fields, dict):
+            raise SpecError(f"{place} is no pipeline: it needs keys such as `name` and `events`.")
+        fields = _with_paths_from(posixpath.dirname(url), fields)
+    for key, value in (overrides or {}).items():
+        fields = _overridden(fields, key.split("."), value, key)
+    try:
+        return Pipeline.model_validate(fields)
+    except ValidationError as error:
+        lines = [_explained(e, place, root, list(overrides or {})) for e in error.errors()]
+        raise SpecError("\n".join(lines[:10])) from None
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts, whose values are YAML."""
+    overrides = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals or not key.strip():
+            raise SpecError(f"--set {setting}: write KEY=VALUE, as in --set events.subjects=5000.")
+        # To YAML, a leading star is an alias. Here it can only be a glob.
+        value = text if text.startswith("*") else _parse(text, f"--set {key}")[1]
+        overrides[key.strip()] = value
+    return overrides
+
+
+def _read(url: str) -> str:
+    filesystem, path = resolve(url)
+    try:
+        with filesystem.open(path, "rb") as file:
+            content: bytes = file.read(_MOST_BYTES + 1)
+        if len(content) > _MOST_BYTES:
+            raise SpecError(
+                f"{url} is over {_MOST_BYTES >> 20} MiB, the limit for a pipeline file."
+            )
+        return content.decode("utf-8-sig")
+    except UnicodeError:
+        raise SpecError(f"{url} is not UTF-8 text. Save the pipeline as UTF-8 YAML.") from None
+    except Exception as error:
+        if not is_io_error(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise SpecError(f"Cannot read the pipeline {url}: {cause}. Check the path.") from None
+
+
+def _parse(text: str, place: str) -> tuple[yaml.Node | None, Any]:
+    try:
+        loader = _Loader(text)
+        if (root := loader.get_single_node()) is None:
+            return None, None
+        _check_nodes(root, place)
+        return root, loader.construct_document(root)
+    except RecursionError:
+        raise SpecError(f"{place} is nested more than {_DEEPEST} deep.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
+        hint = " Put a glob that starts with * in quotes." if re.search("alias", str(error)) else ""
+        line = f", line {mark.line + 1}" if mark else ""
+        raise SpecError(f"{place}{line}: not valid YAML: {problem}.{hint}") from None
+
+
+def _check_nodes(root: yaml.Node, place: str) -> None:
+    """Refuse repeated keys, of which YAML keeps the last, and aliases that multiply or loop."""
+    waiting = [(root, 0)]
+    for _ in range(_MOST_VALUES):
+        if not waiting:
+            return
+        node, depth = waiting.pop()
+        if depth > _DEEPEST:
+            raise SpecError(f"{place} is nested more than {_DEEPEST} deep.")
+        if isinstance(node, yaml.SequenceNode):
+            waiting += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                line = f"{place}, line {key.start_mark.line + 1}"
+                if not isinstance(key, yaml.ScalarNode):
+                    raise SpecError(f"{line}: a key must be a word.")
+                if key.value in seen:
+                    raise SpecError(f"{line}: '{key.value}' is given twice. Rename or remove one.")
+                seen.add(key.value)
+                waiting.append((value, depth + 1))
+    raise SpecError(f"{place} holds more than {_MOST_VALUES:,} values.")
+
+
+def _with_paths_from(folder: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_with_paths_from(folder, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: absolute(item, folder)
+        if key == "path" and isinstance(item, str) and item.strip()
+        else _with_paths_from(folder, item)
+        for key, item in value.items()
+    }
+
+
+def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
+    if not steps:
+        return value
+    step, *rest = steps
+    if isinstance(fields, list) and step.isdecimal() and int(step) < len(fields):
+        changed = _overridden(fields[int(step)], rest, value, key)
+        return [changed if i == int(step) else item for i, item in enumerate(fields)]
+    if not isinstance(fields, dict | None):
+        raise SpecError(f"--set {key}: the pipeline has no '{step}' there. Set the whole value.")
+    return {**(fields or {}), step: _overridden((fields or {}).get(step), rest, value, key)}
+
+
+def _explained(
+    error: ErrorDetails, place: str, root: yaml.Node | None, overridden: list[str]
+) -> str:
+    steps = [str(step) for step in error["loc"] if step != "[key]"]
+    if error["type"] == "at_key":
+        steps.append(str(error["ctx"]["key"]))
+    key, message = ".".join(steps), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        message = "this key is missing."
+    elif error["type"] in ("model_type", "dict_type"):
+        message = "this needs keys and values of its own, as in {kind: ...} or {format: ...}."
+    elif error["type"] not in ("value_error", "at_key"):
+        given = error["input"]
+        message += f", not '{given}'." if isinstance(given, str | int | float) else "."
+    if any(f"{key}.".startswith(f"{setting}.") for setting in overridden):
+        place = "--set"
+    elif root and steps:
+        place += f", line {_line_of(root, steps)}"
+    return f"{place}: {key}: {message}" if key else f"{place}: {message}"
+
+
+def _line_of(node: yaml.Node, steps: Sequence[str]) -> int:
+    """The line of the key at these steps, or of the nearest one above it."""
+    line: int = node.start_mark.line
+    for step in steps:
+        if isinstance(node, yaml.MappingNode):
+            children = {key.value: (key, value) for key, value in node.value}
+        elif isinstance(node, yaml.SequenceNode):
+            children = {str(i): (item, item) for i, item in enumerate(node.value)}
+        else:
+            break
+        if step not in children:
+            break
+        line, node = children[step][0].start_mark.line, children[step][1]
+    return line + 1

@@ -1,0 +1,152 @@
+"""A version in a few lines for people, and as plain data for programs. No patient data."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ehrscale.engine.ingest import mixed_units
+from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile
+
+Summary = dict[str, Any]
+
+_STOPPED_ON = {
+    "tuning": "stopped on the tuning split",
+    "drawn": "stopped on subjects drawn from training",
+    None: "no early stopping",
+}
+
+
+def summarise(manifest: Manifest) -> Summary:
+    model, held_out = manifest.model, manifest.held_out
+    return {
+        "name": manifest.name,
+        "version": manifest.version,
+        "created": manifest.created.isoformat(timespec="seconds"),
+        "events": _events(manifest.events) | {"format": manifest.spec["events"]["format"]},
+        "cohort": manifest.cohort and _cohort(manifest.cohort),
+        "features": {
+            name: {"kind": block.spec["kind"], "columns": block.columns.rows}
+            for name, block in manifest.features.items()
+        },
+        "model": model
+        and {
+            "kind": model.spec["kind"],
+            "columns": model.columns.rows,
+            "rounds": model.rounds,
+            "stopped_on": model.stopped_on,
+        },
+        "held_out": held_out and held_out.model_dump(),
+    }
+
+
+def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
+    """Headings and their texts. An empty heading continues the one above."""
+    yield from _event_lines(summary["events"])
+    if summary["cohort"]:
+        yield from _cohort_lines(summary["cohort"])
+    if blocks := summary["features"]:
+        total = sum(block["columns"] for block in blocks.values())
+        each = ", ".join(f"{name} {block['columns']:,}" for name, block in blocks.items())
+        yield "features", f"{total:,} columns: {each}"
+        for name in (name for name, block in blocks.items() if not block["columns"]):
+            yield "", f"'{name}' has no columns, because no training row sees anything for it"
+    if model := summary["model"]:
+        rounds = f"{model['rounds']:,} rounds, {_STOPPED_ON[model['stopped_on']]}"
+        yield "model", f"{model['kind']} on {model['columns']:,} columns, {rounds}"
+    if held_out := summary["held_out"]:
+        metrics = ", ".join(
+            f"{name.upper() if name != 'accuracy' else name} "
+            + ("undefined" if value is None else f"{value:.3f}")
+            for name, value in held_out["metrics"].items()
+        )
+        counts = "".join(
+            f", {n:,} {name}" for name, n in list(held_out["class_counts"].items())[:10]
+        )
+        yield "held out", f"{metrics} ({held_out['rows']:,} rows{counts})"
+
+
+def _accounts(sources: Sequence[SourceFile]) -> Summary:
+    return {
+        "source_rows": sum(source.rows for source in sources),
+        "set_aside": sum(source.set_aside for source in sources),
+        "left_out": dict(sum((Counter(source.left_out) for source in sources), Counter())),
+    }
+
+
+def _events(events: EventsRecord) -> Summary:
+    accounts = _accounts(events.sources)
+    if events.drops_repeats and events.repeats:
+        accounts["left_out"]["repeat of another file's row"] = events.repeats
+    return accounts | {
+        "stored": events.rows,
+        "subjects": events.subjects,
+        "codes": events.codes.rows,
+        "partitions": len(events.partitions),
+        "repeats_kept": 0 if events.drops_repeats else events.repeats,
+        "codes_with_mixed_units": len(mixed_units(events.sources)),
+        "date_columns": [
+            f"{table}.{column}"
+            for table, reading in events.readings.items()
+            for column, holds_dates in reading.holds_dates.items()
+            if holds_dates
+        ],
+    }
+
+
+def _cohort(cohort: CohortRecord) -> Summary:
+    return {
+        "rows": cohort.rows,
+        "subjects": sum(counts.subjects for counts in cohort.splits.values()),
+        "label_type": cohort.label_type,
+        "splits": {split: counts.model_dump() for split, counts in cohort.splits.items()},
+        "rows_without_events": cohort.rows_without_events,
+        "left_out": _accounts(cohort.sources)["left_out"],
+    }
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _by_rule(left_out: dict[str, int]) -> str:
+    return ", ".join(f"{rule}: {count:,}" for rule, count in sorted(left_out.items()))
+
+
+def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
+    rows = "synthetic rows" if events["format"] == "synthetic" else "rows"
+    left_out = events["left_out"]
+    fates = f"{events['stored']:,} stored + {events['set_aside']:,} set aside"
+    fates += f" + {sum(left_out.values()):,} left out"
+    yield "events", f"{events['source_rows']:,} {rows} in = {fates}"
+    yield (
+        "",
+        ", ".join(counted(events[f"{what}s"], what) for what in ("subject", "code", "partition")),
+    )
+    if left_out:
+        yield "", f"left out by rule: {_by_rule(left_out)}"
+    if dates := events["date_columns"]:
+        yield "", f"read as dates, which count from the day's end: {', '.join(dates)}"
+    if repeats := events["repeats_kept"]:
+        yield "", f"{repeats:,} rows are in more than one file; `repeated_rows: drop` stores one"
+    if mixed := events["codes_with_mixed_units"]:
+        yield "", f"{mixed:,} codes have values in several units; `unit: unit` keeps them apart"
+
+
+def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
+    splits = cohort["splits"].values()
+    labelled, positives = (sum(s[what] for s in splits) for what in ("labelled", "positives"))
+    labels = f"{cohort['label_type'] or 'no'} labels"
+    if cohort["label_type"] == "boolean":
+        labels = f"{positives:,} positive ({positives / labelled:.1%})"
+    yield "cohort", f"{cohort['rows']:,} rows of {cohort['subjects']:,} subjects, {labels}"
+    yield "", ", ".join(f"{split} {counts['rows']:,}" for split, counts in cohort["splits"].items())
+    if 0 < labelled < cohort["rows"]:
+        yield "", f"{cohort['rows'] - labelled:,} rows have no label, and are not learned from"
+    if cohort["rows_without_events"]:
+        yield "", f"{cohort['rows_without_events']:,} rows are of subjects with no events"
+    if cohort["left_out"]:
+        yield "", f"left out by rule: {_by_rule(cohort['left_out'])}"
+
+
+def as_text(lines: Sequence[tuple[str, str]]) -> str:
+    return "\n".join(f"{heading:<10}{text}" for heading, text in lines)

@@ -1,0 +1,1 @@
+"""Reading stored versions: selections, exports and predictions."""

@@ -1,0 +1,86 @@
+"""Writing a stream of tables to a file or to standard output."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+import polars as pl
+import pyarrow.parquet as pq
+
+from ehrscale.errors import SpecError
+from ehrscale.locations import absolute, is_io_error, resolve
+
+_TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%.f"
+
+
+def write_tables(tables: Iterable[pl.DataFrame], location: str | os.PathLike[str]) -> int:
+    """Write Parquet or CSV, as the name says. Returns the rows written."""
+    writers = {".parquet": write_parquet, ".csv": write_csv, ".json": write_json}
+    suffix = os.path.splitext(location)[1].lower()
+    if suffix not in writers:
+        raise SpecError(f"Cannot tell the format of {location}. End it in {' or '.join(writers)}.")
+    with replacing(location) as file:
+        return writers[suffix](tables, file)
+
+
+@contextmanager
+def replacing(location: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Write a user's file. If that fails, any file of that name stays as it was."""
+    filesystem, path = resolve(absolute(location))
+    unfinished = f"{path}.{uuid.uuid4().hex[:8]}.unfinished"
+    try:
+        with filesystem.open(unfinished, "wb") as file:
+            yield file
+        filesystem.mv(unfinished, path)
+    except BaseException as error:
+        with suppress(Exception):
+            filesystem.rm_file(unfinished)
+        if isinstance(error, Exception) and is_io_error(error):
+            cause = getattr(error, "strerror", None) or error
+            raise SpecError(f"Cannot write {location}: {cause}. Check its folder.") from None
+        raise
+
+
+def write_parquet(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
+    rows, writer = 0, None
+    try:
+        for frame in tables:
+            table = frame.to_arrow()
+            writer = writer or pq.ParquetWriter(file, table.schema, compression="zstd")
+            writer.write_table(table)
+            rows += len(frame)
+    finally:
+        if writer:
+            writer.close()
+    return rows
+
+
+def write_csv(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
+    rows = 0
+    for number, frame in enumerate(tables):
+        texts = [name for name, dtype in frame.schema.items() if dtype == pl.String]
+        safe = frame.with_columns(_as_text(pl.col(name)) for name in texts)
+        file.write(
+            safe.write_csv(include_header=number == 0, datetime_format=_TIME_FORMAT).encode()
+        )
+        rows += len(frame)
+    return rows
+
+
+def write_json(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
+    """One array of objects."""
+    rows = 0
+    file.write(b"[")
+    for frame in filter(len, tables):
+        file.write(b",\n" * bool(rows) + frame.write_json().encode()[1:-1])
+        rows += len(frame)
+    file.write(b"]\n")
+    return rows
+
+
+def _as_text(cell: pl.Expr) -> pl.Expr:
+    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    is_formula = cell.str.contains(r"^(\s*[=+\-@]|[\t\r])") & ~cell.str.contains(r"^-\d+(\.\d+)?$")
+    return pl.when(is_formula).then("'" + cell).otherwise(cell).name.keep()

@@ -1,0 +1,196 @@
+"""A version's features, and selections of them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import dask
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from scipy.sparse import csr_matrix
+
+from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.globs import matches, require_matches
+from ehrscale.kernels.jit import Array
+from ehrscale.query import forms
+from ehrscale.query.export import write_tables
+from ehrscale.query.matrix import Batch, Chosen, StoredMatrix, read_columns, read_rows, stacked
+from ehrscale.schema import ID_DTYPES, ROW_KEYS, SPLITS
+from ehrscale.store.manifest import CohortRecord, Manifest
+from ehrscale.store.parts import Parts
+from ehrscale.subjects import ids_like, subject_partitions
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BATCH_ROWS = 8192
+_DENSE_CELLS_PER_BATCH = 1 << 27
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FeatureSet:
+    """Nothing is read until an export asks for it.
+
+    Exports that return everything are sorted by subject and time, and all have the same
+    order. Streams come in stored order, which is the same for any partitioning.
+    """
+
+    manifest: Manifest
+    columns: pl.DataFrame
+    _parts: Parts
+    _cohort: CohortRecord
+    _partitions: Sequence[int]
+    _conditions: tuple[pl.Expr, ...] = ()
+
+    @classmethod
+    def of(cls, parts: Parts, manifest: Manifest) -> "FeatureSet":
+        if manifest.cohort is None or not manifest.features:
+            raise StoreError(
+                f"{manifest.reference} has no features: its run ended before them. Run the "
+                "pipeline to its end, or name another version (`ehrscale ls`)."
+            )
+        columns = read_columns(parts, manifest.features)
+        return cls(manifest, columns, parts, manifest.cohort, range(len(manifest.cohort.parts)))
+
+    def __repr__(self) -> str:
+        return f"<FeatureSet {self.manifest.reference}: {len(self.columns):,} columns>"
+
+    def select(
+        self,
+        *,
+        subjects: Iterable[Any] | int | str | None = None,
+        split: str | Sequence[str] | None = None,
+        features: str | Sequence[str] | None = None,
+    ) -> "FeatureSet":
+        """Narrow the selection. `features` are names or globs; columns keep their order."""
+        chosen = self
+        if subjects is not None:
+            ids = self._ids(subjects).drop_nulls().unique()
+            needed = set(subject_partitions(ids, len(self._cohort.parts)).tolist())
+            chosen = replace(chosen, _partitions=[p for p in self._partitions if p in needed])
+            chosen = chosen._where(pl.col("subject_id").is_in(ids.implode()))
+        if split is not None:
+            chosen = chosen._where(pl.col("split").is_in(_known("split", split, SPLITS)))
+        if features is not None:
+            globs, names = _listed(features), chosen.columns["name"]
+            require_matches(names, globs, "features", "columns")
+            chosen = replace(chosen, columns=chosen.columns.filter(matches(names, globs)))
+        return chosen
+
+    def rows(self) -> pl.DataFrame:
+        """The keys, labels and splits of the rows of `to_scipy` and `to_numpy`."""
+        frames = [rows.drop("row") for _, rows in self._chosen] or [self._empty().rows]
+        return pl.concat(frames).sort(ROW_KEYS, maintain_order=True)
+
+    def to_scipy(self) -> csr_matrix:
+        """Empty cells are absent, and measured zeros are stored."""
+        return self._whole().values
+
+    def to_numpy(self) -> Array:
+        return forms.dense(self._whole(dense=True).values, self.columns)
+
+    def to_polars(self, *, long: bool = False) -> pl.DataFrame:
+        return self._table(self._whole(dense=not long), long)
+
+    def to_arrow(self, *, long: bool = False) -> pa.Table:
+        return self.to_polars(long=long).to_arrow()
+
+    def to_pandas(self, *, long: bool = False) -> "pd.DataFrame":
+        return self.to_polars(long=long).to_pandas()
+
+    def to_dask(self, *, long: bool = False) -> Any:
+        """A Dask DataFrame with one partition for each stored one, read by the workers."""
+        from dask.dataframe import from_map
+
+        meta = self._table(self._empty(), long).to_pandas()
+        each = [[partition] for partition in self._partitions] or [[]]
+        return from_map(
+            _to_pandas, each, args=[replace(self), long], meta=meta, enforce_metadata=False
+        )
+
+    def batches(self, rows: int = BATCH_ROWS) -> Iterator[Batch]:
+        """Sparse batches of `rows` rows, in memory that does not grow with the selection."""
+        if rows < 1:
+            raise SpecError("A batch needs at least one row.")
+        return self._matrix.batches(map(self._choose, self._partitions), rows)
+
+    def at_least_one_batch(self, rows: int = BATCH_ROWS) -> Iterator[Batch]:
+        """`batches`, with an empty one for an empty selection, so that a file gets its header."""
+        batches = self.batches(rows)
+        yield next(batches, None) or self._empty()
+        yield from batches
+
+    def tables(self, *, long: bool = False) -> Iterator[pl.DataFrame]:
+        """`to_polars` as a stream of at least one table."""
+        fitting = max(_DENSE_CELLS_PER_BATCH // max(len(self.columns), 1), 1)
+        for batch in self.at_least_one_batch(BATCH_ROWS if long else min(fitting, 8 * BATCH_ROWS)):
+            yield self._table(forms.by_subject(batch), long)
+
+    def write(self, location: str | os.PathLike[str], *, long: bool = False) -> int:
+        """Stream to a Parquet or CSV file. Returns the rows written."""
+        return write_tables(self.tables(long=long), location)
+
+    def _where(self, condition: pl.Expr) -> "FeatureSet":
+        return replace(self, _conditions=(*self._conditions, condition))
+
+    def _ids(self, subjects: Iterable[Any] | int | str) -> pl.Series:
+        if isinstance(subjects, int | str | np.integer):
+            subjects = [subjects]
+        given = (
+            subjects
+            if isinstance(subjects, pl.Series)
+            else pl.Series(map(str, subjects), dtype=pl.String)
+        )
+        return ids_like(given, ID_DTYPES[self.manifest.events.id_type])
+
+    def _choose(self, partition: int) -> Chosen:
+        rows = read_rows(self._parts, self._cohort.parts[partition])
+        return partition, rows.filter(self._conditions) if self._conditions else rows
+
+    @cached_property
+    def _chosen(self) -> list[Chosen]:
+        return [self._choose(partition) for partition in self._partitions]
+
+    @cached_property
+    def _matrix(self) -> StoredMatrix:
+        return StoredMatrix(self._parts, self.manifest.features, self.columns)
+
+    def _whole(self, *, dense: bool = False) -> Batch:
+        if dense:
+            forms.refuse_oversize(sum(len(rows) for _, rows in self._chosen), len(self.columns))
+        return forms.by_subject(self._read(self._chosen))
+
+    def _read(self, chosen: Sequence[Chosen]) -> Batch:
+        matrix = self._matrix
+
+        def read(position: int) -> Batch:
+            return next(matrix.batches([chosen[position]], len(chosen[position][1])))
+
+        tasks = [dask.delayed(read)(i) for i, (_, rows) in enumerate(chosen) if len(rows)]
+        batches = dask.compute(*tasks, scheduler="threads") or [self._empty()]
+        return Batch(pl.concat(b.rows for b in batches), stacked([b.values for b in batches]))
+
+    def _empty(self) -> Batch:
+        rows = self._parts.read_frame(self._cohort.parts[0]).clear()
+        return Batch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
+
+    def _table(self, batch: Batch, long: bool) -> pl.DataFrame:
+        return (forms.long if long else forms.wide)(batch, self.columns)
+
+
+def _to_pandas(partitions: list[int], features: FeatureSet, long: bool) -> "pd.DataFrame":
+    return replace(features, _partitions=partitions).to_pandas(long=long)
+
+
+def _listed(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _known(what: str, given: str | Sequence[str], choices: Sequence[str]) -> list[str]:
+    for name in _listed(given):
+        if name not in choices:
+            raise SpecError(f"{what}: {unknown(what, name, choices)}")
+    return _listed(given)

@@ -1,0 +1,52 @@
+"""Sparse batches as dense arrays, wide tables and long tables."""
+
+import numpy as np
+import polars as pl
+import psutil
+from scipy.sparse import csr_matrix
+
+from ehrscale.errors import SpecError
+from ehrscale.kernels.cells import fill_dense
+from ehrscale.kernels.jit import Array
+from ehrscale.query.matrix import Batch
+from ehrscale.schema import ROW_KEYS
+
+
+def dense(values: csr_matrix, columns: pl.DataFrame) -> Array:
+    """Each empty cell holds its column's empty value: 0 or NaN."""
+    filled = np.empty(values.shape, np.float32, order="F")
+    filled[:] = columns["empty"].to_numpy()
+    fill_dense(values.indptr, values.indices, values.data, filled)
+    return filled
+
+
+def wide(batch: Batch, columns: pl.DataFrame) -> pl.DataFrame:
+    by_column = dense(batch.values, columns).T
+    series = [
+        pl.Series(name, by_column[i], nan_to_null=True) for i, name in enumerate(columns["name"])
+    ]
+    return batch.rows.hstack(series)
+
+
+def long(batch: Batch, columns: pl.DataFrame) -> pl.DataFrame:
+    values = batch.values
+    row = np.repeat(np.arange(len(batch.rows), dtype=np.uint32), np.diff(values.indptr))
+    return batch.rows.select(ROW_KEYS)[row].with_columns(
+        feature=columns["name"].gather(values.indices), value=pl.Series(values.data)
+    )
+
+
+def by_subject(batch: Batch) -> Batch:
+    order = batch.rows.select(pl.arg_sort_by(ROW_KEYS, maintain_order=True)).to_series().to_numpy()
+    return Batch(batch.rows[order], batch.values[order])
+
+
+def refuse_oversize(rows: int, columns: int) -> None:
+    needed, free = 4 * rows * columns, psutil.virtual_memory().available
+    # The sparse rows that it is made from need room too.
+    if needed > 0.6 * free:
+        raise SpecError(
+            f"{rows:,} rows by {columns:,} columns take {needed / 1e9:,.1f} GB when dense, and "
+            f"{free / 1e9:,.1f} GB of memory is free. Use a sparse form (`to_scipy()`, "
+            "`to_polars(long=True)`, `--long`), stream with `batches()`, or select less."
+        )

@@ -1,0 +1,92 @@
+"""A version's trained model."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+from dask.system import CPU_COUNT
+from scipy.sparse import csr_matrix
+
+from ehrscale.errors import StoreError
+from ehrscale.kernels.jit import Array
+from ehrscale.models.boosting import load_booster
+from ehrscale.models.spec import Target
+from ehrscale.query.features import FeatureSet
+from ehrscale.query.matrix import Batch
+from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
+from ehrscale.store.manifest import Manifest, ModelRecord
+from ehrscale.store.parts import Parts
+
+
+class Scorer:
+    def __init__(self, parts: Parts, record: ModelRecord, threads: int) -> None:
+        self.target = Target(record.label_type, record.classes)
+        self.booster = load_booster(bytes(parts.open(record.weights).read()), threads)
+
+    def scores(self, values: csr_matrix) -> Array:
+        if not values.shape[0]:
+            return np.empty(0, np.float32)
+        scores: Array = self.booster.inplace_predict(values)
+        return scores
+
+
+class Model:
+    def __init__(self, parts: Parts, manifest: Manifest) -> None:
+        if manifest.model is None:
+            raise StoreError(
+                f"{manifest.reference} has no model. Add `model: {{kind: xgboost}}` to the "
+                "pipeline and run it to its end, or name another version (`ehrscale ls`)."
+            )
+        self.manifest = manifest
+        self._parts, self._record = parts, manifest.model
+
+    def __repr__(self) -> str:
+        return f"<Model {self.manifest.reference}: {self._record.spec['kind']}>"
+
+    @cached_property
+    def columns(self) -> pl.DataFrame:
+        """The columns that the model reads, in its order."""
+        return self._parts.read_frame(self._record.columns)
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        """On the held-out rows."""
+        return self.manifest.held_out.metrics if self.manifest.held_out else {}
+
+    @property
+    def booster(self) -> Any:
+        """The `xgboost.Booster`. Give it sparse rows: to it, a dense 0 is not an empty cell."""
+        return self._scorer.booster
+
+    def features(self) -> FeatureSet:
+        """The stored features that the model reads."""
+        return replace(FeatureSet.of(self._parts, self.manifest), columns=self.columns)
+
+    def predict(
+        self, *, split: str | Sequence[str] | None = None, subjects: Iterable[Any] | None = None
+    ) -> pl.DataFrame:
+        """Predictions for the cohort's rows, sorted by subject and time."""
+        tables = self.prediction_tables(split=split, subjects=subjects)
+        return pl.concat(tables).sort(ROW_KEYS, maintain_order=True)
+
+    def prediction_tables(
+        self, *, split: str | Sequence[str] | None = None, subjects: Iterable[Any] | None = None
+    ) -> Iterator[pl.DataFrame]:
+        """`predict` as a stream of at least one table."""
+        for batch in self.features().select(split=split, subjects=subjects).at_least_one_batch():
+            yield self._predictions(batch).sort(ROW_KEYS, maintain_order=True)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._parts, self._record, CPU_COUNT)
+
+    def _predictions(self, batch: Batch) -> pl.DataFrame:
+        label_type = self._record.label_type
+        label = pl.col("label") if "label" in batch.rows else pl.lit(None, LABEL_DTYPES[label_type])
+        scores = self._scorer.scores(batch.values)
+        predicted = self._scorer.target.predictions(scores, self._record.spec["threshold"])
+        known = batch.rows.select(*ROW_KEYS, label.alias(LABEL_COLUMNS[label_type]))
+        return known.hstack(pl.DataFrame(predicted))

@@ -1,0 +1,175 @@
+"""CSV and its kin, streamed as text. Type inference would turn `007` into 7."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.csv
+
+from ehrscale.errors import DataError
+from ehrscale.sources.base import Batch
+from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.files import opened
+
+_SEPARATORS = ",;\t|"
+_LINES_BEFORE_HEADER = 50
+_LONGEST_HEADER = 1 << 17
+_BLOCK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    separator: str
+    line: int
+
+
+def find_header(url: str, columns: Sequence[Column], encoding: str) -> Header:
+    """The line and separator that give most of the wanted names, below any title."""
+    wanted = {plain(column.name) for column in columns}
+    with _decoding(url, encoding), opened(url, unpack=True) as file:
+        text = io.TextIOWrapper(file, encoding)
+        lines = [text.readline(_LONGEST_HEADER) for _ in range(_LINES_BEFORE_HEADER)]
+    if not any(line.strip() for line in lines):
+        raise DataError(f"{url} is empty. It needs a header line, at least.")
+    candidates = [
+        Header(next(csv.reader([line.lstrip("\ufeff")], delimiter=separator)), separator, number)
+        for number, line in enumerate(lines, 1)
+        for separator in _SEPARATORS
+        if line.strip("\ufeff \t\n")
+    ]
+    return max(candidates, key=lambda h: (len(wanted & set(map(plain, h.names))), len(h.names) > 1))
+
+
+def read_delimited(url: str, columns: Sequence[Column], encoding: str) -> Iterator[Batch]:
+    """Batches with `file`, `line` and a text column per role. An empty cell is null."""
+    header = find_header(url, columns, encoding)
+    positions = locate(url, columns, header.names)
+    names = [str(position) for position in range(len(header.names))]
+    used = {*positions.values(), len(names) - 1}
+    uneven = _UnevenLines(url, header)
+    with (
+        _decoding(url, encoding),
+        opened(url, unpack=True) as file,
+        closing(
+            pyarrow.csv.open_csv(
+                file,
+                # Arrow numbers the uneven lines only when it has one thread.
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=_BLOCK_BYTES,
+                    column_names=names,
+                    skip_rows=header.line - 1,
+                    encoding=encoding,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=header.separator,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=uneven.note,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    column_types={
+                        name: pa.string() if int(name) in used else pa.binary() for name in names
+                    }
+                ),
+            )
+        ) as blocks,
+    ):
+        parsed = 0
+        for block in blocks:
+            cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
+            parsed += len(block)
+            _refuse_open_quotes(url, header, cells["line"], cells[names[-1]])
+            batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
+            uneven.account_in(batch)
+            yield batch
+
+
+def _tidied(url: str, cells: pl.DataFrame, positions: dict[str, int]) -> Batch:
+    def text(position: int) -> pl.Expr:
+        stripped = pl.col(str(position)).str.strip_chars()
+        return pl.when(stripped != "").then(stripped)
+
+    roles = {role: text(position) for role, position in positions.items()}
+    file = pl.lit(url, pl.Categorical)
+    batch = Batch(cells.with_columns(**roles, file=file))
+    if all(batch.rows[role].has_nulls() for role in roles):
+        others = [name for name in cells.columns[:-1] if int(name) not in positions.values()]
+        blank = [pl.col(role).is_null() for role in roles]
+        blank += [pl.col(name).cast(pl.Binary).is_in([b"", b" "]) for name in others]
+        batch.leave_out("blank line", pl.all_horizontal(blank))
+    batch.rows = batch.rows.select("file", "line", *roles)
+    return batch
+
+
+class _UnevenLines:
+    """The lines that Arrow skips because they have more or fewer cells than the header."""
+
+    def __init__(self, url: str, header: Header) -> None:
+        self._url, self._header = url, header
+        self._parsed_before: list[int] = []
+        self._waiting: list[tuple[int, str]] = []
+
+    def note(self, row: pyarrow.csv.InvalidRow) -> str:
+        self._parsed_before.append(row.number - self._header.line - len(self._parsed_before))
+        self._waiting.append((row.number, row.text))
+        return "skip"
+
+    def lines_of(self, first: int, count: int) -> pl.Series:
+        parsed = np.arange(first, first + count)
+        skipped = np.searchsorted(self._parsed_before, parsed, side="right")
+        return pl.Series(parsed + skipped + self._header.line)
+
+    def account_in(self, batch: Batch) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        rows = pl.DataFrame(waiting, schema={"line": pl.Int64, "text": pl.String}, orient="row")
+        _refuse_open_quotes(self._url, self._header, rows["line"], rows["text"])
+        uneven = Batch(rows.with_columns(file=pl.lit(self._url)))
+        blank = pl.col("text").str.strip_chars(f" \t\r\x1a{self._header.separator}") == ""
+        uneven.leave_out("blank line", blank)
+        fault = f"it does not have the header's {len(self._header.names)} cells"
+        uneven.put_aside({fault: pl.col("line").is_not_null()}, ["text"])
+        batch.left_out += uneven.left_out
+        batch.set_aside += uneven.set_aside
+
+
+def _refuse_open_quotes(url: str, header: Header, lines: pl.Series, texts: pl.Series) -> None:
+    """A stray quote turns the rows below it into one cell, where they would vanish."""
+    separator = pl.escape_regex(header.separator)
+    cell = f"[^\\n{separator}]"
+    whole_row = f"\\n{cell}*\\d{cell}*(?:{separator}{cell}*){{{len(header.names) - 1}}}(?:\\n|$)"
+    if texts.str.contains("\n", literal=True).any():
+        swallowing = lines.filter(texts.str.contains(whole_row))
+        if len(swallowing):
+            raise DataError(
+                f"{url}, line {swallowing[0]}: a quote opens a cell and runs on over the rows "
+                "below. Close the quote or remove it."
+            )
+
+
+@contextmanager
+def _decoding(url: str, encoding: str) -> Iterator[None]:
+    wrong_encoding = DataError(
+        f"{url} is not {encoding} text. Set `encoding` (Windows saves cp1252 or utf-16), "
+        "or save the file as UTF-8 CSV."
+    )
+    try:
+        yield
+    except (UnicodeError, csv.Error):
+        raise wrong_encoding from None
+    except DataError as error:
+        if "invalid UTF8" in str(error):
+            raise wrong_encoding from None
+        if "straddling" in str(error):
+            raise DataError(
+                f"{url} has a row of over {_BLOCK_BYTES >> 20} MiB. Look for an unclosed quote."
+            ) from None
+        raise

@@ -1,0 +1,204 @@
+"""The PhysioNet/Computing in Cardiology Challenge 2012: one text file per ICU stay."""
+
+import itertools
+import posixpath
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Literal
+
+import polars as pl
+from pydantic import BeforeValidator, Field
+
+from ehrscale.errors import DataError
+from ehrscale.schema import EVENT_COLUMNS, TIME, Split, conform
+from ehrscale.sources.base import Batch, Piece, Reader, Source, Table
+from ehrscale.sources.columns import Column
+from ehrscale.sources.files import exists, find_files, is_debris, opened
+from ehrscale.sources.labels import LABEL_ROW, LabelReader
+from ehrscale.sources.numbers import NumberColumn
+from ehrscale.sources.tabular import read_header
+from ehrscale.spec import Location
+from ehrscale.store.manifest import Reading
+from ehrscale.subjects import typed_ids
+
+# Elapsed times count from 1970, and the challenge predicts at 48:00.
+_PREDICTION_TIME = datetime(1970, 1, 3)
+_PACKINGS = ("", ".zip", ".tar.gz", ".tgz", ".tar")
+_SET = re.compile(r"set-(\w+)(?:\.zip|\.tar\.gz|\.tgz|\.tar)?")
+_STATIC = ["Age", "Gender", "Height", "ICUType"]
+_LEVELS = {
+    "Gender//0": "Gender//female",
+    "Gender//1": "Gender//male",
+    "ICUType//1": "ICUType//coronary",
+    "ICUType//2": "ICUType//cardiac_surgery",
+    "ICUType//3": "ICUType//medical",
+    "ICUType//4": "ICUType//surgical",
+}
+_OUTCOMES = LabelReader(
+    (Column("subject", "RecordID"), Column("label", "In-hospital_death")),
+    fixed_time=_PREDICTION_TIME,
+)
+
+
+def _as_mapping(sets: object) -> object:
+    names = [sets] if isinstance(sets, str) else sets
+    return dict.fromkeys(names) if isinstance(names, list | tuple) else sets
+
+
+class PhysioNet2012(Source):
+    """The folder that holds `set-a`, `Outcomes-a.txt` and so on, or one set within it."""
+
+    format: Literal["physionet2012"] = "physionet2012"
+    path: Location
+    sets: Annotated[dict[str, Split | None], BeforeValidator(_as_mapping)] = Field(default={})
+
+    def event_tables(self) -> list[Table]:
+        return [
+            Table(f"set-{name}", [piece], _StayReader(), self.max_bad_rows)
+            for name, piece in self._pieces().items()
+        ]
+
+    def label_tables(self) -> list[Table]:
+        tables = []
+        for name, piece in self._pieces().items():
+            url = f"{posixpath.dirname(piece.url)}/Outcomes-{name}.txt"
+            if exists(url):
+                read_header(url, _OUTCOMES.columns, "utf-8")
+                tables.append(Table(f"Outcomes-{name}", [Piece.file(url)], _OUTCOMES))
+            elif self.sets.get(name) == "held_out":
+                tables.append(Table(f"stays-{name}", [piece], _StayList(None)))
+            else:
+                raise DataError(
+                    f"{url} does not exist. Put it there, or leave set {name} out of "
+                    "events.sets. Only a held_out set can go without its outcomes."
+                )
+        return tables
+
+    def split_tables(self) -> list[Table]:
+        return [
+            Table(f"splits-{name}", [piece], _StayList(split))
+            for name, piece in self._pieces().items()
+            if (split := self.sets.get(name))
+        ]
+
+    def _pieces(self) -> dict[str, Piece]:
+        folder, leaf = posixpath.split(self.path)
+        if not exists(self.path):
+            raise DataError(f"events.path: {self.path} does not exist. Check the path.")
+        one = _SET.fullmatch(leaf)
+        found = {one[1]: self.path} if one else {}
+        folder = folder if one else self.path
+        for name in sorted(self.sets) or ([] if one else "abc"):
+            urls = [url for packing in _PACKINGS if exists(url := f"{folder}/set-{name}{packing}")]
+            if urls:
+                found.setdefault(name, urls[0])
+        if missing := [name for name in self.sets or ([] if found else "a") if name not in found]:
+            raise DataError(
+                f"events.path: {folder} has no set-{missing[0]}, as a folder or as a .zip or "
+                ".tar.gz archive. Check the path and events.sets."
+            )
+        return {
+            name: Piece(url, tuple(find_files(url, (".txt",), "events.path")))
+            for name, url in found.items()
+            if name in (self.sets or found)
+        }
+
+
+@dataclass(frozen=True)
+class _StayReader(Reader):
+    def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
+        stays = _stay_files(piece)
+        while some := list(itertools.islice(stays, 1000)):
+            yield _events(pl.DataFrame(some, ["file", "subject", "text"], orient="row"), piece.url)
+
+
+@dataclass(frozen=True)
+class _StayList(Reader):
+    split: Split | None
+
+    def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
+        stays = pl.DataFrame([s[:2] for s in _stay_files(piece)], ["file", "id"], orient="row")
+        rows = stays.with_columns(
+            subject_id=typed_ids(stays["id"]),
+            prediction_time=_PREDICTION_TIME,
+            split=pl.lit(self.split),
+            line=1,
+        )
+        yield Batch(conform(rows, LABEL_ROW))
+
+
+def _stay_files(piece: Piece) -> Iterator[tuple[str, str, str]]:
+    """Each stay's place, id and text."""
+    seen = set()
+    for place, content in _members(piece):
+        name = posixpath.basename(place)
+        if not re.fullmatch(r"\d+\.txt", name, re.IGNORECASE):
+            continue
+        if name in seen:
+            raise DataError(f"{piece.url} holds a stay twice, once as {place}. Remove one copy.")
+        seen.add(name)
+        yield place, name[:-4], content.decode("utf-8-sig", "replace")
+    if not seen:
+        raise DataError(f"{piece.url} holds no stay files, which are named like 100001.txt.")
+
+
+def _members(piece: Piece) -> Iterator[tuple[str, bytes]]:
+    for url in piece.files:
+        with opened(url) as file:
+            if url.endswith(".zip"):
+                with zipfile.ZipFile(file) as archive:
+                    for name in archive.namelist():
+                        if not is_debris(name.removeprefix("./")):
+                            yield f"{url}/{name}", archive.read(name)
+            elif url.endswith(_PACKINGS[2:]):
+                with tarfile.open(fileobj=file, mode="r|*") as tar:
+                    for member in tar:
+                        content = tar.extractfile(member) if member.isfile() else None
+                        if content and not is_debris(member.name.removeprefix("./")):
+                            yield f"{url}/{member.name}", content.read()
+            else:
+                yield url, file.read()
+
+
+def _events(stays: pl.DataFrame, url: str) -> Batch:
+    text = pl.col("text")
+    lines = stays.with_columns(text.str.strip_suffix("\n").str.split("\n"))
+    lines = lines.with_columns(line=pl.int_ranges(1, text.list.len() + 1)).explode("text", "line")
+    cells = text.str.strip_chars().str.splitn(",", 3).struct.rename_fields(["at", "name", "cell"])
+    rows = lines.with_columns(cells.struct.unnest())
+    rows = rows.filter(pl.col("at").str.to_lowercase().str.strip_chars('"') != "time")
+    at, name, number = pl.col("at"), pl.col("name"), pl.col("numeric_value")
+    clock = at.str.extract_groups(r"^(\d{1,4}):([0-5]\d)(?::00)?$").struct
+    minutes = clock[0].cast(pl.Int64, strict=False) * 60 + clock[1].cast(pl.Int64, strict=False)
+    batch = Batch(
+        rows.with_columns(
+            time=(minutes * 60_000_000).cast(TIME),
+            numeric_value=NumberColumn(url, ".", pl.Float32).read(rows["cell"]),
+        ),
+        zoned={False},
+    )
+    batch.leave_out("blank line", text.str.strip_chars(" \t\r,") == "")
+    batch.leave_out("RecordID", name == "RecordID")
+    batch.leave_out("missing marker -1", number == -1)
+    faults = {
+        "it is not Time,Parameter,Value": pl.col("cell").is_null()
+        | pl.col("cell").str.contains(","),
+        "its time is not HH:MM": pl.col("time").is_null(),
+        "its parameter is empty": name == "",
+    }
+    batch.put_aside(faults, ["text"])
+    is_level = name.is_in(["Gender", "ICUType"]) & number.is_not_null()
+    level = pl.format("{}//{}", name, number.cast(pl.Int64, strict=False)).replace(_LEVELS)
+    events = batch.rows.select(
+        subject_id=typed_ids(batch.rows["subject"]),
+        time=pl.when(~name.is_in(_STATIC)).then("time"),
+        code=pl.when(is_level).then(level).otherwise(name),
+        numeric_value=pl.when(~is_level).then(number),
+        text_value=pl.when(number.is_null() & (pl.col("cell") != "")).then("cell"),
+    )
+    batch.rows = conform(events, EVENT_COLUMNS)
+    return batch

@@ -1,0 +1,97 @@
+"""What the typed specs of a pipeline have in common."""
+
+import json
+from typing import Annotated, Any, TypeVar
+
+import xxhash
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError, to_jsonable_python
+
+from ehrscale.errors import unknown
+from ehrscale.locations import absolute
+
+Item = TypeVar("Item")
+
+
+class Spec(BaseModel):
+    """An immutable part of a pipeline, which refuses keys that it does not know."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise _at_key(key, unknown("key", str(key), cls.model_fields))
+        return given
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """With `exclude_unset`, keep the tag, without which a spec cannot be read back."""
+        tags = {tag: getattr(self, tag) for tag in ("format", "kind") if hasattr(self, tag)}
+        return tags | dump(self)
+
+
+def one_of(base: type[Spec], tag: str) -> BeforeValidator:
+    """Read a mapping as the subclass of `base` that its `tag` key names."""
+
+    def choose(given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        classes = _tagged_subclasses(base, tag)
+        if tag not in given:
+            raise ValueError(f"'{tag}' is missing. Choose from: {', '.join(classes)}.")
+        if str(given[tag]) not in classes:
+            raise _at_key(tag, unknown(tag, str(given[tag]), classes))
+        return classes[given[tag]].model_validate(given)
+
+    return BeforeValidator(choose)
+
+
+def _tagged_subclasses(base: type[Spec], tag: str) -> dict[str, type[Spec]]:
+    field = base.model_fields[tag]
+    found = {} if field.is_required() else {field.default: base}
+    for subclass in base.__subclasses__():
+        found = _tagged_subclasses(subclass, tag) | found
+    return dict(sorted(found.items()))
+
+
+def _at_key(key: Any, message: str) -> PydanticCustomError:
+    return PydanticCustomError("at_key", "{message}", {"key": key, "message": message})
+
+
+def check_name(name: str) -> str:
+    """Names become paths and the first part of feature names."""
+    word = name.replace("_", "a").replace("-", "a").replace(".", "a")
+    if not (word.isascii() and word.isalnum()) or name[0] in ".-" or len(name) > 100:
+        raise ValueError(
+            f"'{name}' is not a valid name. Use up to 100 letters, digits, '_', '-' and '.', "
+            "and start with neither of the last two."
+        )
+    return name
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Location = Annotated[str, BeforeValidator(absolute)]
+OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+
+
+def fingerprint(*values: Any) -> str:
+    """XXH3-128 of the values as JSON: the same in every process."""
+    text = json.dumps(to_jsonable_python(values), sort_keys=True)
+    return xxhash.xxh3_128_hexdigest(text.encode())

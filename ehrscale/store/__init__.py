@@ -1,0 +1,1 @@
+"""The versioned store: immutable parts, receipts that allow their reuse, and manifests."""

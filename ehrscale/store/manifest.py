@@ -1,0 +1,165 @@
+"""The records of format 1. A manifest is all that a reader needs to find a version's data."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ehrscale.schema import IdType, LabelType, Split
+
+FORMAT = 1
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def stored_parts(self) -> Iterator["Part"]:
+        """Every part that this record refers to, at any depth."""
+        return _parts_in(self)
+
+
+class Part(Record):
+    path: Annotated[str, Field(pattern=r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$")]
+    rows: int
+    size: int
+    checksum: str  # XXH3-64 of each MiB, in hexadecimal, end to end.
+
+
+class Reading(Record):
+    """What a table's times turned out to be."""
+
+    holds_dates: dict[str, bool] = {}  # By time column.
+    day_first: bool | None = None
+
+
+class SourceFile(Record):
+    """A file that was read, or a folder that was read as one, and where its rows went."""
+
+    url: str
+    table: str
+    reader: str  # A fingerprint of how it was read.
+    size: int
+    checksum: str
+    rows: int
+    set_aside: int
+    left_out: dict[str, int]  # By rule.
+    repeats: int = 0  # Rows that an earlier file has too.
+    zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
+    filled: dict[str, int]  # Kept rows that have a value, by column.
+    units: dict[str, list[str]] = {}  # By code, from a unit column that is not part of the code.
+    set_aside_parts: list[Part] = []
+
+    @property
+    def kept(self) -> int:
+        return self.rows - self.set_aside - sum(self.left_out.values())
+
+
+class EventPartition(Record):
+    events: Part
+    subjects: Part
+
+
+class EventsRecord(Record):
+    sources: list[SourceFile]
+    readings: dict[str, Reading]  # By table.
+    id_type: IdType
+    subjects: int
+    drops_repeats: bool
+    codes: Part
+    partitions: list[EventPartition]
+
+    @property
+    def rows(self) -> int:
+        return sum(partition.events.rows for partition in self.partitions)
+
+    @property
+    def repeats(self) -> int:
+        return sum(source.repeats for source in self.sources)
+
+
+class SplitCounts(Record):
+    rows: int = 0
+    subjects: int = 0
+    labelled: int = 0
+    positives: int = 0
+
+
+class CohortRecord(Record):
+    sources: list[SourceFile]
+    label_type: LabelType | None
+    has_stays: bool
+    splits: dict[Split, SplitCounts]
+    rows_without_events: int
+    parts: list[Part]
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+class BlockRecord(Record):
+    spec: dict[str, Any]
+    columns: Part  # What was fitted.
+    parts: list[Part]
+
+
+class ModelRecord(Record):
+    spec: dict[str, Any]
+    label_type: LabelType
+    classes: list[str]
+    rounds: int
+    stopped_on: str | None  # The rows that chose the rounds: "tuning", or "drawn" from training.
+    columns: Part
+    weights: Part
+
+
+class Evaluation(Record):
+    rows: int
+    class_counts: dict[str, int]
+    metrics: dict[str, float | None]  # None where the labels leave one undefined.
+
+
+class Contents(Record):
+    """What a run made. Two versions with the same contents are the same version."""
+
+    spec: dict[str, Any]
+    events: EventsRecord
+    cohort: CohortRecord | None = None
+    features: dict[str, BlockRecord] = {}
+    model: ModelRecord | None = None
+    held_out: Evaluation | None = None
+
+
+class Manifest(Contents):
+    format: int
+    name: str
+    version: int
+    created: datetime
+    writer: str  # Random, so that a writer knows its own manifest.
+    libraries: dict[str, str]
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+def content_of(value: Any) -> Any:
+    """A record as plain data, with each part standing for its bytes and not its file name."""
+    if isinstance(value, Part):
+        return value.checksum
+    if isinstance(value, Record):
+        return {name: content_of(field) for name, field in value}
+    if isinstance(value, dict):
+        return {name: content_of(field) for name, field in value.items()}
+    return [content_of(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _parts_in(value: Any) -> Iterator[Part]:
+    if isinstance(value, Part):
+        yield value
+    elif isinstance(value, Record):
+        yield from _parts_in(vars(value))
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _parts_in(item)

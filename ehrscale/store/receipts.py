@@ -1,0 +1,48 @@
+"""Receipts say which parts came of which inputs. Only a receipt allows reuse."""
+
+import json
+from collections.abc import Callable
+from typing import TypeVar
+
+from ehrscale.store.files import Files
+from ehrscale.store.manifest import Record
+from ehrscale.store.parts import Parts
+
+RECEIPTS = "receipts"
+Result = TypeVar("Result", bound=Record)
+
+
+class Receipts:
+    def __init__(self, files: Files, parts: Parts) -> None:
+        self._files, self._parts = files, parts
+
+    def find(self, key: str, kind: type[Result]) -> Result | None:
+        """The recorded result. A receipt for a lost or damaged part is retired."""
+        try:
+            result = kind.model_validate(json.loads(self._files.read(_path(key)))["result"])
+            if self._parts.intact(list(result.stored_parts())):
+                return result
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError):
+            pass  # An unreadable receipt costs only the work that it would have saved.
+        self.retire(key)
+        return None
+
+    def record(self, key: str, result: Result) -> Result:
+        """Record a finished result. Whoever comes second adopts the first one's."""
+        parts = [part.path for part in result.stored_parts()]
+        content = json.dumps({"parts": parts, "result": result.model_dump(mode="json")})
+        if self._files.create(_path(key), content.encode()):
+            return result
+        return self.find(key, type(result)) or result
+
+    def once(self, key: str, kind: type[Result], compute: Callable[[], Result]) -> Result:
+        return self.find(key, kind) or self.record(key, compute())
+
+    def retire(self, key: str) -> None:
+        self._files.delete([_path(key)])
+
+
+def _path(key: str) -> str:
+    return f"{RECEIPTS}/{key}.json"
