@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
 from ehrscale.features.base import Family
-from ehrscale.kernels.cells import count_filled, count_rows_with_code
+from ehrscale.kernels.cells import count_usage
 from ehrscale.kernels.jit import Array
 
 MAX_COLUMNS = 20_000_000
@@ -48,9 +48,8 @@ class UsageCounter:
             ):
                 self._start(pl.Series(cells.codes), pl.Series(cells.windows))
             _, _, rows_with, filled = self._tallies[-1]
-            count_rows_with_code(cells.row, cells.code, self._is_training, rows_with)
-            for values, counts in zip(cells.values, filled, strict=True):
-                count_filled(cells.row, cells.code, cells.window, values, self._is_training, counts)
+            entries = cells.row, cells.code, cells.window, cells.values
+            count_usage(*entries, self._is_training, rows_with, filled)
             previous = cells
             yield cells
 
@@ -58,14 +57,14 @@ class UsageCounter:
         by_code, by_cell = [], []
         for codes, windows, rows_with, filled in self._tallies:
             by_code.append(pl.DataFrame({"code": codes, "rows": rows_with}).filter(rows_with > 0))
-            code, window = np.nonzero(filled.any(axis=0))
-            counts = dict(zip(self._measures, filled[:, code, window], strict=True))
+            code, window = np.nonzero(filled.any(axis=2))
+            counts = dict(zip(self._measures, filled[code, window].T, strict=True))
             keys = {"code": codes.gather(code), "window": windows.gather(window)}
             by_cell.append(pl.DataFrame(keys | counts))
         return Usage(pl.concat(by_code), pl.concat(by_cell))
 
     def _start(self, codes: pl.Series, windows: pl.Series) -> None:
-        filled = np.zeros((len(self._measures), len(codes), len(windows)), np.uint32)
+        filled = np.zeros((len(codes), len(windows), len(self._measures)), np.uint32)
         self._tallies.append((codes, windows, np.zeros(len(codes), np.int64), filled))
 
 

@@ -20,6 +20,11 @@ class History:
     codes: pl.Series  # What `events.code` points at.
     text: pa.ChunkedArray | None  # There only for families that ask for it.
 
+    def __post_init__(self) -> None:
+        # Numba compiles a kernel again for each mix of read-only and writable arrays.
+        for array in (*self.events, *self.rows):
+            array.setflags(write=False)
+
     @classmethod
     def of(cls, events: SortedEvents, rows: pl.DataFrame) -> "History":
         table = events.table
@@ -30,8 +35,8 @@ class History:
             known_time=_filled(table["known_time"], NO_TIME)
             if "known_time" in known
             else _NO_TIMES,
-            code=pl.Series(code.indices).to_numpy(writable=True),
-            value=_filled(table["numeric_value"], np.nan),
+            code=pl.Series(code.indices).to_numpy(),
+            value=pl.Series(table["numeric_value"]).to_numpy(),
         )
         stop = pl.col("events").cum_sum()
         ranges = events.subjects.select("subject_id", start=stop - pl.col("events"), stop=stop)
@@ -49,6 +54,5 @@ class History:
 _NO_TIMES = np.empty(0, np.int64)
 
 
-def _filled(column: pa.ChunkedArray | pl.Series, fill: float) -> Array:
-    # A read-only array would make numba compile each kernel a second time.
-    return pl.Series(column).to_physical().fill_null(fill).to_numpy(writable=True)
+def _filled(column: pa.ChunkedArray | pl.Series, fill: int) -> Array:
+    return pl.Series(column).to_physical().fill_null(fill).to_numpy()

@@ -7,23 +7,24 @@ from ehrscale.kernels.jit import Array, kernel
 
 
 @kernel
-def count_filled(
-    row: Array, code: Array, window: Array, values: Array, counted: Array, filled: Array
+def count_usage(
+    row: Array,
+    code: Array,
+    window: Array,
+    values: Array,
+    counted: Array,
+    seen: Array,
+    filled: Array,
 ) -> None:
-    """Add, to `filled[code, window]`, the counted rows in which `values` is not NaN."""
+    """Add up the counted rows that have each code, and that fill `[code, window, measure]`."""
+    last_row = np.full(len(seen), -1, np.int32)
     for entry in range(len(row)):
-        if counted[np.uint32(row[entry])] and not np.isnan(values[entry]):
-            filled[np.uint32(code[entry]), np.uint32(window[entry])] += 1
-
-
-@kernel
-def count_rows_with_code(row: Array, code: Array, counted: Array, rows_with: Array) -> None:
-    last_row = np.full(len(rows_with), -1, np.int32)
-    for entry in range(len(row)):
-        entry_code = np.uint32(code[entry])
-        is_new = last_row[entry_code] != row[entry]
-        rows_with[entry_code] += is_new & counted[np.uint32(row[entry])]
-        last_row[entry_code] = row[entry]
+        if counted[np.uint32(row[entry])]:
+            entry_code, entry_window = np.uint32(code[entry]), np.uint32(window[entry])
+            seen[entry_code] += last_row[entry_code] != row[entry]
+            last_row[entry_code] = row[entry]
+            for measure in range(len(values)):
+                filled[entry_code, entry_window, measure] += not np.isnan(values[measure, entry])
 
 
 @kernel

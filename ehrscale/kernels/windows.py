@@ -85,6 +85,7 @@ def aggregate_windows(
     slot_of = np.full(len(chosen), -1, np.int32)
     states = np.empty(len(chosen), STATE)
     grouped = np.empty(len(time) if needs_median else 0, np.float32)
+    results = np.empty(SLOPE + 1, np.float32)
     entries = slots = 0
 
     while row < len(rows.time) and entries < enough:
@@ -123,16 +124,13 @@ def aggregate_windows(
             if needs_median:
                 _group_values(events, cursor, newest, now, slot_of, states[:slots], grouped)
             for slot in range(slots):
-                entry = np.uint64(entries + slot)
-                out_row[entry], out_code[entry], out_window[entry] = row, states[slot].code, window
-            for measure in range(len(aggregations)):
-                aggregation = aggregations[measure]
-                for slot in range(slots):
-                    if aggregation == MEDIAN:
-                        result = _median(states[slot], grouped)
-                    else:
-                        result = _finish(states[slot], aggregation, now)
-                    out_values[measure, np.uint64(entries + slot)] = result
+                state, entry = states[np.uint32(slot)], np.uint64(entries + slot)
+                out_row[entry], out_code[entry], out_window[entry] = row, state.code, window
+                _finish(state, now, needs_moments, results)
+                if needs_median:
+                    results[MEDIAN] = _median(state, grouped)
+                for measure in range(len(aggregations)):
+                    out_values[measure, entry] = results[np.uint32(aggregations[measure])]
             entries += slots
         row += 1
     return row, entries
@@ -177,39 +175,26 @@ def _add_moments(state: Any, time: int, value: float) -> None:
 
 
 @inlined
-def _finish(state: Any, aggregation: int, now: int) -> float:
+def _finish(state: Any, now: int, with_moments: bool, results: Array) -> None:
+    """All the cheap aggregations, wanted or not: that is faster than branching on each."""
     n = state.n
-    if aggregation == COUNT:
-        result = np.float64(state.count)
-    elif aggregation == PRESENT:
-        result = np.float64(1)
-    elif aggregation == RECENCY:
-        result = (now - state.latest) / DAY
-    elif n == 0:
-        result = np.float64(np.nan)
-    elif aggregation == VALUE_COUNT:
-        result = np.float64(n)
-    elif aggregation == SUM:
-        result = _finite(state.sum)
-    elif aggregation == SUM_SQUARES:
-        result = _finite(state.squares)
-    elif aggregation == MEAN:
-        result = state.sum / n
-    elif aggregation == MIN:
-        result = state.min
-    elif aggregation == MAX:
-        result = state.max
-    elif aggregation == FIRST:
-        result = state.first_sum / state.first_n
-    elif aggregation == LAST:
-        result = state.last_sum / state.last_n
-    elif aggregation == STD and n > 1:
-        result = _finite(np.sqrt(max(state.yy - state.y * state.y / n, 0.0) / (n - 1)))
-    elif aggregation == SLOPE and state.first_time < state.last_time:
-        result = _finite((n * state.xy - state.x * state.y) / (n * state.xx - state.x * state.x))
-    else:
-        result = np.float64(np.nan)
-    return result
+    results[COUNT], results[PRESENT] = state.count, 1
+    results[RECENCY] = (now - state.latest) / DAY
+    unless_empty = 0.0 if n else np.nan
+    results[VALUE_COUNT] = n + unless_empty
+    results[SUM] = _finite(state.sum) + unless_empty
+    results[SUM_SQUARES] = _finite(state.squares) + unless_empty
+    results[MEAN] = state.sum / n
+    results[MIN], results[MAX] = state.min + unless_empty, state.max + unless_empty
+    if with_moments:
+        results[FIRST] = state.first_sum / state.first_n if n else np.nan
+        results[LAST] = state.last_sum / state.last_n if n else np.nan
+        results[STD] = results[SLOPE] = np.nan
+        if n > 1:
+            results[STD] = _finite(np.sqrt(max(state.yy - state.y**2 / n, 0.0) / (n - 1)))
+        if n > 1 and state.first_time < state.last_time:
+            rise = n * state.xy - state.x * state.y
+            results[SLOPE] = _finite(rise / (n * state.xx - state.x**2))
 
 
 @inlined
