@@ -1,3 +1,5 @@
+# In-hospital death from the first 48 ICU hours, in the PhysioNet/CinC Challenge 2012.
+# benchmarks/physionet_selection.py chose these settings by cross-validation on set a alone.
 name: physionet2012_mortality
 events:
   format: physionet2012
@@ -6,8 +8,17 @@ events:
 cohort: {kind: labels}
 features:
   who: {kind: demographics}
-  course:
+  stay:
     kind: windowed
-    windows: [6h, 12h, 24h, all]
-    aggregations: [count, mean, std, min, max, median, first, last, slope, recency, sum]
-model: {kind: xgboost}
+    windows: [all]
+    aggregations: [count, mean, min, max, last, std, median, first, slope, recency, sum]
+  bins: {kind: windowed, lookback: 48h, step: 12h, aggregations: [count, mean]}
+model:
+  kind: xgboost
+  early_stopping: null    # Cross-validation chose the rounds, so all of set a trains.
+  rounds: 1000
+  learning_rate: 0.015
+  max_depth: 6
+  min_child_weight: 3
+  subsample: 0.7
+  colsample_bytree: 0.15

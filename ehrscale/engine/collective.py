@@ -35,7 +35,7 @@ def train_together(client: Client, member: Member[Result], partitions: int) -> R
         for rank, address in enumerate(workers)
     ]
     try:
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=client.loop):
             future.result()
         result: Result = futures[0].result()
         return result

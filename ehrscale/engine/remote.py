@@ -22,7 +22,7 @@ class Remote(Cluster):
     ) -> list[Any]:
         futures = self.client.get(graph, keys, sync=False)
         try:
-            for future in as_completed(futures):
+            for future in as_completed(futures, loop=self.client.loop):
                 if future.status != "finished":
                     future.result()
                 if future.key in watched:

@@ -21,6 +21,8 @@ Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _MOST_ROUNDS_WITH_TUNING = 2000
 _ROUNDS_WITHOUT_TUNING = 200
+# Below this, threads mostly wait for each other, and on a busy machine they wait long.
+_CELLS_WORTH_THREADS = 300_000
 _OBJECTIVES = {
     "boolean": "binary:logistic",
     "class": "multi:softprob",
@@ -87,6 +89,8 @@ class XGBoost(Learner):
                 return False
 
         rows = xgboost.QuantileDMatrix(Batches(training), max_bin=self.max_bin, nthread=threads)
+        if rows.num_nonmissing() < _CELLS_WORTH_THREADS:
+            threads = 1
         watched = []
         if tuning:
             # Scoring a sparse QuantileDMatrix each round takes ten times as long as the round.

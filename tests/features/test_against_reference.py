@@ -1,0 +1,132 @@
+"""Every aggregation, through ingest and the store, against the brute-force twin."""
+
+import random
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ehrscale.features import aggregation
+from tests.reference import windows as reference
+from tests.reference.windows import aged, in_stay
+from tests.support import Project, cells_of, day, windowed
+
+HOUR, ZERO = timedelta(hours=1), timedelta(0)
+BLOCKS = {
+    "nested": (
+        {"windows": ["all", "3h", "stay", "1d"]},
+        {"3h": aged(ZERO, 3 * HOUR), "1d": aged(ZERO, 24 * HOUR)}
+        | {"all": aged(ZERO, None), "stay": in_stay},
+    ),
+    "edges": (
+        {"bins": ["2h", "9h", "all"]},
+        {"0-2h": aged(ZERO, 2 * HOUR), "2h-9h": aged(2 * HOUR, 9 * HOUR)}
+        | {"9h-all": aged(9 * HOUR, None)},
+    ),
+    "steps": (
+        {"lookback": "12h", "step": "6h"},
+        {"0-6h": aged(ZERO, 6 * HOUR), "6h-12h": aged(6 * HOUR, 12 * HOUR)},
+    ),
+}
+
+# Few distinct times, so that ties and exact edges are common.
+times = st.builds(
+    lambda hours, tick: day(1, hours) + timedelta(microseconds=tick),
+    st.integers(0, 30),
+    st.sampled_from([0, 0, 0, -1, 1]),
+)
+values = (
+    st.none() | st.sampled_from([0, 1.1, 7.35, -3]) | st.integers(-9999, 9999).map(lambda n: n / 8)
+)
+subjects = st.integers(1, 4)
+codes = st.sampled_from(["A", "B/1", "b [x]"])
+events = st.lists(
+    st.tuples(subjects, times | times | st.none(), codes, values, st.none() | times),
+    min_size=15,
+    max_size=80,
+)
+rows = st.lists(
+    st.tuples(subjects, times, times), min_size=1, max_size=8, unique_by=lambda r: r[:2]
+)
+
+
+def assert_equal_cells(found, expected):
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        assert found[key] == pytest.approx(value, rel=2e-6, abs=1e-6), key
+
+
+def test_every_aggregation_has_a_reference():
+    assert set(aggregation.AGGREGATIONS) == set(reference.AGGREGATIONS)
+
+
+@given(events, rows, st.sampled_from([1, 2, 16]), st.integers(1, 3), st.randoms())
+def test_random_histories(events, rows, partitions, workers, shuffler):
+    events = [*events, (rows[0][0], rows[0][1], "A", 1.0, None)]
+    labels = pl.DataFrame(rows, ["subject_id", "prediction_time", "stay_start"], orient="row")
+    features = {
+        name: {"kind": "windowed", "aggregations": reference.AGGREGATIONS, **spec}
+        for name, (spec, _) in BLOCKS.items()
+    }
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        plain, mixed = Project(Path(first)), Project(Path(second))
+        source = pl.read_parquet(plain.events(*events))
+        shuffler.shuffle(events)
+        mixed.events(*events[:7])
+        mixed.events(*events[7:], name="events/1.parquet")
+        found = []
+        for project, count, threads in ((plain, 1, 1), (mixed, partitions, workers)):
+            project.write("labels.parquet", labels.with_columns(split=pl.lit("train")))
+            pipeline = project.pipeline(features=features, partitions=count)
+            found.append(cells_of(project.run_spec(pipeline, workers=threads).features))
+            labels = labels.reverse()
+
+    assert found[0] == found[1]
+    expected = {
+        (subject, time, f"{block}/{name}"): value
+        for block, (_, windows) in BLOCKS.items()
+        for (subject, time, name), value in reference.windowed(
+            source.to_dicts(), labels.to_dicts(), windows
+        ).items()
+    }
+    assert_equal_cells(found[0], expected)
+
+
+@pytest.mark.parametrize("name", reference.AGGREGATIONS)
+def test_an_aggregation_alone_and_across_row_groups(project, monkeypatch, name):
+    monkeypatch.setattr(aggregation, "_ENTRIES_PER_BATCH", 5)
+    draw = random.Random(0)
+    source = project.events(
+        *[(i % 5, day(draw.randrange(9)), draw.choice("ABC"), draw.random()) for i in range(200)]
+    )
+    labels = project.labels(*[(subject, day(at)) for subject in range(6) for at in (0, 4, 8)])
+    found = cells_of(project.run(windowed("3d", name)).features)
+    tables = (pl.read_parquet(path).to_dicts() for path in (source, labels))
+    cells = reference.windowed(*tables, {"3d": aged(ZERO, 72 * HOUR)})
+    expected = {(s, t, f"w/{n}"): v for (s, t, n), v in cells.items() if n.endswith(f"/{name}")}
+    assert_equal_cells(found, expected)
+
+
+def test_mimic_iv_meds_demo(project, open_data):
+    folder = open_data("mimic-iv-demo-meds")
+    labels = next((folder / "tasks").iterdir())
+    columns = ["subject_id", "time", "code", "numeric_value"]
+    source = pl.read_parquet(folder / "data/*/*.parquet", columns=columns)
+    rows = pl.read_parquet(labels)
+    windows = {"6h": aged(ZERO, 6 * HOUR), "7d": aged(ZERO, 168 * HOUR), "all": aged(ZERO, None)}
+    cells = reference.windowed(source.iter_rows(named=True), rows.to_dicts(), windows)
+
+    project.labels_path = labels
+    options = {"cohort": {"splits": {"train": 1}}}
+    block = windowed(list(windows), reference.AGGREGATIONS)
+    found = cells_of(project.run(block, events={"path": folder}, **options).features)
+    assert len(found) > 400_000
+    assert_equal_cells(found, {(s, t, f"w/{name}"): v for (s, t, name), v in cells.items()})
+
+    project.write("events/shuffled.parquet", source.sample(fraction=1, shuffle=True, seed=0))
+    pipeline = project.pipeline(block, partitions=8, **options)
+    assert cells_of(project.run_spec(pipeline, workers=3).features) == found

@@ -1,0 +1,76 @@
+import io
+import json
+import socket
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+
+from tests.support import REPOSITORY, Project
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("cli"))
+    path = REPOSITORY / "pipelines/demo.yaml"
+    project.ran = project.cli("run", path, "--set", "events.subjects=1500", "--workers", 2)
+    return project
+
+
+def test_run_shows_progress_and_a_summary(demo):
+    assert demo.ran.returncode == 0, demo.ran.stderr
+    assert "computing features" in demo.ran.stderr
+    headings = [line[:10].strip() for line in demo.ran.stdout.splitlines() if line[0] != " "]
+    assert headings == ["version", "events", "cohort", "features", "model", "held out", "seconds"]
+    assert "synthetic rows" in demo.ran.stdout
+
+
+def test_query(demo):
+    wide = demo.cli("query", "demo@1", "--subjects", "3,5", 8, "--features", "who/*").stdout
+    expected = demo.store.features("demo").select(subjects=[3, 5, 8], features="who/*").to_polars()
+    assert pl.read_csv(io.StringIO(wide), schema=expected.schema).equals(expected)
+    long = demo.cli("query", "demo", "--subjects", 3, "--features", "who/age", "--long", "--json")
+    (cell,) = json.loads(long.stdout)
+    assert (cell["feature"], cell["value"]) == ("who/age", pytest.approx(expected["who/age"][0]))
+
+
+def test_predict(demo):
+    demo.cli("predict", "demo", "--split", "held_out", "--output", "out.parquet")
+    expected = demo.store.model("demo").predict(split="held_out")
+    assert pl.read_parquet(demo.folder / "out.parquet").equals(expected)
+
+
+def test_ls_and_describe(demo):
+    assert demo.cli("ls").stdout.splitlines()[1].startswith("demo@1 ")
+    assert "subjects: 1500" in demo.cli("describe", "demo").stdout
+    assert json.loads(demo.cli("describe", "demo", "--json").stdout)["cohort"]["rows"] == 1500
+    assert demo.cli("describe", "demo", "--columns").stdout.startswith("name,block,code,")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.yaml"], "Cannot read the pipeline"),
+        (["query", "dmeo"], "Did you mean 'demo'"),
+        (["predict", "demo@9"], "demo@9"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message(demo, arguments, message):
+    done = demo.cli(*arguments)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert message in done.stderr
+
+
+def test_an_absent_scheduler_is_named(demo):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+        done = demo.cli("run", REPOSITORY / "pipelines/demo.yaml", "--scheduler", address)
+    assert done.returncode == 2
+    assert f"Cannot reach a Dask scheduler at {address}" in done.stderr
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, ehrscale.cli; print({'polars', 'numba', 'dask'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
