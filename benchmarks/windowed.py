@@ -112,11 +112,14 @@ def compare(store: ehrscale.Store, folder: Path, shard_subjects: int) -> int:
     columns = features.columns.with_row_index("column")
     labels = pl.read_parquet(folder / "labels.parquet").with_row_index("row")
     cells = 0
-    for shard in range(len(list((folder / "data").iterdir()))):
-        rows = labels.filter(pl.col("subject_id") // shard_subjects == shard)
+    # Several shards at once, since any shard's subjects lie all over the store.
+    by_shard = labels.with_columns(shard=pl.col("subject_id") // shard_subjects)
+    first_row = pl.col("row").min().over("shard")
+    for rows in by_shard.with_columns(group=first_row // 50_000).partition_by("group"):
         ours = features.select(subjects=rows["subject_id"]).to_scipy()
         long = pl.concat(
             rival_cells(folder / "rival" / f"{shard}-{window}.parquet", window)
+            for shard in rows["shard"].unique()
             for window in WINDOWED["windows"]
         )
         placed = long.join(columns, on=["code", "window", "aggregation"])

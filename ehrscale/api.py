@@ -15,11 +15,14 @@ from ehrscale.locations import absolute
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.run import Outcome, run_pipeline
 from ehrscale.pipeline.spec import STAGES, Pipeline, Stage
-from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
+from ehrscale.pipeline.summary import Summary, as_text, lineage, summarise, summary_lines
+from ehrscale.query.diff import Difference, diff
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.storage import Storage
+from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
+from ehrscale.store.versions import Versions
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -30,7 +33,7 @@ Path = str | os.PathLike[str]
 class Store:
     """A store at a path or an fsspec URL: `EHRSCALE_STORE` or `./ehrscale-store` by default.
 
-    Methods take `NAME`, for the latest version, or `NAME@N`.
+    Methods take `NAME`, for the latest version, `NAME@N` or `NAME@TAG`.
     """
 
     def __init__(self, url: Path | None = None) -> None:
@@ -41,8 +44,7 @@ class Store:
         return f"Store({self.url!r})"
 
     def manifest(self, name: str, version: int | str | None = None) -> Manifest:
-        self._storage.require()
-        return self._storage.versions.get(name if version is None else f"{name}@{version}")
+        return self._versions.get(name if version is None else f"{name}@{version}")
 
     def features(self, name: str, version: int | str | None = None) -> FeatureSet:
         return FeatureSet.of(self._storage.parts, self.manifest(name, version))
@@ -57,24 +59,69 @@ class Store:
         schema = {"file": pl.String, "line": pl.Int64, "reason": pl.String, "row": pl.String}
         return pl.concat([pl.DataFrame(schema=schema), *frames])
 
-    def ls(self, name: str | None = None) -> list[Summary]:
-        """A summary of each version, of one pipeline or of all."""
-        if not self._storage.exists():
+    def ls(self, name: str | None = None, *, subject: int | str | None = None) -> list[Summary]:
+        """A summary of each version: all, one pipeline's, or those that hold a subject."""
+        if not (name or self._storage.exists()):
             return []
-        versions = self._storage.versions
-        names = [self.manifest(name).name] if name else versions.names()
-        return [summarise(m) for each in names for m in reversed(list(versions.history(each)))]
+        versions, summaries = self._versions, []
+        for each in [versions.locate(name)[0]] if name else versions.names():
+            tags = versions.tags(each)
+            summaries += [
+                summarise(m) | {"tags": [tag for tag in tags if tags[tag] == m.version]}
+                for m in reversed(list(versions.history(each)))
+                if subject is None or holds_subject(self._storage.parts, m, subject)
+            ]
+        return summaries
 
     def describe(self, name: str, version: int | str | None = None) -> Summary:
-        """A version's summary, with its spec, source files and library versions."""
+        """A version's summary, with its tags, lineage, spec and library versions."""
         manifest = self.manifest(name, version)
-        sources = [*manifest.events.sources, *(manifest.cohort.sources if manifest.cohort else [])]
-        shown = {"url", "table", "size", "checksum", "rows"}
+        tags = self._versions.tags(manifest.name)
         return summarise(manifest) | {
-            "sources": [source.model_dump(include=shown) for source in sources if source.size],
+            "tags": [tag for tag in tags if tags[tag] == manifest.version],
+            "lineage": lineage(manifest),
             "spec": manifest.spec,
             "libraries": manifest.libraries,
         }
+
+    def diff(self, a: str, b: str) -> Difference:
+        return diff(self._storage.parts, self.manifest(a), self.manifest(b))
+
+    def tag(self, reference: str, tag: str, *, move: bool = False) -> str:
+        """Returns the tagged version as `NAME@N`."""
+        return self._versions.tag(reference, tag, move=move).reference
+
+    def untag(self, name: str, tag: str) -> None:
+        self._versions.untag(name, tag)
+
+    def verify(self, reference: str | None = None) -> Verified:
+        """Check one version, a bare name's versions, or the whole store."""
+        located = [self._versions.locate(reference)] if reference else []
+        located = located or [(name, None) for name in self._versions.names()]
+        return verify(self._storage, [(n, i) for n, one in located for i in self._numbers(n, one)])
+
+    def drop(self, *references: str, all_versions: bool = False) -> list[str]:
+        """Drop versions for good. Their files stay until `gc`."""
+        chosen = []
+        for name, number in map(self._versions.locate, references):
+            if number is None and not all_versions:
+                raise SpecError(f"Say which version to drop, as in {name}@1, or give --all.")
+            chosen += [(name, each) for each in self._numbers(name, number)]
+        self._versions.drop(chosen)
+        return [f"{name}@{number}" for name, number in sorted(set(chosen))]
+
+    def gc(self, *, dry_run: bool = False) -> Collected:
+        """Remove the parts that no version needs. It refuses while a run is in flight."""
+        self._storage.require()
+        return collect_garbage(self._storage, dry_run=dry_run)
+
+    @property
+    def _versions(self) -> Versions:
+        self._storage.require()
+        return self._storage.versions
+
+    def _numbers(self, name: str, number: int | None) -> list[int]:
+        return [number] if number else self._versions.numbers(name)
 
 
 @dataclass(frozen=True, repr=False)

@@ -48,3 +48,10 @@ def resolve(url: str) -> tuple[AbstractFileSystem, str]:
 def is_io_error(error: Exception) -> bool:
     """s3fs passes on botocore's errors for a missing key or server, which are no OSErrors."""
     return isinstance(error, OSError) or type(error).__module__.startswith("botocore")
+
+
+def cause_of(error: Exception) -> str:
+    """What went wrong, without the path that the message names anyway."""
+    if isinstance(error, FileNotFoundError) and not error.strerror:
+        return "No such file, folder or bucket"
+    return getattr(error, "strerror", None) or str(error).rstrip(".")

@@ -1,9 +1,17 @@
 import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+import uuid
 from pathlib import Path
 
+import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
+import ehrscale
 from tests.support import Project
 
 settings.register_profile(
@@ -31,6 +39,63 @@ def open_data():
         return folder.resolve()
 
     return find
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """A real S3 server on loopback, named in the environment that child processes inherit."""
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH")
+    address = f"127.0.0.1:{free_port()}"
+    user, password = "tester", uuid.uuid4().hex
+    settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    settings |= {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password}
+    command = ["minio", "server", tmp_path_factory.mktemp("minio"), "--quiet", "--address", address]
+    command += ["--console-address", f"127.0.0.1:{free_port()}"]
+    with (
+        subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in {
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "AWS_ACCESS_KEY_ID": user,
+            "AWS_SECRET_ACCESS_KEY": password,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }.items():
+            patch.setenv(name, value)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            for _ in range(300):
+                try:
+                    direct.open(f"http://{address}/minio/health/cluster").close()
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def bucket(minio):
+    url = f"s3://b{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(url)
+    return url
+
+
+@pytest.fixture(params=["disk", "minio"])
+def anywhere(request, tmp_path):
+    """A project whose store is on local disk, and one whose store is on S3."""
+    project = Project(tmp_path)
+    if request.param == "minio":
+        project.store = ehrscale.Store(f"{request.getfixturevalue('bucket')}/store")
+    return project
 
 
 @pytest.fixture(scope="session")

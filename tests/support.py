@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -45,6 +46,10 @@ def synthetic(subjects=600, **more):
 
 def cells_of(features):
     return {row[:3]: row[3] for row in features.to_polars(long=True).rows()}
+
+
+def examples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.S | re.M)
 
 
 def command(*arguments, cwd=None):
@@ -118,6 +123,9 @@ class Project:
     def stored_events(self, result):
         paths = [f"{self.store.url}/{p.events.path}" for p in result.manifest.events.partitions]
         return pl.read_parquet(paths).sort(pl.all())
+
+    def parts(self, kind="*"):
+        return set((self.folder / "store/parts").glob(f"{kind}/*"))
 
     def table(self, block=None, **options):
         """The run's features, as lists by column name."""

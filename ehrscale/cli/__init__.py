@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ehrscale.cli import browse, read, run
+from ehrscale.cli import browse, diff, read, run, upkeep
 from ehrscale.errors import EhrscaleError
 
 app = typer.Typer(
@@ -15,7 +15,11 @@ app = typer.Typer(
     # A pretty traceback can show local variables, and those hold patient data.
     pretty_exceptions_enable=False,
 )
-for command in (run.run, read.query, read.predict, browse.ls, browse.describe):
+for command in (
+    *(run.run, read.query, read.predict),
+    *(browse.ls, browse.describe, diff.diff),
+    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc),
+):
     app.command()(command)
 
 

@@ -7,26 +7,27 @@ from typer import Argument, Option
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
-from ehrscale.cli.output import emit, print_columns, print_json
-
-_SOURCES_SHOWN = 20
+from ehrscale.cli.output import emit, headed, print_columns, print_json
 
 
 def ls(
     name: Annotated[str | None, Argument(help="One pipeline. Default: all.")] = None,
+    subject: Annotated[str | None, Option(metavar="ID", help="Those that hold a subject.")] = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """List the versions in the store."""
     opened = ehrscale.Store(store)
-    summaries = opened.ls(name)
+    summaries = opened.ls(name, subject=subject)
     if as_json:
         print_json(summaries)
     elif summaries:
-        header = ["version", "created (UTC)", "events", "rows", "columns", "held out"]
+        header = ["version", "created (UTC)", "events", "rows", "columns", "held out", "tags"]
         print_columns([header, *map(_listed, summaries)])
     else:
-        print(f"There are no versions in {opened.url}.", file=sys.stderr)
+        print(
+            f"There are no {'such ' if subject else ''}versions in {opened.url}.", file=sys.stderr
+        )
 
 
 def describe(
@@ -37,7 +38,7 @@ def describe(
     store: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show a version: its summary, source files and spec."""
+    """Show a version: its summary, lineage and spec."""
     import yaml
 
     from ehrscale.pipeline.summary import as_text, summary_lines
@@ -51,26 +52,34 @@ def describe(
     if as_json:
         print_json(described)
         return
-    sources = [
-        f"{source['url']} ({source['rows']:,} rows, xxh3 {source['checksum']})"
-        for source in described["sources"]
-    ]
-    if len(sources) > _SOURCES_SHOWN:
-        sources[_SOURCES_SHOWN:] = [f"and {len(sources) - _SOURCES_SHOWN:,} more, shown by --json"]
     libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
     spec = yaml.safe_dump(described["spec"], sort_keys=False, default_flow_style=None, width=88)
     lines = [
         ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
         *summary_lines(described),
-        *_headed("sources", sources),
+        *headed("tags", described["tags"]),
+        *headed("lineage", _lineage_lines(described["lineage"])),
         ("libraries", libraries),
-        *_headed("spec", spec.splitlines()),
+        *headed("spec", spec.splitlines()),
     ]
     print(as_text(lines))
 
 
-def _headed(heading: str, texts: list[str]) -> list[tuple[str, str]]:
-    return [("" if number else heading, text) for number, text in enumerate(texts)]
+def _lineage_lines(lineage: dict[str, Any]) -> list[str]:
+    """Each step, with a fingerprint of its content, above what it was made from."""
+
+    def files(step: dict[str, Any]) -> list[str]:
+        each = [f"{f['url']} ({f['rows']:,} rows, xxh3 {f['checksum']})" for f in step["files"]]
+        return [f"  from {text}" for _, text in headed("", each or ["the synthetic source"], 20)]
+
+    lines = [f"model {lineage['model']['content']}"] if lineage["model"] else []
+    for name, block in lineage["features"].items():
+        lines.append(f"block {name} {block['content']}, by kernels {block['kernels']}")
+    for step in filter(lineage.get, ("cohort", "events")):
+        lines += [f"{step} {lineage[step]['content']}", *files(lineage[step])]
+    if fitted := lineage["fitted"]:
+        lines += [f"fitted by {fitted['version']}", *files(fitted)]
+    return lines
 
 
 def _listed(summary: dict[str, Any]) -> list[str]:
@@ -84,4 +93,5 @@ def _listed(summary: dict[str, Any]) -> list[str]:
         f"{summary['cohort']['rows']:,}" if summary["cohort"] else "-",
         f"{columns:,}" if summary["features"] else "-",
         scores[0] if scores else "-",
+        ", ".join(summary["tags"]),
     ]

@@ -13,6 +13,20 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str))
 
 
+def report(value: Any, text: str, as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        print(text)
+
+
+def headed(heading: str, texts: list[str], most: int | None = None) -> list[tuple[str, str]]:
+    """Summary lines under one heading."""
+    if most and len(texts) > most:
+        texts = [*texts[:most], f"and {len(texts) - most:,} more, which --json lists"]
+    return [("" if number else heading, text) for number, text in enumerate(texts)]
+
+
 def print_columns(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,5 +1,6 @@
 """Commands that return rows."""
 
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
@@ -19,7 +20,17 @@ def query(
     features: Annotated[
         list[str] | None, Option(metavar="GLOB", help="Names or globs, as in 'recent/*/mean'.")
     ] = None,
+    blocks: Annotated[list[str] | None, Option("--block", metavar="NAME")] = None,
     split: SplitName = None,
+    start: Annotated[str | None, Option(metavar="TIME", help="The first prediction time.")] = None,
+    end: Annotated[str | None, Option(metavar="TIME", help="The last prediction time.")] = None,
+    at: Annotated[
+        str | None,
+        Option(metavar="FILE", help="The latest row at or before each subject_id and time."),
+    ] = None,
+    sparse: Annotated[
+        str | None, Option(metavar="FOLDER", help="Write Matrix Market files, for R.")
+    ] = None,
     long: Annotated[bool, Option("--long", help="One line per cell that is not empty.")] = False,
     output: Output = None,
     store: StoreUrl = None,
@@ -28,10 +39,19 @@ def query(
     """Print or export features."""
     if more_subjects and not subjects:
         raise SpecError(f"Unexpected argument '{more_subjects[0]}'. Put a glob in quotes.")
+    if sum(map(bool, (at, sparse, long))) > 1 or (sparse and output):
+        raise SpecError(
+            "Give only one of --at, --long and --sparse, and no --output with --sparse."
+        )
     ids = [one for some in (subjects or []) + (more_subjects or []) for one in some.split(",")]
     chosen = ehrscale.Store(store).features(reference)
-    chosen = chosen.select(subjects=ids or None, split=split, features=features)
-    emit(chosen.tables(long=long), output, as_json)
+    chosen = chosen.select(
+        subjects=ids or None, split=split, start=start, end=end, blocks=blocks, features=features
+    )
+    if sparse:
+        print(f"Wrote {chosen.write_sparse(sparse):,} rows to {sparse}", file=sys.stderr)
+    else:
+        emit(iter([chosen.at(at)]) if at else chosen.tables(long=long), output, as_json)
 
 
 def predict(

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Settings, StoreUrl
-from ehrscale.cli.output import print_json
+from ehrscale.cli.output import report
 
 
 def run(
@@ -33,7 +33,4 @@ def run(
         until=until,
         overrides=parse_overrides(settings or []),
     )
-    if as_json:
-        print_json(result.summary())
-    else:
-        print(result)
+    report(result.summary(), str(result), as_json)

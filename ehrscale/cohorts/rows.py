@@ -50,12 +50,12 @@ class RowBuilder:
         return pl.Series(names).gather(np.searchsorted(edges, draws, side="right"))
 
 
-def _matched_ids(labels: pl.DataFrame, subjects: pl.Series) -> pl.Series:
-    """The labels' ids in the events' type. A near miss would silently lose a whole history."""
-    ids = ids_like(labels["subject_id"], subjects.dtype)
-    unmatched = labels.filter(~ids.is_in(subjects.implode()).fill_null(False))
-    if unmatched.is_empty():
-        return ids
+def refuse_near_misses(rows: pl.DataFrame, subjects: pl.Series) -> None:
+    """An id that is nearly a subject's would silently lose a whole history."""
+    ids = ids_like(rows["subject_id"], subjects.dtype)
+    unmatched = rows.filter(~ids.is_in(subjects.implode()).fill_null(False))
+    if unmatched.is_empty() or rows["subject_id"].dtype == subjects.dtype == pl.Int64:
+        return
     near = unmatched.filter(loose_ids(unmatched["subject_id"]).is_in(loose_ids(subjects).implode()))
     if len(near):
         dotted = near["subject_id"].cast(pl.String).str.contains(r"\.0+$").any()
@@ -63,8 +63,14 @@ def _matched_ids(labels: pl.DataFrame, subjects: pl.Series) -> pl.Series:
         cause = "a trailing '.0' (7.0 is not 7)" if dotted else "leading zeros (007 is not 7)"
         raise DataError(
             f"{_first_place(near)}: the subject has no events, but would match but for {cause}. "
-            "Write ids the same way in labels and events: export them as text."
+            "Write ids the same way here and in the events: export them as text."
         )
+
+
+def _matched_ids(labels: pl.DataFrame, subjects: pl.Series) -> pl.Series:
+    """The labels' ids in the events' type."""
+    refuse_near_misses(labels, subjects)
+    ids = ids_like(labels["subject_id"], subjects.dtype)
     if ids.has_nulls():
         raise DataError(
             f"{_first_place(labels.filter(ids.is_null()))}: the subject matches no events. The "

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+
+import polars as pl
 
 from ehrscale.engine.context import Context
 from ehrscale.errors import SpecError
@@ -12,7 +14,14 @@ from ehrscale.features.columns import Usage, UsageCounter, choose_columns
 from ehrscale.features.history import HISTORY_COLUMNS, History
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_cells, read_events, write_cells
-from ehrscale.store.manifest import BlockRecord, CohortRecord, EventPartition, EventsRecord, Part
+from ehrscale.store.manifest import (
+    BlockRecord,
+    CohortRecord,
+    EventPartition,
+    EventsRecord,
+    Part,
+    content_of,
+)
 from ehrscale.store.storage import Storage
 
 
@@ -23,12 +32,16 @@ def check_codes(storage: Storage, blocks: Mapping[str, Family], events: EventsRe
 
 
 def materialise(
-    context: Context, blocks: Mapping[str, Family], events: EventsRecord, cohort: CohortRecord
+    context: Context,
+    blocks: Mapping[str, Family],
+    events: EventsRecord,
+    cohort: CohortRecord,
+    fitted: Mapping[str, BlockRecord] | None = None,
 ) -> dict[str, BlockRecord]:
-    """Compute and fit the blocks that the store does not already hold."""
+    """Compute the blocks that the store does not hold, and fit them unless they are `fitted`."""
     storage = context.storage
     training_rows = cohort.splits["train"].rows
-    if not training_rows:
+    if not (training_rows or fitted):
         raise SpecError(
             "The cohort has no training rows, and a block's columns are chosen from those. "
             "Give the labels a `split` column, or set `cohort.splits: {train: 1}`."
@@ -41,25 +54,25 @@ def materialise(
             )
     partitions = list(zip(events.partitions, cohort.parts, strict=True))
     data = fingerprint(events.codes.checksum, [_data_key(*partition) for partition in partitions])
-    specs = {name: family.model_dump(mode="json") for name, family in blocks.items()}
+    fits = {name: block.columns for name, block in (fitted or {}).items()}
     keys = {
-        name: fingerprint("block", name, specs[name], family.extraction, data)
+        name: fingerprint(
+            "block", name, family, family.extraction, data, content_of(fits.get(name))
+        )
         for name, family in blocks.items()
     }
     records = {name: r for name in blocks if (r := storage.receipts.find(keys[name], BlockRecord))}
     if missing := {name: family for name, family in blocks.items() if name not in records}:
-        parts, columns = context.cluster.map_and_merge(
+        parts, finished = context.cluster.map_and_merge(
             "computing features",
-            _Extractor(storage, missing).extract,
+            _Extractor(storage, missing, counts_every_row=bool(fitted)).extract,
             partitions,
             _merge,
-            partial(_fit, storage, missing, training_rows, events.codes),
+            _Fitter(storage, missing, training_rows, events.codes, fits).finish,
         )
-        for name in missing:
-            record = BlockRecord(
-                spec=specs[name], columns=columns[name], parts=[part[name] for part in parts]
-            )
-            records[name] = storage.receipts.record(keys[name], record)
+        for name, record in finished.items():
+            whole = record.model_copy(update={"parts": [part[name] for part in parts]})
+            records[name] = storage.receipts.record(keys[name], whole)
     return {name: records[name] for name in blocks}
 
 
@@ -71,11 +84,12 @@ def _data_key(events: EventPartition, cohort: Part) -> tuple[str, str]:
 class _Extractor:
     storage: Storage
     blocks: Mapping[str, Family]
+    counts_every_row: bool
 
     def extract(self, job: tuple[EventPartition, Part]) -> tuple[dict[str, Part], dict[str, Usage]]:
         parts, receipts = self.storage.parts, self.storage.receipts
         rows = parts.read_frame(job[1])
-        is_training = (rows["split"] == "train").to_numpy(writable=True)
+        counted = ((rows["split"] == "train") | self.counts_every_row).to_numpy(writable=True)
 
         @cache
         def history() -> History:
@@ -86,7 +100,7 @@ class _Extractor:
         for name, family in self.blocks.items():
             key = fingerprint("cells", family.extraction, _data_key(*job))
             measures = [measure.name for measure in family.measures]
-            counter = UsageCounter(family, is_training)
+            counter = UsageCounter(family, counted)
             if part := receipts.find(key, Part):
                 deque(counter.counting(read_cells(parts, part, measures)), maxlen=0)
             else:
@@ -100,17 +114,35 @@ def _merge(usages: list[dict[str, Usage]]) -> dict[str, Usage]:
     return {name: Usage.merge([usage[name] for usage in usages]) for name in usages[0]}
 
 
-def _fit(
-    storage: Storage,
-    blocks: Mapping[str, Family],
-    training_rows: int,
-    codes: Part,
-    usages: dict[str, Usage],
-) -> dict[str, Part]:
-    descriptions = storage.parts.read_frame(codes, ["code", "description"])
-    return {
-        name: storage.parts.write_frame(
-            "columns", choose_columns(name, family, usages[name], training_rows, descriptions)
-        )
-        for name, family in blocks.items()
-    }
+@dataclass(frozen=True)
+class _Fitter:
+    storage: Storage
+    blocks: Mapping[str, Family]
+    training_rows: int
+    codes: Part
+    fitted: Mapping[str, Part]
+
+    def finish(self, usages: dict[str, Usage]) -> dict[str, BlockRecord]:
+        """Each block's record, still without its parts."""
+        parts = self.storage.parts
+        codes = parts.read_frame(self.codes, ["code", "description"])
+        records = {}
+        for name, family in self.blocks.items():
+            if part := self.fitted.get(name):
+                columns = parts.read_frame(part)
+            else:
+                columns = choose_columns(name, family, usages[name], self.training_rows, codes)
+                part = parts.write_frame("columns", columns)
+            by_prevalence = columns.sort("prevalence", descending=True, maintain_order=True)
+            used = by_prevalence["code"].unique(maintain_order=True)
+            # A family may make codes of its own, such as a static fact's levels.
+            present = pl.concat([codes["code"], usages[name].codes["code"]])
+            records[name] = BlockRecord(
+                spec=family.model_dump(mode="json"),
+                kernels=family.extraction,
+                columns=part,
+                codes=len(used),
+                absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
+                parts=[],
+            )
+        return records

@@ -6,10 +6,10 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import polars as pl
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.cells import Cells
 from ehrscale.features.history import History
@@ -58,6 +58,11 @@ class Family(Spec):
         return pl.concat_str("code", "window", "aggregation", separator="/")
 
     @property
+    def is_binned(self) -> bool:
+        """Whether its windows are disjoint, nearest first."""
+        return False
+
+    @property
     def needs_stays(self) -> bool:
         return False
 
@@ -77,6 +82,12 @@ class Family(Spec):
 
 
 AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]
+_FAMILIES: TypeAdapter[Family] = TypeAdapter(AnyFamily)
+
+
+def family_of(spec: dict[str, Any]) -> Family:
+    """The family of a stored block."""
+    return _FAMILIES.validate_python(spec)
 
 
 @cache

@@ -91,14 +91,14 @@ class Windowed(Family):
             edges = [durations.multiple(self.step, times + 1) for times in range(steps)]
         ages = {edge: _OPEN_ENDED.get(edge) or durations.microseconds(edge) for edge in edges}
         edges = sorted(ages, key=lambda edge: (ages[edge] < 0, abs(ages[edge])))
-        if self._is_binned:
+        if self.is_binned:
             return {
                 f"{near}-{far}": ages[far] for near, far in zip(["0", *edges], edges, strict=False)
             }
         return {edge: ages[edge] for edge in edges}
 
     @property
-    def _is_binned(self) -> bool:
+    def is_binned(self) -> bool:
         return bool(self.bins or self.step)
 
     @property
@@ -116,5 +116,5 @@ class Windowed(Family):
     def extract(self, history: History) -> Iterator[Cells]:
         chosen = self.chosen(history.codes)
         return aggregation.aggregate(
-            history, chosen, self.lengths, self.aggregations, disjoint=self._is_binned
+            history, chosen, self.lengths, self.aggregations, disjoint=self.is_binned
         )

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ehrscale.errors import SpecError
-from ehrscale.locations import absolute, is_io_error, resolve
+from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 from ehrscale.pipeline.spec import Pipeline
 
 _MOST_BYTES = 1 << 22
@@ -84,7 +84,7 @@ def _read(url: str) -> str:
     except Exception as error:
         if not is_io_error(error):
             raise
-        cause = getattr(error, "strerror", None) or error
+        cause = cause_of(error)
         raise SpecError(f"Cannot read the pipeline {url}: {cause}. Check the path.") from None
 
 

@@ -11,6 +11,7 @@ from ehrscale.engine.context import Context
 from ehrscale.engine.ingest import ingest
 from ehrscale.engine.materialise import check_codes, materialise
 from ehrscale.engine.training import evaluate_held_out, require_labels, train
+from ehrscale.pipeline.fitted import Application
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.store.manifest import Contents, Manifest
 from ehrscale.store.storage import Storage
@@ -24,12 +25,13 @@ class Outcome:
 
 
 def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
+    rows = pipeline.cohort
+    if rows and pipeline.fitted:
+        rows = rows.model_copy(update={"splits": {"held_out": 1.0}})
     # Files and headers are checked before the store is touched.
     event_tables = pipeline.events.event_tables()
     label_tables, split_tables = (
-        pipeline.cohort.tables(pipeline.events, needs_label=pipeline.model is not None)
-        if pipeline.cohort
-        else ([], [])
+        rows.tables(pipeline.events, needs_label=pipeline.model is not None) if rows else ([], [])
     )
     seconds: dict[Stage, float] = {}
 
@@ -41,6 +43,7 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
 
     with storage.running(pipeline.name) as lease:
         context = Context(pipeline.name, storage, cluster, lease)
+        applied = Application.of(storage, pipeline.fitted) if pipeline.fitted else None
         cohort = model = held_out = None
         blocks = {}
         with timed("events"):
@@ -48,18 +51,23 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
             previous = latest.events if latest else None
             events = ingest(context, pipeline.events, event_tables, pipeline.partitions, previous)
             check_codes(storage, pipeline.features, events)
-        if pipeline.cohort:
+        if rows:
             with timed("cohort"):
-                cohort = build_cohort(context, pipeline.cohort, label_tables, split_tables, events)
+                split_tables = applied.split_tables(storage) if applied else split_tables
+                cohort = build_cohort(context, rows, label_tables, split_tables, events)
+        if cohort and applied:
+            with timed("features"):
+                blocks = applied.materialise(context, events, cohort)
+            model = applied.manifest.model
+        elif cohort and pipeline.features:
             if pipeline.model:
                 require_labels(cohort)
-        if cohort and pipeline.features:
             with timed("features"):
                 blocks = materialise(context, pipeline.features, events, cohort)
-        if cohort and pipeline.model:
+        if cohort and (pipeline.model or (model and cohort.label_type)):
             with timed("model"):
-                model = train(context, pipeline.model, cohort, blocks)
-                held_out = evaluate_held_out(context, model, cohort, blocks)
+                model = train(context, pipeline.model, cohort, blocks) if pipeline.model else model
+                held_out = model and evaluate_held_out(context, model, cohort, blocks)
         contents = Contents(
             spec=pipeline.model_dump(mode="json", exclude_unset=True),
             events=events,
@@ -67,6 +75,7 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
             features=blocks,
             model=model,
             held_out=held_out,
+            origin=applied.origin if applied else None,
         )
         # If this process slept, a collector may have taken its lease for expired.
         lease.wait_for_gc()

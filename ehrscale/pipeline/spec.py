@@ -2,12 +2,12 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ehrscale.cohorts import Cohort, Labels
 from ehrscale.features.base import AnyFamily
 from ehrscale.models import Learner, XGBoost
-from ehrscale.sources import Source
+from ehrscale.sources.base import AnySource
 from ehrscale.spec import Name, Spec, one_of
 from ehrscale.subjects import BUCKETS
 
@@ -21,23 +21,42 @@ def _power_of_two(count: int) -> int:
     return count
 
 
+class Fitted(Spec):
+    """A stored version whose features and model are applied as they are."""
+
+    version: str
+    # At another hospital, an id that the fit also had is somebody else.
+    other_subjects: bool = False
+
+
+def _as_fitted(given: object) -> object:
+    return {"version": given} if isinstance(given, str) else given
+
+
 class Pipeline(Spec):
     name: Name
-    events: Annotated[SerializeAsAny[Source], one_of(Source, "format")]
+    events: AnySource
     cohort: Annotated[Labels | None, one_of(Cohort, "kind")] = None
     features: dict[Name, AnyFamily] = Field(default={})
     model: Annotated[XGBoost | None, one_of(Learner, "kind")] = None
+    fitted: Annotated[Fitted | None, BeforeValidator(_as_fitted)] = None
     partitions: Annotated[int, Field(ge=1, le=BUCKETS), AfterValidator(_power_of_two)] | None = None
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
-        if self.features and not self.cohort:
-            raise ValueError("`features` needs a `cohort`, which says who is predicted when.")
+        if self.fitted and (self.features or self.model):
+            raise ValueError("`fitted` brings its own features and model. Remove these.")
+        if self.fitted and self.cohort and self.cohort.splits:
+            raise ValueError("with `fitted`, nothing is learned. Remove `cohort.splits`.")
+        if (self.features or self.fitted) and not self.cohort:
+            key = "fitted" if self.fitted else "features"
+            raise ValueError(f"`{key}` needs a `cohort`, which says who is predicted when.")
         if self.model and not self.features:
             raise ValueError("`model` needs at least one block under `features`.")
         return self
 
     def until(self, stage: Stage) -> "Pipeline":
         """The pipeline without the stages after this one."""
-        later = STAGES[STAGES.index(stage) + 1 :]
+        later: list[str] = list(STAGES[STAGES.index(stage) + 1 :])
+        later += ["fitted"] if "features" in later else []
         return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - set(later)})

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ehrscale.engine.ingest import mixed_units
-from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile
+from ehrscale.spec import fingerprint
+from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
 
 Summary = dict[str, Any]
 
@@ -25,9 +26,15 @@ def summarise(manifest: Manifest) -> Summary:
         "events": _events(manifest.events) | {"format": manifest.spec["events"]["format"]},
         "cohort": manifest.cohort and _cohort(manifest.cohort),
         "features": {
-            name: {"kind": block.spec["kind"], "columns": block.columns.rows}
+            name: {
+                "kind": block.spec["kind"],
+                "columns": block.columns.rows,
+                "codes": block.codes,
+                "absent_codes": block.absent_codes,
+            }
             for name, block in manifest.features.items()
         },
+        "fitted": manifest.origin and manifest.origin.reference,
         "model": model
         and {
             "kind": model.spec["kind"],
@@ -50,6 +57,8 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         yield "features", f"{total:,} columns: {each}"
         for name in (name for name, block in blocks.items() if not block["columns"]):
             yield "", f"'{name}' has no columns, because no training row sees anything for it"
+    if summary["fitted"]:
+        yield from _fitted_lines(summary)
     if model := summary["model"]:
         rounds = f"{model['rounds']:,} rounds, {_STOPPED_ON[model['stopped_on']]}"
         yield "model", f"{model['kind']} on {model['columns']:,} columns, {rounds}"
@@ -146,6 +155,54 @@ def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
         yield "", f"{cohort['rows_without_events']:,} rows are of subjects with no events"
     if cohort["left_out"]:
         yield "", f"left out by rule: {_by_rule(cohort['left_out'])}"
+
+
+def _fitted_lines(summary: Summary) -> Iterator[tuple[str, str]]:
+    yield "fitted", f"by {summary['fitted']}, and applied with nothing refitted"
+    for name, block in summary["features"].items():
+        if absent := block["absent_codes"]:
+            some = ", ".join(absent[:5]) + (", ... (--json lists all)" if len(absent) > 5 else "")
+            yield (
+                "",
+                f"{len(absent):,} of the {block['codes']:,} codes of '{name}' are absent: {some}",
+            )
+    splits = summary["cohort"]["splits"]
+    if learned := splits["train"]["rows"] + splits["tuning"]["rows"]:
+        yield "", f"{learned:,} rows have the id of a subject that it learned, so are not held out"
+        yield "", "if those are other people, set `fitted: {version: ..., other_subjects: true}`"
+
+
+def lineage(manifest: Manifest) -> Summary:
+    """From the model back to the source files, with what identifies each step."""
+
+    def files(sources: Sequence[SourceFile]) -> list[Summary]:
+        shown = {"url", "table", "size", "checksum", "rows"}
+        return [source.model_dump(include=shown) for source in sources if source.size]
+
+    def identity(record: object) -> str:
+        return fingerprint(content_of(record))[:16]
+
+    model, cohort, events, origin = (
+        manifest.model,
+        manifest.cohort,
+        manifest.events,
+        manifest.origin,
+    )
+    return {
+        "model": model and {"content": identity(model.weights), "settings": model.spec},
+        "features": {
+            name: {"content": identity(b.parts), "kernels": b.kernels[:16], "settings": b.spec}
+            for name, b in manifest.features.items()
+        },
+        "cohort": cohort
+        and {
+            "content": identity(cohort.parts),
+            "files": files(manifest.source_files[len(events.sources) :]),
+        },
+        "events": {"content": identity(events.partitions), "files": files(events.sources)},
+        "fitted": origin
+        and {"version": origin.reference, "files": files(origin.sources), "spec": origin.spec},
+    }
 
 
 def as_text(lines: Sequence[tuple[str, str]]) -> str:

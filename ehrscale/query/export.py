@@ -8,9 +8,10 @@ from typing import IO
 
 import polars as pl
 import pyarrow.parquet as pq
+from scipy.sparse import csr_matrix
 
 from ehrscale.errors import SpecError
-from ehrscale.locations import absolute, is_io_error, resolve
+from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%.f"
 
@@ -30,17 +31,43 @@ def replacing(location: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """Write a user's file. If that fails, any file of that name stays as it was."""
     filesystem, path = resolve(absolute(location))
     unfinished = f"{path}.{uuid.uuid4().hex[:8]}.unfinished"
+    with _explained(location):
+        if filesystem.isdir(path):
+            raise IsADirectoryError("it is a folder")
+        try:
+            with filesystem.open(unfinished, "wb") as file:
+                yield file
+            filesystem.mv(unfinished, path)
+        except BaseException:
+            with suppress(Exception):
+                filesystem.rm_file(unfinished)
+            raise
+
+
+def make_folder(url: str) -> None:
+    if "://" not in url:
+        with _explained(url):
+            os.makedirs(url, exist_ok=True)
+
+
+@contextmanager
+def _explained(location: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        with filesystem.open(unfinished, "wb") as file:
-            yield file
-        filesystem.mv(unfinished, path)
-    except BaseException as error:
-        with suppress(Exception):
-            filesystem.rm_file(unfinished)
-        if isinstance(error, Exception) and is_io_error(error):
-            cause = getattr(error, "strerror", None) or error
-            raise SpecError(f"Cannot write {location}: {cause}. Check its folder.") from None
-        raise
+        yield
+    except Exception as error:
+        if not is_io_error(error):
+            raise
+        raise SpecError(f"Cannot write {location}: {cause_of(error)}. Check the path.") from None
+
+
+def write_matrix_market(values: csr_matrix, location: str, *, pattern: bool = False) -> None:
+    from scipy.io import mmwrite
+
+    with replacing(location) as file:
+        # Nine digits give back every float32. Unasked, SciPy would look for symmetry.
+        mmwrite(
+            file, values, field="pattern" if pattern else "real", precision=9, symmetry="general"
+        )
 
 
 def write_parquet(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:

@@ -6,22 +6,28 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import dask
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
 from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.features.base import family_of
 from ehrscale.globs import matches, require_matches
 from ehrscale.kernels.jit import Array
+from ehrscale.locations import absolute
 from ehrscale.query import forms
-from ehrscale.query.export import write_tables
+from ehrscale.query.arrays import BinnedArrays
+from ehrscale.query.export import make_folder, write_matrix_market, write_tables
+from ehrscale.query.fresh import FreshFeatures
+from ehrscale.query.lookup import look_up
 from ehrscale.query.matrix import Batch, Chosen, StoredMatrix, read_columns, read_rows, stacked
+from ehrscale.query.requests import Moment, Requests
 from ehrscale.schema import ID_DTYPES, ROW_KEYS, SPLITS
 from ehrscale.store.manifest import CohortRecord, Manifest
 from ehrscale.store.parts import Parts
 from ehrscale.subjects import ids_like, subject_partitions
+from ehrscale.threads import in_threads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,9 +69,16 @@ class FeatureSet:
         *,
         subjects: Iterable[Any] | int | str | None = None,
         split: str | Sequence[str] | None = None,
+        start: Moment | None = None,
+        end: Moment | None = None,
+        blocks: str | Sequence[str] | None = None,
         features: str | Sequence[str] | None = None,
     ) -> "FeatureSet":
-        """Narrow the selection. `features` are names or globs; columns keep their order."""
+        """Narrow the selection.
+
+        `start` and `end` bound the prediction time, both inclusive. `features` are names or
+        globs, and columns keep their order.
+        """
         chosen = self
         if subjects is not None:
             ids = self._ids(subjects).drop_nulls().unique()
@@ -74,11 +87,53 @@ class FeatureSet:
             chosen = chosen._where(pl.col("subject_id").is_in(ids.implode()))
         if split is not None:
             chosen = chosen._where(pl.col("split").is_in(_known("split", split, SPLITS)))
+        time, requests = pl.col("prediction_time"), Requests(self.manifest)
+        if start is not None:
+            chosen = chosen._where(time >= requests.times(start, "start", "earliest")[0])
+        if end is not None:
+            chosen = chosen._where(time <= requests.times(end, "end", "latest")[0])
+        if blocks is not None:
+            in_blocks = pl.col("block").is_in(_known("block", blocks, list(self.manifest.features)))
+            chosen = chosen.with_columns(chosen.columns.filter(in_blocks))
         if features is not None:
             globs, names = _listed(features), chosen.columns["name"]
             require_matches(names, globs, "features", "columns")
-            chosen = replace(chosen, columns=chosen.columns.filter(matches(names, globs)))
+            chosen = chosen.with_columns(chosen.columns.filter(matches(names, globs)))
         return chosen
+
+    def with_columns(self, columns: pl.DataFrame) -> "FeatureSet":
+        """The same rows with other columns, given as `columns` after a filter."""
+        return replace(self, columns=columns)
+
+    def at(self, table: Any) -> pl.DataFrame:
+        """For each `subject_id` and `time` of a table or file, the latest row at or before it."""
+        keys, count = Requests(self.manifest).keys(table), len(self._cohort.parts)
+        return look_up(keys, self._matrix, self.columns, self._choose, self._partitions, count)
+
+    def compute(
+        self, events: Any, at: Moment | Iterable[Moment], *, stay_start: Moment | None = None
+    ) -> pl.DataFrame:
+        """These columns for fresh events, in this process."""
+        return forms.wide(self._fresh.compute(events, at, stay_start), self.columns)
+
+    def arrays(
+        self, block: str, aggregation: str | None = None, *, carry_forward: bool = False
+    ) -> BinnedArrays:
+        """One aggregation of a binned block, as rows x time x code arrays."""
+        columns = self.select(blocks=block).columns
+        family = family_of(self.manifest.features[block].spec)
+        if not family.is_binned or columns.is_empty():
+            raise SpecError(
+                f"'{block}' has no bins here. Arrays need a block with `bins`, or with "
+                "`lookback` and `step`, and some of its columns selected."
+            )
+        present = columns["aggregation"].unique(maintain_order=True).to_list()
+        if aggregation is None and len(present) > 1:
+            raise SpecError(f"Name one of the aggregations of '{block}': {', '.join(present)}.")
+        chosen = _known("aggregation", aggregation or present, present)
+        columns = columns.filter(aggregation=chosen[0])
+        matrix = StoredMatrix(self._parts, self.manifest.features, columns)
+        return BinnedArrays(matrix, columns, family.window_names, self._chosen, carry_forward)
 
     def rows(self) -> pl.DataFrame:
         """The keys, labels and splits of the rows of `to_scipy` and `to_numpy`."""
@@ -133,6 +188,16 @@ class FeatureSet:
         """Stream to a Parquet or CSV file. Returns the rows written."""
         return write_tables(self.tables(long=long), location)
 
+    def write_sparse(self, folder: str | os.PathLike[str]) -> int:
+        """Matrix Market files for R, with tables of their rows and columns. Returns the rows."""
+        whole, url = self._whole(), absolute(folder)
+        make_folder(url)
+        write_matrix_market(whole.values, f"{url}/values.mtx")
+        # R drops a stored zero at the slightest touch, so which cells are filled is kept apart.
+        write_matrix_market(whole.values, f"{url}/filled.mtx", pattern=True)
+        write_tables([self.columns], f"{url}/columns.csv")
+        return write_tables([whole.rows], f"{url}/rows.csv")
+
     def _where(self, condition: pl.Expr) -> "FeatureSet":
         return replace(self, _conditions=(*self._conditions, condition))
 
@@ -158,20 +223,18 @@ class FeatureSet:
     def _matrix(self) -> StoredMatrix:
         return StoredMatrix(self._parts, self.manifest.features, self.columns)
 
+    @cached_property
+    def _fresh(self) -> FreshFeatures:
+        return FreshFeatures(self.manifest, self.columns)
+
     def _whole(self, *, dense: bool = False) -> Batch:
+        chosen = [each for each in self._chosen if len(each[1])]
         if dense:
-            forms.refuse_oversize(sum(len(rows) for _, rows in self._chosen), len(self.columns))
-        return forms.by_subject(self._read(self._chosen))
-
-    def _read(self, chosen: Sequence[Chosen]) -> Batch:
-        matrix = self._matrix
-
-        def read(position: int) -> Batch:
-            return next(matrix.batches([chosen[position]], len(chosen[position][1])))
-
-        tasks = [dask.delayed(read)(i) for i, (_, rows) in enumerate(chosen) if len(rows)]
-        batches = dask.compute(*tasks, scheduler="threads") or [self._empty()]
-        return Batch(pl.concat(b.rows for b in batches), stacked([b.values for b in batches]))
+            forms.refuse_oversize(sum(len(rows) for _, rows in chosen), len(self.columns))
+        batches = in_threads(self._matrix.read, chosen) or [self._empty()]
+        rows, values = pl.concat(b.rows for b in batches), stacked([b.values for b in batches])
+        del batches
+        return forms.by_subject(Batch(rows, values))
 
     def _empty(self) -> Batch:
         rows = self._parts.read_frame(self._cohort.parts[0]).clear()

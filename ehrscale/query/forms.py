@@ -1,5 +1,7 @@
 """Sparse batches as dense arrays, wide tables and long tables."""
 
+from typing import Literal
+
 import numpy as np
 import polars as pl
 import psutil
@@ -12,20 +14,22 @@ from ehrscale.query.matrix import Batch
 from ehrscale.schema import ROW_KEYS
 
 
-def dense(values: csr_matrix, columns: pl.DataFrame) -> Array:
+def dense(values: csr_matrix, columns: pl.DataFrame, order: Literal["C", "F"] = "C") -> Array:
     """Each empty cell holds its column's empty value: 0 or NaN."""
-    filled = np.empty(values.shape, np.float32, order="F")
+    filled = np.empty(values.shape, np.float32, order)
     filled[:] = columns["empty"].to_numpy()
     fill_dense(values.indptr, values.indices, values.data, filled)
     return filled
 
 
-def wide(batch: Batch, columns: pl.DataFrame) -> pl.DataFrame:
-    by_column = dense(batch.values, columns).T
-    series = [
-        pl.Series(name, by_column[i], nan_to_null=True) for i, name in enumerate(columns["name"])
+def as_columns(values: Array, columns: pl.DataFrame) -> list[pl.Series]:
+    return [
+        pl.Series(name, values[:, i], nan_to_null=True) for i, name in enumerate(columns["name"])
     ]
-    return batch.rows.hstack(series)
+
+
+def wide(batch: Batch, columns: pl.DataFrame) -> pl.DataFrame:
+    return batch.rows.hstack(as_columns(dense(batch.values, columns, "F"), columns))
 
 
 def long(batch: Batch, columns: pl.DataFrame) -> pl.DataFrame:

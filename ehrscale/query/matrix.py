@@ -56,6 +56,10 @@ class StoredMatrix:
             for own in columns.partition_by("block", maintain_order=True)
         ]
 
+    def read(self, chosen: Chosen) -> Batch:
+        """At least one row of one partition."""
+        return next(self.batches([chosen], len(chosen[1])))
+
     def batches(self, chosen: Iterable[Chosen], size: int) -> Iterator[Batch]:
         """Batches of exactly `size` rows but for the last, wherever partitions end."""
         for_rows, *for_blocks = tee(chosen, len(self._blocks) + 1)

@@ -1,7 +1,6 @@
 """A version's trained model."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,9 @@ from ehrscale.kernels.jit import Array
 from ehrscale.models.boosting import load_booster
 from ehrscale.models.spec import Target
 from ehrscale.query.features import FeatureSet
+from ehrscale.query.fresh import FreshFeatures
 from ehrscale.query.matrix import Batch
+from ehrscale.query.requests import Moment
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
 from ehrscale.store.manifest import Manifest, ModelRecord
 from ehrscale.store.parts import Parts
@@ -63,7 +64,7 @@ class Model:
 
     def features(self) -> FeatureSet:
         """The stored features that the model reads."""
-        return replace(FeatureSet.of(self._parts, self.manifest), columns=self.columns)
+        return FeatureSet.of(self._parts, self.manifest).with_columns(self.columns)
 
     def predict(
         self, *, split: str | Sequence[str] | None = None, subjects: Iterable[Any] | None = None
@@ -79,6 +80,17 @@ class Model:
         for batch in self.features().select(split=split, subjects=subjects).at_least_one_batch():
             yield self._predictions(batch).sort(ROW_KEYS, maintain_order=True)
 
+    def score(
+        self, events: Any, at: Moment | Iterable[Moment], *, stay_start: Moment | None = None
+    ) -> pl.DataFrame:
+        """Predictions for fresh events, in this process: the same as a batch job's."""
+        batch = self._fresh.compute(events, at, stay_start)
+        return batch.rows.select(ROW_KEYS).hstack(self._predicted(batch))
+
+    @cached_property
+    def _fresh(self) -> FreshFeatures:
+        return FreshFeatures(self.manifest, self.columns)
+
     @cached_property
     def _scorer(self) -> Scorer:
         return Scorer(self._parts, self._record, CPU_COUNT)
@@ -86,7 +98,9 @@ class Model:
     def _predictions(self, batch: Batch) -> pl.DataFrame:
         label_type = self._record.label_type
         label = pl.col("label") if "label" in batch.rows else pl.lit(None, LABEL_DTYPES[label_type])
-        scores = self._scorer.scores(batch.values)
-        predicted = self._scorer.target.predictions(scores, self._record.spec["threshold"])
         known = batch.rows.select(*ROW_KEYS, label.alias(LABEL_COLUMNS[label_type]))
-        return known.hstack(pl.DataFrame(predicted))
+        return known.hstack(self._predicted(batch))
+
+    def _predicted(self, batch: Batch) -> pl.DataFrame:
+        scores = self._scorer.scores(batch.values)
+        return pl.DataFrame(self._scorer.target.predictions(scores, self._record.spec["threshold"]))

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import polars as pl
-from pydantic import Field
+from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.errors import SpecError
-from ehrscale.spec import Spec, fingerprint
+from ehrscale.spec import Spec, fingerprint, one_of
 from ehrscale.store.manifest import Reading
 
 # Raise this when the same file would give other rows. Stored events are then read again.
@@ -92,6 +92,10 @@ class Source(Spec):
     @abstractmethod
     def event_tables(self) -> list[Table]: ...
 
+    def event_readers(self) -> Mapping[str, Any]:
+        """By table, the `EventReader`s that can also read rows held in memory."""
+        return {}
+
     def label_tables(self) -> list[Table]:
         raise SpecError(
             f"cohort.path is missing, and a '{self.format}' source has no labels of its own. "
@@ -110,3 +114,12 @@ class Source(Spec):
 
     def refuses_mixed_units(self) -> bool:
         return True
+
+
+AnySource = Annotated[SerializeAsAny[Source], one_of(Source, "format")]
+_SOURCES: TypeAdapter[Source] = TypeAdapter(AnySource)
+
+
+def source_of(spec: dict[str, Any]) -> Source:
+    """The source of a stored version."""
+    return _SOURCES.validate_python(spec)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from ehrscale.errors import DataError
-from ehrscale.locations import is_io_error, resolve
+from ehrscale.locations import cause_of, is_io_error, resolve
 from ehrscale.spec import fingerprint
 
 PARQUET = (".parquet", ".pq")
@@ -74,7 +74,8 @@ def is_debris(relative_path: str) -> bool:
 def opened(url: str, *, unpack: bool = False) -> Iterator[IO[bytes]]:
     filesystem, path = resolve(url)
     compression = _COMPRESSIONS.get(posixpath.splitext(path.lower())[1]) if unpack else None
-    with reading(url), filesystem.open(path, "rb", compression=compression) as file:
+    # s3fs would fetch 50 MB to read a header.
+    with reading(url), filesystem.open(path, "rb", 1 << 22, compression=compression) as file:
         yield file
 
 
@@ -85,7 +86,7 @@ def reading(url: str) -> Iterator[None]:
     except Exception as error:
         if not (is_io_error(error) or isinstance(error, _DAMAGE)):
             raise
-        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        cause = cause_of(error)
         raise DataError(
             f"Cannot read {url}: {cause}. Check that it is complete, readable, and of the "
             "format that its name says."

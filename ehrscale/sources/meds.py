@@ -23,17 +23,13 @@ class Meds(Source):
     timezone: Timezone | None = None
     unit: str | None = None
 
-    def event_tables(self) -> list[Table]:
-        data = f"{self.path}/data"
-        urls = find_files(data if exists(data) else self.path, PARQUET, "events.path")
+    def event_readers(self) -> dict[str, EventReader]:
         columns = tuple(
             replace(column, name=self.unit, required=True)
             if self.unit and column.role == "unit"
             else column
             for column in MEDS_COLUMNS
         )
-        for url in urls:
-            read_header(url, columns, "utf-8")
         reader = EventReader(
             columns,
             timezone=self.timezone,
@@ -41,6 +37,13 @@ class Meds(Source):
             untimed_are_static=True,
             unit_in_code=self.unit is not None,
         )
+        return {"events": reader}
+
+    def event_tables(self) -> list[Table]:
+        data, reader = f"{self.path}/data", self.event_readers()["events"]
+        urls = find_files(data if exists(data) else self.path, PARQUET, "events.path")
+        for url in urls:
+            read_header(url, reader.columns, "utf-8")
         return [Table("events", [Piece.file(url) for url in urls], reader, self.max_bad_rows)]
 
     def split_tables(self) -> list[Table]:

@@ -36,20 +36,19 @@ class LongTable(ColumnNames):
     static: bool = False
     precision: Precision | None = None
 
-    def table(self, place: str, source: "Tables") -> Table:
+    def reader(self, timezone: str | None) -> EventReader:
         required = ["subject", "code"] if self.static else ["subject", "time", "code"]
         columns = self.columns(required, ["value", "text", "known_time", "unit"])
+        unit_in_code = "unit" in self.model_fields_set
+        return EventReader(
+            columns, self.spelling, timezone, self.precision, unit_in_code=unit_in_code
+        )
+
+    def pieces(self, place: str, reader: EventReader) -> list[Piece]:
         urls = find_files(self.path, TABLES, f"{place}.path")
         for url in urls:
-            self._refuse_lookalikes(url, columns)
-        reader = EventReader(
-            columns,
-            self.spelling,
-            source.timezone,
-            self.precision,
-            unit_in_code="unit" in self.model_fields_set,
-        )
-        return Table(place, [Piece.file(url) for url in urls], reader, source.max_bad_rows)
+            self._refuse_lookalikes(url, reader.columns)
+        return [Piece.file(url) for url in urls]
 
     def _refuse_lookalikes(self, url: str, columns: tuple[Column, ...]) -> None:
         header = read_header(url, columns, self.encoding)
@@ -73,8 +72,14 @@ class Tables(Source):
     tables: Annotated[tuple[LongTable, ...], BeforeValidator(_tables), Field(min_length=1)]
     timezone: Timezone | None = None
 
+    def event_readers(self) -> dict[str, EventReader]:
+        return {f"events.tables.{i}": t.reader(self.timezone) for i, t in enumerate(self.tables)}
+
     def event_tables(self) -> list[Table]:
-        tables = [spec.table(f"events.tables.{i}", self) for i, spec in enumerate(self.tables)]
+        tables = [
+            Table(place, spec.pieces(place, reader), reader, self.max_bad_rows)
+            for spec, (place, reader) in zip(self.tables, self.event_readers().items(), strict=True)
+        ]
         first_in: dict[tuple[str, str], str] = {}
         for table in tables:
             reader = table.reader.identity

@@ -10,7 +10,7 @@ from typing import IO
 from fsspec.implementations.local import LocalFileSystem
 
 from ehrscale.errors import StoreError
-from ehrscale.locations import is_io_error, resolve
+from ehrscale.locations import cause_of, is_io_error, resolve
 
 # Back ends whose `pipe_file(mode="create")` has exactly one winner.
 _EXCLUSIVE_PROTOCOLS = {"s3", "gs", "abfs", "memory"}
@@ -125,7 +125,7 @@ class Files:
                 raise
             if not is_io_error(error):
                 raise
-            cause = getattr(error, "strerror", None) or error
+            cause = cause_of(error)
             raise StoreError(
                 f"Cannot {action} {self.url_of(path)}: {cause}. Check the store's address, "
                 "permissions and free space. Published versions are not affected."

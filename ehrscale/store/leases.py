@@ -6,11 +6,13 @@ that start together sees the other. A run waits; a collector withdraws.
 
 import json
 import os
+import random
 import socket
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
 import psutil
@@ -20,7 +22,7 @@ from ehrscale.store.files import Files
 
 LEASES = "leases"
 LIFETIME_SECONDS = 120.0
-Role = Literal["run", "gc"]
+Role = Literal["run", "gc", "edit"]
 
 
 class Lease:
@@ -54,8 +56,7 @@ class Lease:
 
     def others(self, role: Role) -> list[str]:
         """The purposes of the other live leases of a role."""
-        self._renew()
-        now = self._files.modified(self._path)
+        now = self.renew()
         purposes = []
         for name in self._files.names(LEASES):
             path = f"{LEASES}/{name}"
@@ -70,6 +71,11 @@ class Lease:
                     purposes.append(holder["purpose"])
         return purposes
 
+    def renew(self) -> float:
+        """Returns the time by the store's clock."""
+        self._renew()
+        return self._files.modified(self._path)
+
     def wait_for_gc(self) -> None:
         while self.others("gc"):
             time.sleep(0.2)
@@ -83,6 +89,17 @@ class Lease:
         self._files.replace(self._path, self._content)
         self._lapsed = not self.unbroken
         self._renewed = time.time()
+
+
+@contextmanager
+def editing(files: Files) -> Iterator[None]:
+    """Tags and drops take turns, so that no version is dropped as it is being tagged."""
+    while True:
+        with Lease(files, "edit", "edit") as lease:
+            if not lease.others("edit"):
+                yield
+                return
+        time.sleep(random.uniform(0.02, 0.2))
 
 
 def _machine() -> str:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ehrscale.schema import IdType, LabelType, Split
 
 FORMAT = 1
+PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
 
 
 class Record(BaseModel):
@@ -20,7 +21,7 @@ class Record(BaseModel):
 
 
 class Part(Record):
-    path: Annotated[str, Field(pattern=r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$")]
+    path: Annotated[str, Field(pattern=PART_PATH)]
     rows: int
     size: int
     checksum: str  # XXH3-64 of each MiB, in hexadecimal, end to end.
@@ -100,7 +101,10 @@ class CohortRecord(Record):
 
 class BlockRecord(Record):
     spec: dict[str, Any]
+    kernels: str  # A fingerprint of the code and the settings that computed the cells.
     columns: Part  # What was fitted.
+    codes: int
+    absent_codes: list[str] = []  # Fitted elsewhere, and not in these events.
     parts: list[Part]
 
 
@@ -120,6 +124,17 @@ class Evaluation(Record):
     metrics: dict[str, float | None]  # None where the labels leave one undefined.
 
 
+class Origin(Record):
+    """Where fitted state that a version only applies was learned. It outlives that version."""
+
+    TABLE: ClassVar[str] = "fitted"  # The name of its splits among a cohort's sources.
+
+    reference: str
+    spec: dict[str, Any]
+    sources: list[SourceFile]
+    cohort: list[Part]
+
+
 class Contents(Record):
     """What a run made. Two versions with the same contents are the same version."""
 
@@ -129,6 +144,12 @@ class Contents(Record):
     features: dict[str, BlockRecord] = {}
     model: ModelRecord | None = None
     held_out: Evaluation | None = None
+    origin: Origin | None = None
+
+    @property
+    def source_files(self) -> list[SourceFile]:
+        labels = self.cohort.sources if self.cohort else []
+        return [*self.events.sources, *(s for s in labels if s.table != Origin.TABLE)]
 
 
 class Manifest(Contents):
@@ -149,7 +170,8 @@ def content_of(value: Any) -> Any:
     if isinstance(value, Part):
         return value.checksum
     if isinstance(value, Record):
-        return {name: content_of(field) for name, field in value}
+        # Other code that gives the same cells makes no new version.
+        return {name: content_of(field) for name, field in value if name != "kernels"}
     if isinstance(value, dict):
         return {name: content_of(field) for name, field in value.items()}
     return [content_of(item) for item in value] if isinstance(value, list | tuple) else value

@@ -65,6 +65,15 @@ class Parts:
     def read_frame(self, part: Part, columns: list[str] | None = None) -> pl.DataFrame:
         return pl.read_parquet(bytes(self.open(part).read()), columns=columns)
 
+    def verify(self, part: Part) -> None:
+        """Read all of it. One that was restored from a backup is trusted again."""
+        reader = self.open(part)
+        while reader.read(16 * _BLOCK):
+            pass
+        if posixpath.basename(part.path) in self._files.names(DAMAGED):
+            with suppress(StoreError):
+                self._files.delete([_damage_marker(part)])
+
     def intact(self, parts: Sequence[Part]) -> bool:
         """Whether all are there at their size, and none has failed a checksum. Reads none."""
         if not parts:
@@ -77,6 +86,10 @@ class Parts:
         return sizes == [part.size for part in parts] and not any(
             posixpath.basename(part.path) in damaged for part in parts
         )
+
+
+def _damage_marker(part: Part) -> str:
+    return f"{DAMAGED}/{posixpath.basename(part.path)}"
 
 
 class PartWriter(io.RawIOBase):
@@ -132,11 +145,6 @@ class PartReader(io.RawIOBase):
         self._position = end
         return self._held[start - self._held_from : end - self._held_from]
 
-    def verify(self) -> None:
-        for block in range(0, -(-self._part.size // _BLOCK), 16):
-            self.seek(block * _BLOCK)
-            self.read(16 * _BLOCK)
-
     def _fetch(self, first: int, stop: int) -> None:
         # One byte more than there should be shows a file that has grown.
         start, end = first * _BLOCK, min(stop * _BLOCK, self._part.size + 1)
@@ -153,7 +161,7 @@ class PartReader(io.RawIOBase):
         found = "".join(xxhash.xxh3_64_hexdigest(block) for block in blocks)
         if found != self._part.checksum[first * _DIGITS : stop * _DIGITS]:
             with suppress(StoreError):  # A reader may have no right to write.
-                self._files.replace(f"{DAMAGED}/{posixpath.basename(self._part.path)}", b"")
+                self._files.replace(_damage_marker(self._part), b"")
             raise self._damage("is truncated or altered: its checksum fails")
         self._held_from, self._held = start, content
 

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
+from itertools import compress
 from typing import TypeVar
 
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Record
 from ehrscale.store.parts import Parts
+from ehrscale.threads import in_threads
 
 RECEIPTS = "receipts"
 Result = TypeVar("Result", bound=Record)
@@ -42,6 +44,18 @@ class Receipts:
 
     def retire(self, key: str) -> None:
         self._files.delete([_path(key)])
+
+    def beyond(self, kept: set[str]) -> list[str]:
+        """The paths of the receipts that refer to any other parts than these."""
+
+        def is_beyond(path: str) -> bool:
+            try:
+                return not kept.issuperset(json.loads(self._files.read(path))["parts"])
+            except (FileNotFoundError, ValueError, KeyError, TypeError):
+                return True
+
+        paths = [f"{RECEIPTS}/{name}" for name in self._files.names(RECEIPTS)]
+        return list(compress(paths, in_threads(is_beyond, paths)))
 
 
 def _path(key: str) -> str:

@@ -1,0 +1,63 @@
+"""Applying a version's fitted features and model to other data."""
+
+from dataclasses import dataclass
+
+from ehrscale.engine.context import Context
+from ehrscale.engine.materialise import materialise
+from ehrscale.errors import DataError, StoreError
+from ehrscale.features.base import family_of
+from ehrscale.pipeline.spec import Fitted
+from ehrscale.sources.base import Piece, Table
+from ehrscale.sources.columns import Column
+from ehrscale.sources.labels import LabelReader
+from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
+from ehrscale.store.storage import Storage
+
+
+@dataclass(frozen=True)
+class Application:
+    spec: Fitted
+    manifest: Manifest
+    origin: Origin
+
+    @classmethod
+    def of(cls, storage: Storage, spec: Fitted) -> "Application":
+        manifest = storage.versions.get(spec.version)
+        if manifest.cohort is None or not manifest.features:
+            raise StoreError(f"fitted: {manifest.reference} has no features. Name another version.")
+        origin = manifest.origin or Origin(
+            reference=manifest.reference,
+            spec=manifest.spec,
+            sources=[s.model_copy(update={"set_aside_parts": []}) for s in manifest.source_files],
+            cohort=manifest.cohort.parts,
+        )
+        return cls(spec, manifest, origin)
+
+    def split_tables(self, storage: Storage) -> list[Table]:
+        """The splits of the fit, so that a subject that was learned is not scored as held out."""
+        if self.spec.other_subjects:
+            return []
+        for part in self.origin.cohort:
+            storage.parts.verify(part)
+        reader = LabelReader((Column("subject", "subject_id"), Column("split", "split")))
+        pieces = [Piece.file(storage.files.url_of(part.path)) for part in self.origin.cohort]
+        return [Table(Origin.TABLE, pieces, reader)]
+
+    def materialise(
+        self, context: Context, events: EventsRecord, cohort: CohortRecord
+    ) -> dict[str, BlockRecord]:
+        model, fitted = self.manifest.model, self.manifest.features
+        if model and cohort.label_type not in (None, model.label_type):
+            raise DataError(
+                f"{self.manifest.reference} predicts {model.label_type} labels, and this cohort "
+                f"has {cohort.label_type} labels. Set cohort.label or cohort.label_type."
+            )
+        families = {name: family_of(block.spec) for name, block in fitted.items()}
+        blocks = materialise(context, families, events, cohort, fitted)
+        if all(len(block.absent_codes) == block.codes for block in blocks.values()):
+            examples = [code for block in blocks.values() for code in block.absent_codes[:3]]
+            raise DataError(
+                f"None of the codes that {self.manifest.reference} was fitted on is in these "
+                f"events. Map them to its codes, which look like: {', '.join(examples)}."
+            )
+        return blocks

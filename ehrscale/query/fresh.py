@@ -1,0 +1,106 @@
+"""A version's fitted features for events that are not in the store, with nothing refitted."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ehrscale.errors import SpecError
+from ehrscale.events import EventSorter
+from ehrscale.features.base import family_of
+from ehrscale.features.history import History
+from ehrscale.features.picking import ColumnPicker
+from ehrscale.query.matrix import Batch, side_by_side, stacked
+from ehrscale.query.requests import Moment, Requests, as_frame, cells_of
+from ehrscale.schema import EVENT_COLUMNS
+from ehrscale.sources import Source, source_of
+from ehrscale.sources.columns import plain
+from ehrscale.sources.events import MEDS_COLUMNS, EventReader
+from ehrscale.sources.numbers import NumberColumn
+from ehrscale.store.manifest import Manifest, Reading
+
+
+class FreshFeatures:
+    """The readers, sort, kernels and column choice of a batch job, in this process."""
+
+    def __init__(self, manifest: Manifest, columns: pl.DataFrame) -> None:
+        self._requests = Requests(manifest)
+        source: Source = source_of(manifest.spec["events"])
+        self._own_tables = [
+            (reader, manifest.events.readings.get(table, Reading()))
+            for table, reader in source.event_readers().items()
+        ]
+        meds = EventReader(MEDS_COLUMNS, timezone=self._requests.timezone, untimed_are_static=True)
+        self._any_table = meds, Reading()
+        self._blocks = []
+        for own in columns.partition_by("block", maintain_order=True):
+            family = family_of(manifest.features[own["block"][0]].spec)
+            measures = [measure.name for measure in family.measures]
+            self._blocks.append((family, ColumnPicker(own, measures)))
+
+    def compute(
+        self, events: Any, at: Moment | Iterable[Moment], stay_start: Moment | None
+    ) -> Batch:
+        """One row for each subject of the events and each time."""
+        history = EventSorter(self._read(events)).sorted()
+        subjects = history.subjects["subject_id"]
+        times = self._requests.times(at, "at", "earliest").sort()
+        subjects = subjects if len(subjects) else pl.Series([0])
+        rows = pl.DataFrame(
+            {
+                "subject_id": subjects.gather(np.repeat(np.arange(len(subjects)), len(times))),
+                "prediction_time": pl.concat([times] * len(subjects)),
+            }
+        )
+        if stay_start is not None:
+            start = self._requests.times(stay_start, "stay_start", "earliest")
+            rows = rows.with_columns(stay_start=pl.lit(start).first())
+        elif any(family.needs_stays for family, _ in self._blocks):
+            raise SpecError("These features have the window `stay`. Give `stay_start`.")
+        seen, every_row = History.of(history, rows), np.arange(len(rows))
+        blocks = [
+            stacked(list(picker.pick(family.extract(seen), every_row)))
+            for family, picker in self._blocks
+        ]
+        return Batch(rows, side_by_side(blocks, len(rows)))
+
+    def _read(self, events: Any) -> pl.DataFrame:
+        is_tables = (
+            isinstance(events, list | tuple) and events and not isinstance(events[0], Mapping)
+        )
+        frames = [as_frame(table) for table in (events if is_tables else [events])]
+        readers = self._own_tables
+        if is_tables and len(frames) != len(readers):
+            raise SpecError(
+                f"Give one table of events, or one for each of the source's {len(readers)}."
+            )
+        if not is_tables and not (len(readers) == 1 and _fits(readers[0][0], frames[0])):
+            readers = [self._any_table]
+        read = [
+            self._tidied(frame, *reader, f"table {number} of the events")
+            for number, (frame, reader) in enumerate(zip(frames, readers, strict=True), 1)
+            if len(frame)
+        ]
+        if len({has_ids for _, has_ids in read}) > 1:
+            raise SpecError("Give every table of events its subject column, or none of them.")
+        empty = pl.DataFrame(schema={"subject_id": pl.Int64, **EVENT_COLUMNS})
+        return pl.concat([rows for rows, _ in read] or [empty], how="vertical_relaxed")
+
+    def _tidied(
+        self, frame: pl.DataFrame, reader: EventReader, reading: Reading, place: str
+    ) -> tuple[pl.DataFrame, bool]:
+        # One patient's events need no id.
+        columns = [replace(c, required=False) if c.role == "subject" else c for c in reader.columns]
+        cells = cells_of(frame, columns, place)
+        if not (has_ids := "subject" in cells.rows):
+            cells.rows = cells.rows.with_columns(subject=pl.lit(0, pl.Int64))
+        numbers = NumberColumn(place, reader.spelling.decimal, pl.Float32)
+        return self._requests.accepted(reader.tidy(cells, place, reading, numbers)), has_ids
+
+
+def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:
+    """Whether the frame has the columns of the reader's own table."""
+    names = set(map(plain, frame.columns))
+    return all(plain(c.name) in names for c in reader.columns if c.required and c.role != "subject")

@@ -1,0 +1,97 @@
+"""Ids, times and tables that a caller passes in, read by the rules of a version's own source."""
+
+import os
+from collections.abc import Iterable
+from datetime import date
+from typing import Any, Literal
+
+import polars as pl
+
+from ehrscale.errors import DataError, SpecError
+from ehrscale.locations import absolute
+from ehrscale.schema import TIME
+from ehrscale.sources.base import Batch, Piece
+from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.files import TABLES, find_files
+from ehrscale.sources.labels import LABEL_ROW, LabelReader
+from ehrscale.sources.numbers import NumberColumn
+from ehrscale.sources.tabular import read_header
+from ehrscale.sources.times import Clock
+from ehrscale.store.manifest import Manifest, Reading
+
+Moment = date | str  # A datetime is a date too.
+
+
+class Requests:
+    def __init__(self, manifest: Manifest) -> None:
+        self.timezone: str | None = manifest.spec["events"].get("timezone")
+        self._zoned = {zoned for source in manifest.events.sources for zoned in source.zoned}
+
+    def times(
+        self, given: Moment | Iterable[Moment], what: str, leaning: Literal["earliest", "latest"]
+    ) -> pl.Series:
+        """A date stands for its first or its last moment."""
+        cells = pl.Series([given] if isinstance(given, date | str) else given)
+        times, zoned = Clock(None, self.timezone, leaning).read(cells, what)
+        if times.has_nulls() or times.is_empty():
+            raise SpecError(f"{what}: give a time such as 2024-03-01 or '2024-03-01 08:30'.")
+        self._check_zones(zoned, what)
+        return times.cast(TIME)
+
+    def keys(self, table: Any) -> pl.DataFrame:
+        """`subject_id`, `prediction_time`, `file` and `line`, from a table or from a file."""
+        if not isinstance(table, str | os.PathLike):
+            frame = as_frame(table)
+            columns = _key_columns(frame.columns)
+            cells = cells_of(frame, columns, "the table")
+            clock = Clock(None, self.timezone, "earliest")
+            numbers = NumberColumn("the table", None, pl.Float64)
+            batches = [LabelReader(columns).tidy(cells, "the table", clock, numbers)]
+        else:
+            batches = []
+            for url in find_files(absolute(table), TABLES, "at"):
+                subject = Column("subject", "subject_id")
+                columns = _key_columns(read_header(url, [subject], "utf-8"))
+                reader, piece = LabelReader(columns, timezone=self.timezone), Piece.file(url)
+                batches += reader.read(piece, reader.survey([piece], Reading()))
+        empty = pl.DataFrame(schema={"subject_id": pl.Int64, **LABEL_ROW})
+        rows = pl.concat([empty, *map(self.accepted, batches)], how="vertical_relaxed")
+        return rows.select("subject_id", "prediction_time", "file", "line")
+
+    def accepted(self, batch: Batch) -> pl.DataFrame:
+        """A caller's rows are all used or all refused."""
+        if batch.set_aside:
+            file, line, reason, _ = batch.set_aside[0].row(0)
+            raise DataError(f"{file}, line {line}: {reason}. Correct the row or leave it out.")
+        self._check_zones(batch.zoned, "the rows given")
+        return batch.rows
+
+    def _check_zones(self, zoned: set[bool], what: str) -> None:
+        if len(zoned | self._zoned) > 1:
+            fix = "with a UTC offset" if True in self._zoned else "without a UTC offset"
+            raise SpecError(f"{what}: this version's times came {fix}. Give these {fix} too.")
+
+
+def as_frame(table: Any) -> pl.DataFrame:
+    """A Polars, pandas or Arrow table, a list of dicts or a dict of lists."""
+    if isinstance(table, pl.DataFrame):
+        return table
+    try:
+        return pl.DataFrame(table, infer_schema_length=None)
+    except (TypeError, ValueError, pl.exceptions.PolarsError):
+        raise SpecError(
+            "Give a Polars, pandas or Arrow table, a list of dicts or a dict of lists, with one "
+            "type in each column."
+        ) from None
+
+
+def cells_of(frame: pl.DataFrame, columns: Iterable[Column], place: str) -> Batch:
+    """A table in memory, as `read_table` gives one in a file."""
+    positions = locate(place, list(columns), frame.columns)
+    cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
+    return Batch(cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)))
+
+
+def _key_columns(header: list[str]) -> tuple[Column, ...]:
+    time = "time" if "time" in map(plain, header) else "prediction_time"
+    return Column("subject", "subject_id"), Column("time", time)

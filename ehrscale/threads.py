@@ -1,0 +1,18 @@
+"""Work that a reader does on its own machine."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import dask
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Map on Dask's threads, whatever client is the default."""
+    if len(items) < 2:
+        return [function(item) for item in items]
+    # Tasks get positions, because Dask would search the items themselves for futures.
+    task = dask.delayed(lambda position: function(items[position]), name="read")
+    return list(dask.compute(*map(task, range(len(items))), scheduler="threads"))
