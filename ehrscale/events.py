@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ehrscale.arrays import borrowed, filled
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ordering import order_by_subject
 from ehrscale.kernels.windows import NO_TIME
@@ -25,8 +26,8 @@ class EventSorter:
         self._events = events
         self._subjects, self._subject = _ranks(events["subject_id"])
         self._codes, self._code = _ranks(events["code"])
-        time = events["time"].to_physical().fill_null(NO_TIME).to_numpy(writable=True)
-        value = events["numeric_value"].fill_null(np.nan).to_numpy().view(np.uint32)
+        time = filled(events["time"], NO_TIME)
+        value = events["numeric_value"].to_numpy().view(np.uint32)
         text, known_time = (_ranks(events[name])[1] for name in ("text_value", "known_time"))
         self._order, self._repeats = order_by_subject(
             self._subject,
@@ -55,7 +56,7 @@ class EventSorter:
         plain = [name for name in EVENT_COLUMNS if name != "code"]
         table = self._events.select("subject_id", *plain).rechunk()[order].to_arrow()
         code = pa.DictionaryArray.from_arrays(
-            pl.Series(self._code[order]).to_arrow(), self._codes.to_arrow(), safe=False
+            borrowed(self._code[order]), self._codes.to_arrow(), safe=False
         )
         counts = np.bincount(self._subject[order], minlength=len(self._subjects))
         subjects = pl.DataFrame({"subject_id": self._subjects, "events": counts})
@@ -76,4 +77,4 @@ def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
     order = distinct.arg_sort().to_numpy()
     rank_of = np.full(len(distinct) + 1, -1, np.int32)
     rank_of[order] = np.arange(len(distinct))
-    return distinct.gather(order), rank_of[pl.Series(encoded.indices).fill_null(-1).to_numpy()]
+    return distinct.gather(order), rank_of[filled(encoded.indices, -1)]

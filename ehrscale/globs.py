@@ -3,7 +3,9 @@
 Only `*` and `?` are special, because real codes hold brackets and slashes.
 """
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 import polars as pl
 
@@ -14,10 +16,11 @@ def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
     """Whether each text matches any of the globs."""
     if "*" in globs:
         return texts.is_not_null()
-    found = texts.is_in(pl.Series(globs, dtype=pl.String).implode())
-    if patterns := [_regex(glob) for glob in globs if _has_wildcard(glob)]:
-        found |= texts.str.contains(f"(?s)^(?:{'|'.join(patterns)})$")
-    return found
+    patterns = [_regex(glob) for glob in globs if _has_wildcard(glob)]
+    found = [texts.str.contains(f"(?s)^(?:{'|'.join(patterns)})$")] if patterns else []
+    if len(patterns) < len(globs) or not globs:
+        found.append(texts.is_in(pl.Series(globs, dtype=pl.String).implode()))
+    return reduce(operator.or_, found)
 
 
 def require_matches(texts: pl.Series, globs: Sequence[str], place: str, what: str) -> None:

@@ -41,8 +41,11 @@ ROW_KEYS = ["subject_id", "prediction_time"]
 
 def conform(rows: pl.DataFrame, columns: dict[str, pl.DataType]) -> pl.DataFrame:
     """`subject_id` and exactly these columns, with nulls for those that the rows lack."""
-    typed = {
-        name: (pl.col(name) if name in rows.columns else pl.lit(None)).cast(dtype)
+    present = {column.name: column for column in rows}
+    typed = [
+        present[name].cast(dtype)
+        if name in present
+        else pl.Series(name, [], dtype).clear(len(rows))
         for name, dtype in columns.items()
-    }
-    return rows.with_columns(**typed).select("subject_id", *typed)
+    ]
+    return pl.DataFrame([present["subject_id"], *typed])

@@ -67,7 +67,8 @@ class Family(Spec):
         return False
 
     def chosen(self, codes: pl.Series) -> pl.Series:
-        return matches(codes, self.codes) & ~matches(codes, self.exclude)
+        named = matches(codes, self.codes)
+        return named & ~matches(codes, self.exclude) if self.exclude else named
 
     def check_codes(self, codes: pl.Series, place: str) -> None:
         require_matches(codes, self.codes, f"{place}.codes", "codes")

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
+from ehrscale.arrays import filled
 from ehrscale.cells import Cells
 from ehrscale.kernels.cells import pick_columns
 from ehrscale.kernels.jit import Array
@@ -21,12 +23,11 @@ class ColumnPicker:
     def __init__(self, columns: pl.DataFrame, measures: Sequence[str] | None = None) -> None:
         self.width = len(columns)
         self.measures = list(measures or columns["aggregation"].unique(maintain_order=True))
-        self._codes = pl.Enum(columns["code"].unique(maintain_order=True))
-        self._windows = pl.Enum(columns["window"].unique(maintain_order=True))
-        axes = {"code": self._codes, "window": self._windows, "aggregation": pl.Enum(self.measures)}
-        self._column_of = np.full([len(axis.categories) for axis in axes.values()], -1, np.int32)
-        places = tuple(_positions(columns[name], axis) for name, axis in axes.items())
-        self._column_of[places] = np.arange(self.width)
+        keys = [columns[name].to_arrow() for name in ("code", "window", "aggregation")]
+        self._codes, self._windows = keys[0].unique(), keys[1].unique()
+        axes = self._codes, self._windows, pl.Series(self.measures).to_arrow()
+        self._column_of = np.full([len(axis) for axis in axes], -1, np.int32)
+        self._column_of[tuple(map(_positions, keys, axes))] = np.arange(self.width)
 
     def pick(self, batches: Iterable[Cells], rows: Array) -> Iterator[csr_matrix]:
         """Matrices that together hold the ascending `rows`, whether they have cells or not."""
@@ -48,6 +49,6 @@ class ColumnPicker:
             yield csr_matrix((len(rows) - done, self.width), dtype=np.float32)
 
 
-def _positions(texts: pl.Series | pa.Array, among: pl.Enum) -> Array:
-    found = pl.Series(texts).cast(among, strict=False).to_physical()
-    return found.cast(pl.Int32).fill_null(-1).to_numpy()
+def _positions(texts: pa.Array, among: pa.Array) -> Array:
+    found = pc.index_in(texts.cast(among.type), among)
+    return filled(found, -1)

@@ -15,6 +15,9 @@ from ehrscale.store.parts import Parts
 
 # The usual bound below which a standardised difference is called negligible.
 _DRIFT_FROM = 0.1
+# In standard errors. Among thousands of columns, chance alone reaches three.
+_BEYOND_CHANCE = 4
+_LARGEST_DRIFT = 100  # That of a constant which changed.
 _MEASURES = ("drift", "filled_a", "filled_b", "mean_a", "mean_b", "std_a", "std_b")
 _DRIFT = {"name": pl.String, **dict.fromkeys(_MEASURES, pl.Float64)}
 
@@ -115,25 +118,23 @@ def _drift(a: FeatureSet | None, b: FeatureSet | None, names: list[str]) -> pl.D
         return pl.DataFrame(schema=_DRIFT)
     both = _profile(a, names, "a").join(_profile(b, names, "b"), on="name")
 
-    def standardised(measure: str, variances: pl.Expr) -> pl.Expr:
+    def shift(measure: str, variance: pl.Expr, count: str) -> tuple[pl.Expr, pl.Expr]:
+        """The standardised difference, and that difference in standard errors."""
         one, other = pl.col(f"{measure}_a"), pl.col(f"{measure}_b")
         gap = (one - other).abs()
-        is_real = gap > 1e-6 * pl.max_horizontal(one.abs(), other.abs(), pl.col("std_a"))
-        return pl.when(is_real).then(gap / (variances / 2).sqrt()).otherwise(0).fill_nan(0)
+        size = (gap / (variance / 2).sqrt()).fill_nan(0).clip(upper_bound=_LARGEST_DRIFT)
+        errors = size / (1 / pl.col(f"{count}_a") + 1 / pl.col(f"{count}_b")).sqrt()
+        is_real = (gap > 1e-6 * one.abs()) & (size >= _DRIFT_FROM) & (errors >= _BEYOND_CHANCE)
+        return pl.when(is_real).then(size), pl.when(is_real).then(errors)
 
-    filled, spread = (
-        pl.col("filled_a", "filled_b"),
-        pl.sum_horizontal(pl.col("std_a", "std_b") ** 2),
+    filled = pl.col("filled_a", "filled_b")
+    sizes, errors = zip(
+        shift("mean", pl.sum_horizontal(pl.col("std_a", "std_b") ** 2), "n"),
+        shift("filled", pl.sum_horizontal(filled * (1 - filled)), "rows"),
+        strict=True,
     )
-    presence = (pl.col("filled_a") - pl.col("filled_b")).abs() / (
-        pl.sum_horizontal(filled * (1 - filled)) / 2
-    ).sqrt()
-    drift = pl.max_horizontal(
-        standardised("mean", spread), standardised("std", spread), presence.fill_nan(0)
-    )
-    evidence = pl.col("drift").clip(upper_bound=3) * pl.min_horizontal("n_a", "n_b").clip(1).sqrt()
-    drifted = both.with_columns(drift=drift).filter(pl.col("drift") >= _DRIFT_FROM)
-    ranked = drifted.sort(evidence, "name", descending=[True, False])
+    drifted = both.with_columns(drift=pl.max_horizontal(sizes)).drop_nulls("drift")
+    ranked = drifted.sort(pl.max_horizontal(errors), "name", descending=[True, False])
     return ranked.select(list(_DRIFT)).fill_nan(None)
 
 
@@ -151,7 +152,7 @@ def _profile(features: FeatureSet, names: list[str], side: str) -> pl.DataFrame:
     with np.errstate(invalid="ignore"):
         mean = sums / n
         std = np.sqrt(np.maximum(squares / n - mean**2, 0))
-    measures = {"n": n, "filled": filled / rows, "mean": mean, "std": std}
+    measures = {"rows": rows, "n": n, "filled": filled / rows, "mean": mean, "std": std}
     return pl.DataFrame(
         {"name": features.columns["name"], **{f"{k}_{side}": v for k, v in measures.items()}}
     )

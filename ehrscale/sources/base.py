@@ -41,6 +41,11 @@ class Batch:
     zoned: set[bool] = field(default_factory=set)
     units: set[tuple[str, str]] = field(default_factory=set)
 
+    @property
+    def cell_types(self) -> dict[str, pl.DataType]:
+        """By role, for rows that are still as the file has them."""
+        return {c.name: c.dtype for c in self.rows if c.name not in ("file", "line")}
+
     def leave_out(self, rule: str, condition: pl.Expr | pl.Series) -> None:
         leaving = self.rows.select(condition).to_series().fill_null(False)
         if count := int(leaving.sum()):

@@ -51,12 +51,12 @@ class EventReader(Reader):
 
     def tidy(self, batch: Batch, url: str, reading: Reading, numbers: NumberColumn) -> Batch:
         """Turn cells, named by their roles, into events."""
-        cells = batch.rows.drop("file", "line").schema
+        cells = batch.cell_types
         faults = {
             f"its {role} is empty": is_blank(role, cells[role]) for role in ("subject", "code")
         }
         for role in TIME_ROLES:
-            times = pl.Series(dtype=TIME).extend_constant(None, len(batch.rows))
+            times = pl.Series(dtype=TIME).clear(len(batch.rows))
             if role in cells:
                 dates = reading.holds_dates.get(role, False)
                 clock = Clock(reading.day_first, self.timezone, "latest", self.precision, dates)
@@ -66,11 +66,11 @@ class EventReader(Reader):
                 if role == "time" and not self.untimed_are_static:
                     faults["its time is empty"] = blank
                 faults[f"its {role} {UNREADABLE}"] = ~blank & pl.col(f"read_{role}").is_null()
-            batch.rows = batch.rows.with_columns(times.alias(f"read_{role}"))
+            batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
         batch.put_aside(faults, list(cells))
 
         rows = batch.rows
-        absent = pl.Series(dtype=pl.Float32).extend_constant(None, len(rows))
+        absent = pl.Series(dtype=pl.Float32).clear(len(rows))
         value = rows.get_column("value", default=absent)
         number = numbers.read(value)
         text = pl.col("text").cast(pl.String) if "text" in cells else pl.lit(None, pl.String)

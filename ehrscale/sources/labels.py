@@ -72,7 +72,7 @@ class LabelReader(Reader):
     def tidy(self, batch: Batch, url: str, clock: Clock, numbers: NumberColumn) -> Batch:
         """Turn cells, named by their roles, into prediction rows."""
         rows = batch.rows
-        cells = rows.drop("file", "line").schema
+        cells = batch.cell_types
         faults = {"its subject is empty": is_blank("subject", cells["subject"])}
         read: dict[str, pl.Series | pl.Expr] = {"prediction_time": pl.lit(self.fixed_time, TIME)}
         for role, column in (("time", "prediction_time"), ("stay_start", "stay_start")):

@@ -66,6 +66,9 @@ class Clock:
 
     def read(self, cells: pl.Series, url: str) -> tuple[pl.Series, set[bool]]:
         """Times, null where unreadable, and whether they came with a zone, without, or both."""
+        as_given = self.precision != "date" and not (self.timezone or self.midnights_are_dates)
+        if cells.dtype == TIME and as_given:
+            return cells, {False} if cells.count() else set()
         parts = _parse(cells, self.day_first)
         if parts["needs_order"].any() and self.day_first is None:
             raise _ambiguous_order(url)

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ehrscale.arrays import borrowed
 from ehrscale.cells import Cells
 from ehrscale.events import SortedEvents
 from ehrscale.kernels.jit import Array
@@ -54,10 +55,10 @@ def write_cells(parts: Parts, measures: Sequence[str], batches: Iterable[Cells])
     tables = (
         pa.Table.from_arrays(
             [
-                _borrowed(cells.row),
-                pa.DictionaryArray.from_arrays(_borrowed(cells.code), cells.codes, safe=False),
-                pa.DictionaryArray.from_arrays(_borrowed(cells.window), cells.windows, safe=False),
-                *map(_borrowed, cells.values),
+                borrowed(cells.row),
+                pa.DictionaryArray.from_arrays(borrowed(cells.code), cells.codes, safe=False),
+                pa.DictionaryArray.from_arrays(borrowed(cells.window), cells.windows, safe=False),
+                *map(borrowed, cells.values),
             ],
             schema=schema,
         )
@@ -97,9 +98,3 @@ def read_cells(
             codes=code.dictionary,
             windows=window.dictionary,
         )
-
-
-def _borrowed(numbers: Array) -> pa.Array:
-    # `pa.array` would import pandas, which takes longer than a small job.
-    dtype = pa.from_numpy_dtype(numbers.dtype)
-    return pa.Array.from_buffers(dtype, len(numbers), [None, pa.py_buffer(numbers)])

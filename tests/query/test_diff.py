@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support import day, windowed
+from tests.support import day, synthetic, windowed
 
 
 def test_everything_that_differs_is_told(project):
@@ -42,3 +42,9 @@ def test_everything_that_differs_is_told(project):
     assert (same.spec, len(same.drift), sum(same.rows.values())) == ({}, 0, 0)
     project.run_spec(project.pipeline(), until="events")
     assert project.store.diff("p@2", "p@3").rows["removed"] == 399
+
+
+def test_another_sample_of_one_population_hardly_drifts(project):
+    for seed in (1, 2):
+        project.run_spec(synthetic(events={"format": "synthetic", "subjects": 1500, "seed": seed}))
+    assert len(project.store.diff("p@1", "p@2").drift) <= 1

@@ -51,6 +51,7 @@ def scene(tmp_path_factory):
     project.write("labels.parquet", generated.features.rows().rename({"label": "boolean_value"}))
     model = {"kind": "xgboost", "rounds": 20}
     pipeline = project.pipeline(features=synthetic()["features"], model=model, partitions=8)
+    pipeline["events"]["repeated_rows"] = "keep"
     project.pipeline_path = project.save(pipeline)
     for number, shard in enumerate(events.iter_slices(len(events) // 5)):
         project.write(f"events/{number}.parquet", shard)
