@@ -1,7 +1,7 @@
 """What the typed specs of a pipeline have in common."""
 
 import json
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import xxhash
 from pydantic import (
@@ -11,18 +11,55 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
+    ValidationError,
     model_serializer,
     model_validator,
 )
-from pydantic_core import PydanticCustomError, to_jsonable_python
+from pydantic_core import ErrorDetails, PydanticCustomError, to_jsonable_python
 
-from ehrscale.errors import unknown
+from ehrscale.errors import SpecError, unknown
 from ehrscale.locations import absolute
 
 Item = TypeVar("Item")
 
 
-class Spec(BaseModel):
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)
+
+
+class _Explaining(ModelMetaclass):
+    """Makes a spec that is built in Python raise as a pipeline file does."""
+
+    def __call__(cls, **fields: Any) -> Any:
+        try:
+            return super().__call__(**fields)
+        except ValidationError as error:
+            faults = (explain(fault) for fault in error.errors())
+            lines = [
+                ": ".join(filter(None, (cls.__name__, ".".join(at), why))) for at, why in faults
+            ]
+            raise SpecError("\n".join(lines)) from None
+
+
+def explain(fault: ErrorDetails) -> tuple[list[str], str]:
+    """The keys that lead to a fault, and the fault in a user's words."""
+    steps = [str(step) for step in fault["loc"] if step != "[key]"]
+    message = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "at_key":
+        steps.append(str(fault["ctx"]["key"]))
+    elif fault["type"] == "missing":
+        message = "this key is missing."
+    elif fault["type"] in ("model_type", "dict_type"):
+        message = "this needs keys and values of its own, as in {kind: ...} or {format: ...}."
+    elif fault["type"] != "value_error":
+        given = fault["input"]
+        message += f", not '{given}'." if isinstance(given, str | int | float) else "."
+    return steps, message
+
+
+class Spec(BaseModel, metaclass=_Explaining):
     """An immutable part of a pipeline, which refuses keys that it does not know."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)

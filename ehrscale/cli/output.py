@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     import polars as pl
 
 
+_SHOWN_ROWS, _SHOWN_COLUMNS = 40, 8
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str))
 
@@ -42,7 +45,21 @@ def emit(tables: Iterator["pl.DataFrame"], output: str | None, as_json: bool) ->
     if output:
         print(f"Wrote {write_tables(tables, output):,} rows to {output}", file=sys.stderr)
     elif sys.stdout.isatty() and not as_json:
-        print(next(tables).head(20))
-        print("This is a preview. Use --output FILE, or a pipe, for all of it.", file=sys.stderr)
+        _preview(tables)
     elif not (write_json if as_json else write_csv)(tables, sys.stdout.buffer):
         print("Nothing matches.", file=sys.stderr)
+
+
+def _preview(tables: Iterator["pl.DataFrame"]) -> None:
+    import polars as pl
+
+    table = next(tables)
+    options: dict[str, Any] = {"fmt_str_lengths": 200, "tbl_hide_column_data_types": True}
+    with pl.Config(tbl_rows=-1, tbl_cols=_SHOWN_COLUMNS, tbl_hide_dataframe_shape=True, **options):
+        print(table.head(_SHOWN_ROWS))
+    if table.height > _SHOWN_ROWS or table.width > _SHOWN_COLUMNS:
+        print(
+            f"This is the start of {table.height:,} or more rows of {table.width:,} columns. "
+            "Use --output FILE, or a pipe, for all of it.",
+            file=sys.stderr,
+        )

@@ -38,7 +38,9 @@ def query(
 ) -> None:
     """Print or export features."""
     if more_subjects and not subjects:
-        raise SpecError(f"Unexpected argument '{more_subjects[0]}'. Put a glob in quotes.")
+        raise SpecError(
+            f"Unexpected argument '{more_subjects[0]}'. Quote each glob, with its own --features."
+        )
     if sum(map(bool, (at, sparse, long))) > 1 or (sparse and output):
         raise SpecError(
             "Give only one of --at, --long and --sparse, and no --output with --sparse."

@@ -1,5 +1,6 @@
 """Cohorts that are given as label files."""
 
+import re
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -11,9 +12,12 @@ from ehrscale.sources.base import Piece, Source, Table
 from ehrscale.sources.columns import Column, locate
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import MEDS_LABEL_TYPES, LabelReader
-from ehrscale.sources.tabular import ColumnNames, read_header
+from ehrscale.sources.tabular import ColumnNames
 from ehrscale.sources.times import Timezone
 from ehrscale.spec import Location, Seed, Spec
+
+# Unread, such a column would let its held-out subjects be trained on.
+_LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
 
 
 def _adds_up(shares: dict[Split, float]) -> dict[Split, float]:
@@ -55,7 +59,8 @@ class Labels(Cohort, ColumnNames):
         if self.label is None:
             columns += tuple(Column(name, name, required=False) for name in MEDS_LABEL_TYPES)
         urls = find_files(self.path, TABLES, "cohort.path")
-        headers = {url: read_header(url, columns, self.encoding) for url in urls}
+        lookalikes = {} if self.splits else _LOOKALIKES
+        headers = {url: self.check_header(url, columns, lookalikes) for url in urls}
         found = {role for url, header in headers.items() for role in locate(url, columns, header)}
         if needs_label and not found & {"label", *MEDS_LABEL_TYPES}:
             raise DataError(

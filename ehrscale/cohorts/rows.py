@@ -21,8 +21,8 @@ class RowBuilder:
 
     def build(
         self, labels: pl.DataFrame, splits: pl.DataFrame, subjects: pl.Series
-    ) -> pl.DataFrame:
-        """The cohort's rows, in the order of their subjects' hashes.
+    ) -> tuple[pl.DataFrame, int]:
+        """The rows in the order of their subjects' hashes, and how many had no split given.
 
         Partitions are runs of hashes, so this order is the same for any number of them.
         """
@@ -32,6 +32,7 @@ class RowBuilder:
         _refuse_two_splits(given)
         split_of = given.select("subject_id", given_split="split").unique()
         rows = rows.join(split_of, on="subject_id", how="left")
+        drawn = rows["given_split"].null_count()
         label = pl.col(LABEL_COLUMNS[self.label_type]) if self.label_type else None
         rows = rows.select(
             "subject_id",
@@ -40,7 +41,7 @@ class RowBuilder:
             pl.col("given_split").fill_null(self._drawn_splits(rows["subject_id"])).alias("split"),
             *(["stay_start"] if self.has_stays else []),
         )
-        return rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *rows.columns)
+        return rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *rows.columns), drawn
 
     def _drawn_splits(self, ids: pl.Series) -> pl.Series:
         shares = self.spec.splits or _DEFAULT_SHARES

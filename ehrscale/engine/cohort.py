@@ -79,12 +79,19 @@ def build_cohort(
             has_stays=has_stays,
             splits={split: _total([b.splits[split] for b in built]) for split in SPLITS},
             rows_without_events=sum(b.rows_without_events for b in built),
+            subjects_without_rows=sum(b.subjects_without_rows for b in built),
+            rows_with_drawn_splits=sum(b.rows_with_drawn_splits for b in built),
             parts=[b.part for b in built],
         )
-        if cohort.rows_without_events == cohort.rows:
+        # A few matches among many misses, on both sides, are chance.
+        matched = cohort.rows - cohort.rows_without_events
+        if not matched or (
+            matched * 10 < cohort.rows and cohort.subjects_without_rows * 2 > events.subjects
+        ):
             raise DataError(
-                f"None of the subjects in {sources[0].url} matches any events. Check that labels "
-                "and events come from one extract, and that both use the same id column."
+                f"{f'Only {matched:,}' if matched else 'None'} of the {cohort.rows:,} rows in "
+                f"{sources[0].url} have a subject that matches any events. Check that labels and "
+                "events come from one extract, and write ids alike, letter case included."
             )
         return storage.receipts.record(key, cohort)
 
@@ -93,6 +100,8 @@ class _Built(Record):
     part: Part
     splits: dict[Split, SplitCounts]
     rows_without_events: int
+    subjects_without_rows: int
+    rows_with_drawn_splits: int
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ class _PartitionBuilder:
             for spills in (self.labels, self.splits)
         )
         subjects = parts.read_frame(subjects_part, ["subject_id"]).to_series()
-        rows = self.rows.build(labels, splits, subjects)
+        rows, drawn = self.rows.build(labels, splits, subjects)
         label = pl.col("label") if self.rows.label_type else pl.lit(None).first()
         counts = rows.group_by("split").agg(
             rows=pl.len(),
@@ -128,6 +137,8 @@ class _PartitionBuilder:
             part=parts.write_frame("cohort", rows),
             splits={split: SplitCounts(**found.get(split, {})) for split in SPLITS},
             rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
+            subjects_without_rows=int((~subjects.is_in(rows["subject_id"].implode())).sum()),
+            rows_with_drawn_splits=drawn,
         )
 
 

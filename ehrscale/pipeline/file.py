@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from ehrscale.errors import SpecError
 from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 from ehrscale.pipeline.spec import Pipeline
+from ehrscale.spec import explain
 
 _MOST_BYTES = 1 << 22
 _MOST_VALUES = 500_000
@@ -156,17 +157,8 @@ def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
 def _explained(
     error: ErrorDetails, place: str, root: yaml.Node | None, overridden: list[str]
 ) -> str:
-    steps = [str(step) for step in error["loc"] if step != "[key]"]
-    if error["type"] == "at_key":
-        steps.append(str(error["ctx"]["key"]))
-    key, message = ".".join(steps), error["msg"].removeprefix("Value error, ")
-    if error["type"] == "missing":
-        message = "this key is missing."
-    elif error["type"] in ("model_type", "dict_type"):
-        message = "this needs keys and values of its own, as in {kind: ...} or {format: ...}."
-    elif error["type"] not in ("value_error", "at_key"):
-        given = error["input"]
-        message += f", not '{given}'." if isinstance(given, str | int | float) else "."
+    steps, message = explain(error)
+    key = ".".join(steps)
     if any(f"{key}.".startswith(f"{setting}.") for setting in overridden):
         place = "--set"
     elif root and steps:

@@ -54,14 +54,14 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if blocks := summary["features"]:
         total = sum(block["columns"] for block in blocks.values())
         each = ", ".join(f"{name} {block['columns']:,}" for name, block in blocks.items())
-        yield "features", f"{total:,} columns: {each}"
+        yield "features", f"{counted(total, 'column')}: {each}"
         for name in (name for name, block in blocks.items() if not block["columns"]):
             yield "", f"'{name}' has no columns, because no training row sees anything for it"
     if summary["fitted"]:
         yield from _fitted_lines(summary)
     if model := summary["model"]:
         rounds = f"{model['rounds']:,} rounds, {_STOPPED_ON[model['stopped_on']]}"
-        yield "model", f"{model['kind']} on {model['columns']:,} columns, {rounds}"
+        yield "model", f"{model['kind']} on {counted(model['columns'], 'column')}, {rounds}"
     if held_out := summary["held_out"]:
         metrics = ", ".join(
             f"{name.upper() if name != 'accuracy' else name} "
@@ -88,6 +88,8 @@ def _events(events: EventsRecord) -> Summary:
         accounts["left_out"]["repeat of another file's row"] = events.repeats
     return accounts | {
         "stored": events.rows,
+        "numeric_values": sum(s.filled.get("numeric_value", 0) for s in events.sources),
+        "text_values": sum(s.filled.get("text_value", 0) for s in events.sources),
         "subjects": events.subjects,
         "codes": events.codes.rows,
         "partitions": len(events.partitions),
@@ -109,6 +111,8 @@ def _cohort(cohort: CohortRecord) -> Summary:
         "label_type": cohort.label_type,
         "splits": {split: counts.model_dump() for split, counts in cohort.splits.items()},
         "rows_without_events": cohort.rows_without_events,
+        "subjects_without_rows": cohort.subjects_without_rows,
+        "rows_with_drawn_splits": cohort.rows_with_drawn_splits,
         "left_out": _accounts(cohort.sources)["left_out"],
     }
 
@@ -129,7 +133,10 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
     yield "events", f"{events['source_rows']:,} {rows} in = {fates}"
     yield (
         "",
-        ", ".join(counted(events[f"{what}s"], what) for what in ("subject", "code", "partition")),
+        ", ".join(
+            counted(events[f"{what}s"], what)
+            for what in ("subject", "code", "numeric_value", "text_value", "partition")
+        ).replace("_", " "),
     )
     if left_out:
         yield "", f"left out by rule: {_by_rule(left_out)}"
@@ -148,11 +155,16 @@ def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
     if cohort["label_type"] == "boolean":
         labels = f"{positives:,} positive ({positives / labelled:.1%})"
     yield "cohort", f"{cohort['rows']:,} rows of {cohort['subjects']:,} subjects, {labels}"
-    yield "", ", ".join(f"{split} {counts['rows']:,}" for split, counts in cohort["splits"].items())
+    sizes = ", ".join(f"{split} {counts['rows']:,}" for split, counts in cohort["splits"].items())
+    drawn = cohort["rows_with_drawn_splits"]
+    origins = {0: "as given", cohort["rows"]: "drawn by subject"}
+    yield "", f"{sizes} ({origins.get(drawn, f'as given, but drawn for {drawn:,} rows')})"
     if 0 < labelled < cohort["rows"]:
-        yield "", f"{cohort['rows'] - labelled:,} rows have no label, and are not learned from"
+        yield "", f"rows with no label, which are not learned from: {cohort['rows'] - labelled:,}"
     if cohort["rows_without_events"]:
-        yield "", f"{cohort['rows_without_events']:,} rows are of subjects with no events"
+        yield "", f"rows of subjects with no events: {cohort['rows_without_events']:,}"
+    if cohort["subjects_without_rows"]:
+        yield "", f"subjects with events but no row: {cohort['subjects_without_rows']:,}"
     if cohort["left_out"]:
         yield "", f"left out by rule: {_by_rule(cohort['left_out'])}"
 

@@ -18,7 +18,6 @@ from ehrscale.schema import EVENT_COLUMNS
 from ehrscale.sources import Source, source_of
 from ehrscale.sources.columns import plain
 from ehrscale.sources.events import MEDS_COLUMNS, EventReader
-from ehrscale.sources.numbers import NumberColumn
 from ehrscale.store.manifest import Manifest, Reading
 
 
@@ -96,8 +95,7 @@ class FreshFeatures:
         cells = cells_of(frame, columns, place)
         if not (has_ids := "subject" in cells.rows):
             cells.rows = cells.rows.with_columns(subject=pl.lit(0, pl.Int64))
-        numbers = NumberColumn(place, reader.spelling.decimal, pl.Float32)
-        return self._requests.accepted(reader.tidy(cells, place, reading, numbers)), has_ids
+        return self._requests.accepted(reader.tidy(cells, place, reading)), has_ids
 
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:

@@ -14,7 +14,6 @@ from ehrscale.sources.base import Batch, Piece
 from ehrscale.sources.columns import Column, locate, plain
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
-from ehrscale.sources.numbers import NumberColumn
 from ehrscale.sources.tabular import read_header
 from ehrscale.sources.times import Clock
 from ehrscale.store.manifest import Manifest, Reading
@@ -44,9 +43,8 @@ class Requests:
             frame = as_frame(table)
             columns = _key_columns(frame.columns)
             cells = cells_of(frame, columns, "the table")
-            clock = Clock(None, self.timezone, "earliest")
-            numbers = NumberColumn("the table", None, pl.Float64)
-            batches = [LabelReader(columns).tidy(cells, "the table", clock, numbers)]
+            reader = LabelReader(columns, timezone=self.timezone)
+            batches = [reader.tidy(cells, "the table", Reading())]
         else:
             batches = []
             for url in find_files(absolute(table), TABLES, "at"):

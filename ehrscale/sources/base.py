@@ -57,7 +57,14 @@ class Batch:
         faulty = self.rows.select(pl.any_horizontal(faults.values()).fill_null(False)).to_series()
         if faulty.any():
             reason = pl.coalesce(pl.when(fault).then(pl.lit(why)) for why, fault in faults.items())
-            texts = [pl.col(cell).cast(pl.String).fill_null("") for cell in cells]
+            # Durations have no cast to text.
+            types = self.rows.schema
+            texts = [
+                (pl.col(c).dt.to_string() if types[c] == pl.Duration else pl.col(c))
+                .cast(pl.String)
+                .fill_null("")
+                for c in cells
+            ]
             row = pl.concat_str(texts, separator=" | ")
             aside = self.rows.filter(faulty).select("file", "line", reason=reason, row=row)
             self.set_aside.append(aside.cast({"file": pl.String, "line": pl.Int64}))

@@ -51,7 +51,7 @@ def read_delimited(url: str, columns: Sequence[Column], encoding: str) -> Iterat
     header = find_header(url, columns, encoding)
     positions = locate(url, columns, header.names)
     names = [str(position) for position in range(len(header.names))]
-    used = {*positions.values(), len(names) - 1}
+    used = set(positions.values())
     uneven = _UnevenLines(url, header)
     with (
         _decoding(url, encoding),
@@ -85,7 +85,8 @@ def read_delimited(url: str, columns: Sequence[Column], encoding: str) -> Iterat
         for block in blocks:
             cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
             parsed += len(block)
-            _refuse_open_quotes(url, header, cells["line"], cells[names[-1]])
+            for position, name in enumerate(names):
+                _refuse_open_quotes(url, header, cells["line"], cells[name], position)
             batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
             uneven.account_in(batch)
             yield batch
@@ -131,7 +132,7 @@ class _UnevenLines:
         if not waiting:
             return
         rows = pl.DataFrame(waiting, schema={"line": pl.Int64, "text": pl.String}, orient="row")
-        _refuse_open_quotes(self._url, self._header, rows["line"], rows["text"])
+        _refuse_open_quotes(self._url, self._header, rows["line"], rows["text"], None)
         uneven = Batch(rows.with_columns(file=pl.lit(self._url)))
         blank = pl.col("text").str.strip_chars(f" \t\r\x1a{self._header.separator}") == ""
         uneven.leave_out("blank line", blank)
@@ -141,17 +142,27 @@ class _UnevenLines:
         batch.set_aside += uneven.set_aside
 
 
-def _refuse_open_quotes(url: str, header: Header, lines: pl.Series, texts: pl.Series) -> None:
-    """A stray quote turns the rows below it into one cell, where they would vanish."""
-    separator = pl.escape_regex(header.separator)
-    cell = f"[^\\n{separator}]"
-    whole_row = f"\\n{cell}*\\d{cell}*(?:{separator}{cell}*){{{len(header.names) - 1}}}(?:\\n|$)"
-    if texts.str.contains("\n", literal=True).any():
-        swallowing = lines.filter(texts.str.contains(whole_row))
-        if len(swallowing):
+def _refuse_open_quotes(
+    url: str, header: Header, lines: pl.Series, cells: pl.Series, column: int | None
+) -> None:
+    """A stray quote turns the rows below it into one cell, where they would vanish.
+
+    Unlike a note of several lines, such a cell holds just the rest of its own row, and then
+    a whole row or the start of one.
+    """
+    has_lines = cells.cast(pl.Binary).bin.contains(b"\n")
+    if not has_lines.any():
+        return
+    last = len(header.names) - 1
+    for line, cell in zip(
+        lines.filter(has_lines), cells.cast(pl.Binary).filter(has_lines), strict=True
+    ):
+        own, below = cell.split(b"\n", 2)[:2]
+        rest, start = (text.count(header.separator.encode()) for text in (own, below))
+        if column is None or (rest == last - column and start in (column, last)):
             raise DataError(
-                f"{url}, line {swallowing[0]}: a quote opens a cell and runs on over the rows "
-                "below. Close the quote or remove it."
+                f"{url}, line {line}: a quote opens a cell and runs on over the rows below. "
+                "Close the quote or remove it."
             )
 
 

@@ -1,7 +1,6 @@
 """One event per row of a file: the reading that MEDS and long tables share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -9,13 +8,13 @@ import polars as pl
 from ehrscale.schema import EVENT_COLUMNS, TIME, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.columns import Column
-from ehrscale.sources.numbers import NumberColumn
+from ehrscale.sources.numbers import Notation
+from ehrscale.sources.survey import TIME_ROLES, survey_files
 from ehrscale.sources.tabular import Spelling, is_blank, read_table
-from ehrscale.sources.times import Clock, Precision, survey_times
+from ehrscale.sources.times import Clock, Precision
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
 
-TIME_ROLES = ("time", "known_time")
 MEDS_COLUMNS = (
     Column("subject", "subject_id"),
     Column("time", "time"),
@@ -25,7 +24,6 @@ MEDS_COLUMNS = (
     Column("known_time", "known_time", required=False),
     Column("unit", "unit", required=False),
 )
-UNREADABLE = "is not a real date or time, with a four-digit year"
 
 
 @dataclass(frozen=True)
@@ -45,11 +43,10 @@ class EventReader(Reader):
         return survey_files(pieces, self.columns, self.spelling, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
-        numbers = NumberColumn(piece.url, self.spelling.decimal, pl.Float32)
         for batch in read_table(piece.url, self.columns, self.spelling.encoding):
-            yield self.tidy(batch, piece.url, reading, numbers)
+            yield self.tidy(batch, piece.url, reading)
 
-    def tidy(self, batch: Batch, url: str, reading: Reading, numbers: NumberColumn) -> Batch:
+    def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
         """Turn cells, named by their roles, into events."""
         cells = batch.cell_types
         faults = {
@@ -65,14 +62,14 @@ class EventReader(Reader):
                 blank = is_blank(role, cells[role])
                 if role == "time" and not self.untimed_are_static:
                     faults["its time is empty"] = blank
-                faults[f"its {role} {UNREADABLE}"] = ~blank & pl.col(f"read_{role}").is_null()
+                faults[f"its {role} {clock.complaint}"] = ~blank & pl.col(f"read_{role}").is_null()
             batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
         batch.put_aside(faults, list(cells))
 
         rows = batch.rows
         absent = pl.Series(dtype=pl.Float32).clear(len(rows))
         value = rows.get_column("value", default=absent)
-        number = numbers.read(value)
+        number = Notation(self.spelling.decimal, reading.decimal).read(value, pl.Float32, url)
         text = pl.col("text").cast(pl.String) if "text" in cells else pl.lit(None, pl.String)
         if number.null_count() > value.null_count():
             unread = number.is_null() & ~is_blank("value", value.dtype)
@@ -97,17 +94,3 @@ class EventReader(Reader):
             EVENT_COLUMNS,
         )
         return batch
-
-
-def survey_files(
-    pieces: Sequence[Piece], columns: Sequence[Column], spelling: Spelling, known: Reading
-) -> Reading:
-    if spelling.day_first is not None:
-        known = known.model_copy(update={"day_first": spelling.day_first})
-    frames = (
-        batch.rows
-        for piece in pieces
-        for batch in read_table(piece.url, columns, spelling.encoding)
-    )
-    with closing(frames):
-        return survey_times(frames, TIME_ROLES, known, pieces[0].url)

@@ -9,8 +9,8 @@ import polars as pl
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.columns import Column
-from ehrscale.sources.events import UNREADABLE, survey_files
-from ehrscale.sources.numbers import NumberColumn
+from ehrscale.sources.numbers import Notation
+from ehrscale.sources.survey import survey_files
 from ehrscale.sources.tabular import Spelling, is_blank, read_table
 from ehrscale.sources.times import Clock
 from ehrscale.store.manifest import Reading
@@ -35,7 +35,6 @@ _BOOLEANS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
 }
-_UNKNOWN_LABELS = ["", "na", "n/a", "#n/a", "nan", "null"]
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["tuning", "tune", "validation", "valid", "val", "dev"], "tuning"),
@@ -57,6 +56,7 @@ class LabelReader(Reader):
     timezone: str | None = None
     label_type: LabelType | None = None
     fixed_time: datetime | None = None
+    fixed_split: str | None = None
 
     def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         # A prediction at a date is at its midnight anyway, so there is nothing to find out.
@@ -64,33 +64,40 @@ class LabelReader(Reader):
         return survey_files(pieces, self.columns, self.spelling, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
-        clock = Clock(reading.day_first, self.timezone, "earliest")
-        numbers = NumberColumn(piece.url, self.spelling.decimal, pl.Float64)
         for batch in read_table(piece.url, self.columns, self.spelling.encoding):
-            yield self.tidy(batch, piece.url, clock, numbers)
+            yield self.tidy(batch, piece.url, reading)
 
-    def tidy(self, batch: Batch, url: str, clock: Clock, numbers: NumberColumn) -> Batch:
+    def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
         """Turn cells, named by their roles, into prediction rows."""
+        clock = Clock(reading.day_first, self.timezone, "earliest")
+        notation = Notation(self.spelling.decimal, reading.decimal)
         rows = batch.rows
         cells = batch.cell_types
         faults = {"its subject is empty": is_blank("subject", cells["subject"])}
-        read: dict[str, pl.Series | pl.Expr] = {"prediction_time": pl.lit(self.fixed_time, TIME)}
+        read: dict[str, pl.Series | pl.Expr] = {
+            "prediction_time": pl.lit(self.fixed_time, TIME),
+            "split": pl.lit(self.fixed_split, pl.String),
+        }
         for role, column in (("time", "prediction_time"), ("stay_start", "stay_start")):
             if role in cells:
                 read[column], zoned = clock.read(rows[role], url)
                 batch.zoned |= zoned
                 faults[f"its {column} is empty"] = is_blank(role, cells[role])
-                faults[f"its {column} {UNREADABLE}"] = pl.col(f"read_{column}").is_null()
+                faults[f"its {column} {clock.complaint}"] = pl.col(f"read_{column}").is_null()
+        if "stay_start" in cells:
+            begins_later = pl.col("read_stay_start") > pl.col("read_prediction_time")
+            faults["its stay_start lies after its prediction_time"] = begins_later
         if "split" in cells:
             read["split"] = _word("split").replace_strict(_SPLITS, default=None)
-            faults["its split is not train, tuning or held_out"] = pl.col("read_split").is_null()
+            unknown = "its split is not train, tuning or held_out (`cohort.splits` draws new ones)"
+            faults[unknown] = pl.col("read_split").is_null()
         label_roles = [r for r in ("label", *MEDS_LABEL_TYPES) if r in cells and rows[r].count()]
         for role in label_roles:
             label_type = self.label_type or MEDS_LABEL_TYPES.get(role, "boolean")
             column = LABEL_COLUMNS[label_type]
-            label = _label(rows[role], label_type, numbers)
+            label = _label(rows[role], label_type, notation, url)
             read[column] = pl.coalesce(read[column], label) if column in read else label
-            given = ~_word(role).is_in(_UNKNOWN_LABELS)
+            given = ~is_blank(role, cells[role])
             faults[f"its label is not {_EXPECTED[label_type]}"] = given & label.is_null()
         if len(label_roles) > 1:
             filled = pl.sum_horizontal(pl.col(label_roles).is_not_null())
@@ -108,9 +115,9 @@ def _word(column: str) -> pl.Expr:
     return pl.col(column).cast(pl.String).str.strip_chars().str.to_lowercase()
 
 
-def _label(cells: pl.Series, label_type: LabelType, numbers: NumberColumn) -> pl.Expr:
+def _label(cells: pl.Series, label_type: LabelType, notation: Notation, url: str) -> pl.Expr:
     if label_type == "number":
-        return pl.lit(numbers.read(cells))
+        return pl.lit(notation.read(cells, pl.Float64, url))
     if label_type == "class":
         return pl.when(~is_blank(cells.name, cells.dtype)).then(pl.col(cells.name).cast(pl.String))
     if cells.dtype == pl.Boolean:

@@ -1,5 +1,6 @@
 """The Medical Event Data Standard."""
 
+import re
 from dataclasses import replace
 from typing import Literal
 
@@ -47,17 +48,24 @@ class Meds(Source):
         return [Table("events", [Piece.file(url) for url in urls], reader, self.max_bad_rows)]
 
     def split_tables(self) -> list[Table]:
-        url = f"{self.path}/metadata/subject_splits.parquet"
+        url = f"{self._metadata}/subject_splits.parquet"
         reader = LabelReader((Column("subject", "subject_id"), Column("split", "split")))
         return [Table("splits", [Piece.file(url)], reader)] if exists(url) else []
 
     def descriptions(self) -> pl.DataFrame:
-        url = f"{self.path}/metadata/codes.parquet"
+        url = f"{self._metadata}/codes.parquet"
         if not exists(url) or not set(DESCRIPTIONS) <= set(read_header(url, (), "utf-8")):
             return super().descriptions()
         with opened(url) as file:
             described = pl.read_parquet(file.read(), columns=list(DESCRIPTIONS)).cast(pl.String)
         return described.drop_nulls().sort(*DESCRIPTIONS).unique("code", keep="first").sort("code")
+
+    @property
+    def _metadata(self) -> str:
+        """Beside `data`, also when the path points at that folder or into it."""
+        inside = re.fullmatch(r"(.*)/data(/[^/]+){0,2}", self.path)
+        root = inside[1] if inside and not exists(f"{self.path}/metadata") else self.path
+        return f"{root}/metadata"
 
     def local_timezone(self) -> str | None:
         return self.timezone

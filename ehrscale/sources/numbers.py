@@ -1,5 +1,7 @@
 """Numbers as files spell them: `1.5`, `1,5`, `1.234,5`."""
 
+from dataclasses import dataclass
+
 import polars as pl
 
 from ehrscale.errors import DataError
@@ -12,34 +14,46 @@ _ONLY_WITH = {
     )
     for mark, own, other in ((".", r"\.", ","), (",", ",", r"\."))
 }
-_WITH_COMMA = r"^[+-]?[\d.]*,[\d.,]*\d$"
+_WITH_COMMA = r"^[+-]?(?:\d*|\d{1,3}(?:[.,]\d{3})+),\d+(?:\.\d+)?$"
 
 
-class NumberColumn:
-    """Reads one column of one file, batch by batch, with one decimal mark throughout."""
+def decimal_marks(cells: pl.Series) -> list[str]:
+    """The marks that some cell proves."""
+    if cells.dtype != pl.String:
+        return []
+    return [mark for mark, only in _ONLY_WITH.items() if cells.str.contains(only).any()]
 
-    def __init__(self, url: str, decimal: str | None, dtype: type[pl.DataType]) -> None:
-        self._url, self._decimal, self._dtype = url, decimal, dtype
-        self._took_points = False
 
-    def read(self, cells: pl.Series) -> pl.Series:
-        """Finite numbers, with null for all else."""
+@dataclass(frozen=True)
+class Notation:
+    """A table has one decimal mark, so that no value depends on which file it is in."""
+
+    declared: str | None = None
+    found: str | None = None
+
+    def read(self, cells: pl.Series, dtype: type[pl.DataType], url: str) -> pl.Series:
+        """Numbers that are finite in float32, with null for all else."""
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
-            numbers = cells.cast(self._dtype)
+            numbers = cells.cast(dtype)
         else:
-            numbers = self._parse(cells.cast(pl.String).str.replace("\u2212", "-", literal=True))
+            text = cells.cast(pl.String).str.replace("\u2212", "-", literal=True)
+            numbers = self._parse(text, dtype, url)
+        is_finite = numbers.cast(pl.Float32).is_finite()
         # Adding zero turns -0.0 into 0.0, so that equal numbers have equal bits.
-        return pl.select(pl.when(numbers.is_finite()).then(numbers + 0.0)).to_series()
+        return pl.select(pl.when(is_finite).then(numbers + 0.0)).to_series()
 
-    def _parse(self, cells: pl.Series) -> pl.Series:
-        numbers = cells.cast(self._dtype, strict=False)
-        rest = cells.filter(numbers.is_null())
-        if self._decimal != "," and not rest.str.contains(r"\d[\s',]\d|^[+-]?,\d").any():
-            self._took_points = self._took_points or cells.str.contains(r"^[+-]?\d*\.\d+$").any()
+    def _parse(self, cells: pl.Series, dtype: type[pl.DataType], url: str) -> pl.Series:
+        mark, other = (",", ".") if (self.declared or self.found) == "," else (".", ",")
+        numbers = cells.cast(dtype, strict=False)
+        doubtful = cells if mark == "," else cells.filter(numbers.is_null())
+        if mark == "." and not doubtful.str.contains(r"\d[\s',]\d|^[+-]?,\d").any():
             return numbers
-        if self._decimal is None and rest.str.contains(_WITH_COMMA).any():
-            self._decimal = self._decide(cells)
-        mark, other = (",", ".") if self._decimal == "," else (".", ",")
+        contrary = _ONLY_WITH[other] if self.found else _WITH_COMMA
+        if not self.declared and doubtful.str.contains(contrary).any():
+            raise DataError(
+                f"{url}: the table's numbers do not show one decimal mark, so 1,234 could be about "
+                """one or over a thousand. Set `decimal: ","` or `decimal: "."`."""
+            )
         groups = rf"^[+-]?[1-9]\d{{0,2}}(?:[{other}\s']\d{{3}})+(?:[{mark}]\d+)?$"
         cell = pl.lit(cells)
         digits = (
@@ -48,15 +62,4 @@ class NumberColumn:
             .when(~cell.str.contains(other, literal=True))
             .then(cell)
         )
-        return pl.select(digits.str.replace(",", ".").cast(self._dtype, strict=False)).to_series()
-
-    def _decide(self, cells: pl.Series) -> str:
-        marks = [mark for mark, only in _ONLY_WITH.items() if cells.str.contains(only).any()]
-        if self._took_points:
-            marks.append(".")
-        if len(set(marks)) != 1:
-            raise DataError(
-                f"{self._url} has numbers with commas, and it is not clear whether 1,234 is about "
-                """one or over a thousand. Set `decimal: ","` or `decimal: "."`."""
-            )
-        return marks[0]
+        return pl.select(digits.str.replace(",", ".").cast(dtype, strict=False)).to_series()

@@ -6,7 +6,7 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -19,7 +19,7 @@ from ehrscale.sources.base import Batch, Piece, Reader, Source, Table
 from ehrscale.sources.columns import Column
 from ehrscale.sources.files import exists, find_files, is_debris, opened
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
-from ehrscale.sources.numbers import NumberColumn
+from ehrscale.sources.numbers import Notation
 from ehrscale.sources.tabular import read_header
 from ehrscale.spec import Location
 from ehrscale.store.manifest import Reading
@@ -65,7 +65,7 @@ class PhysioNet2012(Source):
     def label_tables(self) -> list[Table]:
         tables = []
         for name, piece in self._pieces().items():
-            url = f"{posixpath.dirname(piece.url)}/Outcomes-{name}.txt"
+            url = _outcomes_of(name, piece)
             if exists(url):
                 read_header(url, _OUTCOMES.columns, "utf-8")
                 tables.append(Table(f"Outcomes-{name}", [Piece.file(url)], _OUTCOMES))
@@ -79,11 +79,15 @@ class PhysioNet2012(Source):
         return tables
 
     def split_tables(self) -> list[Table]:
-        return [
-            Table(f"splits-{name}", [piece], _StayList(split))
-            for name, piece in self._pieces().items()
-            if (split := self.sets.get(name))
-        ]
+        """A set's split is that of its stays and of its outcomes, should these differ."""
+        tables = []
+        for name, piece in self._pieces().items():
+            if split := self.sets.get(name):
+                tables.append(Table(f"splits-{name}", [piece], _StayList(split)))
+                if exists(url := _outcomes_of(name, piece)):
+                    reader = replace(_OUTCOMES, columns=_OUTCOMES.columns[:1], fixed_split=split)
+                    tables.append(Table(f"outcome-splits-{name}", [Piece.file(url)], reader))
+        return tables
 
     def _pieces(self) -> dict[str, Piece]:
         folder, leaf = posixpath.split(self.path)
@@ -129,6 +133,10 @@ class _StayList(Reader):
             line=1,
         )
         yield Batch(conform(rows, LABEL_ROW))
+
+
+def _outcomes_of(name: str, stays: Piece) -> str:
+    return f"{posixpath.dirname(stays.url)}/Outcomes-{name}.txt"
 
 
 def _stay_files(piece: Piece) -> Iterator[tuple[str, str, str]]:
@@ -177,7 +185,7 @@ def _events(stays: pl.DataFrame, url: str) -> Batch:
     batch = Batch(
         rows.with_columns(
             time=(minutes * 60_000_000).cast(TIME),
-            numeric_value=NumberColumn(url, ".", pl.Float32).read(rows["cell"]),
+            numeric_value=Notation(".").read(rows["cell"], pl.Float32, url),
         ),
         zoned={False},
     )

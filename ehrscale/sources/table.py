@@ -5,19 +5,20 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.errors import SpecError
 from ehrscale.sources.base import Piece, Source, Table
-from ehrscale.sources.columns import Column, locate, plain
 from ehrscale.sources.events import EventReader
 from ehrscale.sources.files import TABLES, find_files
-from ehrscale.sources.tabular import ColumnNames, read_header
+from ehrscale.sources.tabular import ColumnNames
 from ehrscale.sources.times import Precision, Timezone
 from ehrscale.spec import Location
 
 # Unread columns with such names would silently cost values, mix units or leak the future.
 _LOOKALIKES = {
-    "value": re.compile(r"(numeric_?|lab_|result_)?(value|val|result)(_?num|_as_number)?"),
-    "unit": re.compile(r"units|(value_?)?uom"),
+    "value": re.compile(
+        r"(numeric_?|lab_|result_)?(value|val|result|measurement|amount)(_?num|_as_number)?"
+    ),
+    "unit": re.compile(r"(value|result|lab|dose)?_?(units?|uom)|unit_(of_measure|source_value)"),
     "known_time": re.compile(r"(store|known|recorded|result)_?(time|at)"),
 }
 
@@ -38,29 +39,19 @@ class LongTable(ColumnNames):
 
     def reader(self, timezone: str | None) -> EventReader:
         required = ["subject", "code"] if self.static else ["subject", "time", "code"]
-        columns = self.columns(required, ["value", "text", "known_time", "unit"])
+        columns = self.columns(
+            required, [*(["time"] if self.static else []), "value", "text", "known_time", "unit"]
+        )
         unit_in_code = "unit" in self.model_fields_set
         return EventReader(
-            columns, self.spelling, timezone, self.precision, unit_in_code=unit_in_code
+            columns, self.spelling, timezone, self.precision, self.static, unit_in_code
         )
 
     def pieces(self, place: str, reader: EventReader) -> list[Piece]:
         urls = find_files(self.path, TABLES, f"{place}.path")
         for url in urls:
-            self._refuse_lookalikes(url, reader.columns)
+            self.check_header(url, reader.columns, _LOOKALIKES)
         return [Piece.file(url) for url in urls]
-
-    def _refuse_lookalikes(self, url: str, columns: tuple[Column, ...]) -> None:
-        header = read_header(url, columns, self.encoding)
-        found = locate(url, columns, header)
-        unread = [name for i, name in enumerate(header) if i not in found.values()]
-        for role, pattern in _LOOKALIKES.items():
-            similar = [name for name in unread if pattern.fullmatch(plain(name))]
-            if similar and role not in found and role not in self.model_fields_set:
-                raise DataError(
-                    f"{url} has no column '{getattr(self, role)}', but it has '{similar[0]}'. "
-                    f"Set `{role}: {similar[0]}` to use it, or `{role}: null` to go without."
-                )
 
 
 def _tables(given: object) -> object:

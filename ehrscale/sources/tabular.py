@@ -1,7 +1,8 @@
 """Tables in files: chosen columns, batch by batch, with the line that each row came from."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Generator, Mapping, Sequence
 from typing import Annotated, Literal
 
 import polars as pl
@@ -10,12 +11,15 @@ from pydantic import AfterValidator
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, locate
+from ehrscale.sources.columns import Column, locate, plain
 from ehrscale.sources.delimited import find_header, read_delimited
 from ehrscale.sources.files import PARQUET, opened
 from ehrscale.spec import Spec
 
 _PARQUET_BATCH_ROWS = 1 << 19
+_TIMES = ("time", "known_time", "stay_start")
+# As R, pandas, SQL and spreadsheets write a missing value.
+_MISSING_MARKERS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "\\N"]
 
 
 def _known_encoding(name: str) -> str:
@@ -44,6 +48,22 @@ class ColumnNames(Spelling):
             if (name := getattr(self, role)) is not None
         )
 
+    def check_header(
+        self, url: str, columns: Sequence[Column], lookalikes: Mapping[str, re.Pattern[str]]
+    ) -> list[str]:
+        """The file's header, unless it has an unread column that looks like an absent one."""
+        header = read_header(url, columns, self.encoding)
+        found = locate(url, columns, header)
+        unread = [name for i, name in enumerate(header) if i not in found.values()]
+        for role, pattern in lookalikes.items():
+            similar = [name for name in unread if pattern.fullmatch(plain(name))]
+            if similar and role not in found and role not in self.model_fields_set:
+                raise DataError(
+                    f"{url} has no column '{getattr(self, role)}', but it has '{similar[0]}'. "
+                    f"Set `{role}: {similar[0]}` to use it, or `{role}: null` to go without."
+                )
+        return header
+
     @property
     def spelling(self) -> Spelling:
         return Spelling(**{name: getattr(self, name) for name in Spelling.model_fields})
@@ -62,7 +82,7 @@ def read_header(url: str, columns: Sequence[Column], encoding: str) -> list[str]
     return names
 
 
-def read_table(url: str, columns: Sequence[Column], encoding: str) -> Iterator[Batch]:
+def read_table(url: str, columns: Sequence[Column], encoding: str) -> Generator[Batch, None, None]:
     """Batches with `file`, `line`, and a column per role that the file has."""
     if not url.lower().endswith(PARQUET):
         yield from read_delimited(url, columns, encoding)
@@ -79,15 +99,24 @@ def read_table(url: str, columns: Sequence[Column], encoding: str) -> Iterator[B
         ):
             cells = pl.DataFrame({role: pl.Series(block[name]) for role, name in names.items()})
             for role, dtype in cells.schema.items():
-                if dtype.is_nested():
-                    raise DataError(f"{url}: column '{names[role]}' holds {dtype}, not one value.")
+                if (
+                    dtype.is_nested()
+                    or dtype == pl.Binary
+                    or (dtype == pl.Duration and role not in _TIMES)
+                ):
+                    raise DataError(
+                        f"{url}: column '{names[role]}' holds {dtype}. Save it as text."
+                    )
             lines = pl.int_range(line, line + len(cells))
             yield Batch(cells.with_columns(file=pl.lit(url, pl.Categorical), line=lines))
             line += len(cells)
 
 
-def is_blank(column: str, dtype: pl.DataType) -> pl.Expr:
-    cell = pl.col(column)
+def is_blank(role: str, dtype: pl.DataType) -> pl.Expr:
+    """Empty, or marked as missing. The code NA is sodium, and stays."""
+    cell = pl.col(role)
     if dtype.is_float():
         return cell.is_null() | cell.is_nan()
-    return cell.is_null() | (cell == "") if dtype in (pl.String, pl.Categorical) else cell.is_null()
+    if dtype not in (pl.String, pl.Categorical):
+        return cell.is_null()
+    return cell.is_null() | ((cell == "") if role == "code" else cell.is_in(_MISSING_MARKERS))

@@ -1,6 +1,5 @@
 """Times as files spell them, and the rules for dates and zones."""
 
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
@@ -10,7 +9,6 @@ from pydantic import AfterValidator
 
 from ehrscale.errors import DataError
 from ehrscale.schema import TIME
-from ehrscale.store.manifest import Reading
 
 Precision = Literal["date", "time"]
 
@@ -64,14 +62,21 @@ class Clock:
     precision: Precision | None = None
     midnights_are_dates: bool = False
 
+    @property
+    def complaint(self) -> str:
+        skipped = ", or the clocks skipped it for summer time" if self.timezone else ""
+        return (
+            f"is not a real date or time (write it as 2024-03-01 08:30, not as a number){skipped}"
+        )
+
     def read(self, cells: pl.Series, url: str) -> tuple[pl.Series, set[bool]]:
         """Times, null where unreadable, and whether they came with a zone, without, or both."""
         as_given = self.precision != "date" and not (self.timezone or self.midnights_are_dates)
         if cells.dtype == TIME and as_given:
             return cells, {False} if cells.count() else set()
-        parts = _parse(cells, self.day_first)
+        parts = parse_times(cells, self.day_first)
         if parts["needs_order"].any() and self.day_first is None:
-            raise _ambiguous_order(url)
+            raise ambiguous_order(url)
         wall = pl.col("wall")
         if self.leaning == "latest" and self.precision != "time":
             is_date = pl.col("date_only") | (self.precision == "date")
@@ -91,47 +96,14 @@ class Clock:
         return parts.select(instant).to_series(), zoned
 
 
-def survey_times(
-    batches: Iterable[pl.DataFrame], roles: Sequence[str], known: Reading, table: str
-) -> Reading:
-    """Read until it is clear which columns hold dates, and whether day or month comes first."""
-    holds_dates, day_first = dict(known.holds_dates), known.day_first
-    all_midnight: set[str] = set()
-    needs_order = False
-    for cells in batches:
-        present = [role for role in roles if role in cells.columns]
-        for role in present:
-            either = [_parse(cells[role], order) for order in (True, False)]
-            readable = [parts["wall"].count() for parts in either]
-            if either[0]["needs_order"].any():
-                needs_order = True
-                if day_first is None and readable[0] != readable[1]:
-                    day_first = readable[0] > readable[1]
-            times = either[readable[0] < readable[1]].drop_nulls("wall")
-            if role in holds_dates or times.is_empty():
-                continue
-            if (times["wall"] != times["wall"].dt.truncate("1d")).any():
-                holds_dates[role] = False
-            elif times["date_only"].all() and role not in all_midnight:
-                holds_dates[role] = True
-            else:
-                all_midnight.add(role)
-        settled = all(role in holds_dates for role in present) and not cells.is_empty()
-        if settled and not (needs_order and day_first is None):
-            break
-    if needs_order and day_first is None:
-        raise _ambiguous_order(table)
-    return Reading(holds_dates=dict.fromkeys(all_midnight, True) | holds_dates, day_first=day_first)
-
-
-def _ambiguous_order(place: str) -> DataError:
+def ambiguous_order(place: str) -> DataError:
     return DataError(
         f"{place} has dates written like 01/02/2024, and it is not clear whether the day or the "
         "month comes first. Set `day_first: true` or `day_first: false`."
     )
 
 
-def _parse(cells: pl.Series, day_first: bool | None) -> pl.DataFrame:
+def parse_times(cells: pl.Series, day_first: bool | None) -> pl.DataFrame:
     """The time on the `wall` clock, its UTC `offset`, `date_only` and `needs_order`."""
     cell = pl.col("cell")
     frame = cells.alias("cell").to_frame()
@@ -144,6 +116,8 @@ def _parse(cells: pl.Series, day_first: bool | None) -> pl.DataFrame:
         wall = cell.dt.replace_time_zone(None).cast(TIME)
         utc = cell.dt.convert_time_zone("UTC").dt.replace_time_zone(None).cast(TIME)
         return frame.with_columns(wall=wall, **plain | {"offset": wall - utc})
+    if cells.dtype == pl.Duration:  # Elapsed times count from 1970.
+        return frame.with_columns(wall=cell.dt.total_microseconds().cast(TIME), **plain)
     if cells.dtype in (pl.Datetime, pl.Date, pl.Null) or cells.null_count() == len(cells):
         return frame.with_columns(wall=cell.cast(TIME, strict=False), **plain)
 

@@ -28,10 +28,11 @@ class Part(Record):
 
 
 class Reading(Record):
-    """What a table's times turned out to be."""
+    """What a table's times and numbers turned out to be."""
 
     holds_dates: dict[str, bool] = {}  # By time column.
     day_first: bool | None = None
+    decimal: str | None = None
 
 
 class SourceFile(Record):
@@ -92,6 +93,8 @@ class CohortRecord(Record):
     has_stays: bool
     splits: dict[Split, SplitCounts]
     rows_without_events: int
+    subjects_without_rows: int
+    rows_with_drawn_splits: int
     parts: list[Part]
 
     @property

@@ -91,7 +91,7 @@ def test_a_near_miss_is_named_though_other_subjects_match(project, event_id, lab
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (f"{HEADER}100,{day(2)},1\n", "None of the subjects"),
+        (f"{HEADER}100,{day(2)},1\n", "None of the 1 rows"),
         (f"{HEADER}1,{day(2)},1\n2,2024-02-30,1\n", "line 3: its prediction_time is not a real"),
         (f"{HEADER}1,2024-01-02T10:00Z,1\n", "events.timezone"),
         (HEADER, "has no rows"),
@@ -115,3 +115,21 @@ def test_features_need_training_rows(known):
     known.labels((1, day(2), "held_out"))
     with pytest.raises(SpecError, match="no training rows"):
         known.run()
+
+
+def test_a_few_chance_matches_are_refused(project):
+    project.events(*[(f"p{i}", day(1), "A") for i in range(30)])
+    project.labels(("p0", day(2)), *[(f"P{i}", day(2)) for i in range(1, 30)])
+    with pytest.raises(DataError, match="Only 1 of the 30 rows"):
+        project.run()
+
+
+def test_an_unread_split_column_is_not_passed_over(known):
+    known.write("labels.csv", f"subject_id,prediction_time,data_split\n1,{day(2)},train\n")
+    with pytest.raises(DataError, match="Set `split: data_split`"):
+        known.run()
+
+
+def test_a_missing_marker_is_no_class(known):
+    content = f"subject_id,prediction_time,categorical_value\n1,{day(2)},NA\n2,{day(2)},None\n"
+    assert cohort(known, content)["label"].to_list() == [None, "None"]

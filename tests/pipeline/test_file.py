@@ -70,6 +70,11 @@ def test_overrides(project):
         load_pipeline(path, {"events.pth": "x"})
 
 
+def test_a_typed_spec_explains_a_mistake_too():
+    with pytest.raises(SpecError, match=r"Windowed: windows\.0: '7x' is not a duration"):
+        ehrscale.Windowed(windows=["7x"])
+
+
 def test_typed_specs_equal_the_file(project):
     typed = ehrscale.Pipeline(
         name="p",

@@ -60,6 +60,14 @@ def test_only_a_held_out_set_can_lack_outcomes(project, sets):
         run(project, sets, {"c": "train"})
 
 
+def test_outcomes_without_a_stay_keep_their_sets_split(project, sets):
+    project.write(
+        "data/Outcomes-c.txt", OUTCOMES + "".join(f"{i},6,1,5,-1,0\n" for i in range(2, 9))
+    )
+    rows = run(project, sets, {"a": "train", "c": "held_out"}).features.rows()
+    assert rows["split"].to_list() == ["train"] + ["held_out"] * 7
+
+
 def test_a_missing_set_is_named(project, sets):
     with pytest.raises(DataError, match="has no set-b"):
         run(project, sets, {"a": "train", "b": "held_out"})

@@ -1,5 +1,5 @@
 import gzip
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import polars as pl
 import pytest
@@ -166,9 +166,55 @@ def test_a_large_file_streams_through_many_blocks_and_spills(project, monkeypatc
     assert not list((project.folder / "store/parts/spills").iterdir())
 
 
-def test_an_open_quote_swallows_no_rows(project):
+@pytest.mark.parametrize("below", [1, 5])
+@pytest.mark.parametrize("column", range(5))
+def test_an_open_quote_swallows_no_rows(project, column, below):
+    cells = ["1", "2024-01-01", "note", "A", "5"]
+    stray, quoted = ([*cells[:column], cell, *cells[column + 1 :]] for cell in ('"1', '"1"'))
+    rows = [stray, *[cells] * (below - 1), quoted, cells]
+    content = "subject_id,time,note,code,numeric_value\n" + "".join(
+        ",".join(r) + "\n" for r in rows
+    )
     with pytest.raises(DataError, match="line 2: a quote opens"):
-        ingest(project, HEADER + '1,2024-01-01,A,"5\n' + "1,2024-01-01,A,1\n" * 5)
+        ingest(project, content)
+
+
+def test_a_note_may_run_over_lines(project):
+    content = 'subject_id,time,text_value,code\n1,2024-01-01,"BP 120\nHR 80, regular",A\n'
+    assert ingest(project, content)["text_value"][0] == "BP 120\nHR 80, regular"
+
+
+def test_a_table_has_one_decimal_mark_however_it_is_split(project):
+    header = HEADER.replace(",", ";")
+    project.write("events/b.csv", header + "2;2024-01-01;K;4,5\n")
+    events = ingest(project, header + "1;2024-01-01;PLT;250.000\n")
+    assert events["numeric_value"].to_list() == [250_000, 4.5]
+    with pytest.raises(DataError, match="one decimal mark"):
+        ingest(project, header + "3;2024-01-01;K;4.5\n", "c.csv")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "c.csv"])
+def test_dates_in_one_file_make_no_dates_of_anothers_midnights(project, name):
+    project.write("events/b.csv", HEADER + "2,2024-01-02 00:00,A,1\n3,2024-01-02 08:00,A,1\n")
+    assert ingest(project, HEADER + "1,2024-01-01,DX,\n", name)["time"].dt.hour().to_list() == [
+        23,
+        0,
+        8,
+    ]
+
+
+def test_a_static_table_keeps_the_times_that_it_has(project):
+    events = ingest(project, HEADER + "1,1950-01-01,MEDS_BIRTH,\n1,NA,sex//F,NA\n", static=True)
+    assert events.select(pl.col("time").dt.year(), "text_value").rows() == [
+        (None, None),
+        (1950, None),
+    ]
+
+
+def test_elapsed_times_in_parquet(project):
+    rows = pl.DataFrame({"subject_id": 1, "time": [timedelta(hours=30), None], "code": "A"})
+    events = ingest(project, rows, "a.parquet", events={"max_bad_rows": 1})
+    assert events["time"].to_list() == [datetime(1970, 1, 2, 6)]
 
 
 def test_a_truncated_archive_is_named(project):
