@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import RepeatedStratifiedKFold
 
 import ehrscale
 from ehrscale.models.boosting import load_booster
-from ehrscale.models.spec import Target
+from ehrscale.models.spec import Resources, Size, Target
 
 LEVEL = ["count", "mean", "min", "max", "last"]
 SHAPE = ["std", "median", "first", "slope", "recency", "sum"]
@@ -56,10 +57,10 @@ def cross_validate(values: Any, labels: Any, settings: dict[str, Any]) -> float:
     for fit, test in folds.split(labels, labels):
         trees = learner.train(
             Target("boolean", []),
-            values.shape[1],
+            Size(len(fit), values.shape[1], values[fit].nnz),
             lambda fit=fit: iter([(values[fit], labels[fit])]),
             None,
-            CPU_COUNT,
+            Resources(CPU_COUNT, MEMORY_LIMIT),
             lambda: None,
         )
         risks = load_booster(trees.content, CPU_COUNT).inplace_predict(values[test])

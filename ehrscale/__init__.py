@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ehrscale.api import Result as Result
     from ehrscale.api import Store as Store
     from ehrscale.api import run as run
+    from ehrscale.api import submit as submit
     from ehrscale.cohorts import Labels as Labels
     from ehrscale.errors import EhrscaleError as EhrscaleError
     from ehrscale.features import Demographics as Demographics
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
 _MODULES = {
-    "api": ["Result", "Store", "run"],
+    "api": ["Result", "Store", "run", "submit"],
     "cohorts": ["Labels"],
     "errors": ["EhrscaleError"],
     "features": ["Demographics", "Windowed"],

@@ -2,23 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ehrscale.engine.cluster import Cluster, Threads
+from ehrscale.engine.cluster import Threads
 from ehrscale.engine.progress import Bars, Progress
-from ehrscale.errors import SpecError, unknown
+from ehrscale.errors import SpecError
 from ehrscale.locations import absolute
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.run import Outcome, run_pipeline
-from ehrscale.pipeline.spec import STAGES, Pipeline, Stage
-from ehrscale.pipeline.summary import Summary, as_text, lineage, summarise, summary_lines
+from ehrscale.pipeline.spec import Pipeline, Stage
+from ehrscale.pipeline.summary import Summary, lineage, summarise
 from ehrscale.query.diff import Difference, diff
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
+from ehrscale.store.jobs import Job
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.storage import Storage
 from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
@@ -115,6 +116,14 @@ class Store:
         self._storage.require()
         return collect_garbage(self._storage, dry_run=dry_run)
 
+    def jobs(self) -> list[Job]:
+        """The submitted jobs, oldest first."""
+        return Job.all(self._storage.files) if self._storage.exists() else []
+
+    def job(self, id: str) -> Job:
+        self._storage.require()
+        return Job(self._storage.files, id)
+
     @property
     def _versions(self) -> Versions:
         self._storage.require()
@@ -126,7 +135,7 @@ class Store:
 
 @dataclass(frozen=True, repr=False)
 class Result(Outcome):
-    """What a run made. Printing it gives the summary."""
+    """An outcome, with the way to its features and its model."""
 
     store: Store
 
@@ -150,28 +159,14 @@ class Result(Outcome):
     def model(self) -> Model:
         return self.store.model(self.name, self.version)
 
-    def summary(self) -> Summary:
-        seconds = {stage: round(taken, 3) for stage, taken in self.seconds.items()}
-        return summarise(self.manifest) | {"new_version": self.is_new, "seconds": seconds}
-
-    def __repr__(self) -> str:
-        fate = "written to" if self.is_new else "is unchanged in"
-        seconds = ", ".join(f"{stage} {taken:.1f}" for stage, taken in self.seconds.items())
-        return as_text(
-            [
-                ("version", f"{self.manifest.reference} {fate} {self.store.url}"),
-                *summary_lines(self.summary()),
-                ("seconds", seconds),
-            ]
-        )
-
 
 def run(
     pipeline: Pipeline | Mapping[str, Any] | Path,
     *,
     store: Store | Path | None = None,
     client: "Client | None" = None,
-    scheduler: str | None = None,
+    scheduler: Path | None = None,
+    tls: Path | None = None,
     workers: int | None = None,
     until: Stage = "model",
     overrides: Mapping[str, Any] | None = None,
@@ -181,22 +176,49 @@ def run(
 
     It runs on `client`, or on the cluster at `scheduler`, or else on `workers` threads here.
     """
-    if sum(choice is not None for choice in (client, scheduler, workers)) > 1:
-        raise SpecError(
-            "Give only one of workers, scheduler and client: a cluster has its own workers."
-        )
+    if workers is not None and (client or scheduler):
+        raise SpecError("Give either workers or a scheduler: a cluster has its own workers.")
     if workers is not None and workers < 1:
         raise SpecError(f"workers: give at least 1, not {workers}.")
-    if until not in STAGES:
-        raise SpecError(f"until: {unknown('stage', until, STAGES)}")
     spec = load_pipeline(pipeline, overrides).until(until)
     store = store if isinstance(store, Store) else Store(store)
     bars = Bars() if progress else Progress()
-    with ExitStack() as stack:
-        cluster: Cluster = Threads(bars, workers)
-        if client or scheduler:
-            from ehrscale.engine.remote import Remote, connect
+    if client or scheduler:
+        from ehrscale.engine.remote import Remote
 
-            cluster = Remote(bars, client or stack.enter_context(connect(str(scheduler))))
-        outcome = run_pipeline(spec, Storage(store.url), cluster)
+        with _connected(client, scheduler, tls) as connected:
+            outcome = run_pipeline(spec, Storage(store.url), Remote(bars, connected))
+    else:
+        outcome = run_pipeline(spec, Storage(store.url), Threads(bars, workers))
     return Result(**vars(outcome), store=store)
+
+
+def submit(
+    pipeline: Pipeline | Mapping[str, Any] | Path,
+    *,
+    store: Store | Path | None = None,
+    client: "Client | None" = None,
+    scheduler: Path | None = None,
+    tls: Path | None = None,
+    until: Stage = "model",
+    overrides: Mapping[str, Any] | None = None,
+) -> Job:
+    """Check a pipeline and hand it to a cluster, where it runs on after this process exits."""
+    from ehrscale.pipeline import driver
+
+    spec = load_pipeline(pipeline, overrides).until(until)
+    store = store if isinstance(store, Store) else Store(store)
+    with _connected(client, scheduler, tls) as connected:
+        return driver.submit(spec, Storage(store.url), connected)
+
+
+def _connected(
+    client: "Client | None", scheduler: Path | None, tls: Path | None
+) -> AbstractContextManager["Client"]:
+    from ehrscale.engine.connection import connect
+
+    if client and not scheduler:
+        return nullcontext(client)
+    if scheduler and not client:
+        return connect(scheduler, tls)
+    raise SpecError("Give either a scheduler or a client.")

@@ -27,6 +27,10 @@ class ClusterError(EhrscaleError):
     """The cluster cannot be reached, or cannot run this work."""
 
 
+class ClusterLostError(ClusterError):
+    """The scheduler went away."""
+
+
 def did_you_mean(given: str, known: Iterable[str]) -> str:
     """A sentence with the closest known word, or nothing if none is close."""
     by_lower_case = {word.lower(): word for word in known}

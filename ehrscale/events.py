@@ -38,14 +38,16 @@ class EventSorter:
         )
 
     def repeats_across(self, origin: Array) -> Array:
-        """The rows that an earlier origin has too. Origins ascend in the unsorted events.
+        """The rows that a lower origin has too.
 
         A row may repeat within one file. The second copy in a file matches only a second
         copy in another.
         """
         in_run = self._repeats | np.append(self._repeats[1:], False)
         rows = self._order[in_run]
-        runs = pl.DataFrame({"run": np.cumsum(~self._repeats[in_run]), "origin": origin[rows]})
+        run = np.cumsum(~self._repeats[in_run])
+        rows = rows[np.lexsort((origin[rows], run))]
+        runs = pl.DataFrame({"run": run, "origin": origin[rows]})
         copy = pl.int_range(pl.len()).over("run", "origin")
         is_first = runs.select(pl.struct("run", copy=copy).is_first_distinct()).to_series()
         repeated: Array = rows[~is_first.to_numpy()]

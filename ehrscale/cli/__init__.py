@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ehrscale.cli import browse, diff, read, run, upkeep
+from ehrscale.cli import browse, diff, jobs, read, run, upkeep
 from ehrscale.errors import EhrscaleError
 
 app = typer.Typer(
@@ -16,11 +16,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(run.run, read.query, read.predict),
+    *(run.run, run.submit, read.query, read.predict),
     *(browse.ls, browse.describe, diff.diff),
-    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc),
+    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates),
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:

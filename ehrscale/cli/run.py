@@ -1,24 +1,34 @@
-"""Commands that compute."""
+"""Commands that compute, or prepare a cluster to."""
 
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, Settings, StoreUrl
+from ehrscale.cli.options import AsJson, StoreUrl
 from ehrscale.cli.output import report
+
+PipelineFile = Annotated[str, Argument(help="A YAML file.")]
+Until = Annotated[
+    Literal["events", "cohort", "features", "model"], Option(help="The last stage to run.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key, as in events.subjects=5000."),
+]
+_SCHEDULER = Option(metavar="ADDRESS", help="A Dask scheduler's address, or its scheduler file.")
+Tls = Annotated[
+    str | None, Option(metavar="FOLDER", help="The cluster's certificates. Default: EHRSCALE_TLS.")
+]
 
 
 def run(
-    pipeline: Annotated[str, Argument(help="A YAML file.")],
-    until: Annotated[
-        Literal["events", "cohort", "features", "model"], Option(help="The last stage to run.")
-    ] = "model",
+    pipeline: PipelineFile,
+    until: Until = "model",
     settings: Settings = None,
     workers: Annotated[int | None, Option(help="Threads to use here. Default: all cores.")] = None,
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")
-    ] = None,
+    scheduler: Annotated[str | None, _SCHEDULER] = None,
+    tls: Tls = None,
     store: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
@@ -29,8 +39,42 @@ def run(
         pipeline,
         store=store,
         scheduler=scheduler,
+        tls=tls,
         workers=workers,
         until=until,
         overrides=parse_overrides(settings or []),
     )
     report(result.summary(), str(result), as_json)
+
+
+def submit(
+    pipeline: PipelineFile,
+    scheduler: Annotated[str, _SCHEDULER],
+    tls: Tls = None,
+    until: Until = "model",
+    settings: Settings = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Hand a pipeline to a cluster, and print the job's id."""
+    from ehrscale.pipeline.file import parse_overrides
+
+    overrides = parse_overrides(settings or [])
+    job = ehrscale.submit(
+        pipeline, store=store, scheduler=scheduler, tls=tls, until=until, overrides=overrides
+    )
+    report({"id": job.id}, job.id, as_json)
+
+
+def certificates(
+    folder: Annotated[str, Argument(help="A new folder.")],
+    hosts: Annotated[
+        list[str] | None, Option("--host", help="A further name or address of the S3 server.")
+    ] = None,
+    days: Annotated[int, Option(min=1, max=36500, help="How long they are valid.")] = 365,
+) -> None:
+    """Make the certificates for one cluster's mutual TLS."""
+    from ehrscale.engine.certificates import make_certificates
+
+    make_certificates(folder, hosts=hosts or [], days=days)
+    print(f"Wrote {folder}, valid for {days} days. Its keys admit anyone to the cluster.")

@@ -12,14 +12,16 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from ehrscale.engine.progress import Advance, Progress
+from ehrscale.models.spec import Resources
+from ehrscale.store.files import Files
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Summary = TypeVar("Summary")
 Key = tuple[str, int]
 Graph = dict[Key, Any]
-# Trains on some partitions with some threads, reports each round, and returns the model.
-Member = Callable[[range, int, Advance], Result]
+# Trains on some partitions with some resources, reports each round, and returns the model.
+Member = Callable[[range, Resources, Advance], Result]
 
 _MERGED_AT_ONCE = 8
 
@@ -28,11 +30,22 @@ class Cluster(ABC):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
 
+    def check(self, files: Files, sources: Sequence[str]) -> None:  # noqa: B027
+        """Refuse a run that some worker could not take part in."""
+
+    def call_at_once(self, function: Callable[[], Result]) -> Result:
+        """A short call where the workers are, however busy they may be."""
+        return function()
+
+    def prepare(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """A function as a worker is to run it."""
+        return function
+
     def map(
         self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result]:
         """Run one task per item. A step without a label shows no progress."""
-        graph, keys = _mapping(label, function, items)
+        graph, keys = _mapping(label, self.prepare(function), items)
         return self._run(label, graph, keys, len(items))
 
     def call(self, label: str, function: Callable[[], Result]) -> Result:
@@ -47,7 +60,7 @@ class Cluster(ABC):
         finish: Callable[[Summary], Any],
     ) -> tuple[list[Result], Any]:
         """Each item's result, and `finish` of the merged summaries, which stay on the workers."""
-        graph, pairs = _mapping(label, function, items)
+        graph, pairs = _mapping(label, self.prepare(function), items)
         name = pairs[0][0]
 
         def add(prefix: str, step: Callable[..., Any], arguments: Sequence[Any]) -> list[Key]:
@@ -102,8 +115,10 @@ class Threads(Cluster):
             return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
 
     def train(self, member: Member[Result], partitions: int) -> Result:
+        from distributed.system import MEMORY_LIMIT  # It knows a container's or a SLURM job's.
+
         with self.progress.step("training rounds", None) as advance:
-            return member(range(partitions), self.workers, advance)
+            return member(range(partitions), Resources(self.workers, MEMORY_LIMIT), advance)
 
 
 def _mapping(

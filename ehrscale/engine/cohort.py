@@ -8,8 +8,9 @@ import polars as pl
 
 from ehrscale.cohorts import Cohort
 from ehrscale.cohorts.rows import RowBuilder
+from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones
 from ehrscale.engine.context import Context
-from ehrscale.engine.intake import identify, refuse_bad_rows, refuse_mixed_zones, take_in
+from ehrscale.engine.intake import identify, take_in
 from ehrscale.engine.shuffle import Spill, joined, read_spills
 from ehrscale.errors import DataError
 from ehrscale.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
@@ -58,8 +59,7 @@ def build_cohort(
         refuse_bad_rows(storage, tables, sources)
         refuse_mixed_zones([*events.sources, *sources])
         label_count = sum(len(table.pieces) for table in label_tables)
-        labels, splits = intake.taken[:label_count], intake.taken[label_count:]
-        if not any(taken.spills for taken in labels):
+        if not any(taken.spills for taken in intake.taken[:label_count]):
             raise DataError(f"{sources[0].url} has no rows, so the cohort is empty.")
         has_stays = any("stay_start" in source.filled for source in sources)
         builder = _PartitionBuilder(
@@ -67,8 +67,8 @@ def build_cohort(
             key,
             RowBuilder(spec, _label_type(sources), has_stays),
             len(subjects),
-            [spill for taken in labels for spill in taken.spills],
-            [spill for taken in splits for spill in taken.spills],
+            intake.spills(len(subjects), LABEL_ROW),
+            label_count,
         )
         built = context.cluster.map(
             "building cohort", builder.build_once, list(enumerate(subjects))
@@ -110,8 +110,8 @@ class _PartitionBuilder:
     key: str
     rows: RowBuilder
     count: int
-    labels: list[Spill]
-    splits: list[Spill]
+    spills: list[Spill]
+    label_inputs: int  # The origins from this one on give splits.
 
     def build_once(self, job: tuple[int, Part]) -> _Built:
         key = fingerprint(self.key, job[0])
@@ -119,10 +119,9 @@ class _PartitionBuilder:
 
     def _build(self, number: int, subjects_part: Part) -> _Built:
         parts, buckets = self.storage.parts, partition_buckets(number, self.count)
-        labels, splits = (
-            joined(read_spills(parts, spills, buckets, LABEL_ROW), LABEL_ROW)
-            for spills in (self.labels, self.splits)
-        )
+        spilled = joined(read_spills(parts, self.spills, buckets, LABEL_ROW), LABEL_ROW)
+        is_label = spilled["origin"] < self.label_inputs
+        labels, splits = spilled.filter(is_label), spilled.filter(~is_label)
         subjects = parts.read_frame(subjects_part, ["subject_id"]).to_series()
         rows, drawn = self.rows.build(labels, splits, subjects)
         label = pl.col("label") if self.rows.label_type else pl.lit(None).first()

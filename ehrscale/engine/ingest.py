@@ -1,6 +1,6 @@
 """Sources into the partitioned event store."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,17 +8,15 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from ehrscale.engine.checks import mixed_units, refuse_bad_rows, refuse_mixed_zones, refuse_repeats
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import (
     Input,
-    Taken,
     identify,
     identity_of,
-    refuse_bad_rows,
-    refuse_mixed_zones,
     take_in,
 )
-from ehrscale.engine.shuffle import joined, read_spills
+from ehrscale.engine.shuffle import ORIGIN, Spill, joined, read_spills
 from ehrscale.errors import DataError
 from ehrscale.events import EventSorter
 from ehrscale.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
@@ -30,46 +28,53 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import BUCKETS, partition_buckets, subject_partitions
 
 _MOST_EVENTS_PER_PARTITION = 3_000_000
+_MOST_ROWS_PER_PARTITION = 1_000_000
 _FEWEST_EVENTS_PER_PARTITION = 500_000
 _PARTITIONS_FOR_ONE_MACHINE = 8
+
+
+@dataclass(frozen=True)
+class Partitioning:
+    fixed: int | None
+    fewest: int
+
+    @classmethod
+    def of(cls, fixed: int | None, cohort_rows: int) -> "Partitioning":
+        return cls(fixed, _power_of_two(-(-cohort_rows // _MOST_ROWS_PER_PARTITION)))
+
+    def count(self, events: int) -> int:
+        """A power of two that keeps a task's memory small, and a machine's cores busy."""
+        for_cores = min(events // _FEWEST_EVENTS_PER_PARTITION, _PARTITIONS_FOR_ONE_MACHINE)
+        for_memory = -(-events // _MOST_EVENTS_PER_PARTITION)
+        return self.fixed or _power_of_two(max(for_memory, for_cores, self.fewest))
+
+
+def _power_of_two(at_least: int) -> int:
+    return min(1 << (max(at_least, 1) - 1).bit_length(), BUCKETS)
 
 
 def ingest(
     context: Context,
     source: Source,
     tables: Sequence[Table],
-    partitions: int | None,
+    descriptions: pl.DataFrame,
+    partitioning: Partitioning,
     previous: EventsRecord | None,
 ) -> EventsRecord:
     """Store the source's events, reading only the files that `previous` does not hold."""
     inputs = identify(context, tables)
-    job = _Ingest(context, source, tables, partitions, source.descriptions())
+    job = _Ingest(context, source, tables, partitioning, descriptions)
     identities = [item.identity for item in inputs]
     described = job.descriptions.write_csv()
-    key = fingerprint("events", identities, job.drops_repeats, partitions, described)
+    key = fingerprint("events", identities, job.drops_repeats, partitioning, described)
     events = context.storage.receipts.find(key, EventsRecord)
     if events:
         job.check(events.sources)
     else:
         events = job.run(key, inputs, previous if job.can_extend(previous, inputs) else None)
     if source.repeated_rows is None:
-        _refuse_repeats(events, previous)
+        refuse_repeats(events, previous)
     return events
-
-
-def partition_count(events: int) -> int:
-    """A power of two that keeps a task's memory small, and a machine's cores busy."""
-    for_cores = min(events // _FEWEST_EVENTS_PER_PARTITION, _PARTITIONS_FOR_ONE_MACHINE)
-    needed = max(-(-events // _MOST_EVENTS_PER_PARTITION), for_cores, 1)
-    return min(1 << (needed - 1).bit_length(), BUCKETS)
-
-
-def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
-    units: dict[str, set[str]] = defaultdict(set)
-    for source in sources:
-        for code, names in source.units.items():
-            units[code].update(names)
-    return {code: sorted(names) for code, names in sorted(units.items()) if len(names) > 1}
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class _Ingest:
     context: Context
     source: Source
     tables: Sequence[Table]
-    partitions: int | None
+    partitioning: Partitioning
     descriptions: pl.DataFrame
 
     @property
@@ -114,14 +119,15 @@ class _Ingest:
             sources = [*held.values(), *(taken.source for taken in intake.taken)]
             self.check(sources)
             text_ids = any(t.text_ids for t in intake.taken) or (base and base.id_type == "text")
+            count = self.partitioning.count(sum(source.kept for source in sources))
             builder = _PartitionBuilder(
                 storage=storage,
                 key=fingerprint(key, sorted(held), intake.readings),
-                count=self.partitions or partition_count(sum(s.kept for s in sources)),
+                count=count,
                 id_type="text" if text_ids else "integer",
                 drops_repeats=self.drops_repeats,
                 base=base,
-                taken=intake.taken,
+                spills=intake.spills(count, EVENT_COLUMNS),
             )
             built, codes = self.context.cluster.map_and_merge(
                 "storing events",
@@ -159,7 +165,7 @@ class _PartitionBuilder:
     id_type: IdType
     drops_repeats: bool
     base: EventsRecord | None
-    taken: list[Taken]
+    spills: list[Spill]
 
     def build_once(self, number: int) -> tuple[_Built, pl.DataFrame]:
         key = fingerprint(self.key, number, self.count)
@@ -173,20 +179,18 @@ class _PartitionBuilder:
     def _build(self, number: int) -> _Built:
         buckets = partition_buckets(number, self.count)
         parts = self.storage.parts
-        new = [read_spills(parts, taken.spills, buckets, EVENT_COLUMNS) for taken in self.taken]
-        sizes = [sum(map(len, frames)) for frames in new]
+        new = read_spills(parts, self.spills, buckets, EVENT_COLUMNS)
         base = self.base
         if (
             base
-            and not any(sizes)
+            and not any(map(len, new))
             and (len(base.partitions), base.id_type) == (self.count, self.id_type)
         ):
             return _Built(stored=base.partitions[number], repeats={})
         old = self._stored_rows(base, number) if base else []
-        sizes.insert(0, sum(map(len, old)))
-        events = joined([*old, *(frame for frames in new for frame in frames)], EVENT_COLUMNS)
+        events = joined([*old, *new], EVENT_COLUMNS)
         sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
-        origin = np.repeat(np.arange(-1, len(new), dtype=np.int32), sizes)
+        origin = events["origin"].to_numpy()
         repeated = sorter.repeats_across(origin)
         stored = write_events(parts, sorter.sorted(repeated if self.drops_repeats else None))
         return _Built(stored=stored, repeats=Counter(origin[repeated].tolist()))
@@ -199,7 +203,7 @@ class _PartitionBuilder:
             first : first + max(len(base.partitions) // self.count, 1)
         ]:
             table = read_events(self.storage.parts, partition, ["subject_id", *EVENT_COLUMNS]).table
-            rows = conform(pl.DataFrame(table), EVENT_COLUMNS)
+            rows = conform(pl.DataFrame(table).with_columns(origin=-1), EVENT_COLUMNS | ORIGIN)
             frames.append(rows.filter(subject_partitions(rows["subject_id"], self.count) == number))
         return frames
 
@@ -211,29 +215,3 @@ def _merge_codes(counts: list[pl.DataFrame]) -> pl.DataFrame:
 def _write_codes(storage: Storage, descriptions: pl.DataFrame, counts: pl.DataFrame) -> Part:
     codes = counts.join(descriptions, on="code", how="left").sort("code")
     return storage.parts.write_frame("codes", codes)
-
-
-def _refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
-    """Refuse a copy of a file, and new files that overlap what the pipeline already holds.
-
-    Other repeats stay, since the same rows in one file would: layout must not change features.
-    """
-    fix = (
-        "Set events.repeated_rows to `drop` if these are the same records, or to `keep` if "
-        "each is an event of its own."
-    )
-    first_with: dict[tuple[str, str], str] = {}
-    for source in events.sources:
-        first = first_with.setdefault((source.checksum, source.reader), source.url)
-        if source.size and source.kept and first != source.url:
-            raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
-    if previous is None or events.repeats <= previous.repeats:
-        return
-    known = {source.url for source in previous.sources}
-    new = [source for source in events.sources if source.url not in known]
-    if new and len(new) < len(events.sources):
-        names = [source.url for source in new if source.repeats] or [source.url for source in new]
-        raise DataError(
-            f"{events.repeats - previous.repeats:,} rows of {', '.join(names[:3])} are already "
-            f"stored from other files. {fix}"
-        )

@@ -9,15 +9,13 @@ from functools import partial
 import polars as pl
 
 from ehrscale.engine.context import Context
-from ehrscale.engine.shuffle import ROWS_PER_SPILL, Spill, write_spill
+from ehrscale.engine.shuffle import ROWS_PER_SPILL, Spill, read_spills, regroupings, write_spill
 from ehrscale.errors import DataError
 from ehrscale.sources import files
 from ehrscale.sources.base import Piece, Reader, Table
 from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import Part, Reading, Record, SourceFile
 from ehrscale.store.storage import Storage
-
-_BAD_ROWS_SHOWN = 5
 
 
 class Checksum(Record):
@@ -50,10 +48,49 @@ class Taken(Record):
     text_ids: bool
 
 
-@dataclass(frozen=True)
+class _Regrouped(Record):
+    spills: list[Spill]
+
+
 class Intake:
-    taken: list[Taken]
-    readings: dict[str, Reading]
+    """Spilled inputs."""
+
+    def __init__(
+        self, context: Context, taken: dict[str, Taken], readings: dict[str, Reading]
+    ) -> None:
+        self.taken, self.readings = list(taken.values()), readings
+        self._context = context
+        self._spilled = {key: each.spills for key, each in taken.items()}
+
+    def spills(self, partitions: int, columns: dict[str, pl.DataType]) -> list[Spill]:
+        """Spills that so many partitions can read cheaply. An origin is a position in `taken`."""
+        spills = [
+            spill.model_copy(update={"origin": origin})
+            for origin, taken in enumerate(self.taken)
+            for spill in taken.spills
+        ]
+        while True:
+            spills, groups = regroupings(spills, partitions)
+            if not groups:
+                return spills
+            jobs = [
+                (fingerprint([s.part.path for s in group], span.start, span.stop), group, span)
+                for group, span in groups
+            ]
+            regroup = partial(_regroup_once, self._context.storage, columns)
+            for job, made in zip(
+                jobs, self._context.cluster.map("regrouping", regroup, jobs), strict=True
+            ):
+                self._spilled[job[0]] = made.spills
+                spills += made.spills
+
+    def discard(self) -> None:
+        # A run that starts after this look finds the recorded result, and needs no spills.
+        if self._context.name not in self._context.lease.others("run"):
+            storage = self._context.storage
+            for key, spills in self._spilled.items():
+                storage.receipts.retire(key)
+                storage.files.delete([spill.part.path for spill in spills])
 
 
 def identify(context: Context, tables: Sequence[Table]) -> list[Input]:
@@ -89,42 +126,10 @@ def take_in(
         for reading in [readings[item.table]]
     ]
     taken = context.cluster.map(label, partial(_take_once, context.storage), jobs)
-    yield Intake(taken, {**known, **readings})
-    # A run that starts after this look finds the recorded result, and needs no spills.
-    if context.name not in context.lease.others("run"):
-        for job in jobs:
-            context.storage.receipts.retire(job[0])
-        context.storage.files.delete([spill.part.path for t in taken for spill in t.spills])
-
-
-def refuse_bad_rows(
-    storage: Storage, tables: Sequence[Table], sources: Sequence[SourceFile]
-) -> None:
-    for table in tables:
-        own = [source for source in sources if source.table == table.name]
-        rows, bad = sum(s.rows for s in own), sum(s.set_aside for s in own)
-        limit = table.max_bad_rows or 0
-        if bad <= (limit * rows if limit < 1 else limit):
-            continue
-        parts = [part for source in own for part in source.set_aside_parts][:_BAD_ROWS_SHOWN]
-        first = pl.concat(storage.parts.read_frame(p, ["file", "line", "reason"]) for p in parts)
-        lines = [f"  {f}, line {n}: {why}" for f, n, why in first.head(_BAD_ROWS_SHOWN).rows()]
-        fix = (
-            "Every row of a label or split file must be readable. Correct these."
-            if table.max_bad_rows is None
-            else f"Correct these, or raise events.max_bad_rows (now {limit:g}) to set them aside."
-        )
-        raise DataError("\n".join([f"{bad:,} of {rows:,} rows cannot be used:", *lines, fix]))
-
-
-def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
-    example = {zoned: source.url for source in sources for zoned in source.zoned}
-    if len(example) > 1:
-        raise DataError(
-            f"{example[True]} has times with a UTC offset, and {example[False]} has times "
-            "without one, so they cannot be compared. Set events.timezone to the zone of the "
-            "times without an offset, such as UTC or Europe/Paris."
-        )
+    by_key = {job[0]: each for job, each in zip(jobs, taken, strict=True)}
+    intake = Intake(context, by_key, {**known, **readings})
+    yield intake
+    intake.discard()
 
 
 def _checksum(storage: Storage, piece: Piece) -> tuple[str, Checksum]:
@@ -139,6 +144,18 @@ def _checksum(storage: Storage, piece: Piece) -> tuple[str, Checksum]:
 def _survey(job: tuple[Reader, list[Piece], Reading]) -> Reading:
     reader, pieces, known = job
     return reader.survey(pieces, known)
+
+
+def _regroup_once(
+    storage: Storage, columns: dict[str, pl.DataType], job: tuple[str, list[Spill], range]
+) -> _Regrouped:
+    key, group, buckets = job
+
+    def regroup() -> _Regrouped:
+        frames = [f for f in read_spills(storage.parts, group, buckets, columns) if len(f)]
+        return _Regrouped(spills=[write_spill(storage.parts, frames)] if frames else [])
+
+    return storage.receipts.once(key, _Regrouped, regroup)
 
 
 def _take_once(storage: Storage, job: tuple[str, Input, Reading]) -> Taken:

@@ -16,6 +16,9 @@ class Progress:
     def step(self, label: str, total: int | None) -> Iterator[Advance]:
         yield lambda: None
 
+    def check(self, *, now: bool = False) -> None:
+        """Called often while a run waits, and `now` before it publishes. It may raise."""
+
 
 class Bars(Progress):
     @contextmanager

@@ -1,15 +1,26 @@
 """A `dask.distributed` cluster."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
-from distributed import Client, as_completed
+from distributed import Client, Future, KilledWorker, as_completed
+from distributed.client import ClosedClientError
+from distributed.comm import CommClosedError
 
+from ehrscale.engine import collective, preflight
 from ehrscale.engine.cluster import Cluster, Graph, Key, Member, Result
-from ehrscale.engine.collective import train_together
 from ehrscale.engine.progress import Advance, Progress
-from ehrscale.errors import ClusterError
+from ehrscale.errors import ClusterError, ClusterLostError
+from ehrscale.store.files import TEMPORARY, Files
+
+SECONDS_FOR_A_WORKER = 60
+_TRAINING_ATTEMPTS = 4
 
 
 class Remote(Cluster):
@@ -17,33 +28,122 @@ class Remote(Cluster):
         super().__init__(progress)
         self.client = client
 
+    def check(self, files: Files, sources: Sequence[str]) -> None:
+        probe = f"{TEMPORARY}/{uuid.uuid4().hex}"
+        with self._explained():
+            self._workers(patience=SECONDS_FOR_A_WORKER)
+            files.replace(probe, b"probe")
+            try:
+                examine = partial(preflight.examine, preflight.build(), files.url, probe, sources)
+                answers = self.client.run(_in_thread, examine, on_error="return")
+            finally:
+                files.delete([probe])
+            # A worker that cannot even answer is about to be given up by the scheduler.
+            faults = {
+                f"The worker {a}": f for a, f in answers.items() if not isinstance(f, OSError)
+            }
+            try:
+                found = self.client.run_on_scheduler(preflight.mismatch, preflight.build())
+            except (ImportError, AttributeError) as error:
+                found = error
+        lines = [
+            f"  {who} {fault if isinstance(fault, str) else f'cannot run ehrscale: {fault}'}"
+            for who, fault in [*sorted(faults.items()), ("The scheduler", found)]
+            if fault
+        ]
+        if lines:
+            raise ClusterError(
+                "\n".join(["This cluster cannot run the pipeline:", *lines])
+                + "\nInstall the same versions everywhere, and use a store and sources that every "
+                "worker reaches under the same path or URL."
+            )
+
+    def call_at_once(self, function: Callable[[], Result]) -> Result:
+        with self._explained():
+            while True:
+                with suppress(OSError):  # That worker has just gone.
+                    answers = self.client.run(_in_thread, function, workers=self._workers()[:1])
+                    result: Result = answers.popitem()[1]
+                    return result
+                time.sleep(0.5)
+
+    def prepare(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        return preflight.Matching(function, preflight.build())
+
     def compute(
         self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
     ) -> list[Any]:
-        futures = self.client.get(graph, keys, sync=False)
-        try:
-            for future in as_completed(futures, loop=self.client.loop):
-                if future.status != "finished":
-                    future.result()
-                if future.key in watched:
-                    advance()
-            return list(self.client.gather(futures))
-        finally:
-            self.client.cancel(futures)
+        with self._explained():
+            futures = self.client.get(graph, keys, sync=False)
+            return self._results(futures, lambda f: advance() if f.key in watched else None)
 
     def train(self, member: Member[Result], partitions: int) -> Result:
-        with self.progress.step("training", None):
-            return train_together(self.client, member, partitions)
-
-
-@contextmanager
-def connect(scheduler: str) -> Iterator[Client]:
-    try:
-        client = Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
+        """A collective cannot go on without one of its members, so it then starts again."""
+        with self.progress.step("training", None), self._explained():
+            for _ in range(_TRAINING_ATTEMPTS):
+                self._workers()
+                try:
+                    with collective.start(self.client, self.prepare(member), partitions) as team:
+                        result: Result = self._results(team.futures, on_wait=team.check)[0]
+                        return result
+                except collective.BrokenTeamError as error:
+                    cause = str(error)
+                    time.sleep(1)  # For the scheduler to notice who is gone.
         raise ClusterError(
-            f"Cannot reach a Dask scheduler at {scheduler}: {error}. Check the address, and "
-            "that the scheduler is running."
-        ) from None
-    with client:
-        yield client
+            f"Training broke off {_TRAINING_ATTEMPTS} times, last because {cause}. Check the "
+            "workers' memory and logs, and that they can reach each other on any port."
+        )
+
+    def _results(
+        self,
+        futures: list[Future[Any]],
+        on_done: Callable[[Future[Any]], None] = lambda _: None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> list[Any]:
+        waiting = as_completed(futures, loop=self.client.loop)
+        try:
+            while not waiting.is_empty():
+                time.sleep(0.01)
+                self.progress.check()
+                for future in waiting.next_batch(block=False):
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+                    on_done(future)
+                on_wait()
+            return list(self.client.gather(futures))
+        finally:
+            if self.client.status == "running":
+                self.client.cancel(futures)
+
+    def _workers(self, patience: float = float("inf")) -> list[str]:
+        deadline = time.monotonic() + patience
+        while not (workers := sorted(self.client.nthreads())):
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"The cluster has had no worker for {patience:.0f} seconds. Start one, or "
+                    "wait until the queue grants one."
+                )
+            self.progress.check()
+            time.sleep(0.2)
+        return workers
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except KilledWorker as error:
+            raise ClusterError(
+                f"Workers died each time they ran '{str(error.task[0]).rpartition('-')[0]}', last "
+                f"{error.last_worker.address}. They most likely ran out of memory: give each "
+                "thread 2 GB, or raise `partitions`."
+            ) from None
+        except (CancelledError, CommClosedError, ClosedClientError):
+            raise ClusterLostError(
+                "The connection to the scheduler was lost. Run the pipeline again: it resumes "
+                "from its finished parts."
+            ) from None
+
+
+async def _in_thread(function: Callable[[], Result]) -> Result:
+    """Beside a worker's tasks, and off the event loop that keeps it alive."""
+    return await asyncio.to_thread(function)

@@ -3,10 +3,14 @@
 A reader writes spills: runs of rows sorted by their subject's bucket, in small blocks.
 A partition then reads only the blocks that overlap its buckets. So the number of
 partitions can wait until the rows have been counted.
+
+If every partition read from every spill, that would grow as the square of the data. So
+large unsorted sources are first regrouped, into spills that each span few partitions.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
@@ -15,17 +19,25 @@ import pyarrow as pa
 from ehrscale.schema import conform
 from ehrscale.store.manifest import Part, Record
 from ehrscale.store.parts import Parts
-from ehrscale.subjects import subject_buckets
+from ehrscale.subjects import BUCKETS, subject_buckets
 
 ROWS_PER_SPILL = 1 << 21
+ORIGIN: dict[str, pl.DataType] = {"origin": pl.Int32()}
 _BLOCKS_PER_SPILL = 128
 _SMALLEST_BLOCK = 1024
+_FAN_OUT = 32
+_MOST_PARTITIONS_PER_SPILL = 64
 
 
 class Spill(Record):
     part: Part
     first_buckets: list[int]  # Of each block.
     last_buckets: list[int]
+    origin: int | None = None  # Which input all its rows came from; else a column says.
+
+    @property
+    def buckets(self) -> range:
+        return range(self.first_buckets[0], self.last_buckets[-1] + 1)
 
 
 def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
@@ -52,7 +64,7 @@ def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
 def read_spills(
     parts: Parts, spills: Iterable[Spill], buckets: range, columns: dict[str, pl.DataType]
 ) -> list[pl.DataFrame]:
-    """The rows in these buckets."""
+    """The rows in these buckets, with their `origin`."""
     frames = []
     options = pa.ipc.IpcReadOptions(use_threads=False)
     for spill in spills:
@@ -63,11 +75,39 @@ def read_spills(
             blocks = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
             rows = pl.DataFrame(blocks.combine_chunks())
             start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
-            frames.append(conform(rows[start:end], columns))
+            rows = rows[start:end]
+            if spill.origin is not None:
+                rows = rows.with_columns(origin=pl.lit(spill.origin))
+            frames.append(conform(rows, columns | ORIGIN))
     return frames
 
 
 def joined(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
     """One frame, whose ids are text if those of any of the frames are."""
-    empty = pl.DataFrame(schema={"subject_id": pl.Int64, **columns})
+    empty = pl.DataFrame(schema={"subject_id": pl.Int64, **columns, **ORIGIN})
     return pl.concat([empty, *frames], how="vertical_relaxed")
+
+
+def regroupings(
+    spills: Sequence[Spill], partitions: int
+) -> tuple[list[Spill], list[tuple[list[Spill], range]]]:
+    """The spills that can stay, and groups of the rest, each with buckets to make a spill of."""
+    staying, by_span = [], defaultdict(list)
+    for spill in spills:
+        # The smallest aligned run of buckets that holds it.
+        width = 1 << (spill.buckets[0] ^ spill.buckets[-1]).bit_length()
+        start = spill.buckets[0] // width * width
+        by_span[range(start, start + width)].append(spill)
+    jobs = []
+    for span, alike in by_span.items():
+        if len(span) * partitions <= _MOST_PARTITIONS_PER_SPILL * BUCKETS or len(alike) < 4:
+            staying += alike
+            continue
+        groups: list[list[Spill]] = [[]]
+        for spill in alike:
+            if sum(member.part.rows for member in groups[-1]) >= _FAN_OUT * ROWS_PER_SPILL:
+                groups.append([])
+            groups[-1].append(spill)
+        step = len(span) // _FAN_OUT
+        jobs += [(group, range(start, start + step)) for group in groups for start in span[::step]]
+    return staying, jobs

@@ -1,7 +1,7 @@
 """Training and evaluating a model on stored parts."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -15,7 +15,7 @@ from ehrscale.errors import DataError, SpecError
 from ehrscale.evaluation.metrics import evaluate
 from ehrscale.kernels.jit import Array
 from ehrscale.models import XGBoost
-from ehrscale.models.spec import Target
+from ehrscale.models.spec import Resources, Size, Target
 from ehrscale.query.matrix import StoredMatrix, read_columns, read_rows
 from ehrscale.query.model import Scorer
 from ehrscale.schema import LabelType
@@ -37,6 +37,8 @@ _REVISION = 1
 _BATCH_ROWS = 16_384
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
+_MOST_TUNING_CELLS = 20_000_000
+_TUNING_ROWS_ALWAYS_ALLOWED = 20_000
 _MOST_CLASSES = 200
 
 # A labelled row's role is its split, but some training subjects are "drawn" to tune in reserve.
@@ -59,7 +61,7 @@ def evaluate_held_out(
 
     def compute() -> Evaluation:
         matrix = StoredMatrix(parts, blocks, parts.read_frame(model.columns))
-        examples = _Examples(_Labelled(parts, cohort.parts, seed=0), matrix, target)
+        examples = _Examples(_Labelled(parts, cohort.parts), matrix, target)
         evaluation: Evaluation = context.cluster.map_and_merge(
             "scoring held-out rows",
             partial(_score, examples, model),
@@ -92,14 +94,24 @@ class _Labelled:
 
     parts: Parts
     cohort: Sequence[Part]
-    seed: int
+    seed: int = 0
+    drawn_share: float = 0
+    tuning_share: float = 1
 
     def rows(self, partition: int) -> pl.DataFrame:
         rows = read_rows(self.parts, self.cohort[partition]).drop_nulls("label")
         # No split takes a negative seed, so this draw is independent of theirs.
-        drawn = subject_draws(rows["subject_id"], -1 - self.seed) < _DRAWN_SHARE
-        is_drawn = (pl.col("split") == "train") & pl.Series(drawn)
-        return rows.with_columns(role=pl.when(is_drawn).then(pl.lit("drawn")).otherwise("split"))
+        draw, split = (
+            pl.lit(pl.Series(subject_draws(rows["subject_id"], -1 - self.seed))),
+            pl.col("split"),
+        )
+        role = (
+            pl.when((split == "train") & (draw < self.drawn_share))
+            .then(pl.lit("drawn"))
+            .when((split != "tuning") | (draw < self.tuning_share))
+            .then(split)
+        )
+        return rows.with_columns(role=role).drop_nulls("role")
 
     def count(self, by_class: bool, partition: int) -> tuple[None, pl.DataFrame]:
         label = pl.col("label").cast(pl.String) if by_class else pl.lit("")
@@ -127,13 +139,20 @@ def _train(
     context: Context, spec: XGBoost, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> ModelRecord:
     parts, label_type = context.storage.parts, require_labels(cohort)
-    columns = spec.choose_columns(read_columns(parts, blocks))
+    chosen = context.cluster.call("", partial(_choose_columns, spec, parts, blocks))
+    columns = parts.read_frame(chosen)
     if columns.is_empty():
         raise SpecError(
             "No training row sees any event, so the model has no columns. Check the blocks' "
             "codes and windows, and that prediction times lie after the events."
         )
-    labelled = _Labelled(parts, cohort.parts, spec.seed)
+    cells_per_row = float(columns["prevalence"].sum())
+    rows = {split: max(counts.labelled, 1) for split, counts in cohort.splits.items()}
+    # Tuning rows are held in memory, and a sample of them shows as well when to stop.
+    most = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
+    shares = min(_DRAWN_SHARE, most / rows["train"]), most / rows["tuning"]
+    labelled = _Labelled(parts, cohort.parts, spec.seed, *shares)
+    size = Size(rows["train"], len(columns), rows["train"] * cells_per_row)
     partitions = range(len(cohort.parts))
     _, counts = context.cluster.map_and_merge(
         "", partial(labelled.count, label_type != "number"), partitions, _summed, pl.DataFrame.clone
@@ -141,7 +160,7 @@ def _train(
     target = _target(label_type, counts)
     tuning = _tuning_role(target, counts) if spec.early_stopping else None
     examples = _Examples(labelled, StoredMatrix(parts, blocks, columns), target)
-    weights = context.cluster.train(partial(_member, spec, examples, tuning), len(partitions))
+    weights = context.cluster.train(partial(_member, spec, examples, tuning, size), len(partitions))
     assert weights is not None
     return ModelRecord(
         spec=spec.model_dump(mode="json"),
@@ -149,26 +168,31 @@ def _train(
         classes=target.classes,
         rounds=weights.rows,
         stopped_on=tuning,
-        columns=parts.write_frame("columns", columns),
+        columns=chosen,
         weights=weights,
     )
+
+
+def _choose_columns(spec: XGBoost, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:
+    return parts.write_frame("columns", spec.choose_columns(read_columns(parts, blocks)))
 
 
 def _member(
     spec: XGBoost,
     examples: _Examples,
     tuning: Role | None,
+    size: Size,
     partitions: range,
-    threads: int,
+    resources: Resources,
     on_round: Advance,
 ) -> Part | None:
     training: list[Role] = ["train"] if tuning == "drawn" else ["train", "drawn"]
     trees = spec.train(
         examples.target,
-        examples.matrix.width,
+        replace(size, cells=size.cells / partitions.step),
         partial(examples.batches, training, partitions),
         partial(examples.batches, [tuning], partitions) if tuning else None,
-        threads,
+        resources,
         on_round,
     )
     if partitions.start:

@@ -22,6 +22,17 @@ def hash_integers(numbers: Array) -> Array:
 
 
 @kernel
+def integers_hashed_to(count: int, bits: int, top: int) -> Array:
+    """The integers below `count` whose hash has these top bits."""
+    found = [np.int64(0) for _ in range(0)]
+    for number in range(count):
+        # In two steps, because a shift by all 64 bits is undefined.
+        if _splitmix64(np.uint64(number)) >> np.uint64(1) >> np.uint64(63 - bits) == top:
+            found.append(np.int64(number))
+    return np.array(found)
+
+
+@kernel
 def hash_texts(utf8: Array, ends: Array) -> Array:
     """Hash texts that lie end to end in `utf8`."""
     hashes = np.empty(len(ends), np.uint64)

@@ -4,8 +4,10 @@ XGBoost reads an absent sparse cell as missing and a dense 0 as a value, so it i
 sparse rows always. It is imported late, because that takes a second.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,7 +15,7 @@ from pydantic import Field
 from scipy.sparse import csr_matrix, vstack
 
 from ehrscale.kernels.jit import Array
-from ehrscale.models.spec import Learner, Target
+from ehrscale.models.spec import Learner, Resources, Size, Target
 
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -23,6 +25,9 @@ _MOST_ROUNDS_WITH_TUNING = 2000
 _ROUNDS_WITHOUT_TUNING = 200
 # Below this, threads mostly wait for each other, and on a busy machine they wait long.
 _CELLS_WORTH_THREADS = 300_000
+# XGBoost keeps a sparse matrix twice, by rows and by columns.
+_BYTES_PER_CELL = 13
+_SHARE_FOR_THE_MATRIX = 0.35
 _OBJECTIVES = {
     "boolean": "binary:logistic",
     "class": "multi:softprob",
@@ -44,7 +49,7 @@ class XGBoost(Learner):
     kind: Literal["xgboost"] = "xgboost"
     rounds: Annotated[int, Field(ge=1)] | None = None
     early_stopping: Annotated[int, Field(ge=1)] | None = 50
-    learning_rate: Share = 0.05
+    learning_rate: Share | None = None
     max_depth: Annotated[int, Field(ge=1, le=12)] = 4
     min_child_weight: Penalty = 1
     subsample: Share = 0.8
@@ -56,26 +61,44 @@ class XGBoost(Learner):
     max_bin: Annotated[int, Field(ge=2, le=1024)] = 64
     scale_pos_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
+    on_disk: bool | None = None
+
     def train(
         self,
         target: Target,
-        width: int,
+        size: Size,
+        training: Feed,
+        tuning: Feed | None,
+        resources: Resources,
+        on_round: Callable[[], None],
+    ) -> Trees:
+        """Train on streamed batches. Inside a collective, each member feeds its own share."""
+        too_large = size.cells * _BYTES_PER_CELL > resources.memory * _SHARE_FOR_THE_MATRIX
+        if not (too_large if self.on_disk is None else self.on_disk):
+            return self._train(target, size, training, tuning, resources.threads, on_round, None)
+        with TemporaryDirectory(prefix="ehrscale-", dir=resources.folder) as folder:
+            cache = os.path.join(folder, "matrix")
+            return self._train(target, size, training, tuning, resources.threads, on_round, cache)
+
+    def _train(
+        self,
+        target: Target,
+        size: Size,
         training: Feed,
         tuning: Feed | None,
         threads: int,
         on_round: Callable[[], None],
+        cache: str | None,
     ) -> Trees:
-        """Train on streamed batches. Inside a collective, each member feeds its own share."""
         import xgboost
 
         class Batches(xgboost.DataIter):
-            def __init__(self, feed: Feed) -> None:
-                super().__init__()
-                self._feed = feed
+            def __init__(self) -> None:
+                super().__init__(cache_prefix=cache, on_host=False)
                 self.reset()
 
             def reset(self) -> None:
-                self._batches = _at_least_one(self._feed(), width)
+                self._batches = _at_least_one(training(), size.columns)
 
             def next(self, input_data: Callable[..., None]) -> bool:
                 batch = next(self._batches, None)
@@ -88,18 +111,19 @@ class XGBoost(Learner):
                 on_round()
                 return False
 
-        rows = xgboost.QuantileDMatrix(Batches(training), max_bin=self.max_bin, nthread=threads)
-        if rows.num_nonmissing() < _CELLS_WORTH_THREADS:
+        kind = xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix
+        rows = kind(Batches(), max_bin=self.max_bin, nthread=threads)
+        if size.cells < _CELLS_WORTH_THREADS:
             threads = 1
         watched = []
         if tuning:
             # Scoring a sparse QuantileDMatrix each round takes ten times as long as the round.
-            values, labels = zip(*_at_least_one(tuning(), width), strict=True)
+            values, labels = zip(*_at_least_one(tuning(), size.columns), strict=True)
             matrix = xgboost.DMatrix(vstack(values), np.concatenate(labels), nthread=threads)
             watched.append((matrix, "tuning"))
             del values
         booster = xgboost.train(
-            self._parameters(target, width) | {"nthread": threads},
+            self._parameters(target, size) | {"nthread": threads},
             rows,
             self.rounds or (_MOST_ROUNDS_WITH_TUNING if tuning else _ROUNDS_WITHOUT_TUNING),
             evals=watched,
@@ -111,12 +135,14 @@ class XGBoost(Learner):
             booster = booster[: booster.best_iteration + 1]
         return Trees(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
 
-    def _parameters(self, target: Target, width: int) -> dict[str, Any]:
-        ours = {*Learner.model_fields, "rounds", "early_stopping"} - {"seed"}
+    def _parameters(self, target: Target, size: Size) -> dict[str, Any]:
+        ours = {*Learner.model_fields, "rounds", "early_stopping", "on_disk"} - {"seed"}
         parameters = self.model_dump(exclude=ours, exclude_none=True)
         del parameters["kind"]  # A spec always shows its tag.
         # Sampling pays among many alike columns. Among few, it hides the one that matters.
-        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / width), 1))
+        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / size.columns), 1))
+        # Many rows need no tiny steps to keep from overfitting, and would take thousands of them.
+        parameters.setdefault("learning_rate", min(max(0.05, (size.rows / 4e7) ** 0.5), 0.2))
         if target.label_type == "class":
             parameters["num_class"] = len(target.classes)
         return parameters | {"objective": _OBJECTIVES[target.label_type], "tree_method": "hist"}

@@ -28,6 +28,22 @@ class Learner(Spec):
 
 
 @dataclass(frozen=True)
+class Resources:
+    threads: int
+    memory: int  # The process's limit, in bytes.
+    folder: str | None = None  # For what does not fit in it.
+
+
+@dataclass(frozen=True)
+class Size:
+    """Estimates of the training data."""
+
+    rows: int  # Of all members together.
+    columns: int
+    cells: float  # Of one member.
+
+
+@dataclass(frozen=True)
 class Target:
     label_type: LabelType
     classes: list[str]  # Those of the training rows, for class labels.

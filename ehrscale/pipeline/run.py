@@ -8,31 +8,40 @@ from dataclasses import dataclass
 from ehrscale.engine.cluster import Cluster
 from ehrscale.engine.cohort import build_cohort
 from ehrscale.engine.context import Context
-from ehrscale.engine.ingest import ingest
+from ehrscale.engine.ingest import Partitioning, ingest
 from ehrscale.engine.materialise import check_codes, materialise
 from ehrscale.engine.training import evaluate_held_out, require_labels, train
 from ehrscale.pipeline.fitted import Application
+from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
+from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
 from ehrscale.store.manifest import Contents, Manifest
 from ehrscale.store.storage import Storage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Outcome:
+    """What a run made. Printing it gives the summary."""
+
     manifest: Manifest
     is_new: bool  # False if the run equalled the latest version, and so made none.
     seconds: dict[Stage, float]
+    url: str
+
+    def summary(self) -> Summary:
+        seconds = {stage: round(taken, 3) for stage, taken in self.seconds.items()}
+        return summarise(self.manifest) | {"new_version": self.is_new, "seconds": seconds}
+
+    def __repr__(self) -> str:
+        fate = "written to" if self.is_new else "is unchanged in"
+        seconds = ", ".join(f"{stage} {taken:.1f}" for stage, taken in self.seconds.items())
+        version = "version", f"{self.manifest.reference} {fate} {self.url}"
+        return as_text([version, *summary_lines(self.summary()), ("seconds", seconds)])
 
 
 def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
-    rows = pipeline.cohort
-    if rows and pipeline.fitted:
-        rows = rows.model_copy(update={"splits": {"held_out": 1.0}})
-    # Files and headers are checked before the store is touched.
-    event_tables = pipeline.events.event_tables()
-    label_tables, split_tables = (
-        rows.tables(pipeline.events, needs_label=pipeline.model is not None) if rows else ([], [])
-    )
+    plan = make_plan(pipeline, storage.files, cluster)
+    partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
     seconds: dict[Stage, float] = {}
 
     @contextmanager
@@ -49,12 +58,14 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         with timed("events"):
             latest = storage.versions.latest(pipeline.name)
             previous = latest.events if latest else None
-            events = ingest(context, pipeline.events, event_tables, pipeline.partitions, previous)
+            events = ingest(
+                context, pipeline.events, plan.events, plan.descriptions, partitioning, previous
+            )
             check_codes(storage, pipeline.features, events)
-        if rows:
+        if plan.cohort:
             with timed("cohort"):
-                split_tables = applied.split_tables(storage) if applied else split_tables
-                cohort = build_cohort(context, rows, label_tables, split_tables, events)
+                splits = applied.split_tables(storage) if applied else plan.splits
+                cohort = build_cohort(context, plan.cohort, plan.labels, splits, events)
         if cohort and applied:
             with timed("features"):
                 blocks = applied.materialise(context, events, cohort)
@@ -79,5 +90,6 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         )
         # If this process slept, a collector may have taken its lease for expired.
         lease.wait_for_gc()
+        cluster.progress.check(now=True)
         manifest, is_new = storage.versions.publish(pipeline.name, contents)
-    return Outcome(manifest, is_new, seconds)
+    return Outcome(manifest, is_new, seconds, storage.files.url)

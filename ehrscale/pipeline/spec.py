@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ehrscale.cohorts import Cohort, Labels
+from ehrscale.errors import SpecError, unknown
 from ehrscale.features.base import AnyFamily
 from ehrscale.models import Learner, XGBoost
 from ehrscale.sources.base import AnySource
@@ -57,6 +58,8 @@ class Pipeline(Spec):
 
     def until(self, stage: Stage) -> "Pipeline":
         """The pipeline without the stages after this one."""
+        if stage not in STAGES:
+            raise SpecError(f"until: {unknown('stage', stage, STAGES)}")
         later: list[str] = list(STAGES[STAGES.index(stage) + 1 :])
         later += ["fitted"] if "features" in later else []
         return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - set(later)})

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ehrscale.engine.ingest import mixed_units
+from ehrscale.engine.checks import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
 

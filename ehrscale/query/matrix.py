@@ -49,7 +49,6 @@ class StoredMatrix:
     def __init__(
         self, parts: Parts, blocks: Mapping[str, BlockRecord], columns: pl.DataFrame
     ) -> None:
-        self.width = len(columns)
         self._parts = parts
         self._blocks = [
             (ColumnPicker(own), blocks[own["block"][0]].parts)

@@ -78,6 +78,10 @@ class Reader(ABC):
         """Settle what must hold for the whole table, before any piece is read."""
         return known
 
+    def estimate_rows(self, piece: Piece) -> int:
+        """Roughly, from metadata. It need only be known where it could exceed the events."""
+        return 0
+
     @abstractmethod
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]: ...
 

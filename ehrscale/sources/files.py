@@ -65,6 +65,16 @@ def exists(url: str) -> bool:
         return bool(filesystem.exists(path))
 
 
+def is_reachable(location: str) -> bool:
+    filesystem, path = resolve(location)
+    with reading(location):
+        return bool(filesystem.exists(path) or (glob.has_magic(path) and filesystem.glob(path)))
+
+
+def is_packed(url: str) -> bool:
+    return url.lower().endswith(tuple(_COMPRESSIONS))
+
+
 def is_debris(relative_path: str) -> bool:
     """Hidden files, and what macOS, Spark and Office leave beside data."""
     return any(name.startswith((".", "_", "~$")) for name in relative_path.split("/"))

@@ -11,7 +11,7 @@ from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.columns import Column
 from ehrscale.sources.numbers import Notation
 from ehrscale.sources.survey import survey_files
-from ehrscale.sources.tabular import Spelling, is_blank, read_table
+from ehrscale.sources.tabular import Spelling, estimate_rows, is_blank, read_table
 from ehrscale.sources.times import Clock
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
@@ -62,6 +62,9 @@ class LabelReader(Reader):
         # A prediction at a date is at its midnight anyway, so there is nothing to find out.
         known = known.model_copy(update={"holds_dates": {"time": False}})
         return survey_files(pieces, self.columns, self.spelling, known)
+
+    def estimate_rows(self, piece: Piece) -> int:
+        return estimate_rows(piece.url)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
         for batch in read_table(piece.url, self.columns, self.spelling.encoding):

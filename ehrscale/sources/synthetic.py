@@ -10,17 +10,17 @@ import polars as pl
 from pydantic import Field
 
 from ehrscale.kernels import simulation
+from ehrscale.kernels.hashing import integers_hashed_to
 from ehrscale.kernels.jit import Array
 from ehrscale.schema import BIRTH_CODE, DEATH_CODE, EVENT_COLUMNS, conform
 from ehrscale.sources.base import Batch, Piece, Reader, Source, Table
 from ehrscale.sources.labels import LABEL_ROW
 from ehrscale.spec import Seed
 from ehrscale.store.manifest import Reading
-from ehrscale.subjects import subject_hashes, subject_partitions
+from ehrscale.subjects import subject_hashes
 
 _SUBJECTS_PER_PIECE = 16_384
 _EVENTS_PER_BATCH = 1 << 20
-_IDS_PER_STEP = 1 << 20
 
 
 class Synthetic(Source):
@@ -52,7 +52,8 @@ class _Generator(Reader):
     rows: Literal["events", "subject", "visit"]
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
-        ids = self._ids(int(piece.url.rpartition("/")[2]))
+        number = int(piece.url.rpartition("/")[2])
+        ids = integers_hashed_to(self.subjects, self.pieces.bit_length() - 1, number)
         seeds = subject_hashes(pl.Series(ids), self.seed)
         while len(ids):
             records = simulation.Records(*_empty("i8", "i8", "i4", "f4"))
@@ -66,15 +67,6 @@ class _Generator(Reader):
             else:
                 rows = self._labels(*(column[:n_visits] for column in visits))
             yield Batch(rows, zoned={False})
-
-    def _ids(self, piece: int) -> Array:
-        steps = (
-            np.arange(start, min(start + _IDS_PER_STEP, self.subjects))
-            for start in range(0, self.subjects, _IDS_PER_STEP)
-        )
-        return np.concatenate(
-            [ids[subject_partitions(pl.Series(ids), self.pieces) == piece] for ids in steps]
-        )
 
     def _labels(self, subject: Array, end: Array, outcome: Array, is_index: Array) -> pl.DataFrame:
         rows = pl.DataFrame(

@@ -1,6 +1,7 @@
 """Tables in files: chosen columns, batch by batch, with the line that each row came from."""
 
 import codecs
+import io
 import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import Annotated, Literal
@@ -13,7 +14,7 @@ from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import Column, locate, plain
 from ehrscale.sources.delimited import find_header, read_delimited
-from ehrscale.sources.files import PARQUET, opened
+from ehrscale.sources.files import PARQUET, is_packed, opened
 from ehrscale.spec import Spec
 
 _PARQUET_BATCH_ROWS = 1 << 19
@@ -80,6 +81,14 @@ def read_header(url: str, columns: Sequence[Column], encoding: str) -> list[str]
         names = find_header(url, columns, encoding).names
     locate(url, columns, names)
     return names
+
+
+def estimate_rows(url: str) -> int:
+    with opened(url) as file:
+        if url.lower().endswith(PARQUET):
+            return int(pq.read_metadata(file).num_rows)
+        # A line of labels has about 30 bytes, and packs to about 5.
+        return file.seek(0, io.SEEK_END) // (5 if is_packed(url) else 30)
 
 
 def read_table(url: str, columns: Sequence[Column], encoding: str) -> Generator[Batch, None, None]:

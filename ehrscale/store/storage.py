@@ -42,11 +42,14 @@ class Storage:
                 "your store with --store or EHRSCALE_STORE."
             )
 
+    def create(self) -> None:
+        if not self.exists():
+            self.files.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+
     @contextmanager
     def running(self, purpose: str) -> Iterator[Lease]:
         """Open the store for writing, with garbage collection kept out."""
-        if not self.exists():
-            self.files.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+        self.create()
         with Lease(self.files, "run", purpose) as lease:
             lease.wait_for_gc()
             yield lease

@@ -15,7 +15,17 @@ from ehrscale.store.manifest import FORMAT, Contents, Manifest, content_of
 from ehrscale.store.parts import Parts
 
 _VERSIONS, _TAGS = "versions", "tags"
-_LIBRARIES = ("ehrscale", "dask", "numba", "numpy", "polars", "pyarrow", "xgboost", "xgboost-cpu")
+_LIBRARIES = (
+    "ehrscale",
+    "dask",
+    "distributed",
+    "numba",
+    "numpy",
+    "polars",
+    "pyarrow",
+    "xgboost",
+    "xgboost-cpu",
+)
 # It takes the place of a dropped manifest, so that the number can never be given out again.
 _TOMBSTONE = {"format": FORMAT, "dropped": True}
 

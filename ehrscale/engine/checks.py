@@ -1,0 +1,77 @@
+"""What stops a run once its sources have been read."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import polars as pl
+
+from ehrscale.errors import DataError
+from ehrscale.sources.base import Table
+from ehrscale.store.manifest import EventsRecord, SourceFile
+from ehrscale.store.storage import Storage
+
+_BAD_ROWS_SHOWN = 5
+
+
+def refuse_bad_rows(
+    storage: Storage, tables: Sequence[Table], sources: Sequence[SourceFile]
+) -> None:
+    for table in tables:
+        own = [source for source in sources if source.table == table.name]
+        rows, bad = sum(s.rows for s in own), sum(s.set_aside for s in own)
+        limit = table.max_bad_rows or 0
+        if bad <= (limit * rows if limit < 1 else limit):
+            continue
+        parts = [part for source in own for part in source.set_aside_parts][:_BAD_ROWS_SHOWN]
+        first = pl.concat(storage.parts.read_frame(p, ["file", "line", "reason"]) for p in parts)
+        lines = [f"  {f}, line {n}: {why}" for f, n, why in first.head(_BAD_ROWS_SHOWN).rows()]
+        fix = (
+            "Every row of a label or split file must be readable. Correct these."
+            if table.max_bad_rows is None
+            else f"Correct these, or raise events.max_bad_rows (now {limit:g}) to set them aside."
+        )
+        raise DataError("\n".join([f"{bad:,} of {rows:,} rows cannot be used:", *lines, fix]))
+
+
+def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
+    example = {zoned: source.url for source in sources for zoned in source.zoned}
+    if len(example) > 1:
+        raise DataError(
+            f"{example[True]} has times with a UTC offset, and {example[False]} has times "
+            "without one, so they cannot be compared. Set events.timezone to the zone of the "
+            "times without an offset, such as UTC or Europe/Paris."
+        )
+
+
+def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
+    units: dict[str, set[str]] = defaultdict(set)
+    for source in sources:
+        for code, names in source.units.items():
+            units[code].update(names)
+    return {code: sorted(names) for code, names in sorted(units.items()) if len(names) > 1}
+
+
+def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
+    """Refuse a copy of a file, and new files that overlap what the pipeline already holds.
+
+    Other repeats stay, since the same rows in one file would: layout must not change features.
+    """
+    fix = (
+        "Set events.repeated_rows to `drop` if these are the same records, or to `keep` if "
+        "each is an event of its own."
+    )
+    first_with: dict[tuple[str, str], str] = {}
+    for source in events.sources:
+        first = first_with.setdefault((source.checksum, source.reader), source.url)
+        if source.size and source.kept and first != source.url:
+            raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
+    if previous is None or events.repeats <= previous.repeats:
+        return
+    known = {source.url for source in previous.sources}
+    new = [source for source in events.sources if source.url not in known]
+    if new and len(new) < len(events.sources):
+        names = [source.url for source in new if source.repeats] or [source.url for source in new]
+        raise DataError(
+            f"{events.repeats - previous.repeats:,} rows of {', '.join(names[:3])} are already "
+            f"stored from other files. {fix}"
+        )

@@ -1,0 +1,67 @@
+"""What each worker checks about itself before a run. Dask's own check skips our libraries."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from distributed import get_worker
+
+from ehrscale.errors import ClusterError, EhrscaleError
+from ehrscale.sources.files import is_reachable
+from ehrscale.spec import fingerprint
+from ehrscale.store.files import Files
+from ehrscale.store.versions import library_versions
+
+Build = dict[str, str]
+
+
+@cache
+def build() -> Build:
+    """The versions that must be equal everywhere. Two checkouts can share a version number."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    code = fingerprint([path.read_text("utf-8") for path in sources])[:12]
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    versions = {name.removesuffix("-cpu"): version for name, version in library_versions().items()}
+    return {"python": python, **versions, "ehrscale code": code}
+
+
+def mismatch(expected: Build) -> str | None:
+    differences = [
+        f"{name} {build().get(name, 'missing')} (the client has {version})"
+        for name, version in expected.items()
+        if build().get(name) != version
+    ]
+    return f"has {', '.join(differences)}" if differences else None
+
+
+def examine(expected: Build, url: str, probe: str, sources: Sequence[str]) -> str | None:
+    """What keeps this worker from the job. `probe` is a file that the client put in the store."""
+    if fault := mismatch(expected):
+        return fault
+    try:
+        files = Files(url)
+        files.replace(probe, files.read(probe))
+        missing = [source for source in sources if not is_reachable(source)]
+    except FileNotFoundError:
+        return f"does not see the client's store at {url}"
+    except EhrscaleError as error:
+        return f"failed: {error}"
+    return f"does not find {', '.join(missing)}" if missing else None
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Holds a worker that joins during a run to the same versions."""
+
+    function: Callable[..., Any]
+    expected: Build
+
+    def __call__(self, *arguments: Any) -> Any:
+        if fault := mismatch(self.expected):
+            raise ClusterError(
+                f"The worker {get_worker().address} {fault}. Install the same there."
+            )
+        return self.function(*arguments)

@@ -1,0 +1,49 @@
+"""The files that a pipeline will read, listed and checked before the store is touched."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from ehrscale.cohorts import Labels
+from ehrscale.engine.cluster import Cluster
+from ehrscale.pipeline.spec import Pipeline
+from ehrscale.sources.base import Table
+from ehrscale.store.files import Files
+
+
+@dataclass(frozen=True)
+class Plan:
+    events: list[Table]
+    descriptions: pl.DataFrame
+    cohort: Labels | None
+    labels: list[Table]
+    splits: list[Table]
+    label_rows: int  # An estimate.
+
+
+def make_plan(pipeline: Pipeline, files: Files, cluster: Cluster) -> Plan:
+    """A worker lists the files, so a client needs no access to them."""
+    cluster.check(files, list(_paths(pipeline.model_dump(mode="json"))))
+    return cluster.call_at_once(partial(_plan, pipeline))
+
+
+def _plan(pipeline: Pipeline) -> Plan:
+    source, cohort = pipeline.events, pipeline.cohort
+    if cohort and pipeline.fitted:
+        cohort = cohort.model_copy(update={"splits": {"held_out": 1.0}})
+    events = source.event_tables()
+    needs_label = pipeline.model is not None
+    labels, splits = cohort.tables(source, needs_label=needs_label) if cohort else ([], [])
+    rows = sum(table.reader.estimate_rows(piece) for table in labels for piece in table.pieces)
+    return Plan(events, source.descriptions(), cohort, labels, splits, rows)
+
+
+def _paths(spec: Any) -> Iterator[str]:
+    if isinstance(spec, dict) and isinstance(spec.get("path"), str):
+        yield spec["path"]
+    if isinstance(spec, dict | list):
+        for value in spec.values() if isinstance(spec, dict) else spec:
+            yield from _paths(value)
