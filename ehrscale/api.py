@@ -19,6 +19,7 @@ from ehrscale.pipeline.summary import Summary, lineage, summarise
 from ehrscale.query.diff import Difference, diff
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
+from ehrscale.sources.base import SET_ASIDE
 from ehrscale.store.jobs import Job
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.storage import Storage
@@ -57,8 +58,7 @@ class Store:
         """The source rows that could not be used, with their file, line and reason."""
         sources = self.manifest(name, version).events.sources
         frames = [self._storage.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
-        schema = {"file": pl.String, "line": pl.Int64, "reason": pl.String, "row": pl.String}
-        return pl.concat([pl.DataFrame(schema=schema), *frames])
+        return pl.concat([pl.DataFrame(schema=SET_ASIDE), *frames])
 
     def ls(self, name: str | None = None, *, subject: int | str | None = None) -> list[Summary]:
         """A summary of each version: all, one pipeline's, or those that hold a subject."""

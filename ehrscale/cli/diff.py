@@ -42,6 +42,7 @@ def _lines(found: "Difference") -> Iterator[tuple[str, str]]:
         "versions": [f"{found.a} -> {found.b}"],
         "spec": [f"{key}: {_value(a)} -> {_value(b)}" for key, (a, b) in found.spec.items()],
         "inputs": each(found.inputs),
+        "identical": [", ".join(step for step, same in found.identical.items() if same) or "none"],
         "events": ["{:,} -> {:,}".format(*found.events)],
         "rows": counts(found.rows),
         "columns": counts(columns) + each(found.columns),
@@ -53,7 +54,7 @@ def _lines(found: "Difference") -> Iterator[tuple[str, str]]:
         "held out": [f"{k} {_number(a)} -> {_number(b)}" for k, (a, b) in found.metrics.items()],
     }
     for heading, texts in sections.items():
-        yield from headed(heading, texts or ["none"], most=12)
+        yield from headed(heading, texts or ["no change"], most=12)
 
 
 def _value(value: Any) -> str:

@@ -86,5 +86,6 @@ def _detail(status: "Status") -> str:
 
 
 def _show(status: "Status", as_json: bool) -> None:
-    text = f"job       {status.id} of {status.name}: {status.state}\n{status.summary or _detail(status)}"
+    text = f"job       {status.id} of {status.name}: {status.state}\n"
+    text += status.summary or _detail(status)
     report(status.model_dump(mode="json"), text.strip(), as_json)

@@ -22,7 +22,7 @@ def tag(
     """Give a version a name, which also keeps it from being dropped."""
     opened = ehrscale.Store(store)
     if delete:
-        opened.untag(reference.partition("@")[0], tag)
+        opened.untag(reference, tag)
         report({"removed": tag}, f"Removed the tag '{tag}'.", as_json)
     else:
         tagged = opened.tag(reference, tag, move=move)

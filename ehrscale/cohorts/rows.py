@@ -31,7 +31,15 @@ class RowBuilder:
         given = pl.concat([rows, given], how="vertical_relaxed").drop_nulls(["subject_id", "split"])
         _refuse_two_splits(given)
         split_of = given.select("subject_id", given_split="split").unique()
-        rows = rows.join(split_of, on="subject_id", how="left")
+        rows = rows.join(split_of, on="subject_id", how="left", maintain_order="left")
+        if pl.String in (subjects.dtype, splits["subject_id"].dtype):
+            # A subject that was exported with other zeros must not pass for a new one.
+            loose = splits.select(loose_ids(splits["subject_id"]), "split").drop_nulls()
+            loose = loose.sort("subject_id", "split").unique("subject_id", keep="last")
+            near = loose_ids(rows["subject_id"]).replace_strict(
+                *loose, default=None, return_dtype=pl.String
+            )
+            rows = rows.with_columns(pl.col("given_split").fill_null(near))
         drawn = rows["given_split"].null_count()
         label = pl.col(LABEL_COLUMNS[self.label_type]) if self.label_type else None
         rows = rows.select(

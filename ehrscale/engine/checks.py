@@ -1,6 +1,5 @@
 """What stops a run once its sources have been read."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import polars as pl
@@ -43,14 +42,6 @@ def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
         )
 
 
-def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
-    units: dict[str, set[str]] = defaultdict(set)
-    for source in sources:
-        for code, names in source.units.items():
-            units[code].update(names)
-    return {code: sorted(names) for code, names in sorted(units.items()) if len(names) > 1}
-
-
 def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
     """Refuse a copy of a file, and new files that overlap what the pipeline already holds.
 
@@ -65,12 +56,11 @@ def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
         first = first_with.setdefault((source.checksum, source.reader), source.url)
         if source.size and source.kept and first != source.url:
             raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
-    if previous is None or events.repeats <= previous.repeats:
-        return
-    known = {source.url for source in previous.sources}
-    new = [source for source in events.sources if source.url not in known]
-    if new and len(new) < len(events.sources):
-        names = [source.url for source in new if source.repeats] or [source.url for source in new]
+    # The same rows in another layout can have more repeats across files, but are no more rows.
+    if previous and events.repeats > previous.repeats and events.rows > previous.rows:
+        known = {source.checksum for source in previous.sources}
+        new = [source for source in events.sources if source.checksum not in known]
+        names = [s.url for s in [s for s in new if s.repeats] or new or events.sources]
         raise DataError(
             f"{events.repeats - previous.repeats:,} rows of {', '.join(names[:3])} are already "
             f"stored from other files. {fix}"

@@ -22,9 +22,10 @@ def connect(
     address = _address(os.fspath(scheduler))
     tls = tls or os.environ.get("EHRSCALE_TLS")
     security = _security(Path(tls)) if tls else Security()
+    has_certificate = security.get_tls_config_for_role("client")["cert"]
     if "://" not in address:
-        address = f"{'tls' if security.tls_client_cert else 'tcp'}://{address}"
-    if address.startswith("tls://") and not security.tls_client_cert:
+        address = f"{'tls' if has_certificate else 'tcp'}://{address}"
+    if address.startswith("tls://") and not has_certificate:
         raise ClusterError(
             f"{address} needs a client certificate. Give the folder that `ehrscale certificates` "
             "made with --tls or EHRSCALE_TLS."

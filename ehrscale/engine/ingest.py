@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from ehrscale.engine.checks import mixed_units, refuse_bad_rows, refuse_mixed_zones, refuse_repeats
+from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones, refuse_repeats
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import (
     Input,
@@ -21,9 +21,10 @@ from ehrscale.errors import DataError
 from ehrscale.events import EventSorter
 from ehrscale.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
 from ehrscale.sources.base import Source, Table
+from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_events, write_events
-from ehrscale.store.manifest import EventPartition, EventsRecord, Part, Record, SourceFile
+from ehrscale.store.manifest import EventPartition, EventsRecord, Part, Reading, Record, SourceFile
 from ehrscale.store.storage import Storage
 from ehrscale.subjects import BUCKETS, partition_buckets, subject_partitions
 
@@ -66,15 +67,34 @@ def ingest(
     job = _Ingest(context, source, tables, partitioning, descriptions)
     identities = [item.identity for item in inputs]
     described = job.descriptions.write_csv()
-    key = fingerprint("events", identities, job.drops_repeats, partitioning, described)
-    events = context.storage.receipts.find(key, EventsRecord)
-    if events:
-        job.check(events.sources)
+    request = fingerprint(identities, job.drops_repeats, partitioning, described)
+    dates = _date_columns(previous, tables)
+    key = fingerprint("events", request, dates)
+    if previous and previous.request == request and job.can_extend(previous, inputs):
+        events = previous
+    elif found := context.storage.receipts.find(key, EventsRecord):
+        events = found
+    elif previous and job.can_extend(previous, inputs):
+        events = job.run(key, request, inputs, previous, previous.readings)
     else:
-        events = job.run(key, inputs, previous if job.can_extend(previous, inputs) else None)
+        events = job.run(key, request, inputs, None, dates)
+    job.check(events.sources)
     if source.repeated_rows is None:
         refuse_repeats(events, previous)
     return events
+
+
+def _date_columns(previous: EventsRecord | None, tables: Sequence[Table]) -> dict[str, Reading]:
+    """A column that once held dates goes on doing so, or stored events would move earlier."""
+    if previous is None:
+        return {}
+    readers = {(source.table, source.reader) for source in previous.sources}
+    return {
+        table.name: Reading(holds_dates=dates)
+        for table in tables
+        if (table.name, table.reader.identity) in readers
+        if (dates := {k: v for k, v in previous.readings[table.name].holds_dates.items() if v})
+    }
 
 
 @dataclass(frozen=True)
@@ -110,11 +130,17 @@ class _Ingest:
                 "each code, or `unit: null` if that column holds something else."
             )
 
-    def run(self, key: str, inputs: Sequence[Input], base: EventsRecord | None) -> EventsRecord:
+    def run(
+        self,
+        key: str,
+        request: str,
+        inputs: Sequence[Input],
+        base: EventsRecord | None,
+        readings: dict[str, Reading],
+    ) -> EventsRecord:
         storage = self.context.storage
         held = {identity_of(source): source for source in base.sources} if base else {}
         new = [item for item in inputs if item.identity not in held]
-        readings = base.readings if base else {}
         with take_in(self.context, "reading events", key, new, readings) as intake:
             sources = [*held.values(), *(taken.source for taken in intake.taken)]
             self.check(sources)
@@ -141,6 +167,7 @@ class _Ingest:
                 source = taken.source.model_copy(update={"repeats": repeats[origin]})
                 held[identity_of(source)] = source
             events = EventsRecord(
+                request=request,
                 sources=[held[item.identity] for item in inputs],
                 readings=intake.readings,
                 id_type=builder.id_type,

@@ -10,8 +10,9 @@ import polars as pl
 from ehrscale.engine.context import Context
 from ehrscale.errors import SpecError
 from ehrscale.features import Family
-from ehrscale.features.columns import Usage, UsageCounter, choose_columns
+from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
 from ehrscale.features.history import HISTORY_COLUMNS, History
+from ehrscale.features.probe import behaviour
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_cells, read_events, write_cells
 from ehrscale.store.manifest import (
@@ -140,9 +141,11 @@ class _Fitter:
             records[name] = BlockRecord(
                 spec=family.model_dump(mode="json"),
                 kernels=family.extraction,
+                behaviour=behaviour(family),
                 columns=part,
                 codes=len(used),
                 absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
+                unfilled_columns=count_unfilled(columns, usages[name]) if self.fitted else 0,
                 parts=[],
             )
         return records

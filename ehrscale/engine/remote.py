@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from dask.utils import key_split
 from distributed import Client, Future, KilledWorker, as_completed
 from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
@@ -133,7 +134,7 @@ class Remote(Cluster):
             yield
         except KilledWorker as error:
             raise ClusterError(
-                f"Workers died each time they ran '{str(error.task[0]).rpartition('-')[0]}', last "
+                f"Workers died each time they ran '{key_split(error.task)}', last "
                 f"{error.last_worker.address}. They most likely ran out of memory: give each "
                 "thread 2 GB, or raise `partitions`."
             ) from None

@@ -83,9 +83,7 @@ def choose_columns(
         {"aggregation": pl.String, "empty": pl.Float32, "group": pl.String},
         orient="row",
     ).with_row_index("measure")
-    filled = usage.cells.unpivot(
-        index=["code", "window"], variable_name="aggregation", value_name="rows"
-    ).filter(pl.col("rows") > 0)
+    filled = _filled(usage)
     groups = filled.select("code", "aggregation").unique().join(measures, on="aggregation")
     series = groups.select("code", "group").unique().join(codes, on="code", how="semi")
     series = series.join(measures, on="group")
@@ -111,3 +109,16 @@ def choose_columns(
             (pl.col("rows").fill_null(0) / training_rows).alias("prevalence"),
         )
     )
+
+
+def count_unfilled(columns: pl.DataFrame, usage: Usage) -> int:
+    """How many columns that were filled in training are empty in this usage."""
+    fitted = columns.filter(pl.col("prevalence") > 0)
+    return len(fitted.join(_filled(usage), on=["code", "window", "aggregation"], how="anti"))
+
+
+def _filled(usage: Usage) -> pl.DataFrame:
+    cells = usage.cells.unpivot(
+        index=["code", "window"], variable_name="aggregation", value_name="rows"
+    )
+    return cells.filter(pl.col("rows") > 0)

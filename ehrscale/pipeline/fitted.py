@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from ehrscale.engine.context import Context
 from ehrscale.engine.materialise import materialise
 from ehrscale.errors import DataError, StoreError
-from ehrscale.features.base import family_of
+from ehrscale.features.probe import fitted_family
 from ehrscale.pipeline.spec import Fitted
+from ehrscale.query.matrix import read_columns
 from ehrscale.sources.base import Piece, Table
 from ehrscale.sources.columns import Column
 from ehrscale.sources.labels import LabelReader
+from ehrscale.sources.units import FittedUnits, units_by_code
 from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
 from ehrscale.store.storage import Storage
 
@@ -52,7 +54,10 @@ class Application:
                 f"{self.manifest.reference} predicts {model.label_type} labels, and this cohort "
                 f"has {cohort.label_type} labels. Set cohort.label or cohort.label_type."
             )
-        families = {name: family_of(block.spec) for name, block in fitted.items()}
+        families = {name: fitted_family(self.manifest, name) for name in fitted}
+        used = read_columns(context.storage.parts, fitted)["code"].unique()
+        units = units_by_code(events.sources).items()
+        FittedUnits(self.manifest, used).check((code, u) for code, names in units for u in names)
         blocks = materialise(context, families, events, cohort, fitted)
         if all(len(block.absent_codes) == block.codes for block in blocks.values()):
             examples = [code for block in blocks.values() for code in block.absent_codes[:3]]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ehrscale.engine.checks import mixed_units
+from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
 
@@ -31,6 +31,7 @@ def summarise(manifest: Manifest) -> Summary:
                 "columns": block.columns.rows,
                 "codes": block.codes,
                 "absent_codes": block.absent_codes,
+                "unfilled_columns": block.unfilled_columns,
             }
             for name, block in manifest.features.items()
         },
@@ -177,6 +178,11 @@ def _fitted_lines(summary: Summary) -> Iterator[tuple[str, str]]:
             yield (
                 "",
                 f"{len(absent):,} of the {block['codes']:,} codes of '{name}' are absent: {some}",
+            )
+        if unfilled := block["unfilled_columns"]:
+            yield (
+                "",
+                f"columns of '{name}' that training rows filled and no row here does: {unfilled:,}",
             )
     splits = summary["cohort"]["splits"]
     if learned := splits["train"]["rows"] + splits["tuning"]["rows"]:

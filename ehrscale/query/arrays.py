@@ -49,8 +49,8 @@ class BinnedArrays:
 
         With one seed, the shards hold every row once, and differ in size by one row at most.
         """
-        if rows < 1 or not 0 <= shard < shards:
-            raise SpecError("Give `rows` of at least 1, and a `shard` from 0 to `shards` - 1.")
+        if rows < 1 or (seed or 0) < 0 or not 0 <= shard < shards:
+            raise SpecError("Give `rows` from 1, a `seed` from 0, and a `shard` below `shards`.")
         height = min(rows, sum(len(frame) for _, frame in self._chosen))
         refuse_oversize(height, 2 * len(self.bins) * len(self.codes))
         return self._batches(rows, seed, shard, shards)

@@ -31,6 +31,7 @@ class Difference:
     events: tuple[int, int]
     rows: dict[str, int]  # Added, removed, relabelled, and moved to another split.
     columns: dict[str, list[str]]  # Added and removed.
+    identical: dict[str, bool]  # Whether the events, cohort, each block and model are the same.
     drift: pl.DataFrame  # The shared columns that drifted, those with most evidence first.
     metrics: dict[str, tuple[float | None, float | None]]
 
@@ -39,13 +40,11 @@ def diff(parts: Parts, a: Manifest, b: Manifest) -> Difference:
     files = [{s.url: s.checksum for s in m.source_files if s.size} for m in (a, b)]
     sets = [FeatureSet.of(parts, m) if m.features else None for m in (a, b)]
     names = [dict.fromkeys(each.columns["name"] if each else ()) for each in sets]
-    same_blocks = {
-        name
-        for name in a.features.keys() & b.features.keys()
-        if content_of([a.cohort, a.features[name].parts])
-        == content_of([b.cohort, b.features[name].parts])
-    }
-    shared = [n for n in names[0] if n in names[1] and n.partition("/")[0] not in same_blocks]
+    steps_a, steps_b = _steps(a), _steps(b)
+    identical = {step: steps_a[step] == steps_b[step] for step in steps_a if step in steps_b}
+    shared = [
+        n for n in names[0] if n in names[1] and not identical[f"block {n.partition('/')[0]}"]
+    ]
     return Difference(
         a=a.reference,
         b=b.reference,
@@ -57,9 +56,22 @@ def diff(parts: Parts, a: Manifest, b: Manifest) -> Difference:
         events=(a.events.rows, b.events.rows),
         rows=_row_changes(parts, *(m.cohort.parts if m.cohort else [] for m in (a, b))),
         columns=_added_and_removed(*names),
+        identical=identical,
         drift=_drift(sets[0], sets[1], shared),
         metrics=_changed(*(m.held_out.metrics if m.held_out else {} for m in (a, b))),
     )
+
+
+def _steps(manifest: Manifest) -> dict[str, Any]:
+    """The stored bytes of each step."""
+    steps: dict[str, Any] = {"events": manifest.events.partitions}
+    if cohort := manifest.cohort:
+        steps["cohort"] = cohort.parts
+        for name, block in manifest.features.items():
+            steps[f"block {name}"] = [cohort.parts, block.columns, block.parts]
+    if manifest.model:
+        steps["model"] = [manifest.model.columns, manifest.model.weights]
+    return {step: content_of(stored) for step, stored in steps.items()}
 
 
 def _flat(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

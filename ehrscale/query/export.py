@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import IO
 
 import polars as pl
@@ -66,7 +67,11 @@ def write_matrix_market(values: csr_matrix, location: str, *, pattern: bool = Fa
     with replacing(location) as file:
         # Nine digits give back every float32. Unasked, SciPy would look for symmetry.
         mmwrite(
-            file, values, field="pattern" if pattern else "real", precision=9, symmetry="general"
+            SimpleNamespace(write=file.write),  # It would seek, which S3 cannot.
+            values,
+            field="pattern" if pattern else "real",
+            precision=9,
+            symmetry="general",
         )
 
 

@@ -23,10 +23,11 @@ from ehrscale.query.fresh import FreshFeatures
 from ehrscale.query.lookup import look_up
 from ehrscale.query.matrix import Batch, Chosen, StoredMatrix, read_columns, read_rows, stacked
 from ehrscale.query.requests import Moment, Requests
+from ehrscale.query.tables import as_series
 from ehrscale.schema import ID_DTYPES, ROW_KEYS, SPLITS
 from ehrscale.store.manifest import CohortRecord, Manifest
 from ehrscale.store.parts import Parts
-from ehrscale.subjects import ids_like, subject_partitions
+from ehrscale.subjects import ids_like, loose_ids, subject_partitions
 from ehrscale.threads import in_threads
 
 if TYPE_CHECKING:
@@ -202,14 +203,11 @@ class FeatureSet:
         return replace(self, _conditions=(*self._conditions, condition))
 
     def _ids(self, subjects: Iterable[Any] | int | str) -> pl.Series:
-        if isinstance(subjects, int | str | np.integer):
-            subjects = [subjects]
-        given = (
-            subjects
-            if isinstance(subjects, pl.Series)
-            else pl.Series(map(str, subjects), dtype=pl.String)
-        )
-        return ids_like(given, ID_DTYPES[self.manifest.events.id_type])
+        given, dtype = as_series(subjects), ID_DTYPES[self.manifest.events.id_type]
+        ids = ids_like(given, dtype)
+        if ids.has_nulls() and ids_like(loose_ids(given), dtype).count() > ids.count():
+            raise SpecError("subjects: these ids are integers. Give no leading zeros and no '.0'.")
+        return ids
 
     def _choose(self, partition: int) -> Chosen:
         rows = read_rows(self._parts, self._cohort.parts[partition])
@@ -225,7 +223,7 @@ class FeatureSet:
 
     @cached_property
     def _fresh(self) -> FreshFeatures:
-        return FreshFeatures(self.manifest, self.columns)
+        return FreshFeatures(self._parts, self.manifest, self.columns)
 
     def _whole(self, *, dense: bool = False) -> Batch:
         chosen = [each for each in self._chosen if len(each[1])]

@@ -13,6 +13,8 @@ from ehrscale.kernels.jit import Array
 from ehrscale.query.matrix import Batch
 from ehrscale.schema import ROW_KEYS
 
+_WORTH_CHECKING = 1 << 28
+
 
 def dense(values: csr_matrix, columns: pl.DataFrame, order: Literal["C", "F"] = "C") -> Array:
     """Each empty cell holds its column's empty value: 0 or NaN."""
@@ -47,6 +49,10 @@ def by_subject(batch: Batch) -> Batch:
 
 def refuse_oversize(rows: int, columns: int) -> None:
     needed, free = 4 * rows * columns, psutil.virtual_memory().available
+    if needed > _WORTH_CHECKING:
+        from distributed.system import MEMORY_LIMIT  # A container's or a SLURM job's, if lower.
+
+        free = min(free, MEMORY_LIMIT - psutil.Process().memory_info().rss)
     # The sparse rows that it is made from need room too.
     if needed > 0.6 * free:
         raise SpecError(

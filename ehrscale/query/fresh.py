@@ -7,35 +7,43 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrscale.errors import SpecError
+from ehrscale.errors import DataError, SpecError
 from ehrscale.events import EventSorter
-from ehrscale.features.base import family_of
 from ehrscale.features.history import History
 from ehrscale.features.picking import ColumnPicker
+from ehrscale.features.probe import fitted_family
 from ehrscale.query.matrix import Batch, side_by_side, stacked
-from ehrscale.query.requests import Moment, Requests, as_frame, cells_of
+from ehrscale.query.requests import Moment, Requests
+from ehrscale.query.tables import as_frame, cells_of
 from ehrscale.schema import EVENT_COLUMNS
 from ehrscale.sources import Source, source_of
-from ehrscale.sources.columns import plain
-from ehrscale.sources.events import MEDS_COLUMNS, EventReader
+from ehrscale.sources.columns import find_lookalikes, plain
+from ehrscale.sources.events import LOOKALIKES, MEDS_COLUMNS, EventReader
+from ehrscale.sources.units import FittedUnits
 from ehrscale.store.manifest import Manifest, Reading
+from ehrscale.store.parts import Parts
 
 
 class FreshFeatures:
     """The readers, sort, kernels and column choice of a batch job, in this process."""
 
-    def __init__(self, manifest: Manifest, columns: pl.DataFrame) -> None:
+    def __init__(self, parts: Parts, manifest: Manifest, columns: pl.DataFrame) -> None:
+        self._units = FittedUnits(manifest, columns["code"].unique())
+        self._codes = {*parts.read_frame(manifest.events.codes, ["code"])["code"], *columns["code"]}
         self._requests = Requests(manifest)
         source: Source = source_of(manifest.spec["events"])
         self._own_tables = [
-            (reader, manifest.events.readings.get(table, Reading()))
+            (
+                replace(reader, untimed_are_static=True),
+                manifest.events.readings.get(table, Reading()),
+            )
             for table, reader in source.event_readers().items()
         ]
         meds = EventReader(MEDS_COLUMNS, timezone=self._requests.timezone, untimed_are_static=True)
         self._any_table = meds, Reading()
         self._blocks = []
         for own in columns.partition_by("block", maintain_order=True):
-            family = family_of(manifest.features[own["block"][0]].spec)
+            family = fitted_family(manifest, own["block"][0])
             measures = [measure.name for measure in family.measures]
             self._blocks.append((family, ColumnPicker(own, measures)))
 
@@ -45,6 +53,12 @@ class FreshFeatures:
         """One row for each subject of the events and each time."""
         history = EventSorter(self._read(events)).sorted()
         subjects = history.subjects["subject_id"]
+        codes = history.table["code"].combine_chunks().dictionary.to_pylist()
+        if codes and self._codes.isdisjoint(codes):
+            raise DataError(
+                "None of these events has a code that the version knows. Give codes as they are "
+                f"stored, such as '{min(self._codes)}'."
+            )
         times = self._requests.times(at, "at", "earliest").sort()
         subjects = subjects if len(subjects) else pl.Series([0])
         rows = pl.DataFrame(
@@ -92,10 +106,14 @@ class FreshFeatures:
     ) -> tuple[pl.DataFrame, bool]:
         # One patient's events need no id.
         columns = [replace(c, required=False) if c.role == "subject" else c for c in reader.columns]
+        for column, similar in find_lookalikes(place, columns, frame.columns, LOOKALIKES):
+            raise DataError(f"{place}: rename '{similar}' to '{column.name}', or remove it.")
         cells = cells_of(frame, columns, place)
         if not (has_ids := "subject" in cells.rows):
             cells.rows = cells.rows.with_columns(subject=pl.lit(0, pl.Int64))
-        return self._requests.accepted(reader.tidy(cells, place, reading)), has_ids
+        batch = reader.tidy(cells, place, reading)
+        self._units.check(batch.units)
+        return self._requests.accepted(batch), has_ids
 
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:

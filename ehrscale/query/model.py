@@ -89,7 +89,7 @@ class Model:
 
     @cached_property
     def _fresh(self) -> FreshFeatures:
-        return FreshFeatures(self.manifest, self.columns)
+        return FreshFeatures(self._parts, self.manifest, self.columns)
 
     @cached_property
     def _scorer(self) -> Scorer:

@@ -9,9 +9,10 @@ import polars as pl
 
 from ehrscale.errors import DataError, SpecError
 from ehrscale.locations import absolute
+from ehrscale.query.tables import as_frame, as_series, cells_of
 from ehrscale.schema import TIME
 from ehrscale.sources.base import Batch, Piece
-from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.columns import Column, plain
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.tabular import read_header
@@ -30,10 +31,14 @@ class Requests:
         self, given: Moment | Iterable[Moment], what: str, leaning: Literal["earliest", "latest"]
     ) -> pl.Series:
         """A date stands for its first or its last moment."""
-        cells = pl.Series([given] if isinstance(given, date | str) else given)
-        times, zoned = Clock(None, self.timezone, leaning).read(cells, what)
+        cells = as_series(given)
+        unreadable = SpecError(f"{what}: give a time such as 2024-03-01 or '2024-03-01 08:30'.")
+        try:
+            times, zoned = Clock(None, self.timezone, leaning).read(cells, what)
+        except DataError:
+            raise unreadable from None
         if times.has_nulls() or times.is_empty():
-            raise SpecError(f"{what}: give a time such as 2024-03-01 or '2024-03-01 08:30'.")
+            raise unreadable
         self._check_zones(zoned, what)
         return times.cast(TIME)
 
@@ -59,7 +64,7 @@ class Requests:
     def accepted(self, batch: Batch) -> pl.DataFrame:
         """A caller's rows are all used or all refused."""
         if batch.set_aside:
-            file, line, reason, _ = batch.set_aside[0].row(0)
+            file, line, reason, *_ = batch.set_aside[0].row(0)
             raise DataError(f"{file}, line {line}: {reason}. Correct the row or leave it out.")
         self._check_zones(batch.zoned, "the rows given")
         return batch.rows
@@ -68,26 +73,6 @@ class Requests:
         if len(zoned | self._zoned) > 1:
             fix = "with a UTC offset" if True in self._zoned else "without a UTC offset"
             raise SpecError(f"{what}: this version's times came {fix}. Give these {fix} too.")
-
-
-def as_frame(table: Any) -> pl.DataFrame:
-    """A Polars, pandas or Arrow table, a list of dicts or a dict of lists."""
-    if isinstance(table, pl.DataFrame):
-        return table
-    try:
-        return pl.DataFrame(table, infer_schema_length=None)
-    except (TypeError, ValueError, pl.exceptions.PolarsError):
-        raise SpecError(
-            "Give a Polars, pandas or Arrow table, a list of dicts or a dict of lists, with one "
-            "type in each column."
-        ) from None
-
-
-def cells_of(frame: pl.DataFrame, columns: Iterable[Column], place: str) -> Batch:
-    """A table in memory, as `read_table` gives one in a file."""
-    positions = locate(place, list(columns), frame.columns)
-    cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
-    return Batch(cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)))
 
 
 def _key_columns(header: list[str]) -> tuple[Column, ...]:

@@ -16,6 +16,15 @@ from ehrscale.store.manifest import Reading
 
 # Raise this when the same file would give other rows. Stored events are then read again.
 READING_REVISION = 1
+SET_ASIDE = pl.Schema(
+    {
+        "file": pl.String,
+        "line": pl.Int64,
+        "reason": pl.String,
+        "subject": pl.String,
+        "row": pl.String,
+    }
+)
 DESCRIPTIONS = {"code": pl.String, "description": pl.String}
 
 
@@ -66,8 +75,11 @@ class Batch:
                 for c in cells
             ]
             row = pl.concat_str(texts, separator=" | ")
-            aside = self.rows.filter(faulty).select("file", "line", reason=reason, row=row)
-            self.set_aside.append(aside.cast({"file": pl.String, "line": pl.Int64}))
+            subject = pl.col("subject") if "subject" in types else None
+            aside = self.rows.filter(faulty).select(
+                "file", "line", reason=reason, subject=subject, row=row
+            )
+            self.set_aside.append(aside.cast(SET_ASIDE))
             self.rows = self.rows.filter(~faulty)
 
 

@@ -1,7 +1,7 @@
 """Finding the columns that a pipeline names among those that a file has."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ehrscale.errors import DataError, did_you_mean
@@ -40,3 +40,20 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
                 f"Name the right one with the option `{column.role}`."
             )
     return positions
+
+
+def find_lookalikes(
+    url: str,
+    columns: Sequence[Column],
+    header: Sequence[str],
+    patterns: Mapping[str, re.Pattern[str]],
+) -> list[tuple[Column, str]]:
+    """Each absent column for which the header has an unread name that its role's pattern fits."""
+    found = locate(url, columns, header)
+    return [
+        (column, name)
+        for column in columns
+        if column.role in patterns and column.role not in found
+        for position, name in enumerate(header)
+        if position not in found.values() and patterns[column.role].fullmatch(plain(name))
+    ]

@@ -1,5 +1,6 @@
 """One event per row of a file: the reading that MEDS and long tables share."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -24,6 +25,14 @@ MEDS_COLUMNS = (
     Column("known_time", "known_time", required=False),
     Column("unit", "unit", required=False),
 )
+# Unread columns with such names would silently cost values, mix units or leak the future.
+LOOKALIKES = {
+    "value": re.compile(
+        r"(numeric_?|lab_|result_)?(value|val|result|measurement|amount)(_?num|_as_number)?"
+    ),
+    "unit": re.compile(r"(value|result|lab|dose)?_?(units?|uom)|unit_(of_measure|source_value)"),
+    "known_time": re.compile(r"(store|known|recorded|result)_?(time|at)"),
+}
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,16 @@
 """Long tables in CSV or Parquet: one event per row."""
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ehrscale.errors import SpecError
 from ehrscale.sources.base import Piece, Source, Table
-from ehrscale.sources.events import EventReader
+from ehrscale.sources.events import LOOKALIKES, EventReader
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.tabular import ColumnNames
 from ehrscale.sources.times import Precision, Timezone
 from ehrscale.spec import Location
-
-# Unread columns with such names would silently cost values, mix units or leak the future.
-_LOOKALIKES = {
-    "value": re.compile(
-        r"(numeric_?|lab_|result_)?(value|val|result|measurement|amount)(_?num|_as_number)?"
-    ),
-    "unit": re.compile(r"(value|result|lab|dose)?_?(units?|uom)|unit_(of_measure|source_value)"),
-    "known_time": re.compile(r"(store|known|recorded|result)_?(time|at)"),
-}
 
 
 class LongTable(ColumnNames):
@@ -50,7 +40,7 @@ class LongTable(ColumnNames):
     def pieces(self, place: str, reader: EventReader) -> list[Piece]:
         urls = find_files(self.path, TABLES, f"{place}.path")
         for url in urls:
-            self.check_header(url, reader.columns, _LOOKALIKES)
+            self.check_header(url, reader.columns, LOOKALIKES)
         return [Piece.file(url) for url in urls]
 
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.columns import Column, find_lookalikes, locate
 from ehrscale.sources.delimited import find_header, read_delimited
 from ehrscale.sources.files import PARQUET, is_packed, opened
 from ehrscale.spec import Spec
@@ -54,14 +54,11 @@ class ColumnNames(Spelling):
     ) -> list[str]:
         """The file's header, unless it has an unread column that looks like an absent one."""
         header = read_header(url, columns, self.encoding)
-        found = locate(url, columns, header)
-        unread = [name for i, name in enumerate(header) if i not in found.values()]
-        for role, pattern in lookalikes.items():
-            similar = [name for name in unread if pattern.fullmatch(plain(name))]
-            if similar and role not in found and role not in self.model_fields_set:
+        for column, similar in find_lookalikes(url, columns, header, lookalikes):
+            if (role := column.role) not in self.model_fields_set:
                 raise DataError(
-                    f"{url} has no column '{getattr(self, role)}', but it has '{similar[0]}'. "
-                    f"Set `{role}: {similar[0]}` to use it, or `{role}: null` to go without."
+                    f"{url} has no column '{column.name}', but it has '{similar}'. "
+                    f"Set `{role}: {similar}` to use it, or `{role}: null` to go without."
                 )
         return header
 

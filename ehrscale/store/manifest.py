@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ehrscale.schema import IdType, LabelType, Split
 
+# Raise it for any new key that refers to parts: an older release's gc would delete those.
 FORMAT = 1
 PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
 
@@ -63,6 +64,7 @@ class EventPartition(Record):
 
 
 class EventsRecord(Record):
+    request: str  # A fingerprint of the files and settings.
     sources: list[SourceFile]
     readings: dict[str, Reading]  # By table.
     id_type: IdType
@@ -105,9 +107,11 @@ class CohortRecord(Record):
 class BlockRecord(Record):
     spec: dict[str, Any]
     kernels: str  # A fingerprint of the code and the settings that computed the cells.
+    behaviour: str  # A fingerprint of its values on a made-up history.
     columns: Part  # What was fitted.
     codes: int
     absent_codes: list[str] = []  # Fitted elsewhere, and not in these events.
+    unfilled_columns: int = 0
     parts: list[Part]
 
 
@@ -173,8 +177,8 @@ def content_of(value: Any) -> Any:
     if isinstance(value, Part):
         return value.checksum
     if isinstance(value, Record):
-        # Other code that gives the same cells makes no new version.
-        return {name: content_of(field) for name, field in value if name != "kernels"}
+        # Another way to the same data makes no new version.
+        return {k: content_of(field) for k, field in value if k not in ("kernels", "request")}
     if isinstance(value, dict):
         return {name: content_of(field) for name, field in value.items()}
     return [content_of(item) for item in value] if isinstance(value, list | tuple) else value

@@ -71,10 +71,14 @@ def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
         part = table[subject_partitions(ids, len(table))[0]]
         if ids[0] in loose_ids(parts.read_frame(part, ["subject_id"]).to_series()):
             return True
-    as_word = rf"(^|\W)0*{pl.escape_regex(ids[0])}(\W|$)"
-    named = pl.any_horizontal(pl.col("file", "row").str.contains(as_word)).any()
     aside = (part for source in manifest.events.sources for part in source.set_aside_parts)
-    return any(parts.read_frame(part).select(named).item() for part in aside)
+    # A line that could not be split into its cells counts if any of them is the id.
+    as_cell = rf'(^|[,;|\t])[ "]*0*{pl.escape_regex(ids[0])}[ "]*($|[,;|\t])'
+    return any(
+        ids[0] in loose_ids(rows["subject"])
+        or rows.filter(pl.col("subject").is_null())["row"].str.contains(as_cell).any()
+        for rows in map(parts.read_frame, aside)
+    )
 
 
 def collect_garbage(storage: Storage, *, dry_run: bool) -> Collected:

@@ -141,7 +141,8 @@ class Versions:
             self._files.replace(_tag_path(manifest.name, tag), content)
         return manifest
 
-    def untag(self, name: str, tag: str) -> None:
+    def untag(self, reference: str, tag: str) -> None:
+        name = reference.partition("@")[0]
         if tag not in self.tags(name):
             raise StoreError(f"'{name}' has no tag '{tag}'.{did_you_mean(tag, self.tags(name))}")
         self._files.delete([_tag_path(name, tag)])
@@ -160,9 +161,14 @@ class Versions:
                 self._files.replace(_path(name, number), json.dumps(_TOMBSTONE).encode())
 
     def _holds(self, manifest: Manifest, contents: Contents) -> bool:
-        return all(
-            content_of(getattr(manifest, field)) == content_of(value) for field, value in contents
-        ) and self._parts.intact(list(manifest.stored_parts()))
+        return (
+            list(manifest.features) == list(contents.features)
+            and all(
+                content_of(getattr(manifest, field)) == content_of(value)
+                for field, value in contents
+            )
+            and self._parts.intact(list(manifest.stored_parts()))
+        )
 
     def _stems(self, folder: str, name: str) -> list[str]:
         try:

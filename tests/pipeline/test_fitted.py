@@ -1,11 +1,15 @@
 """Fitted features and models on new data: as a batch job, and for fresh events."""
 
-from datetime import datetime
+from dataclasses import replace
+from datetime import date, datetime
 
+import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.errors import DataError, EhrscaleError, SpecError, StoreError
+from ehrscale.features import base
 from ehrscale.features.aggregation import AGGREGATIONS
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
@@ -118,3 +122,62 @@ def test_fresh_tables_are_read_as_the_pipeline_reads_them(project):
     assert features.to_polars()["w/D/all/count"].to_list() == [0, 0, 1]
     stored = features.to_polars().drop("label", "split")
     assert features.compute([labs, diagnoses], times).equals(stored)
+
+
+@pytest.mark.parametrize(
+    ("events", "message"),
+    [
+        ([{"time": day(1), "code": "MEDS_BIRTH", "valuenum": 4}], "rename 'valuenum'"),
+        ([{"time": day(1), "code": "potassium"}], "None of these events has a code"),
+        (None, "Give a Polars"),
+    ],
+)
+def test_fresh_events_that_would_be_misread_are_refused(trained, events, message):
+    with pytest.raises(EhrscaleError, match=message):
+        trained.result.model.score(events, day(2))
+
+
+def test_mixed_types_in_memory(trained):
+    code = "LAB//P00//0"
+    events = [
+        {"time": date(2024, 1, 1), "code": code, "numeric_value": ">6"},
+        {"time": day(1), "code": code, "numeric_value": 4.0},
+    ]
+    features = trained.result.features.select(
+        features=[f"all/{code}/all/{a}" for a in ("count", "sum")]
+    )
+    for table in (events, pd.DataFrame(events)):
+        found = features.compute(table, [np.datetime64(day(1), "ns"), "2024-01-02"])
+        assert found[:, 2:].rows() == [(1, 4), (2, 4)]
+
+
+def test_other_units_and_other_zeros_at_another_site(project):
+    def run(subject, unit, **options):
+        project.write(
+            "events/a.csv",
+            f"subject_id,time,code,numeric_value,unit\n{subject},{day(1)},K,4,{unit}\n",
+        )
+        project.labels((subject, day(2)))
+        return project.run(table={}, **options)
+
+    fitted = run("7", "mmol/L").features
+    applying = {"name": "q", "features": {}, "fitted": "p"}
+    assert run("007", "mmol/l", **applying).features.rows()["split"].to_list() == ["train"]
+    with pytest.raises(DataError, match="'K' is given in mg/L, and p@1 was fitted on mmol/L"):
+        run("7", "mg/L", **applying)
+    with pytest.raises(DataError, match="given in mg/L"):
+        fitted.compute(
+            [{"time": day(1), "code": "K", "numeric_value": 160, "unit": "mg/L"}], day(2)
+        )
+
+
+def test_a_fit_is_not_applied_with_kernels_that_mean_something_else(trained, monkeypatch):
+    def score():
+        return trained.store.model("p@1").score(trained.source.filter(subject_id=3), day(1))
+
+    expected = score()
+    monkeypatch.setattr(base, "_source_fingerprint", lambda module: "edited")
+    assert score().equals(expected)
+    monkeypatch.setitem(AGGREGATIONS, "last", replace(AGGREGATIONS["first"], name="last"))
+    with pytest.raises(StoreError, match="computes the block 'w' differently"):
+        score()

@@ -38,6 +38,8 @@ def test_everything_that_differs_is_told(project):
     assert found.drift["drift"][0] == pytest.approx(2 / noise.std(), rel=0.02)
     assert found.drift["filled_b"][1] == pytest.approx(0.5, abs=0.01)
 
+    assert found.identical == {"events": False, "cohort": False, "block w": False}
+
     same = project.store.diff("p@2", "p")
     assert (same.spec, len(same.drift), sum(same.rows.values())) == ({}, 0, 0)
     project.run_spec(project.pipeline(), until="events")

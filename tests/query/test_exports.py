@@ -60,7 +60,7 @@ def test_batches_have_the_size_asked_for(features):
 
 
 def test_an_empty_selection_keeps_its_columns(features, tmp_path):
-    nobody = features.select(subjects=["007"])
+    nobody = features.select(subjects=["nobody"])
     assert nobody.to_polars().schema == features.to_polars().schema
     assert nobody.write(tmp_path / "a.parquet") == len(nobody.rows()) == 0
     assert pl.read_parquet(tmp_path / "a.parquet").schema == nobody.to_polars().schema
@@ -69,6 +69,8 @@ def test_an_empty_selection_keeps_its_columns(features, tmp_path):
 def test_mistakes_in_a_selection(features, tmp_path):
     with pytest.raises(SpecError, match="Did you mean 'train'"):
         features.select(split="trian")
+    with pytest.raises(SpecError, match="no leading zeros"):
+        features.select(subjects=[1.0])
     with pytest.raises(SpecError, match="matches none"):
         features.select(features="nothing/*")
     with pytest.raises(SpecError, match=r"End it in \.parquet"):

@@ -174,3 +174,29 @@ def test_a_run_that_dies_resumes_from_its_finished_parts(small, monkeypatch):
     result = small.run(windowed("30d"), partitions=4)
     assert written[0] in result.manifest.features["w"].parts
     assert result.features.to_numpy().tolist() == [[2]] * 20
+
+
+def test_a_changed_file_that_now_repeats_anothers_rows_is_refused(small):
+    small.events((0, day(5), "A"), name="events/1.parquet")
+    small.run()
+    small.events((0, day(5), "A"), (0, day(1), "A", 0), name="events/1.parquet")
+    with pytest.raises(DataError, match=r"1 rows of .*1\.parquet are already stored"):
+        small.run()
+
+
+def test_blocks_in_another_order_are_another_version(small):
+    small.run(features={"a": windowed(), "b": windowed()})
+    swapped = small.run(features={"b": windowed(), "a": windowed()})
+    assert swapped.features.columns["block"].to_list() == ["b", "a"]
+
+
+def test_a_column_of_dates_stays_one_for_its_pipeline_alone(project):
+    def hour(**options):
+        return project.stored_events(project.run(table={}, **options))["time"][0].hour
+
+    header = "subject_id,time,code\n"
+    project.write("events/a.csv", header + "1,2024-01-01 00:00,A\n")
+    assert hour() == 23
+    for later in ("2,2024-02-01 09:00,A\n", "3,2024-02-01 09:00,A\n"):
+        project.write("events/b.csv", header + later)
+        assert (hour(), hour(name="fresh")) == (23, 0)

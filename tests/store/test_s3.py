@@ -39,6 +39,7 @@ def test_everything_on_s3_equals_a_local_run(project, bucket):
     done = command("query", "p", "--store", store.url, "--output", f"{bucket}/out.parquet")
     assert done.returncode == 0, done.stderr
     assert pl.read_parquet(s3.cat(f"{bucket}/out.parquet")).equals(local.features.to_polars())
+    assert remote.features.write_sparse(f"{bucket}/sparse") == 600
     secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
     assert not any(secret in content for content in s3.cat(s3.find(store.url)).values())
 

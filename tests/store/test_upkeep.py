@@ -149,3 +149,10 @@ def test_the_commands(project):
     lost.unlink()
     done = project.cli("verify")
     assert (done.returncode, f"p@3, p@2: {lost} is missing" in done.stdout) == (2, True)
+
+
+def test_a_number_in_another_subjects_bad_row_is_not_that_subject(project):
+    rows = "1,2024-01-07,A,1\n50,never,A,7.0\n8,2024-01-07\n"
+    project.write("events/a.csv", "subject_id,time,code,numeric_value\n" + rows)
+    project.run(table={}, events={"max_bad_rows": 2})
+    assert [len(project.store.ls(subject=subject)) for subject in (1, 50, 8, 7)] == [1, 1, 1, 0]
