@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from distributed import Client, Security
@@ -49,13 +50,14 @@ def connect(
 def _address(scheduler: str) -> str:
     if ":" in scheduler and not os.path.exists(scheduler):
         return scheduler
-    try:
-        return str(json.loads(Path(scheduler).read_bytes())["address"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ClusterError(
-            f"{scheduler} is neither an address, such as tls://host:8786, nor a scheduler file. "
-            "A scheduler removes its file when it stops."
-        ) from None
+    for _ in range(30):  # A scheduler that is just starting has yet to write it.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(Path(scheduler).read_bytes())["address"])
+        time.sleep(0.1)
+    raise ClusterError(
+        f"{scheduler} is neither an address, such as tls://host:8786, nor a scheduler file. "
+        "A scheduler removes its file when it stops."
+    )
 
 
 def _security(folder: Path) -> Security:
