@@ -3,7 +3,7 @@ name: ehrscale
 
 x-ehrscale: &ehrscale
   image: ehrscale
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -19,6 +19,7 @@ x-storage-access: &storage-access
 services:
   scheduler:
     <<: *ehrscale
+    build: {context: .., dockerfile: deploy/Dockerfile}
     command: >-
       dask scheduler --protocol tls --port 8786
       --tls-ca-file /run/secrets/ca.pem
@@ -41,7 +42,9 @@ services:
       DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "True"
     secrets: [ca.pem, worker.pem, worker.key]
     deploy: {replicas: 2}
-    depends_on: [scheduler, bucket]
+    depends_on:
+      scheduler: {condition: service_started}
+      bucket: {condition: service_completed_successfully}
 
   minio:
     # MinIO's makers may not publish the release that you want: name any image of it here.
@@ -65,11 +68,17 @@ services:
 
   bucket:
     <<: *ehrscale
-    command: [python, -c, "import s3fs; s3fs.S3FileSystem().makedirs('ehrscale', exist_ok=True)"]
-    restart: on-failure
+    command:
+      - sh
+      - -c
+      - >-
+        for attempt in 1 2 3 4 5 6 7 8 9 10; do
+        python -c "import s3fs; s3fs.S3FileSystem().makedirs('ehrscale', exist_ok=True)" && exit;
+        sleep 3; done; exit 1
+    restart: "no"
     environment: *storage-access
     secrets: [ca.pem]
-    depends_on: [minio]
+    depends_on: [minio, scheduler]
 
 networks:
   # XGBoost's traffic between workers is not encrypted, so workers are on this network alone.

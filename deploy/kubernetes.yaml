@@ -18,9 +18,9 @@ spec:
           args:
             - --protocol=tls
             - --port=8786
-            - --tls-ca-file=/run/secrets/ca.pem
-            - --tls-cert=/run/secrets/scheduler.pem
-            - --tls-key=/run/secrets/scheduler.key
+            - --tls-ca-file=/run/tls/ca.pem
+            - --tls-cert=/run/tls/scheduler.pem
+            - --tls-key=/run/tls/scheduler.key
             - --no-dashboard
             - --dashboard-address=127.0.0.1:0
           env:
@@ -35,7 +35,7 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts: &mounts
-            - {name: tls, mountPath: /run/secrets, readOnly: true}
+            - {name: tls, mountPath: /run/tls, readOnly: true}
       volumes:
         - name: tls
           secret:
@@ -63,9 +63,9 @@ spec:
           args:
             - --nthreads=1
             - --memory-limit=3GB
-            - --tls-ca-file=/run/secrets/ca.pem
-            - --tls-cert=/run/secrets/worker.pem
-            - --tls-key=/run/secrets/worker.key
+            - --tls-ca-file=/run/tls/ca.pem
+            - --tls-cert=/run/tls/worker.pem
+            - --tls-key=/run/tls/worker.key
             - --no-dashboard
             - --dashboard-address=127.0.0.1:0
           env:

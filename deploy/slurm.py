@@ -53,8 +53,12 @@ def main() -> None:
         job_script_prologue=["export POLARS_MAX_THREADS=1"],
         worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
     ) as cluster:
-        print(f"The scheduler is at {cluster.scheduler_address}.", flush=True)
+        # A job that reaches its wall time is replaced.
+        cluster.adapt(minimum_jobs=options.jobs, maximum_jobs=options.jobs)
         try:
+            print(f"Waiting for SLURM to start a worker for {cluster.scheduler_address}.")
+            cluster.wait_for_workers(1)
+            print("Ready for jobs.", flush=True)
             while True:
                 signal.pause()
         except KeyboardInterrupt:

@@ -1,5 +1,6 @@
 """The command line. Commands import the API when they run, so that `--help` is quick."""
 
+import logging
 import os
 import sys
 
@@ -25,6 +26,7 @@ app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:
+    logging.disable(logging.ERROR)  # Dask logs tracebacks of what the one message below explains.
     try:
         app(prog_name="ehrscale")
     except EhrscaleError as error:

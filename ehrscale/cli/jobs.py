@@ -1,6 +1,7 @@
 """Commands for submitted jobs."""
 
 import sys
+import textwrap
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,14 +24,15 @@ def listing(context: typer.Context, store: StoreUrl = None, as_json: AsJson = Fa
     context.obj = store
     if context.invoked_subcommand:
         return
-    statuses = [job.status() for job in ehrscale.Store(store).jobs()]
+    opened = ehrscale.Store(store)
+    statuses = [job.status() for job in opened.jobs()]
     if as_json:
         print_json([status.model_dump(mode="json") for status in statuses])
     elif statuses:
-        rows = [[s.id, s.name, s.state, _detail(s).partition("\n")[0][:70]] for s in statuses]
+        rows = [[s.id, s.name, s.state, textwrap.shorten(_detail(s), 70)] for s in statuses]
         print_columns([["job", "pipeline", "state", ""], *rows])
     else:
-        print("There are no jobs.", file=sys.stderr)
+        print(f"There are no jobs in {opened.url}.", file=sys.stderr)
 
 
 @app.command()

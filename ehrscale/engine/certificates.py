@@ -1,6 +1,7 @@
 """The certificates of one cluster, under an authority of its own."""
 
 import os
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
@@ -85,4 +86,6 @@ def _alternative_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ip_address(host))
     except ValueError:
-        return x509.DNSName(host.encode("idna").decode())
+        if not re.fullmatch(r"(\*\.)?([A-Za-z0-9_-]+\.)*[A-Za-z0-9_-]+", host):
+            raise SpecError(f"--host: '{host}' is neither a host name nor an address.") from None
+        return x509.DNSName(host)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -67,6 +68,13 @@ def _security(folder: Path) -> Security:
     for path in paths:
         if not os.access(path, os.R_OK):
             raise ClusterError(f"Cannot read {path}. `ehrscale certificates FOLDER` makes it.")
+    try:
+        ssl.create_default_context(cafile=ca).load_cert_chain(certificate, key)
+    except ssl.SSLError:
+        raise ClusterError(
+            f"One of {ca}, {certificate.name} and {key.name} is damaged, or from another set. "
+            "Copy all three again."
+        ) from None
     return Security(
         require_encryption=True,
         tls_ca_file=str(ca),

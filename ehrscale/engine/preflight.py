@@ -12,7 +12,7 @@ from distributed import get_worker
 from ehrscale.errors import ClusterError, EhrscaleError
 from ehrscale.sources.files import is_reachable
 from ehrscale.spec import fingerprint
-from ehrscale.store.files import Files
+from ehrscale.store.storage import Storage
 from ehrscale.store.versions import library_versions
 
 Build = dict[str, str]
@@ -37,31 +37,45 @@ def mismatch(expected: Build) -> str | None:
     return f"has {', '.join(differences)}" if differences else None
 
 
-def examine(expected: Build, url: str, probe: str, sources: Sequence[str]) -> str | None:
-    """What keeps this worker from the job. `probe` is a file that the client put in the store."""
-    if fault := mismatch(expected):
-        return fault
-    try:
-        files = Files(url)
-        files.replace(probe, files.read(probe))
-        missing = [source for source in sources if not is_reachable(source)]
-    except FileNotFoundError:
-        return f"does not see the client's store at {url}"
-    except EhrscaleError as error:
-        return f"failed: {error}"
-    return f"does not find {', '.join(missing)}" if missing else None
+@dataclass(frozen=True)
+class Needs:
+    """What a run needs of a worker."""
+
+    build: Build
+    url: str
+    sources: Sequence[str]
+
+    def fault(self, probe: str | None = None) -> str | None:
+        """What keeps this worker from the run. `probe` is a file that the client just stored."""
+        if fault := mismatch(self.build):
+            return fault
+        try:
+            storage = Storage(self.url)
+            if probe:
+                storage.files.replace(probe, storage.files.read(probe))
+            elif not storage.exists():
+                raise FileNotFoundError
+            missing = [source for source in self.sources if not is_reachable(source)]
+        except FileNotFoundError:
+            return f"does not see the client's store at {self.url}"
+        except EhrscaleError as error:
+            return f"failed: {error}"
+        return f"does not find {', '.join(missing)}" if missing else None
+
+
+_met: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Matching:
-    """Holds a worker that joins during a run to the same versions."""
+class Checked:
+    """Holds a worker that joins during a run to the same needs."""
 
     function: Callable[..., Any]
-    expected: Build
+    needs: Needs
 
     def __call__(self, *arguments: Any) -> Any:
-        if fault := mismatch(self.expected):
-            raise ClusterError(
-                f"The worker {get_worker().address} {fault}. Install the same there."
-            )
+        if (key := fingerprint(self.needs)) not in _met:
+            if fault := self.needs.fault():
+                raise ClusterError(f"The worker {get_worker().address} {fault}. Stop or mend it.")
+            _met.add(key)
         return self.function(*arguments)

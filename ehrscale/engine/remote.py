@@ -28,48 +28,51 @@ class Remote(Cluster):
     def __init__(self, progress: Progress, client: Client) -> None:
         super().__init__(progress)
         self.client = client
+        self._needs: preflight.Needs | None = None
 
     def check(self, files: Files, sources: Sequence[str]) -> None:
         probe = f"{TEMPORARY}/{uuid.uuid4().hex}"
+        self._needs = needs = preflight.Needs(preflight.build(), files.url, sources)
         with self._explained():
             self._workers(patience=SECONDS_FOR_A_WORKER)
             files.replace(probe, b"probe")
             try:
-                examine = partial(preflight.examine, preflight.build(), files.url, probe, sources)
-                answers = self.client.run(_in_thread, examine, on_error="return")
+                answers = self.client.run(
+                    _in_thread, partial(needs.fault, probe), on_error="return"
+                )
             finally:
                 files.delete([probe])
-            # A worker that cannot even answer is about to be given up by the scheduler.
-            faults = {
-                f"The worker {a}": f for a, f in answers.items() if not isinstance(f, OSError)
-            }
+            if any(isinstance(answer, OSError) for answer in answers.values()):
+                time.sleep(2)  # A worker that has just died is no fault, once that is known.
+            faults = {f"The worker {a}": answers[a] for a in self._workers() if a in answers}
             try:
-                found = self.client.run_on_scheduler(preflight.mismatch, preflight.build())
+                faults["The scheduler"] = self.client.run_on_scheduler(
+                    preflight.mismatch, needs.build
+                )
             except (ImportError, AttributeError) as error:
-                found = error
+                faults["The scheduler"] = error
         lines = [
-            f"  {who} {fault if isinstance(fault, str) else f'cannot run ehrscale: {fault}'}"
-            for who, fault in [*sorted(faults.items()), ("The scheduler", found)]
+            f"  {who} {fault if isinstance(fault, str) else f'did not answer: {fault!r}'}"
+            for who, fault in faults.items()
             if fault
         ]
         if lines:
             raise ClusterError(
                 "\n".join(["This cluster cannot run the pipeline:", *lines])
-                + "\nInstall the same versions everywhere, and use a store and sources that every "
-                "worker reaches under the same path or URL."
+                + "\nCheck the paths, which every worker must reach as they are written, and "
+                "that the same ehrscale is installed everywhere."
             )
 
     def call_at_once(self, function: Callable[[], Result]) -> Result:
         with self._explained():
-            while True:
+            for worker in (workers := self._workers()):
                 with suppress(OSError):  # That worker has just gone.
-                    answers = self.client.run(_in_thread, function, workers=self._workers()[:1])
-                    result: Result = answers.popitem()[1]
+                    result: Result = self.client.run(_in_thread, function, workers=[worker])[worker]
                     return result
-                time.sleep(0.5)
+        raise ClusterError(f"No worker answers: {', '.join(workers[:5])}. Check their logs.")
 
     def prepare(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        return preflight.Matching(function, preflight.build())
+        return preflight.Checked(function, self._needs) if self._needs else function
 
     def compute(
         self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance

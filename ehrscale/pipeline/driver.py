@@ -4,6 +4,7 @@ A second driver finds the first one's receipts, and then its version, and adds n
 """
 
 import asyncio
+import math
 import time
 import traceback
 from collections.abc import Iterator
@@ -11,12 +12,20 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from distributed import Client, Reschedule, Worker, fire_and_forget, get_worker, worker_client
+from distributed import (
+    Client,
+    Reschedule,
+    Scheduler,
+    Worker,
+    fire_and_forget,
+    get_worker,
+    worker_client,
+)
 from distributed.core import Status
 
 from ehrscale.engine.progress import Advance, Progress
 from ehrscale.engine.remote import Remote
-from ehrscale.errors import ClusterLostError, EhrscaleError
+from ehrscale.errors import ClusterError, ClusterLostError, EhrscaleError
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import run_pipeline
@@ -25,6 +34,7 @@ from ehrscale.store.jobs import BEAT_SECONDS, Ending, Job, Step, Submission
 from ehrscale.store.storage import Storage
 
 _WITNESSES = 3
+_MOST_LOSSES_PER_STEP = 6
 _watching: dict[str, "asyncio.Task[None]"] = {}
 
 
@@ -51,9 +61,9 @@ def drive(url: str, job_id: str) -> None:
     # This gives up the task's slot, so even one single-threaded worker can do the work.
     with worker_client() as client:
         try:
-            progress = _Recorded(job)
+            _count_restart(client, job)
+            progress = _Recorded(job, client)
             progress.check(now=True)
-            _call_witnesses(client, job)
             pipeline = load_pipeline(job.submission.pipeline)
             outcome = run_pipeline(pipeline, storage, Remote(progress, client))
             job.end(Ending(state="done", version=outcome.manifest.version, summary=str(outcome)))
@@ -67,6 +77,24 @@ def drive(url: str, job_id: str) -> None:
             raise
 
 
+def _count_restart(client: Client, job: Job) -> None:
+    """Give up on a job that keeps losing its driver at one step.
+
+    Dask's own count would end a long job at its fourth expired allocation, and silently.
+    """
+    client.run_on_scheduler(_forget_lost_workers, _key(job))
+    if (step := job.step) and job.count_loss(step.label) >= _MOST_LOSSES_PER_STEP:
+        raise ClusterError(
+            f"The driver's worker was lost {_MOST_LOSSES_PER_STEP} times during '{step.label}'. "
+            "Check the workers' memory and wall time, and submit again to resume."
+        )
+
+
+def _forget_lost_workers(key: str, dask_scheduler: Scheduler) -> None:
+    if task := dask_scheduler.tasks.get(key):
+        task.suspicious = 0
+
+
 class _StoppedError(Exception):
     """The job was cancelled, or another driver has ended it."""
 
@@ -74,9 +102,9 @@ class _StoppedError(Exception):
 class _Recorded(Progress):
     """Progress in the job's record, which is also where a cancellation shows."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, self._step = job, Step(label="starting")
-        self._checked = 0.0
+    def __init__(self, job: Job, client: Client) -> None:
+        self._job, self._client, self._step = job, client, Step(label="starting")
+        self._checked = self._witnessed = -math.inf
 
     @contextmanager
     def step(self, label: str, total: int | None) -> Iterator[Advance]:
@@ -93,6 +121,9 @@ class _Recorded(Progress):
             if self._job.should_stop:
                 raise _StoppedError
             self._job.report(self._step)
+        if time.monotonic() - self._witnessed > 10:
+            self._witnessed = time.monotonic()
+            _call_witnesses(self._client, self._job, get_worker().address)
 
 
 def _explained(error: Exception) -> str:
@@ -110,9 +141,9 @@ def _key(job: Job) -> str:
     return f"job-{job.id}"
 
 
-def _call_witnesses(client: Client, job: Job) -> None:
+def _call_witnesses(client: Client, job: Job, *also: str) -> None:
     """Have a few workers vouch for the job while the scheduler has it, queued or running."""
-    workers = sorted(client.nthreads())[:_WITNESSES]
+    workers = list({*sorted(client.nthreads())[:_WITNESSES], *also})
     client.run(_start_watching, job, workers=workers, on_error="ignore")
 
 

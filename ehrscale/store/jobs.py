@@ -1,7 +1,7 @@
 """Job records. They live in the store, so they outlast the client and the cluster.
 
-A job's folder holds `job.json`; `progress.json` and `alive` while it runs; `cancel` if that
-was asked for; and `end.json`, which the first driver to finish creates.
+A job's folder holds `job.json`; `progress.json`, `losses.json` and `alive` as it runs;
+`cancel` if that was asked for; and `end.json`, which the first driver to finish creates.
 """
 
 import re
@@ -36,6 +36,10 @@ class Step(Record):
     label: str
     done: int = 0
     total: int | None = None
+
+
+class Losses(Record):
+    steps: list[str]
 
 
 class Ending(Record):
@@ -92,6 +96,10 @@ class Job:
         return self._read("end.json", Ending)
 
     @property
+    def step(self) -> Step | None:
+        return self._read("progress.json", Step)
+
+    @property
     def should_stop(self) -> bool:
         return not {"cancel", "end.json"}.isdisjoint(self._files.names(self._path("")))
 
@@ -101,7 +109,7 @@ class Job:
         silence = time.time() - self._files.modified(self._path("alive"))
         if ending := self.ending:
             return Status.model_validate(known | dict(ending))
-        step = self._read("progress.json", Step)
+        step = self.step
         state = "running" if step else "queued"
         if silence > LOST_AFTER_SECONDS:
             state = "cancelled" if self.should_stop else "lost"
@@ -141,6 +149,15 @@ class Job:
 
     def report(self, step: Step) -> None:
         self._files.replace(self._path("progress.json"), step.model_dump_json().encode())
+
+    def count_loss(self, label: str) -> int:
+        """Note that a driver was lost during a step, and return how many have been."""
+        losses = self._read("losses.json", Losses) or Losses(steps=[])
+        steps = [*losses.steps, label]
+        self._files.replace(
+            self._path("losses.json"), Losses(steps=steps).model_dump_json().encode()
+        )
+        return steps.count(label)
 
     def end(self, ending: Ending) -> None:
         self._files.create(self._path("end.json"), ending.model_dump_json().encode())

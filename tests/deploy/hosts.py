@@ -51,6 +51,7 @@ class Hosts:
             f"hostname {name}",
             f"mount --bind {self._folder / 'hosts'} /etc/hosts",
             "mount -t tmpfs none /run && mount -t tmpfs none /mnt && mkdir /run/secrets /mnt/tmp",
+            "ln -s secrets /run/tls",
             *(f"cp {source} /run/secrets/{target}" for target, source in secrets.items()),
             f"mount -t tmpfs none {self._folder} && cd /mnt/tmp",
             f"exec {shlex.join(map(str, command))}",

@@ -156,7 +156,7 @@ def test_separate_hosts_that_share_only_s3(project, deploy, platform):
         hosts.start("scheduler", *dask["scheduler"], stderr=log)
         for worker in ("worker1", "worker2"):
             hosts.start(worker, *dask["worker"], stderr=log)
-        until(lambda: hosts.run("client", *bucket).returncode == 0)
+        assert hosts.run("client", *bucket).returncode == 0
         upload = [f"/run/secrets/{file.name}" for file in files[:3]]
         assert not python(f"import s3fs; s3fs.S3FileSystem().put({upload}, 'ehrscale/in/')").stderr
         until(lambda: (project.folder / "hosts.log").read_text().count("Registered to") == 2)

@@ -135,3 +135,15 @@ def test_a_worker_killed_in_every_stage(tmp_path):
     assert content_of(result.features) == content_of(here.manifest.features)
     assert result.held_out.metrics["auroc"] == pytest.approx(here.metrics["auroc"], abs=0.02)
     assert there.store.verify().faults == []
+
+
+def test_a_job_that_keeps_losing_its_driver_says_so(project):
+    with ProcessCluster(project.folder, workers=1) as cluster:
+        job = submit(project, cluster, synthetic(model=ENDLESS))
+        for _ in range(6):
+            until(lambda: cluster.running("training-"))
+            assert job.status().state == "running"
+            cluster.kill_worker(*cluster.names())
+            cluster.add_workers(1)
+        with pytest.raises(ClusterError, match=r"failed\. The driver's worker was lost 6 times"):
+            job.wait(60)

@@ -7,6 +7,7 @@ from ehrscale.engine import preflight
 from ehrscale.engine.progress import Progress
 from ehrscale.engine.remote import Remote
 from ehrscale.errors import ClusterError
+from ehrscale.store.storage import Storage
 from tests.clusters import ProcessCluster
 from tests.support import REPOSITORY, synthetic
 
@@ -17,6 +18,8 @@ def test_a_worker_with_other_code_is_named_before_and_during_a_run(project):
         kernel.write("# edited\n")
     with ProcessCluster(project.folder, workers=1) as cluster:
         (good,) = cluster.names()
+        remote, storage = Remote(Progress(), cluster.client), Storage(project.store.url)
+        remote.check(storage.files, [])
         (odd,) = cluster.add_workers(1, PYTHONPATH=str(other.parent))
         with pytest.raises(ClusterError, match=f"The worker {odd} has ehrscale code") as caught:
             project.run_spec(synthetic(), scheduler=cluster.file)
@@ -24,7 +27,7 @@ def test_a_worker_with_other_code_is_named_before_and_during_a_run(project):
         assert project.parts() == set()
         cluster.kill_worker(good)
         with pytest.raises(ClusterError, match=f"The worker {odd} has ehrscale code"):
-            Remote(Progress(), cluster.client).map("", abs, [1])
+            remote.map("", abs, [1])
 
 
 def test_other_library_versions_are_named(project, scheduler, monkeypatch):
