@@ -71,9 +71,11 @@ def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
         dtype = pl.String if values.dtype == pl.Categorical else values.dtype
         return pl.Series(dtype=dtype), np.full(len(values), -1, np.int32)
     if values.dtype == pl.Categorical:
-        distinct = values.unique().cast(pl.String).sort()
-        ranks = values.cast(pl.Enum(distinct)).to_physical().cast(pl.Int32)
-        return distinct, ranks.to_numpy(writable=True)
+        distinct = values.unique().sort()
+        numbers = distinct.to_physical().to_numpy()
+        rank_of = np.empty(numbers.max() + 1, np.int32)
+        rank_of[numbers] = np.arange(len(distinct))
+        return distinct.cast(pl.String), rank_of[values.to_physical().to_numpy()]
     encoded = values.to_arrow().dictionary_encode()
     distinct = pl.Series(encoded.dictionary)
     order = distinct.arg_sort().to_numpy()

@@ -49,6 +49,9 @@ def order_by_subject(
 @inlined
 def _merge(keys: Array, source: Array, target: Array, low: int, middle: int, high: int) -> None:
     left, right = low, middle
+    # Sources are mostly in order of time already, and then most runs need only be copied.
+    if right < high and not _before(keys, source[right], source[right - 1]):
+        middle = right = high
     for place in range(low, high):
         if left == middle or (right < high and _before(keys, source[right], source[left])):
             target[place] = source[right]
