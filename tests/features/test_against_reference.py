@@ -68,6 +68,7 @@ def test_every_aggregation_has_a_reference():
 def test_random_histories(events, rows, partitions, workers, shuffler):
     events = [*events, (rows[0][0], rows[0][1], "A", 1.0, None)]
     labels = pl.DataFrame(rows, ["subject_id", "prediction_time", "stay_start"], orient="row")
+    labels = labels.with_columns(stay_start=pl.min_horizontal("stay_start", "prediction_time"))
     features = {
         name: {"kind": "windowed", "aggregations": reference.AGGREGATIONS, **spec}
         for name, (spec, _) in BLOCKS.items()
