@@ -33,12 +33,7 @@ class RowBuilder:
         split_of = given.select("subject_id", given_split="split").unique()
         rows = rows.join(split_of, on="subject_id", how="left", maintain_order="left")
         if pl.String in (subjects.dtype, splits["subject_id"].dtype):
-            # A subject that was exported with other zeros must not pass for a new one.
-            loose = splits.select(loose_ids(splits["subject_id"]), "split").drop_nulls()
-            loose = loose.sort("subject_id", "split").unique("subject_id", keep="last")
-            near = loose_ids(rows["subject_id"]).replace_strict(
-                *loose, default=None, return_dtype=pl.String
-            )
+            near = _splits_of_near_ids(rows["subject_id"], splits)
             rows = rows.with_columns(pl.col("given_split").fill_null(near))
         drawn = rows["given_split"].null_count()
         label = pl.col(LABEL_COLUMNS[self.label_type]) if self.label_type else None
@@ -87,6 +82,14 @@ def _matched_ids(labels: pl.DataFrame, subjects: pl.Series) -> pl.Series:
             "or a trailing '.0'. Write ids the same way in labels and events."
         )
     return ids
+
+
+def _splits_of_near_ids(ids: pl.Series, splits: pl.DataFrame) -> pl.Series:
+    """A subject that was exported with other zeros must not pass for a new one."""
+    loose = splits.select(loose_ids(splits["subject_id"]), "split").drop_nulls()
+    # Of several, `held_out` sorts first, and so never wins.
+    loose = loose.sort("subject_id", "split").unique("subject_id", keep="last")
+    return loose_ids(ids).replace_strict(*loose, default=None, return_dtype=pl.String)
 
 
 def _refuse_two_splits(given: pl.DataFrame) -> None:

@@ -1,5 +1,6 @@
 """A version's fitted features for events that are not in the store, with nothing refitted."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,9 @@ from ehrscale.sources.events import LOOKALIKES, MEDS_COLUMNS, EventReader
 from ehrscale.sources.units import FittedUnits
 from ehrscale.store.manifest import Manifest, Reading
 from ehrscale.store.parts import Parts
+
+# With their ids unread, several patients would be scored as one.
+_LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}
 
 
 class FreshFeatures:
@@ -106,7 +110,7 @@ class FreshFeatures:
     ) -> tuple[pl.DataFrame, bool]:
         # One patient's events need no id.
         columns = [replace(c, required=False) if c.role == "subject" else c for c in reader.columns]
-        for column, similar in find_lookalikes(place, columns, frame.columns, LOOKALIKES):
+        for column, similar in find_lookalikes(place, columns, frame.columns, _LOOKALIKES):
             raise DataError(f"{place}: rename '{similar}' to '{column.name}', or remove it.")
         cells = cells_of(frame, columns, place)
         if not (has_ids := "subject" in cells.rows):

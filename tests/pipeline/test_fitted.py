@@ -129,6 +129,7 @@ def test_fresh_tables_are_read_as_the_pipeline_reads_them(project):
     [
         ([{"time": day(1), "code": "MEDS_BIRTH", "valuenum": 4}], "rename 'valuenum'"),
         ([{"time": day(1), "code": "potassium"}], "None of these events has a code"),
+        ([{"patient_id": 1, "time": day(1), "code": "MEDS_BIRTH"}], "rename 'patient_id'"),
         (None, "Give a Polars"),
     ],
 )
