@@ -6,29 +6,35 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ehrscale.api import Result as Result
     from ehrscale.api import Store as Store
+    from ehrscale.api import init as init
     from ehrscale.api import run as run
     from ehrscale.api import submit as submit
+    from ehrscale.cohorts import AcuteKidneyInjury as AcuteKidneyInjury
+    from ehrscale.cohorts import AdverseDrugEvent as AdverseDrugEvent
     from ehrscale.cohorts import Labels as Labels
+    from ehrscale.cohorts import Outcome as Outcome
     from ehrscale.errors import EhrscaleError as EhrscaleError
     from ehrscale.features import Demographics as Demographics
     from ehrscale.features import Windowed as Windowed
     from ehrscale.models import XGBoost as XGBoost
     from ehrscale.pipeline.spec import Pipeline as Pipeline
-    from ehrscale.sources import LongTable as LongTable
     from ehrscale.sources import Meds as Meds
+    from ehrscale.sources import Mimic as Mimic
+    from ehrscale.sources import Omop as Omop
     from ehrscale.sources import PhysioNet2012 as PhysioNet2012
     from ehrscale.sources import Synthetic as Synthetic
+    from ehrscale.sources import TableMap as TableMap
     from ehrscale.sources import Tables as Tables
 
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
 _MODULES = {
-    "api": ["Result", "Store", "run", "submit"],
-    "cohorts": ["Labels"],
+    "api": ["Result", "Store", "init", "run", "submit"],
+    "cohorts": ["AcuteKidneyInjury", "AdverseDrugEvent", "Labels", "Outcome"],
     "errors": ["EhrscaleError"],
     "features": ["Demographics", "Windowed"],
     "models": ["XGBoost"],
     "pipeline.spec": ["Pipeline"],
-    "sources": ["LongTable", "Meds", "PhysioNet2012", "Synthetic", "Tables"],
+    "sources": ["Meds", "Mimic", "Omop", "PhysioNet2012", "Synthetic", "TableMap", "Tables"],
 }
 
 

@@ -17,9 +17,12 @@ from ehrscale.pipeline.run import Outcome, run_pipeline
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, lineage, summarise
 from ehrscale.query.diff import Difference, diff
+from ehrscale.query.events import EventSet
+from ehrscale.query.export import replacing
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.sources.base import SET_ASIDE
+from ehrscale.sources.files import exists
 from ehrscale.store.jobs import Job
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.storage import Storage
@@ -54,11 +57,14 @@ class Store:
     def model(self, name: str, version: int | str | None = None) -> Model:
         return Model(self._storage.parts, self.manifest(name, version))
 
+    def events(self, name: str, version: int | str | None = None) -> EventSet:
+        return EventSet(self._storage.parts, self.manifest(name, version))
+
     def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
         """The source rows that could not be used, with their file, line and reason."""
         sources = self.manifest(name, version).events.sources
         frames = [self._storage.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
-        return pl.concat([pl.DataFrame(schema=SET_ASIDE), *frames])
+        return pl.concat([pl.DataFrame(schema=SET_ASIDE), *frames], how="diagonal")
 
     def ls(self, name: str | None = None, *, subject: int | str | None = None) -> list[Summary]:
         """A summary of each version: all, one pipeline's, or those that hold a subject."""
@@ -152,6 +158,16 @@ class Result(Outcome):
         return self.manifest.held_out.metrics if self.manifest.held_out else {}
 
     @property
+    def events(self) -> EventSet:
+        return self.store.events(self.name, self.version)
+
+    @property
+    def attrition(self) -> pl.DataFrame:
+        """The rows and subjects that each of the cohort's rules leaves."""
+        steps = self.manifest.cohort.attrition if self.manifest.cohort else []
+        return pl.DataFrame([step.model_dump() for step in steps])
+
+    @property
     def features(self) -> FeatureSet:
         return self.store.features(self.name, self.version)
 
@@ -210,6 +226,19 @@ def submit(
     store = store if isinstance(store, Store) else Store(store)
     with _connected(client, scheduler, tls) as connected:
         return driver.submit(spec, Storage(store.url), connected)
+
+
+def init(*files: Path, output: Path | None = None, expand: bool = False) -> str:
+    """Draft a pipeline from these files or folders, and write it to `output` if that is given."""
+    from ehrscale.drafting.draft import draft
+
+    if output and exists(absolute(output)):
+        raise SpecError(f"{output} exists. Name a new file, or remove that one.")
+    text = draft(files, os.path.dirname(absolute(output)) if output else os.getcwd(), expand=expand)
+    if output:
+        with replacing(output) as file:
+            file.write(text.encode())
+    return text
 
 
 def _connected(

@@ -46,7 +46,20 @@ def microseconds(text: str) -> int:
     return length
 
 
+def signed(text: str) -> int:
+    """A duration that may also be 0, or have a minus sign."""
+    body = text.strip().removeprefix("-")
+    if body == "0" or _split(body)[0] == 0:
+        return 0
+    return microseconds(body) * (1 if body == text.strip() else -1)
+
+
 def multiple(text: str, times: int = 1) -> str:
     """A duration times a number, in its own unit and with no spaces."""
     amount, unit = _split(text)
     return f"{(amount * times).normalize():f}{unit}"
+
+
+def normalised(text: str) -> str:
+    microseconds(text)
+    return multiple(text)

@@ -23,6 +23,10 @@ def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
     return reduce(operator.or_, found)
 
 
+def matching(texts: pl.Expr, globs: Sequence[str]) -> pl.Expr:
+    return texts.str.contains(f"(?s)^(?:{'|'.join(map(_regex, globs))})$")
+
+
 def require_matches(texts: pl.Series, globs: Sequence[str], place: str, what: str) -> None:
     """Refuse a glob that matches nothing, which is nearly always a slip."""
     present = set(texts.filter(matches(texts, [g for g in globs if not _has_wildcard(g)])))

@@ -11,6 +11,7 @@ Split = Literal["train", "tuning", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "tuning", "held_out")
 BIRTH_CODE = "MEDS_BIRTH"
 DEATH_CODE = "MEDS_DEATH"
+OBSERVATION_START, OBSERVATION_END = "OBSERVATION_START", "OBSERVATION_END"
 
 TIME = pl.Datetime("us")
 ID_DTYPES: dict[IdType, pl.DataType] = {"integer": pl.Int64(), "text": pl.String()}

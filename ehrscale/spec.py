@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError, to_jsonable_python
 
+from ehrscale import durations
 from ehrscale.errors import SpecError, unknown
 from ehrscale.locations import absolute
 
@@ -67,16 +68,25 @@ class Spec(BaseModel, metaclass=_Explaining):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if plain_key(key) not in cls.model_fields:
                 raise _at_key(key, unknown("key", str(key), cls.model_fields))
-        return given
+        if len(fields := {plain_key(key): value for key, value in given.items()}) < len(given):
+            raise ValueError("a key is given twice, in two spellings. Remove one.")
+        return fields
 
     @model_serializer(mode="wrap")
     def _as_written(self, dump: SerializerFunctionWrapHandler) -> Any:
         """With `exclude_unset`, keep the tag, without which a spec cannot be read back."""
         tags = {tag: getattr(self, tag) for tag in ("format", "kind") if hasattr(self, tag)}
         return tags | dump(self)
+
+
+def plain_key(key: Any) -> str:
+    """A key without the letter case and spacing in which people differ."""
+    return str(key).strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def one_of(base: type[Spec], tag: str) -> BeforeValidator:
@@ -86,11 +96,11 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
         if not isinstance(given, dict):
             return given
         classes = _tagged_subclasses(base, tag)
-        if tag not in given:
+        if (key := next((key for key in given if plain_key(key) == tag), None)) is None:
             raise ValueError(f"'{tag}' is missing. Choose from: {', '.join(classes)}.")
-        if str(given[tag]) not in classes:
-            raise _at_key(tag, unknown(tag, str(given[tag]), classes))
-        return classes[given[tag]].model_validate(given)
+        if (name := plain_key(given[key])) not in classes:
+            raise _at_key(key, unknown(tag, str(given[key]), classes))
+        return classes[name].model_validate(given | {key: name})
 
     return BeforeValidator(choose)
 
@@ -119,10 +129,23 @@ def check_name(name: str) -> str:
 
 
 def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+    return given if isinstance(given, list | tuple | set | None) else [given]
+
+
+def _as_text(given: Any) -> Any:
+    """A number or a boolean from Python, as YAML would have given it."""
+    return str(given).lower() if isinstance(given, bool | int | float) else given
+
+
+def _signed(text: str) -> str:
+    durations.signed(text)
+    return text
 
 
 Name = Annotated[str, AfterValidator(check_name)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Duration = Annotated[Text, AfterValidator(durations.normalised)]
+Signed = Annotated[Text, AfterValidator(_signed)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Location = Annotated[str, BeforeValidator(absolute)]
 OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]

@@ -64,6 +64,12 @@ def subject_draws(ids: pl.Series, seed: int) -> Array:
     return draws
 
 
+def group_keys(rows: pl.DataFrame, group_by: str | None) -> pl.Series:
+    """What keeps rows together in a draw: their group, or with none their subject."""
+    ids = rows["subject_id"]
+    return rows[group_by].fill_null(ids.cast(pl.String)) if group_by else ids
+
+
 def subject_buckets(ids: pl.Series) -> Array:
     return (subject_hashes(ids) >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
 

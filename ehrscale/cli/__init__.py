@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from ehrscale.cli import browse, diff, jobs, read, run, upkeep
+from ehrscale.cli import browse, diff, intake, jobs, read, run, upkeep
 from ehrscale.errors import EhrscaleError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(run.run, run.submit, read.query, read.predict),
+    *(intake.init, run.run, run.submit, read.query, read.predict, intake.export),
     *(browse.ls, browse.describe, diff.diff),
     *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates),
 ):

@@ -8,6 +8,7 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
 from ehrscale.cli.output import emit, headed, print_columns, print_json
+from ehrscale.errors import SpecError
 
 
 def ls(
@@ -33,6 +34,8 @@ def ls(
 def describe(
     reference: Reference,
     columns: Annotated[bool, Option("--columns", help="List the feature columns.")] = False,
+    codes: Annotated[bool, Option("--codes", help="Profile the events, code by code.")] = False,
+    tables: Annotated[bool, Option("--tables", help="Account for each table's rows.")] = False,
     set_aside: Annotated[bool, Option("--set-aside", help="List the rows set aside.")] = False,
     output: Output = None,
     store: StoreUrl = None,
@@ -44,25 +47,40 @@ def describe(
     from ehrscale.pipeline.summary import as_text, summary_lines
 
     opened = ehrscale.Store(store)
-    if columns or set_aside or output:
-        table = opened.set_aside(reference) if set_aside else opened.features(reference).columns
+    if columns + codes + tables + set_aside > 1:
+        raise SpecError("Give only one of --columns, --codes, --tables and --set-aside.")
+    if columns or codes or tables or set_aside or output:
+        events = opened.events(reference)
+        if codes or tables:
+            table = events.profile() if codes else events.tables()
+        else:
+            table = opened.set_aside(reference) if set_aside else opened.features(reference).columns
         emit(iter([table]), output, as_json)
         return
     described = opened.describe(reference)
+    # A version that ends at its events is there to be looked at.
+    profile = [] if described["cohort"] else opened.events(reference).profile().to_dicts()
     if as_json:
-        print_json(described)
+        print_json(described | ({"profile": profile} if profile else {}))
         return
     libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
     spec = yaml.safe_dump(described["spec"], sort_keys=False, default_flow_style=None, width=88)
     lines = [
         ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
         *summary_lines(described),
+        *headed("codes", list(map(_profile_line, profile)), 20),
         *headed("tags", described["tags"]),
         *headed("lineage", _lineage_lines(described["lineage"])),
         ("libraries", libraries),
         *headed("spec", spec.splitlines()),
     ]
     print(as_text(lines))
+
+
+def _profile_line(code: dict[str, Any]) -> str:
+    name = f"{code['code']} ({code['description']})" if code["description"] else code["code"]
+    values = f", values {code['min']:g} to {code['max']:g}" if code["values"] else ""
+    return f"{name}: {code['events']:,} events in {code['prevalence']:.0%} of subjects{values}"
 
 
 def _lineage_lines(lineage: dict[str, Any]) -> list[str]:

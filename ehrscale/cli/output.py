@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-_SHOWN_ROWS, _SHOWN_COLUMNS = 40, 8
+_SHOWN_ROWS, _SHOWN_COLUMNS = 40, 11
 
 
 def print_json(value: Any) -> None:

@@ -1,5 +1,9 @@
 """Cohorts: who is predicted when, with which label, in which split."""
 
-from ehrscale.cohorts.labels import Cohort, Labels
+from ehrscale.cohorts.adverse_event import AdverseDrugEvent
+from ehrscale.cohorts.base import Cohort
+from ehrscale.cohorts.kidney_injury import AcuteKidneyInjury
+from ehrscale.cohorts.labels import Labels
+from ehrscale.cohorts.outcome import Outcome
 
-__all__ = ["Cohort", "Labels"]
+__all__ = ["AcuteKidneyInjury", "AdverseDrugEvent", "Cohort", "Labels", "Outcome"]

@@ -1,79 +1,155 @@
-"""Cohorts that are given as label files."""
+"""Cohorts that are given as a table: a file of labels, or any column of a source's own table."""
 
 import re
-from dataclasses import replace
-from typing import Annotated, Literal
+from typing import Literal, Self
 
-from pydantic import AfterValidator
+import polars as pl
+from pydantic import model_validator
 
+from ehrscale import durations
+from ehrscale.cohorts.base import AttributeTable, Cohort, ColumnAttribute
+from ehrscale.cohorts.funnel import Funnel
 from ehrscale.errors import DataError, SpecError
-from ehrscale.schema import LabelType, Split
-from ehrscale.sources.base import Piece, Source, Table
-from ehrscale.sources.columns import Column, locate
+from ehrscale.schema import LabelType
+from ehrscale.sources.base import Source, Table, Withheld
 from ehrscale.sources.files import TABLES, find_files
-from ehrscale.sources.labels import MEDS_LABEL_TYPES, LabelReader
-from ehrscale.sources.tabular import ColumnNames
+from ehrscale.sources.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.rules import Rules
+from ehrscale.sources.templates import Templates, optional, placeholders
 from ehrscale.sources.times import Timezone
-from ehrscale.spec import Location, Seed, Spec
+from ehrscale.spec import Duration, Location, Signed, Text
 
 # Unread, such a column would let its held-out subjects be trained on.
 _LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
 
 
-def _adds_up(shares: dict[Split, float]) -> dict[Split, float]:
-    if not (abs(sum(shares.values()) - 1) < 1e-6 and min(shares.values()) >= 0):
-        raise ValueError("the shares must add up to 1, as in {train: 0.8, held_out: 0.2}.")
-    return shares
-
-
-class Cohort(Spec):
-    """`splits` draws every split afresh, in place of any that the labels or the source give."""
-
-    kind: str
-    splits: Annotated[dict[Split, float], AfterValidator(_adds_up)] | None = None
-    seed: Seed = 0
-
-
-class Labels(Cohort, ColumnNames):
+class Labels(Cohort, Rules):
     """A file, folder or glob of labels. With no path, the source's own."""
 
     kind: Literal["labels"] = "labels"
     path: Location | None = None
-    subject: str = "subject_id"
-    time: str = "prediction_time"
-    label: str | None = None
+    subject: Templates = ("subject_id",)
+    time: Templates = ("prediction_time",)
+    at: Signed | None = None
+    offset: Signed | None = None
+    label: Templates | None = None
     label_type: LabelType | None = None
-    split: str | None = "split"
-    stay_start: str | None = "stay_start"
+    values: dict[Text, Text | None] | None = None
+    per: Literal["row", "stay"] = "row"
+    stay: Templates | None = None
+    combine: Literal["same", "any"] = "same"
+    split: Templates | None = ("split",)
+    stay_start: Templates | None = ("stay_start",)
+    stay_end: Templates | None = None
+    horizon: Duration | None = None
     timezone: Timezone | None = None
 
-    def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
-        """The tables of labels, and of splits if the source has to supply those."""
-        if self.path is None:
-            if unused := sorted(self.model_fields_set - {"path", *Cohort.model_fields}):
-                raise SpecError(f"cohort.{unused[0]} describes a label file. Give cohort.path.")
-            return source.label_tables(), [] if self.splits else source.split_tables()
+    @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        given = self.model_fields_set
+        if self.at and "time" in given:
+            raise ValueError("give `time` or `at`. To move a column's times, use `offset`.")
+        if self.per == "row" and given & {"stay", "combine"}:
+            raise ValueError("`stay` and `combine` belong to `per: stay`.")
+        if self.combine == "any" and self.label_type not in (None, "boolean"):
+            raise ValueError("`combine: any` needs labels that are true or false.")
+        if self.values is not None and not self.label:
+            raise ValueError("`values` maps the column that `label` names. Give `label`.")
+        return self
 
-        optional = ["label", "stay_start"] if self.splits else ["label", "stay_start", "split"]
-        columns = self.columns(["subject", "time"], optional)
-        if self.label is None:
-            columns += tuple(Column(name, name, required=False) for name in MEDS_LABEL_TYPES)
-        urls = find_files(self.path, TABLES, "cohort.path")
-        lookalikes = {} if self.splits else _LOOKALIKES
-        headers = {url: self.check_header(url, columns, lookalikes) for url in urls}
-        found = {role for url, header in headers.items() for role in locate(url, columns, header)}
+    def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
+        if self.path is None:
+            columns = [n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)]
+            unused = self.model_fields_set - {"path", "offset", "horizon", *Cohort.model_fields}
+            for key in [*sorted(unused), *(f"attributes.{name}" for name in columns)]:
+                raise SpecError(f"cohort.{key} describes a label file. Give cohort.path.")
+            return source.label_tables(), super().tables(source, needs_label=needs_label)[1]
+
+        layout = self._layout()
+        pieces = layout.pieces(self.path, "cohort.path")
+        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
+        present = {url: layout.present(url, header) for url, header in headers.items()}
+        found = set().union(*present.values())
+        for url, header in headers.items():
+            if "split" not in self.model_fields_set:
+                layout.refuse_lookalikes(url, header, _LOOKALIKES)
+            # A file without a column that the others have would be treated differently, unseen.
+            for role in found & {"split", "stay_start"} - present[url]:
+                raise DataError(f"{url} has no column '{role}', and other label files do. Add it.")
         if needs_label and not found & {"label", *MEDS_LABEL_TYPES}:
+            url = pieces[0].url
             raise DataError(
-                f"{urls[0]} has no label for the model to learn: none of "
-                f"{', '.join(MEDS_LABEL_TYPES)}. Its columns are: {', '.join(headers[urls[0]])}. "
+                f"{url} has no label for the model to learn: none of "
+                f"{', '.join(MEDS_LABEL_TYPES)}. Its columns are: {', '.join(headers[url])}. "
                 "Name the right one with the option `label`."
             )
-        # A file without a column that the others have would be treated differently, unseen.
-        in_all = found & {"split", "stay_start"}
-        columns = tuple(replace(c, required=True) if c.role in in_all else c for c in columns)
-        for url, header in headers.items():
-            locate(url, columns, header)
+        mapped_to_classes = self.values and not are_booleans(self.values.values())
+        label_type = self.label_type or ("class" if mapped_to_classes else None)
         timezone = self.timezone or source.local_timezone()
-        reader = LabelReader(columns, self.spelling, timezone, self.label_type)
-        labels = Table("labels", [Piece.file(url) for url in urls], reader)
-        return [labels], [] if self.splits or "split" in found else source.split_tables()
+        reader = LabelReader(layout, timezone, label_type, self.values, self.at)
+        splits = [] if self.makes_splits or "split" in found else source.split_tables()
+        return [Table("labels", pieces, reader)], splits
+
+    def withheld(self) -> Withheld:
+        if self.path is None:
+            return Withheld()
+        paths = [self.path, *(join.path for join in self.join)]
+        others = [self.split, self.stay, self.stay_start, self.stay_end]
+        for each in self.attributes.values():
+            others.append(each.column if isinstance(each, ColumnAttribute) else None)
+            if isinstance(each, AttributeTable):
+                paths.append(each.path)
+                others.append(each.value)
+        return Withheld(
+            frozenset(url for path in paths for url in find_files(path, TABLES, "cohort.path")),
+            tuple(each.name for each in placeholders(self.label or tuple(MEDS_LABEL_TYPES))),
+            tuple(each.name for given in others for each in placeholders(given or ())),
+        )
+
+    def rows(self, labels: pl.DataFrame) -> Funnel:
+        """One partition's prediction rows. `labels` has a column `label`."""
+        funnel, time = Funnel("rows of labels", labels), pl.col("prediction_time")
+        if self.per == "stay":
+            funnel.rows = self._by_stay(labels)
+            funnel.note("one row for each stay")
+        if self.offset:
+            later = time + pl.duration(microseconds=durations.signed(self.offset))
+            funnel.rows = funnel.rows.with_columns(later)
+        if self.combine == "any":
+            funnel.drop("not at risk: positive by then", pl.col("onset") <= time)
+        if self.stay_end:
+            funnel.drop("not at risk: its stay had ended", pl.col("stay_end") <= time)
+        horizon = pl.duration(microseconds=durations.signed(self.horizon or "0"))
+        end = time + horizon if self.horizon else pl.coalesce("stay_end", time)
+        funnel.rows = funnel.rows.with_columns(label_end=end)
+        return funnel
+
+    def _by_stay(self, labels: pl.DataFrame) -> pl.DataFrame:
+        keys, label = ["subject_id", "stay"], pl.col("label")
+        torn = labels.filter(label.drop_nulls().n_unique().over(keys) > 1)
+        if self.combine == "same" and len(torn):
+            file, line = torn.sort("file", "line").select("file", "line").row(0)
+            raise DataError(
+                f"{file}, line {line}: this stay's rows differ in their label. Set `per: row`, "
+                "or `combine: any` if the first true row is the onset."
+            )
+        attributes = [name for name in labels.columns if name.startswith(ATTRIBUTE)]
+        ordered = labels.sort("prediction_time", *attributes, "file", "line")
+        is_true = label if labels["label"].dtype == pl.Boolean else pl.lit(False)
+        return ordered.group_by(keys).agg(
+            pl.exclude(*keys, "label", "stay_end").drop_nulls().first(),
+            label.max() if self.label_type or labels["label"].count() else label.first(),
+            pl.col("stay_end").max(),
+            onset=pl.when(is_true).then("prediction_time").min(),
+        )
+
+    def _layout(self) -> Layout:
+        others = ["label", "stay", "stay_start", "stay_end", *["split"] * (not self.makes_splits)]
+        roles = self.roles(["subject"] if self.at else ["subject", "time"], others)
+        if self.label is None:
+            roles |= {name: (optional(name),) for name in MEDS_LABEL_TYPES}
+        for name, each in self.attributes.items():
+            if isinstance(each, ColumnAttribute):
+                roles[ATTRIBUTE + name] = each.column
+        return Layout(roles, self.rules)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from ehrscale.errors import DataError
+from ehrscale.globs import matches
 from ehrscale.sources.base import Table
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.storage import Storage
@@ -32,6 +33,28 @@ def refuse_bad_rows(
         raise DataError("\n".join([f"{bad:,} of {rows:,} rows cannot be used:", *lines, fix]))
 
 
+def refuse_lost_codes(storage: Storage, sources: Sequence[SourceFile], globs: list[str]) -> None:
+    """A lost admission or death would not just thin a feature: it would change who is positive."""
+    # A line that could not be split into its cells counts if it holds such a code anywhere.
+    endings = (glob.rstrip("*/").rpartition("/")[2] for glob in globs)
+    within = [f"*{ending}*" for ending in endings if len(ending) > 2]
+    for part in (part for source in sources for part in source.set_aside_parts if globs):
+        rows = storage.parts.read_frame(part)
+        rows = rows.with_columns(pl.col("code").str.split("\n")).explode("code")
+        is_unsplit = rows["subject"].is_null() & rows["code"].is_null()
+        is_lost = matches(rows["code"], globs) | (is_unsplit & matches(rows["row"], within))
+        if len(
+            lost := rows.filter(is_lost)
+            .select("file", "line", "reason")
+            .unique(maintain_order=True)
+        ):
+            lines = [f"  {f}, line {n}: {why}" for f, n, why in lost.head(_BAD_ROWS_SHOWN).rows()]
+            start = "Rows with a code that defines the cohort cannot be used:"
+            raise DataError(
+                "\n".join([start, *lines, "Correct these, or filter them with `where`."])
+            )
+
+
 def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
     example = {zoned: source.url for source in sources for zoned in source.zoned}
     if len(example) > 1:
@@ -54,7 +77,7 @@ def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
     first_with: dict[tuple[str, str], str] = {}
     for source in events.sources:
         first = first_with.setdefault((source.checksum, source.reader), source.url)
-        if source.size and source.kept and first != source.url:
+        if source.size and source.repeats and first != source.url:
             raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
     # The same rows in another layout can have more repeats across files, but are no more rows.
     if previous and events.repeats > previous.repeats and events.rows > previous.rows:

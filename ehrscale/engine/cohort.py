@@ -1,55 +1,65 @@
-"""Label tables into a cohort that is partitioned as the events are."""
+"""A cohort, from label tables or from the events, partitioned as the events are."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import polars as pl
 
-from ehrscale.cohorts import Cohort
-from ehrscale.cohorts.rows import RowBuilder
-from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones
+from ehrscale.cohorts import Cohort, Labels
+from ehrscale.cohorts.attributes import with_attributes
+from ehrscale.cohorts.derived import Derived
+from ehrscale.cohorts.funnel import Funnel, attrition_lines
+from ehrscale.cohorts.matching import matched_ids
+from ehrscale.cohorts.selectors import Selector
+from ehrscale.cohorts.splits import assign_splits, check_groups
+from ehrscale.cohorts.timeline import Timeline
+from ehrscale.engine.checks import refuse_bad_rows, refuse_lost_codes, refuse_mixed_zones
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import identify, take_in
 from ehrscale.engine.shuffle import Spill, joined, read_spills
+from ehrscale.engine.vocabulary import descendants_of
 from ehrscale.errors import DataError
-from ehrscale.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
-from ehrscale.sources.base import Table
-from ehrscale.sources.labels import LABEL_ROW
+from ehrscale.globs import require_matches
+from ehrscale.schema import LABEL_COLUMNS, OBSERVATION_END, SPLITS, LabelType, Split
+from ehrscale.sources.base import Source, Table
+from ehrscale.sources.labels import ATTRIBUTE, LABEL_ROW
 from ehrscale.spec import fingerprint
+from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import (
     CohortRecord,
+    EventPartition,
     EventsRecord,
     Part,
     Record,
     SourceFile,
     SplitCounts,
+    Step,
 )
 from ehrscale.store.storage import Storage
-from ehrscale.subjects import partition_buckets
+from ehrscale.subjects import partition_buckets, subject_hashes
 
-# Raise this when the same labels would give other rows.
-_REVISION = 1
+# Raise this when the same labels or events would give other rows.
+_REVISION = 2
 
 
 def build_cohort(
     context: Context,
     spec: Cohort,
     label_tables: Sequence[Table],
-    split_tables: Sequence[Table],
+    other_tables: Sequence[Table],
+    source: Source,
     events: EventsRecord,
 ) -> CohortRecord:
-    storage, tables = context.storage, [*label_tables, *split_tables]
+    """The other tables give splits or attributes, by subject."""
+    storage, tables = context.storage, [*label_tables, *other_tables]
+    codes = storage.parts.read_frame(events.codes, ["code"]).to_series()
+    descendants = context.cluster.call("", partial(_checked_codes, storage, spec, source, events))
     inputs = identify(context, tables)
-    subjects = [partition.subjects for partition in events.partitions]
-    key = fingerprint(
-        "cohort",
-        _REVISION,
-        [item.identity for item in inputs],
-        [part.checksum for part in subjects],
-        spec.splits,
-        spec.seed,
-    )
+    reads_events = isinstance(spec, Derived) or bool(spec.selectors())
+    data = [(p.events if reads_events else p.subjects).checksum for p in events.partitions]
+    identities = [item.identity for item in inputs]
+    key = fingerprint("cohort", _REVISION, identities, data, spec, list(descendants.values()))
     if cohort := storage.receipts.find(key, CohortRecord):
         refuse_mixed_zones([*events.sources, *cohort.sources])
         return cohort
@@ -58,47 +68,78 @@ def build_cohort(
         sources = [taken.source for taken in intake.taken]
         refuse_bad_rows(storage, tables, sources)
         refuse_mixed_zones([*events.sources, *sources])
-        label_count = sum(len(table.pieces) for table in label_tables)
-        if not any(taken.spills for taken in intake.taken[:label_count]):
+        label_inputs = sum(len(table.pieces) for table in label_tables)
+        if label_tables and not any(taken.spills for taken in intake.taken[:label_inputs]):
             raise DataError(f"{sources[0].url} has no rows, so the cohort is empty.")
         has_stays = any("stay_start" in source.filled for source in sources)
         builder = _PartitionBuilder(
-            storage,
-            key,
-            RowBuilder(spec, _label_type(sources), has_stays),
-            len(subjects),
-            intake.spills(len(subjects), LABEL_ROW),
-            label_count,
+            storage=storage,
+            key=key,
+            spec=spec,
+            label_type="boolean" if isinstance(spec, Derived) else _label_type(sources),
+            has_stays=spec.has_stays if isinstance(spec, Derived) else has_stays,
+            followed=OBSERVATION_END in codes,
+            descendants=descendants,
+            count=len(events.partitions),
+            label_inputs=label_inputs,
         )
-        built = context.cluster.map(
-            "building cohort", builder.build_once, list(enumerate(subjects))
+        builder = replace(builder, spills=intake.spills(builder.count, builder.columns))
+        built, _ = context.cluster.map_and_merge(
+            "building cohort",
+            builder.build_once,
+            list(enumerate(events.partitions)),
+            _distinct,
+            builder.check_groups,
         )
-        cohort = CohortRecord(
-            sources=sources,
-            label_type=builder.rows.label_type,
-            has_stays=has_stays,
-            splits={split: _total([b.splits[split] for b in built]) for split in SPLITS},
-            rows_without_events=sum(b.rows_without_events for b in built),
-            subjects_without_rows=sum(b.subjects_without_rows for b in built),
-            rows_with_drawn_splits=sum(b.rows_with_drawn_splits for b in built),
-            parts=[b.part for b in built],
-        )
-        # A few matches among many misses, on both sides, are chance.
-        matched = cohort.rows - cohort.rows_without_events
-        if not matched or (
-            matched * 10 < cohort.rows and cohort.subjects_without_rows * 2 > events.subjects
-        ):
-            raise DataError(
-                f"{f'Only {matched:,}' if matched else 'None'} of the {cohort.rows:,} rows in "
-                f"{sources[0].url} have a subject that matches any events. Check that labels and "
-                "events come from one extract, and write ids alike, letter case included."
-            )
+        cohort = builder.record(built, sources)
+        _refuse_useless(cohort, spec, events, codes)
         return storage.receipts.record(key, cohort)
+
+
+def _checked_codes(
+    storage: Storage, spec: Cohort, source: Source, events: EventsRecord
+) -> dict[Selector, list[str]]:
+    """The descendants of each selector that asks for them, once its codes prove to exist."""
+    codes, descendants = storage.parts.read_frame(events.codes, ["code"]).to_series(), {}
+    for place, selector in spec.selectors().items():
+        if selector.descendants:
+            descendants[selector] = descendants_of(source, codes, selector.codes, f"cohort.{place}")
+    below = [code for found in descendants.values() for code in found]
+    refuse_lost_codes(storage, events.sources, [*spec.defining(codes), *below])
+    for place, selector in spec.selectors().items():
+        if not selector.descendants:
+            require_matches(codes, selector.codes, f"cohort.{place}", "codes")
+    if isinstance(spec, Derived):
+        spec.check(codes, None)
+    return descendants
+
+
+def _refuse_useless(
+    cohort: CohortRecord, spec: Cohort, events: EventsRecord, codes: pl.Series
+) -> None:
+    if not cohort.rows:
+        lines = attrition_lines([step.model_dump() for step in cohort.attrition])
+        raise DataError(
+            "\n  ".join(["The cohort is empty. These rows are left by each rule:", *lines])
+        )
+    if isinstance(spec, Derived):
+        spec.check(codes, sum(counts.positives for counts in cohort.splits.values()))
+    # A few matches among many misses, on both sides, are chance.
+    matched = cohort.rows - cohort.rows_without_events
+    if not matched or (
+        matched * 10 < cohort.rows and cohort.subjects_without_rows * 2 > events.subjects
+    ):
+        raise DataError(
+            f"{f'Only {matched:,}' if matched else 'None'} of the {cohort.rows:,} rows in "
+            f"{cohort.sources[0].url} have a subject that matches any events. Check that labels "
+            "and events come from one extract, and write ids alike, letter case included."
+        )
 
 
 class _Built(Record):
     part: Part
     splits: dict[Split, SplitCounts]
+    attrition: list[Step]
     rows_without_events: int
     subjects_without_rows: int
     rows_with_drawn_splits: int
@@ -108,37 +149,115 @@ class _Built(Record):
 class _PartitionBuilder:
     storage: Storage
     key: str
-    rows: RowBuilder
+    spec: Cohort
+    label_type: LabelType | None
+    has_stays: bool
+    followed: bool
+    descendants: Mapping[Selector, list[str]]
     count: int
-    spills: list[Spill]
-    label_inputs: int  # The origins from this one on give splits.
+    label_inputs: int  # The origins from this one on are other tables.
+    spills: Sequence[Spill] = ()
 
-    def build_once(self, job: tuple[int, Part]) -> _Built:
+    @property
+    def columns(self) -> dict[str, pl.DataType]:
+        return LABEL_ROW | {ATTRIBUTE + name: pl.String() for name in self.spec.attributes}
+
+    def build_once(self, job: tuple[int, EventPartition]) -> tuple[_Built, pl.DataFrame | None]:
         key = fingerprint(self.key, job[0])
-        return self.storage.receipts.once(key, _Built, partial(self._build, *job))
+        built = self.storage.receipts.once(key, _Built, partial(self._build, *job))
+        if not (group := self.spec.group_by):
+            return built, None
+        groups = self.storage.parts.read_frame(built.part, [group, "split"])
+        return built, groups.select("split", group=group).drop_nulls().unique()
 
-    def _build(self, number: int, subjects_part: Part) -> _Built:
-        parts, buckets = self.storage.parts, partition_buckets(number, self.count)
-        spilled = joined(read_spills(parts, self.spills, buckets, LABEL_ROW), LABEL_ROW)
+    def check_groups(self, groups: pl.DataFrame | None) -> None:
+        if groups is not None:
+            check_groups(self.spec, groups)
+
+    def record(self, built: Sequence[_Built], sources: list[SourceFile]) -> CohortRecord:
+        return CohortRecord(
+            sources=sources,
+            label_type=self.label_type,
+            has_stays=self.has_stays,
+            attributes=list(self.spec.attributes),
+            group_by=self.spec.group_by,
+            attrition=[
+                Step(
+                    rule=steps[0].rule,
+                    rows=sum(step.rows for step in steps),
+                    subjects=sum(step.subjects for step in steps),
+                )
+                for steps in zip(*(b.attrition for b in built), strict=True)
+            ],
+            splits={split: _total([b.splits[split] for b in built]) for split in SPLITS},
+            rows_without_events=sum(b.rows_without_events for b in built),
+            subjects_without_rows=sum(b.subjects_without_rows for b in built),
+            rows_with_drawn_splits=sum(b.rows_with_drawn_splits for b in built),
+            parts=[b.part for b in built],
+        )
+
+    def _build(self, number: int, partition: EventPartition) -> _Built:
+        parts, spec = self.storage.parts, self.spec
+        buckets = partition_buckets(number, self.count)
+        spilled = joined(read_spills(parts, self.spills, buckets, self.columns), self.columns)
         is_label = spilled["origin"] < self.label_inputs
-        labels, splits = spilled.filter(is_label), spilled.filter(~is_label)
-        subjects = parts.read_frame(subjects_part, ["subject_id"]).to_series()
-        rows, drawn = self.rows.build(labels, splits, subjects)
-        label = pl.col("label") if self.rows.label_type else pl.lit(None).first()
+        subjects = parts.read_frame(partition.subjects, ["subject_id"]).to_series()
+        timeline = self._timeline(partition)
+        funnel = self._candidates(spilled.filter(is_label), subjects, timeline)
+        funnel.rows = with_attributes(spec, funnel.rows, spilled.filter(~is_label), timeline)
+        assign_splits(spec, funnel, spilled.select("subject_id", "split", "file", "line"))
+        rows = funnel.rows.select(
+            "subject_id",
+            "prediction_time",
+            *["label"] * bool(self.label_type),
+            "split",
+            *["stay_start"] * self.has_stays,
+            *spec.attributes,
+        )
+        # Partitions are runs of hashes, so this order is the same for any number of them.
+        rows = rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *rows.columns)
+        return _Built(
+            part=parts.write_frame("cohort", rows),
+            splits=self._counts(rows),
+            attrition=funnel.steps,
+            rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
+            subjects_without_rows=int((~subjects.is_in(rows["subject_id"].implode())).sum()),
+            rows_with_drawn_splits=int(funnel.rows["drawn"].sum()),
+        )
+
+    def _timeline(self, partition: EventPartition) -> Timeline | None:
+        selectors = self.spec.selectors()
+        if not (selectors or isinstance(self.spec, Derived)):
+            return None
+        columns = ["time", "code", "numeric_value", "known_time"]
+        if any(each.text or key.startswith("attributes") for key, each in selectors.items()):
+            columns.append("text_value")
+        return Timeline(read_events(self.storage.parts, partition, columns), self.descendants)
+
+    def _candidates(
+        self, labels: pl.DataFrame, subjects: pl.Series, timeline: Timeline | None
+    ) -> Funnel:
+        if isinstance(self.spec, Derived) and timeline:
+            return self.spec.rows(timeline, self.followed)
+        assert isinstance(self.spec, Labels)
+        label = pl.col(LABEL_COLUMNS[self.label_type or "boolean"])
+        return self.spec.rows(labels.with_columns(matched_ids(labels, subjects), label=label))
+
+    def _counts(self, rows: pl.DataFrame) -> dict[Split, SplitCounts]:
+        label = pl.col("label") if self.label_type else pl.lit(None).first()
         counts = rows.group_by("split").agg(
             rows=pl.len(),
             subjects=pl.col("subject_id").n_unique(),
             labelled=label.count(),
-            positives=label.sum() if self.rows.label_type == "boolean" else 0,
+            positives=label.sum() if self.label_type == "boolean" else 0,
         )
         found = counts.rows_by_key("split", named=True, unique=True)
-        return _Built(
-            part=parts.write_frame("cohort", rows),
-            splits={split: SplitCounts(**found.get(split, {})) for split in SPLITS},
-            rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
-            subjects_without_rows=int((~subjects.is_in(rows["subject_id"].implode())).sum()),
-            rows_with_drawn_splits=drawn,
-        )
+        return {split: SplitCounts(**found.get(split, {})) for split in SPLITS}
+
+
+def _distinct(groups: list[pl.DataFrame | None]) -> pl.DataFrame | None:
+    found = [each for each in groups if each is not None]
+    return pl.concat(found).unique() if found else None
 
 
 def _total(counts: Sequence[SplitCounts]) -> SplitCounts:

@@ -12,6 +12,7 @@ from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones, refuse_r
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import (
     Input,
+    checksums,
     identify,
     identity_of,
     take_in,
@@ -58,15 +59,15 @@ def ingest(
     context: Context,
     source: Source,
     tables: Sequence[Table],
-    descriptions: pl.DataFrame,
+    vocabulary: Sequence[str],
     partitioning: Partitioning,
     previous: EventsRecord | None,
 ) -> EventsRecord:
     """Store the source's events, reading only the files that `previous` does not hold."""
     inputs = identify(context, tables)
-    job = _Ingest(context, source, tables, partitioning, descriptions)
+    job = _Ingest(context, source, tables, partitioning)
     identities = [item.identity for item in inputs]
-    described = job.descriptions.write_csv()
+    described = source.dictionary_settings(), checksums(context, vocabulary)
     request = fingerprint(identities, job.drops_repeats, partitioning, described)
     dates = _date_columns(previous, tables)
     key = fingerprint("events", request, dates)
@@ -103,7 +104,6 @@ class _Ingest:
     source: Source
     tables: Sequence[Table]
     partitioning: Partitioning
-    descriptions: pl.DataFrame
 
     @property
     def drops_repeats(self) -> bool:
@@ -160,7 +160,7 @@ class _Ingest:
                 builder.build_once,
                 range(builder.count),
                 _merge_codes,
-                partial(_write_codes, storage, self.descriptions),
+                partial(_write_codes, storage, self.source),
             )
             repeats = sum((Counter(partition.repeats) for partition in built), Counter())
             for origin, taken in enumerate(intake.taken):
@@ -239,6 +239,6 @@ def _merge_codes(counts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(counts).group_by("code").sum()
 
 
-def _write_codes(storage: Storage, descriptions: pl.DataFrame, counts: pl.DataFrame) -> Part:
-    codes = counts.join(descriptions, on="code", how="left").sort("code")
+def _write_codes(storage: Storage, source: Source, counts: pl.DataFrame) -> Part:
+    codes = counts.join(source.describe(counts["code"]), on="code", how="left").sort("code")
     return storage.parts.write_frame("codes", codes)

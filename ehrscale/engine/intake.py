@@ -106,6 +106,12 @@ def identify(context: Context, tables: Sequence[Table]) -> list[Input]:
     ]
 
 
+def checksums(context: Context, urls: Sequence[str]) -> list[str]:
+    pieces = [Piece.file(url) for url in urls]
+    found = context.cluster.map("", partial(_checksum, context.storage), pieces)
+    return [content.checksum for _, content in found]
+
+
 @contextmanager
 def take_in(
     context: Context, label: str, key: str, inputs: Sequence[Input], known: Mapping[str, Reading]
@@ -134,10 +140,10 @@ def take_in(
 
 def _checksum(storage: Storage, piece: Piece) -> tuple[str, Checksum]:
     def read() -> Checksum:
-        size, checksum = files.checksum(piece.files)
+        size, checksum = files.checksum(piece.read)
         return Checksum(size=size, checksum=checksum)
 
-    stamp = files.stamp(piece.files)
+    stamp = files.stamp(piece.read)
     return stamp, storage.receipts.once(fingerprint("checksum", stamp), Checksum, read)
 
 
@@ -171,7 +177,8 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
     filled: Counter[str] = Counter()
     zoned: set[bool] = set()
     units: dict[str, set[str]] = defaultdict(set)
-    text_ids = False
+    encodings: set[str] = set()
+    text_ids, extra = False, 0
 
     def flush(*, everything: bool) -> None:
         if frames := rows.take(everything=everything):
@@ -187,12 +194,14 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         left_out += batch.left_out
         filled += Counter({column.name: column.count() for column in batch.rows})
         zoned |= batch.zoned
+        encodings |= batch.encodings
+        extra += batch.extra
         text_ids |= len(batch.rows) > 0 and batch.rows["subject_id"].dtype == pl.String
         for code, unit in batch.units:
             units[code].add(unit)
         flush(everything=False)
     flush(everything=True)
-    if item.piece.files and files.stamp(item.piece.files) != item.stamp:
+    if item.piece.files and files.stamp(item.piece.read) != item.stamp:
         raise DataError(
             f"{item.piece.url} changed while it was read. Run again once it is complete."
         )
@@ -202,7 +211,9 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         reader=item.reader.identity,
         size=item.content.size,
         checksum=item.content.checksum,
-        rows=rows.total + aside.total + left_out.total(),
+        rows=rows.total + aside.total + left_out.total() - extra,
+        extra=extra,
+        encodings=sorted(encodings),
         set_aside=aside.total,
         left_out=left_out,
         zoned=sorted(zoned),

@@ -3,73 +3,153 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import polars as pl
 
+from ehrscale.cohorts import Cohort
 from ehrscale.engine.context import Context
+from ehrscale.engine.vocabulary import find_ancestry
 from ehrscale.errors import SpecError
 from ehrscale.features import Family
 from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
 from ehrscale.features.history import HISTORY_COLUMNS, History
 from ehrscale.features.probe import behaviour
+from ehrscale.globs import matches
+from ehrscale.sources.base import Source
+from ehrscale.sources.units import units_by_code
 from ehrscale.spec import fingerprint
-from ehrscale.store.layout import read_cells, read_events, write_cells
+from ehrscale.store.layout import read_cells, read_events, read_state, write_cells
 from ehrscale.store.manifest import (
     BlockRecord,
     CohortRecord,
     EventPartition,
     EventsRecord,
     Part,
+    Record,
     content_of,
 )
 from ehrscale.store.storage import Storage
 
 
-def check_codes(storage: Storage, blocks: Mapping[str, Family], events: EventsRecord) -> None:
-    codes = storage.parts.read_frame(events.codes, ["code"]).to_series()
-    for name, family in blocks.items():
+@dataclass(frozen=True)
+class Block:
+    family: Family
+    state: dict[str, Part]  # The tables that it needs besides the events.
+    columns: Part | None = None  # Given if it was fitted elsewhere.
+
+    @property
+    def extraction(self) -> str:
+        return fingerprint(self.family.extraction, content_of(self.state))
+
+
+class _Ancestry(Record):
+    part: Part
+
+
+def prepare_blocks(
+    context: Context,
+    families: Mapping[str, Family],
+    source: Source,
+    cohort: Cohort | None,
+    events: EventsRecord,
+) -> dict[str, Block]:
+    """Check the families against the events, and settle what the source and cohort decide."""
+    codes = context.storage.parts.read_frame(events.codes, ["code"]).to_series()
+    barred, blocks = cohort.barred(codes) if cohort else [], {}
+    for name, family in families.items():
         family.check_codes(codes, f"features.{name}")
+        _refuse_groups_of_several_units(family, events, f"features.{name}")
+        levels = source.has_levels() if family.levels is None else family.levels
+        settled = {"exclude": (*family.exclude, *barred), "levels": levels and family.takes_levels}
+        family = family.model_copy(update=settled)
+        state = {}
+        if family.hierarchy:
+            state["ancestry"] = ancestry(context, family, source, events)
+            if not state["ancestry"].rows:
+                raise SpecError(
+                    f"features.{name}.hierarchy: none of the block's codes has an ancestor in it. "
+                    "Check that it writes codes as the events do. For ICD codes under a prefix of "
+                    "your own, name them with `codes`."
+                )
+        blocks[name] = Block(family, state)
+    return blocks
+
+
+def ancestry(
+    context: Context,
+    family: Family,
+    source: Source,
+    events: EventsRecord,
+    known: Part | None = None,
+) -> Part:
+    """The ancestors of these events' codes, and those that are `known` from a fit elsewhere."""
+    return context.cluster.call(
+        "", partial(_ancestry, context.storage, family, source, events, known)
+    )
+
+
+def _ancestry(
+    storage: Storage, family: Family, source: Source, events: EventsRecord, known: Part | None
+) -> Part:
+    def find() -> _Ancestry:
+        codes = storage.parts.read_frame(events.codes, ["code"]).to_series()
+        found = find_ancestry(family, source, codes)
+        if known:
+            fitted = storage.parts.read_frame(known)
+            found = pl.concat([fitted, found.join(fitted, on="code", how="anti")])
+        return _Ancestry(part=storage.parts.write_frame("state", found))
+
+    inputs = family.extraction, family.hierarchy_stamp(), events.request, content_of(known)
+    return storage.receipts.once(fingerprint("ancestry", inputs), _Ancestry, find).part
+
+
+def _refuse_groups_of_several_units(family: Family, events: EventsRecord, place: str) -> None:
+    if not family.groups or all(measure.empty == 0 for measure in family.measures):
+        return
+    units = units_by_code(events.sources)
+    measured = pl.Series(list(units), dtype=pl.String)
+    for group, globs in family.groups.items():
+        found = {
+            u.lower() for code in measured.filter(matches(measured, globs)) for u in units[code]
+        }
+        if len(found) > 1:
+            raise SpecError(
+                f"{place}.groups.{group} has values in {' and '.join(sorted(found)[:5])}, which "
+                "must not be averaged. Name the codes of one unit, or only count them."
+            )
 
 
 def materialise(
-    context: Context,
-    blocks: Mapping[str, Family],
-    events: EventsRecord,
-    cohort: CohortRecord,
-    fitted: Mapping[str, BlockRecord] | None = None,
+    context: Context, blocks: Mapping[str, Block], events: EventsRecord, cohort: CohortRecord
 ) -> dict[str, BlockRecord]:
-    """Compute the blocks that the store does not hold, and fit them unless they are `fitted`."""
-    storage = context.storage
-    training_rows = cohort.splits["train"].rows
-    if not (training_rows or fitted):
-        raise SpecError(
-            "The cohort has no training rows, and a block's columns are chosen from those. "
-            "Give the labels a `split` column, or set `cohort.splits: {train: 1}`."
-        )
-    for name, family in blocks.items():
-        if family.needs_stays and not cohort.has_stays:
+    """Compute the blocks that the store does not hold, and fit those that have no columns."""
+    storage, training_rows = context.storage, cohort.splits["train"].rows
+    for name, block in blocks.items():
+        if not (training_rows or block.columns):
+            raise SpecError(
+                "The cohort has no training rows, and a block's columns are chosen from those. "
+                "Give the labels a `split` column, or set `cohort.splits: {train: 1}`."
+            )
+        if block.family.needs_stays and not cohort.has_stays:
             raise SpecError(
                 f"features.{name}: the window `stay` needs the start of each row's stay. "
-                "Give the labels a `stay_start` column."
+                "Give the labels a `stay_start` column, or the cohort `stay_start`."
             )
     partitions = list(zip(events.partitions, cohort.parts, strict=True))
     data = fingerprint(events.codes.checksum, [_data_key(*partition) for partition in partitions])
-    fits = {name: block.columns for name, block in (fitted or {}).items()}
     keys = {
-        name: fingerprint(
-            "block", name, family, family.extraction, data, content_of(fits.get(name))
-        )
-        for name, family in blocks.items()
+        name: fingerprint("block", name, b.family, b.extraction, data, content_of(b.columns))
+        for name, b in blocks.items()
     }
     records = {name: r for name in blocks if (r := storage.receipts.find(keys[name], BlockRecord))}
-    if missing := {name: family for name, family in blocks.items() if name not in records}:
+    if missing := {name: block for name, block in blocks.items() if name not in records}:
         parts, finished = context.cluster.map_and_merge(
             "computing features",
-            _Extractor(storage, missing, counts_every_row=bool(fitted)).extract,
+            partial(_extract, storage, missing),
             partitions,
             _merge,
-            _Fitter(storage, missing, training_rows, events.codes, fits).finish,
+            partial(_finish, storage, missing, training_rows, events.codes),
         )
         for name, record in finished.items():
             whole = record.model_copy(update={"parts": [part[name] for part in parts]})
@@ -81,71 +161,68 @@ def _data_key(events: EventPartition, cohort: Part) -> tuple[str, str]:
     return events.events.checksum, cohort.checksum
 
 
-@dataclass(frozen=True)
-class _Extractor:
-    storage: Storage
-    blocks: Mapping[str, Family]
-    counts_every_row: bool
+def _extract(
+    storage: Storage, blocks: Mapping[str, Block], job: tuple[EventPartition, Part]
+) -> tuple[dict[str, Part], dict[str, Usage]]:
+    parts, receipts = storage.parts, storage.receipts
+    rows = parts.read_frame(job[1])
 
-    def extract(self, job: tuple[EventPartition, Part]) -> tuple[dict[str, Part], dict[str, Usage]]:
-        parts, receipts = self.storage.parts, self.storage.receipts
-        rows = parts.read_frame(job[1])
-        counted = ((rows["split"] == "train") | self.counts_every_row).to_numpy(writable=True)
+    @cache
+    def history() -> History:
+        text = any(b.family.needs_text or b.family.levels for b in blocks.values())
+        columns = [*HISTORY_COLUMNS, *["text_value"] * text]
+        return History.of(read_events(parts, job[0], columns), rows)
 
-        @cache
-        def history() -> History:
-            text = ["text_value"] if any(f.needs_text for f in self.blocks.values()) else []
-            return History.of(read_events(parts, job[0], [*HISTORY_COLUMNS, *text]), rows)
-
-        written, usages = {}, {}
-        for name, family in self.blocks.items():
-            key = fingerprint("cells", family.extraction, _data_key(*job))
-            measures = [measure.name for measure in family.measures]
-            counter = UsageCounter(family, counted)
-            if part := receipts.find(key, Part):
-                deque(counter.counting(read_cells(parts, part, measures)), maxlen=0)
-            else:
-                cells = counter.counting(family.extract(history()))
-                part = receipts.record(key, write_cells(parts, measures, cells))
-            written[name], usages[name] = part, counter.usage()
-        return written, usages
+    written, usages = {}, {}
+    for name, block in blocks.items():
+        key = fingerprint("cells", block.extraction, _data_key(*job))
+        measures = [measure.name for measure in block.family.measures]
+        counted = (rows["split"] == "train") | (block.columns is not None)
+        counter = UsageCounter(block.family, counted.to_numpy(writable=True))
+        if part := receipts.find(key, Part):
+            deque(counter.counting(read_cells(parts, part, measures)), maxlen=0)
+        else:
+            cells = block.family.cells(history(), read_state(parts, block.state))
+            part = receipts.record(key, write_cells(parts, measures, counter.counting(cells)))
+        written[name], usages[name] = part, counter.usage()
+    return written, usages
 
 
 def _merge(usages: list[dict[str, Usage]]) -> dict[str, Usage]:
     return {name: Usage.merge([usage[name] for usage in usages]) for name in usages[0]}
 
 
-@dataclass(frozen=True)
-class _Fitter:
-    storage: Storage
-    blocks: Mapping[str, Family]
-    training_rows: int
-    codes: Part
-    fitted: Mapping[str, Part]
-
-    def finish(self, usages: dict[str, Usage]) -> dict[str, BlockRecord]:
-        """Each block's record, still without its parts."""
-        parts = self.storage.parts
-        codes = parts.read_frame(self.codes, ["code", "description"])
-        records = {}
-        for name, family in self.blocks.items():
-            if part := self.fitted.get(name):
-                columns = parts.read_frame(part)
-            else:
-                columns = choose_columns(name, family, usages[name], self.training_rows, codes)
-                part = parts.write_frame("columns", columns)
-            by_prevalence = columns.sort("prevalence", descending=True, maintain_order=True)
-            used = by_prevalence["code"].unique(maintain_order=True)
-            # A family may make codes of its own, such as a static fact's levels.
-            present = pl.concat([codes["code"], usages[name].codes["code"]])
-            records[name] = BlockRecord(
-                spec=family.model_dump(mode="json"),
-                kernels=family.extraction,
-                behaviour=behaviour(family),
-                columns=part,
-                codes=len(used),
-                absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
-                unfilled_columns=count_unfilled(columns, usages[name]) if self.fitted else 0,
-                parts=[],
-            )
-        return records
+def _finish(
+    storage: Storage,
+    blocks: Mapping[str, Block],
+    training_rows: int,
+    stored_codes: Part,
+    usages: dict[str, Usage],
+) -> dict[str, BlockRecord]:
+    """Each block's record, still without its parts."""
+    parts, records = storage.parts, {}
+    codes = parts.read_frame(stored_codes, ["code", "description"])
+    for name, block in blocks.items():
+        family, usage = block.family, usages[name]
+        if part := block.columns:
+            columns = parts.read_frame(part)
+        else:
+            known = family.known_codes(codes, read_state(parts, block.state))
+            columns = choose_columns(name, family, usage, training_rows, known)
+            part = parts.write_frame("columns", columns)
+        by_prevalence = columns.sort("prevalence", descending=True, maintain_order=True)
+        used = by_prevalence["code"].unique(maintain_order=True)
+        # A family may make codes of its own, such as a static fact's levels.
+        present = pl.concat([codes["code"], usage.codes["code"]])
+        records[name] = BlockRecord(
+            spec=family.model_dump(mode="json"),
+            kernels=family.extraction,
+            behaviour=behaviour(family),
+            state=block.state,
+            columns=part,
+            codes=len(used),
+            absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
+            unfilled_columns=count_unfilled(columns, usage) if block.columns else 0,
+            parts=[],
+        )
+    return records

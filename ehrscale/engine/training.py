@@ -29,7 +29,7 @@ from ehrscale.store.manifest import (
     content_of,
 )
 from ehrscale.store.parts import Parts
-from ehrscale.subjects import subject_draws
+from ehrscale.subjects import group_keys, subject_draws
 
 # Raise this when the same rows and settings would give another model.
 _REVISION = 1
@@ -78,8 +78,8 @@ def evaluate_held_out(
 def require_labels(cohort: CohortRecord) -> LabelType:
     if cohort.label_type is None or not cohort.splits["train"].labelled:
         raise DataError(
-            "No training row has a label, so there is nothing to learn. Check the label and "
-            f"split columns of {cohort.sources[0].url}, or remove `model`."
+            "No training row has a label, so there is nothing to learn. Check the cohort's "
+            "labels and splits, or remove `model`."
         )
     return cohort.label_type
 
@@ -95,6 +95,7 @@ class _Labelled:
     parts: Parts
     cohort: Sequence[Part]
     seed: int = 0
+    group_by: str | None = None
     drawn_share: float = 0
     tuning_share: float = 1
 
@@ -102,7 +103,7 @@ class _Labelled:
         rows = read_rows(self.parts, self.cohort[partition]).drop_nulls("label")
         # No split takes a negative seed, so this draw is independent of theirs.
         draw, split = (
-            pl.lit(pl.Series(subject_draws(rows["subject_id"], -1 - self.seed))),
+            pl.lit(pl.Series(subject_draws(group_keys(rows, self.group_by), -1 - self.seed))),
             pl.col("split"),
         )
         role = (
@@ -151,7 +152,7 @@ def _train(
     # Tuning rows are held in memory, and a sample of them shows as well when to stop.
     most = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
     shares = min(_DRAWN_SHARE, most / rows["train"]), most / rows["tuning"]
-    labelled = _Labelled(parts, cohort.parts, spec.seed, *shares)
+    labelled = _Labelled(parts, cohort.parts, spec.seed, cohort.group_by, *shares)
     size = Size(rows["train"], len(columns), rows["train"] * cells_per_row)
     partitions = range(len(cohort.parts))
     _, counts = context.cluster.map_and_merge(

@@ -43,7 +43,6 @@ AGGREGATIONS = {
 
 def aggregate(
     history: History,
-    chosen: pl.Series,
     lengths: dict[str, int],
     aggregations: Sequence[str],
     *,
@@ -51,14 +50,14 @@ def aggregate(
 ) -> Iterator[Cells]:
     """Aggregate the chosen codes over named windows, whose lengths ascend."""
     plan = windows.Plan(
-        chosen=chosen.to_numpy(writable=True),
+        chosen=history.chosen.to_numpy(writable=True),
         lengths=np.array(list(lengths.values()), np.int64),
         disjoint=disjoint,
         aggregations=np.array([AGGREGATIONS[name].operation for name in aggregations]),
     )
     rows = history.rows
     longest = int((rows.stop - rows.start).max(initial=0))
-    most_per_row = min(len(chosen) * len(lengths), longest * (1 if disjoint else len(lengths)))
+    most_per_row = min(len(plan.chosen) * len(lengths), longest * (1 if disjoint else len(lengths)))
     room = min(_ENTRIES_PER_BATCH + most_per_row, len(rows.time) * most_per_row)
     # Every batch uses the same memory, which then stays in the processor's cache.
     row, code, window = np.empty((3, room), np.int32)

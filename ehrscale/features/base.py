@@ -3,18 +3,25 @@
 import inspect
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.cells import Cells
+from ehrscale.features.hierarchy import Hierarchy, expanded
 from ehrscale.features.history import History
 from ehrscale.globs import matches, require_matches
+from ehrscale.sources.dictionaries import Dictionary
+from ehrscale.sources.files import stamp
 from ehrscale.spec import OneOrMore, Spec, fingerprint, one_of
+
+# The tables that a block needs besides the events.
+State = Mapping[str, pl.DataFrame]
 
 
 @dataclass(frozen=True)
@@ -34,10 +41,14 @@ class Family(Spec):
     kind: str
     codes: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
     exclude: OneOrMore[str] = ()
+    groups: dict[str, Annotated[OneOrMore[str], Field(min_length=1)]] = Field(default={})
+    hierarchy: OneOrMore[Hierarchy] = ()
+    levels: bool | None = None  # By default, as the source says.
     min_prevalence: Annotated[float, Field(ge=0, le=1)] = 0
     max_codes: Annotated[int, Field(ge=1)] | None = None
 
     needs_text: ClassVar[bool] = False
+    takes_levels: ClassVar[bool] = False
     # Modules, besides the family's own, whose code decides its values.
     depends_on: ClassVar[tuple[str, ...]] = ()
 
@@ -50,8 +61,25 @@ class Family(Spec):
     def measures(self) -> Sequence[Measure]: ...
 
     @abstractmethod
-    def extract(self, history: History) -> Iterator[Cells]:
+    def extract(self, history: History, state: State) -> Iterator[Cells]:
         """Compute cells, learning nothing. A batch is valid only until the next is asked for."""
+
+    def cells(self, history: History, state: State) -> Iterator[Cells]:
+        for first, seen in expanded(self, history, state.get("ancestry")):
+            for cells in self.extract(seen, state):
+                yield replace(cells, row=cells.row + np.int32(first)) if first else cells
+
+    def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
+        """The `code` and `description` of all that the block can give, levels apart."""
+        groups = pl.DataFrame({"code": list(self.groups), "description": None}, stored.schema)
+        known = [stored, groups]
+        if "ancestry" in state:
+            known.append(state["ancestry"].select(code="parent", description="description"))
+        return pl.concat(known).sort("description", nulls_last=True).unique("code", keep="first")
+
+    def hierarchy_stamp(self) -> str:
+        tables = [each for each in self.hierarchy if isinstance(each, Dictionary)]
+        return stamp([url for table in tables for url in table.files()])
 
     def feature_name(self) -> pl.Expr:
         """A column's name within its block."""
@@ -67,18 +95,21 @@ class Family(Spec):
         return False
 
     def chosen(self, codes: pl.Series) -> pl.Series:
-        named = matches(codes, self.codes)
+        """With `groups`, a code has columns of its own only if `codes` names it."""
+        named = matches(codes, () if self.groups and self.codes == ("*",) else self.codes)
         return named & ~matches(codes, self.exclude) if self.exclude else named
 
     def check_codes(self, codes: pl.Series, place: str) -> None:
         require_matches(codes, self.codes, f"{place}.codes", "codes")
         require_matches(codes, self.exclude, f"{place}.exclude", "codes")
+        for name, globs in self.groups.items():
+            require_matches(codes, globs, f"{place}.groups.{name}", "codes")
 
     @property
     def extraction(self) -> str:
         """A fingerprint of all that decides the cells, the source of the kernels included."""
         settings = self.model_dump(mode="json", exclude={"min_prevalence", "max_codes"})
-        modules = (History.__module__, type(self).__module__, *self.depends_on)
+        modules = (History.__module__, expanded.__module__, type(self).__module__, *self.depends_on)
         return fingerprint(settings, [_source_fingerprint(module) for module in modules])
 
 

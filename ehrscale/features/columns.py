@@ -13,6 +13,7 @@ from ehrscale.kernels.cells import count_usage
 from ehrscale.kernels.jit import Array
 
 MAX_COLUMNS = 20_000_000
+_MOST_LEVELS, _FEWEST_ROWS_OF_A_COMMON_LEVEL = 100, 10
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def choose_columns(
     """The block's table of columns, ordered by code, window and aggregation."""
     usage = Usage.merge([usage])
     # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
-    codes = usage.codes.filter(pl.col("rows") >= family.min_prevalence * training_rows - 1e-6)
+    codes = _described(usage.codes, descriptions).filter(
+        pl.col("rows") >= family.min_prevalence * training_rows - 1e-6
+    )
     codes = codes.sort("rows", "code", descending=[True, False]).head(
         family.max_codes or len(codes)
     )
@@ -96,7 +99,7 @@ def choose_columns(
     return (
         series.join(windows, how="cross")
         .join(filled, on=["code", "window", "aggregation"], how="left")
-        .join(descriptions, on="code", how="left")
+        .join(codes.select("code", "description"), on="code")
         .sort("code", "position", "measure")
         .select(
             pl.concat_str(pl.lit(f"{block}/"), family.feature_name()).alias("name"),
@@ -109,6 +112,24 @@ def choose_columns(
             (pl.col("rows").fill_null(0) / training_rows).alias("prevalence"),
         )
     )
+
+
+def _described(codes: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+    """The codes with their descriptions. Those that are not `known` are levels of a text.
+
+    A text with very many levels is a name or a note, and keeps only those that are common.
+    """
+    is_known = pl.col("code").is_in(known["code"].implode())
+    parts = pl.col("code").str.extract_groups(r"(?s)^(?<of>.*)//(?<level>.*)$").struct.unnest()
+    levels = codes.filter(~is_known).with_columns(parts).sort("code")
+    is_common = pl.col("rows").rank("ordinal", descending=True).over("of") <= _MOST_LEVELS
+    is_common &= pl.col("rows") >= _FEWEST_ROWS_OF_A_COMMON_LEVEL
+    levels = levels.filter(
+        pl.col("of").is_null() | (pl.len().over("of") <= _MOST_LEVELS) | is_common
+    )
+    levels = levels.join(known, left_on="of", right_on="code", how="left")
+    meaning = pl.col("description") + ": " + pl.col("level")
+    return pl.concat([codes.join(known, on="code"), levels.select("code", "rows", meaning)])
 
 
 def count_unfilled(columns: pl.DataFrame, usage: Usage) -> int:

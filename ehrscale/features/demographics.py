@@ -1,7 +1,6 @@
 """Age at the prediction time, and static facts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -9,7 +8,7 @@ import polars as pl
 
 from ehrscale.cells import Cells
 from ehrscale.features import aggregation
-from ehrscale.features.base import Family, Measure
+from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
 from ehrscale.kernels import windows as kernel
 from ehrscale.schema import BIRTH_CODE
@@ -41,11 +40,11 @@ class Demographics(Family):
         of_fact = pl.concat_str("code", measure, separator="/")
         return pl.when(measure == "age").then(measure).otherwise(of_fact)
 
-    def extract(self, history: History) -> Iterator[Cells]:
+    def extract(self, history: History, state: State) -> Iterator[Cells]:
         facts = self._facts(history)
         is_birth = (facts.codes == BIRTH_CODE).to_numpy()
         for cells in aggregation.aggregate(
-            facts, facts.codes.is_not_null(), {"static": kernel.ALL}, ["present", "mean", "recency"]
+            facts, {"static": kernel.ALL}, ["present", "mean", "recency"]
         ):
             present, value, days = cells.values
             born = is_birth[cells.code]
@@ -58,9 +57,11 @@ class Demographics(Family):
         events, rows = history.events, history.rows
         is_birth = (history.codes == BIRTH_CODE).to_numpy()[events.code]
         kept = np.flatnonzero((events.time == kernel.NO_TIME) != is_birth)
-        kept = kept[self.chosen(history.codes).to_numpy()[events.code[kept]]]
-        assert history.text is not None
-        text = pl.Series(history.text.take(pl.Series(kept).to_arrow()))
+        kept = kept[history.chosen.to_numpy()[events.code[kept]]]
+        text = pl.Series(dtype=pl.String).clear(len(kept))
+        if history.text is not None:
+            text = pl.Series(history.text.take(pl.Series(kept).to_arrow()))
+        text = text.str.replace_all("//", "/", literal=True)
         level = pl.when(pl.Series(np.isnan(events.value[kept]) & ~is_birth[kept])).then(text)
         name = pl.concat_str(
             history.codes.gather(events.code[kept]), level, separator="//", ignore_nulls=True
@@ -74,4 +75,5 @@ class Demographics(Family):
         )
         start, stop = np.searchsorted(kept, [rows.start, rows.stop])
         rows = rows._replace(start=start, stop=stop)
-        return replace(history, events=facts, rows=rows, codes=pl.Series(names.dictionary))
+        codes = pl.Series(names.dictionary)
+        return History(facts, rows, codes, None, codes.is_not_null())

@@ -18,7 +18,8 @@ class History:
     events: EventArrays
     rows: RowArrays
     codes: pl.Series  # What `events.code` points at.
-    text: pa.ChunkedArray | None  # There only for families that ask for it.
+    text: pa.ChunkedArray | None  # There only for families that ask for it, if any event has some.
+    chosen: pl.Series  # Whether the block is to use each code.
 
     def __post_init__(self) -> None:
         # Numba compiles a kernel again for each mix of read-only and writable arrays.
@@ -47,7 +48,8 @@ class History:
             stop=edges[after.to_numpy()],
         )
         text = table["text_value"] if "text_value" in known else None
-        return cls(arrays, row_arrays, pl.Series(code.dictionary), text)
+        codes = pl.Series(code.dictionary).cast(pl.String)
+        return cls(arrays, row_arrays, codes, text, codes.is_not_null())
 
 
 _NO_TIMES = np.empty(0, np.int64)

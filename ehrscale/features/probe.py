@@ -31,10 +31,10 @@ def behaviour(family: Family) -> str:
     frame = pl.DataFrame(rows, list(EVENT_COLUMNS), orient="row").with_columns(subject_id=0)
     history = EventSorter(conform(frame, EVENT_COLUMNS)).sorted()
     times = pl.DataFrame({"prediction_time": [-1, 0, _HOUR], "stay_start": -48 * _HOUR}).cast(TIME)
-    every_code = family.model_copy(update={"codes": ("*",), "exclude": ()})
+    every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
     found = [
         (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
-        for cells in every_code.extract(History.of(history, times.with_columns(subject_id=0)))
+        for cells in every_code.cells(History.of(history, times.with_columns(subject_id=0)), {})
         for row, code, window, values in zip(
             cells.row, cells.code, cells.window, cells.values.T, strict=True
         )

@@ -10,23 +10,18 @@ from ehrscale import durations
 from ehrscale.cells import Cells
 from ehrscale.errors import unknown
 from ehrscale.features import aggregation
-from ehrscale.features.base import Family, Measure
+from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
 from ehrscale.kernels import windows as kernel
-from ehrscale.spec import OneOrMore
+from ehrscale.spec import Duration, OneOrMore
 
 MAX_WINDOWS = 2000
 _DEFAULT_WINDOWS = ("1d", "7d", "30d", "365d", "all")
 _OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
 
 
-def _duration(text: str) -> str:
-    durations.microseconds(text)
-    return durations.multiple(text)
-
-
 def _window(text: str) -> str:
-    return text.lower() if text.lower() in _OPEN_ENDED else _duration(text)
+    return text.lower() if text.lower() in _OPEN_ENDED else durations.normalised(text)
 
 
 def _aggregation(name: str) -> str:
@@ -41,7 +36,6 @@ def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(items))
 
 
-Duration = Annotated[str, AfterValidator(_duration)]
 Windows = Annotated[
     OneOrMore[Annotated[str, AfterValidator(_window)]],
     Field(max_length=MAX_WINDOWS),
@@ -62,6 +56,7 @@ class Windowed(Family):
     step: Duration | None = None
     aggregations: Aggregations = ("count", "mean", "min", "max", "last")
 
+    takes_levels = True
     depends_on = (kernel.__name__, aggregation.__name__, durations.__name__)
 
     @model_validator(mode="after")
@@ -113,8 +108,7 @@ class Windowed(Family):
     def needs_stays(self) -> bool:
         return "stay" in self.lengths
 
-    def extract(self, history: History) -> Iterator[Cells]:
-        chosen = self.chosen(history.codes)
+    def extract(self, history: History, state: State) -> Iterator[Cells]:
         return aggregation.aggregate(
-            history, chosen, self.lengths, self.aggregations, disjoint=self.is_binned
+            history, self.lengths, self.aggregations, disjoint=self.is_binned
         )

@@ -74,93 +74,99 @@ def _live(
     stream: Array, frequencies: Frequencies, records: Records, n: int, visits: Visits, v: int
 ) -> tuple[int, int]:
     """Append one subject's events from position `n`, and visits from position `v`."""
-    now = 42 * YEAR + int(_uniform(stream) * 8 * 365) * DAY
-    birth = now - int((18 + 67 * _uniform(stream)) * 365) * DAY
-    n = _record(records, n, NO_TIME, FEMALE if _uniform(stream) < 0.52 else MALE, np.nan)
-    n = _record(records, n, birth, BIRTH, np.nan)
-    planned = min(1 + int(np.exp(2.2 + 0.9 * _normal(stream))), MAX_VISITS)
-    index = planned - 1 - int(_uniform(stream) * 0.2 * planned)
-    mean_gap_days = 365 * (1 + 7 * _uniform(stream)) / planned
-    chronic = np.array([_rank(stream, frequencies.diagnoses) for _ in range(4)])
-    regular = np.array([_rank(stream, frequencies.drugs) for _ in range(4)])
+    now, birth, n = be_born(stream, records, n)
+    planned = min(1 + int(np.exp(2.2 + 0.9 * normal(stream))), MAX_VISITS)
+    index = planned - 1 - int(uniform(stream) * 0.2 * planned)
+    mean_gap_days = 365 * (1 + 7 * uniform(stream)) / planned
+    chronic = np.array([rank(stream, frequencies.diagnoses) for _ in range(4)])
+    regular = np.array([rank(stream, frequencies.drugs) for _ in range(4)])
     level = np.full((PANELS, PANEL_SIZE), np.nan)
     drift = np.empty((PANELS, PANEL_SIZE))  # Standard deviations per year.
     began, last_emergency = now, now - 50 * YEAR
     counted, order, trend = 0, 0.0, 0.0
 
     for visit in range(planned):
-        now += (1 + int(-np.log(_uniform(stream)) * mean_gap_days)) * DAY
-        clock = now + (420 + int(_uniform(stream) * 600)) * MINUTE
-        draw = _uniform(stream)
+        now += (1 + int(-np.log(uniform(stream)) * mean_gap_days)) * DAY
+        clock = now + (420 + int(uniform(stream) * 600)) * MINUTE
+        draw = uniform(stream)
         kind = INPATIENT if draw < 0.07 else EMERGENCY if draw < 0.22 else OUTPATIENT
         intensity = 2 if kind == INPATIENT else 1
         last_emergency = clock if kind == EMERGENCY else last_emergency
-        n = _record(records, n, clock, kind, np.nan)
+        n = record(records, n, clock, kind, np.nan)
 
-        for _ in range(intensity * int(0.5 + 2.6 * _uniform(stream))):
-            clock += (5 + int(_uniform(stream) * 40)) * MINUTE
-            panel = _rank(stream, frequencies.panels)
+        for _ in range(intensity * int(0.5 + 2.6 * uniform(stream))):
+            clock += (5 + int(uniform(stream) * 40)) * MINUTE
+            panel = rank(stream, frequencies.panels)
             for test in range(PANEL_SIZE):
                 if np.isnan(level[panel, test]):
-                    level[panel, test], drift[panel, test] = _normal(stream), 0.3 * _normal(stream)
+                    level[panel, test], drift[panel, test] = normal(stream), 0.3 * normal(stream)
                 score = level[panel, test] + drift[panel, test] * (now - began) / YEAR
                 code = FIRST_LAB + panel * PANEL_SIZE + test
-                n = _record(records, n, clock, code, _reading(code, score + 0.25 * _normal(stream)))
+                n = record(records, n, clock, code, reading(code, score + 0.25 * normal(stream)))
                 trend = drift[panel, test] if code == DRIFTING_LAB else trend
 
-        clock += (5 + int(_uniform(stream) * 40)) * MINUTE
-        for _ in range(intensity * (1 + int(4 * _uniform(stream)))):
+        clock += (5 + int(uniform(stream) * 40)) * MINUTE
+        for _ in range(intensity * (1 + int(4 * uniform(stream)))):
             code = FIRST_DIAGNOSIS + _usual_or_new(stream, chronic, frequencies.diagnoses)
-            n = _record(records, n, clock, code, np.nan)
+            n = record(records, n, clock, code, np.nan)
             counted += code == COUNTED_DIAGNOSIS
-        for _ in range(intensity * int(5.5 * _uniform(stream))):
+        for _ in range(intensity * int(5.5 * uniform(stream))):
             clock += MINUTE
             code = FIRST_DRUG + _usual_or_new(stream, regular, frequencies.drugs)
-            n = _record(records, n, clock, code, np.nan)
+            n = record(records, n, clock, code, np.nan)
             order = 1.0 if code == RISKY_IF_LATER else -1.0 if code == SAFE_IF_LATER else order
 
         age = (now - birth) / YEAR
         recency = np.exp(-(clock - last_emergency) / (60.0 * DAY))
         logit = -3.8 + 0.025 * (age - 55) + 0.7 * np.log1p(counted)
         logit += 1.8 * recency + 3.0 * trend + 0.8 * order
-        outcome = _uniform(stream) < 1 / (1 + np.exp(-logit))
+        outcome = uniform(stream) < 1 / (1 + np.exp(-logit))
         visits.end[v], visits.outcome[v], visits.is_index[v] = clock, outcome, visit == index
         v += 1
-        if visit >= index and _uniform(stream) < (0.3 if outcome else 0.0003 * age):
-            death = clock + (1 + int(_uniform(stream) * 180)) * DAY
-            return _record(records, n, death, DEATH, np.nan), v
+        if visit >= index and uniform(stream) < (0.3 if outcome else 0.0003 * age):
+            death = clock + (1 + int(uniform(stream) * 180)) * DAY
+            return record(records, n, death, DEATH, np.nan), v
     return n, v
 
 
 @kernel
-def _record(records: Records, n: int, time: int, code: int, value: float) -> int:
+def be_born(stream: Array, records: Records, n: int) -> tuple[int, int, int]:
+    """Record a sex and a birth. Returns when records begin, the birth, and the next position."""
+    now = 42 * YEAR + int(uniform(stream) * 8 * 365) * DAY
+    birth = now - int((18 + 67 * uniform(stream)) * 365) * DAY
+    n = record(records, n, NO_TIME, FEMALE if uniform(stream) < 0.52 else MALE, np.nan)
+    return now, birth, record(records, n, birth, BIRTH, np.nan)
+
+
+@kernel
+def record(records: Records, n: int, time: int, code: int, value: float) -> int:
     records.time[n], records.code[n], records.value[n] = time, code, value
     return n + 1
 
 
 @kernel
-def _reading(code: int, score: float) -> float:
+def reading(code: int, score: float) -> float:
     """A positive result on the test's own scale, rounded as a laboratory would."""
     return float(np.rint(100 * (2 + code * 37 % 140) * np.exp(0.15 * score)) / 100)
 
 
 @kernel
 def _usual_or_new(stream: Array, usual: Array, ranks: Array) -> int:
-    return _rank(stream, usual if _uniform(stream) < 0.45 else ranks)
+    return rank(stream, usual if uniform(stream) < 0.45 else ranks)
 
 
 @kernel
-def _rank(stream: Array, ranks: Array) -> int:
-    return int(ranks[int(_uniform(stream) * len(ranks))])
+def rank(stream: Array, ranks: Array) -> int:
+    return int(ranks[int(uniform(stream) * len(ranks))])
 
 
 @kernel
-def _normal(stream: Array) -> float:
-    return float(np.sqrt(-2 * np.log(_uniform(stream))) * np.cos(2 * np.pi * _uniform(stream)))
+def normal(stream: Array) -> float:
+    return float(np.sqrt(-2 * np.log(uniform(stream))) * np.cos(2 * np.pi * uniform(stream)))
 
 
 @kernel
-def _uniform(stream: Array) -> float:
+def uniform(stream: Array) -> float:
     """A draw in (0, 1): the top bits of Knuth's 64-bit linear congruential generator."""
     stream[0] = stream[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
     return (float(stream[0] >> np.uint64(12)) + 0.5) / 2.0**52

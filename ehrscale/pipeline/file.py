@@ -13,7 +13,8 @@ from pydantic_core import ErrorDetails
 from ehrscale.errors import SpecError
 from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.spec import explain
+from ehrscale.sources.files import encoding_of
+from ehrscale.spec import explain, plain_key
 
 _MOST_BYTES = 1 << 22
 _MOST_VALUES = 500_000
@@ -79,9 +80,9 @@ def _read(url: str) -> str:
             raise SpecError(
                 f"{url} is over {_MOST_BYTES >> 20} MiB, the limit for a pipeline file."
             )
-        return content.decode("utf-8-sig")
+        return content.decode(encoding_of(content)).lstrip("\ufeff")
     except UnicodeError:
-        raise SpecError(f"{url} is not UTF-8 text. Save the pipeline as UTF-8 YAML.") from None
+        raise SpecError(f"{url} is not text. Save the pipeline as UTF-8 YAML.") from None
     except Exception as error:
         if not is_io_error(error):
             raise
@@ -101,6 +102,7 @@ def _parse(text: str, place: str) -> tuple[yaml.Node | None, Any]:
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         hint = " Put a glob that starts with * in quotes." if re.search("alias", str(error)) else ""
+        hint += " Indent with spaces, not tabs." if r"'\t'" in str(error) else ""
         line = f", line {mark.line + 1}" if mark else ""
         raise SpecError(f"{place}{line}: not valid YAML: {problem}.{hint}") from None
 
@@ -136,7 +138,7 @@ def _with_paths_from(folder: str, value: Any) -> Any:
         return value
     return {
         key: absolute(item, folder)
-        if key == "path" and isinstance(item, str) and item.strip()
+        if plain_key(key) == "path" and isinstance(item, str) and item.strip()
         else _with_paths_from(folder, item)
         for key, item in value.items()
     }
@@ -151,6 +153,7 @@ def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
         return [changed if i == int(step) else item for i, item in enumerate(fields)]
     if not isinstance(fields, dict | None):
         raise SpecError(f"--set {key}: the pipeline has no '{step}' there. Set the whole value.")
+    step = next((name for name in fields or () if plain_key(name) == step), step)
     return {**(fields or {}), step: _overridden((fields or {}).get(step), rest, value, key)}
 
 
@@ -172,6 +175,7 @@ def _line_of(node: yaml.Node, steps: Sequence[str]) -> int:
     for step in steps:
         if isinstance(node, yaml.MappingNode):
             children = {key.value: (key, value) for key, value in node.value}
+            children |= {plain_key(name): child for name, child in children.items()}
         elif isinstance(node, yaml.SequenceNode):
             children = {str(i): (item, item) for i, item in enumerate(node.value)}
         else:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from ehrscale.engine.context import Context
-from ehrscale.engine.materialise import materialise
+from ehrscale.engine.materialise import Block, ancestry, materialise
 from ehrscale.errors import DataError, StoreError
 from ehrscale.features.probe import fitted_family
 from ehrscale.pipeline.spec import Fitted
 from ehrscale.query.matrix import read_columns
-from ehrscale.sources.base import Piece, Table
-from ehrscale.sources.columns import Column
+from ehrscale.sources.base import Piece, Source, Table
 from ehrscale.sources.labels import LabelReader
+from ehrscale.sources.layout import Layout
 from ehrscale.sources.units import FittedUnits, units_by_code
 from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
 from ehrscale.store.storage import Storage
@@ -41,12 +41,12 @@ class Application:
             return []
         for part in self.origin.cohort:
             storage.parts.verify(part)
-        reader = LabelReader((Column("subject", "subject_id"), Column("split", "split")))
+        reader = LabelReader(Layout.of(subject="subject_id", split="split"))
         pieces = [Piece.file(storage.files.url_of(part.path)) for part in self.origin.cohort]
         return [Table(Origin.TABLE, pieces, reader)]
 
     def materialise(
-        self, context: Context, events: EventsRecord, cohort: CohortRecord
+        self, context: Context, source: Source, events: EventsRecord, cohort: CohortRecord
     ) -> dict[str, BlockRecord]:
         model, fitted = self.manifest.model, self.manifest.features
         if model and cohort.label_type not in (None, model.label_type):
@@ -54,11 +54,16 @@ class Application:
                 f"{self.manifest.reference} predicts {model.label_type} labels, and this cohort "
                 f"has {cohort.label_type} labels. Set cohort.label or cohort.label_type."
             )
-        families = {name: fitted_family(self.manifest, name) for name in fitted}
+        given = {}
+        for name, block in fitted.items():
+            family, state = fitted_family(self.manifest, name), dict(block.state)
+            if known := state.get("ancestry"):  # A new code may lie under a fitted ancestor.
+                state["ancestry"] = ancestry(context, family, source, events, known)
+            given[name] = Block(family, state, block.columns)
         used = read_columns(context.storage.parts, fitted)["code"].unique()
         units = units_by_code(events.sources).items()
         FittedUnits(self.manifest, used).check((code, u) for code, names in units for u in names)
-        blocks = materialise(context, families, events, cohort, fitted)
+        blocks = materialise(context, given, events, cohort)
         if all(len(block.absent_codes) == block.codes for block in blocks.values()):
             examples = [code for block in blocks.values() for code in block.absent_codes[:3]]
             raise DataError(

@@ -5,22 +5,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import polars as pl
-
-from ehrscale.cohorts import Labels
+from ehrscale.cohorts import Cohort
 from ehrscale.engine.cluster import Cluster
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.sources.base import Table
+from ehrscale.sources.base import Table, Withheld
 from ehrscale.store.files import Files
 
 
 @dataclass(frozen=True)
 class Plan:
     events: list[Table]
-    descriptions: pl.DataFrame
-    cohort: Labels | None
+    vocabulary: list[str]
+    cohort: Cohort | None
     labels: list[Table]
     splits: list[Table]
+    attributes: list[Table]
     label_rows: int  # An estimate.
 
 
@@ -33,12 +32,13 @@ def make_plan(pipeline: Pipeline, files: Files, cluster: Cluster) -> Plan:
 def _plan(pipeline: Pipeline) -> Plan:
     source, cohort = pipeline.events, pipeline.cohort
     if cohort and pipeline.fitted:
-        cohort = cohort.model_copy(update={"splits": {"held_out": 1.0}})
-    events = source.event_tables()
+        cohort = cohort.model_copy(update={"splits": {"held_out": 1.0}, "group_by": None})
+    events = source.event_tables(cohort.withheld() if cohort else Withheld())
     needs_label = pipeline.model is not None
     labels, splits = cohort.tables(source, needs_label=needs_label) if cohort else ([], [])
     rows = sum(table.reader.estimate_rows(piece) for table in labels for piece in table.pieces)
-    return Plan(events, source.descriptions(), cohort, labels, splits, rows)
+    attributes = cohort.attribute_tables() if cohort else []
+    return Plan(events, source.vocabulary_files(), cohort, labels, splits, attributes, rows)
 
 
 def _paths(spec: Any) -> Iterator[str]:

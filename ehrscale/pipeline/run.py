@@ -9,7 +9,7 @@ from ehrscale.engine.cluster import Cluster
 from ehrscale.engine.cohort import build_cohort
 from ehrscale.engine.context import Context
 from ehrscale.engine.ingest import Partitioning, ingest
-from ehrscale.engine.materialise import check_codes, materialise
+from ehrscale.engine.materialise import materialise, prepare_blocks
 from ehrscale.engine.training import evaluate_held_out, require_labels, train
 from ehrscale.pipeline.fitted import Application
 from ehrscale.pipeline.plan import make_plan
@@ -40,7 +40,7 @@ class Outcome:
 
 
 def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
-    plan = make_plan(pipeline, storage.files, cluster)
+    plan, source = make_plan(pipeline, storage.files, cluster), pipeline.events
     partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
     seconds: dict[Stage, float] = {}
 
@@ -58,23 +58,23 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         with timed("events"):
             latest = storage.versions.latest(pipeline.name)
             previous = latest.events if latest else None
-            events = ingest(
-                context, pipeline.events, plan.events, plan.descriptions, partitioning, previous
-            )
-            check_codes(storage, pipeline.features, events)
+            events = ingest(context, source, plan.events, plan.vocabulary, partitioning, previous)
+            prepared = prepare_blocks(context, pipeline.features, source, plan.cohort, events)
         if plan.cohort:
             with timed("cohort"):
-                splits = applied.split_tables(storage) if applied else plan.splits
-                cohort = build_cohort(context, plan.cohort, plan.labels, splits, events)
+                others = (
+                    applied.split_tables(storage) if applied else plan.splits
+                ) + plan.attributes
+                cohort = build_cohort(context, plan.cohort, plan.labels, others, source, events)
         if cohort and applied:
             with timed("features"):
-                blocks = applied.materialise(context, events, cohort)
+                blocks = applied.materialise(context, source, events, cohort)
             model = applied.manifest.model
         elif cohort and pipeline.features:
             if pipeline.model:
                 require_labels(cohort)
             with timed("features"):
-                blocks = materialise(context, pipeline.features, events, cohort)
+                blocks = materialise(context, prepared, events, cohort)
         if cohort and (pipeline.model or (model and cohort.label_type)):
             with timed("model"):
                 model = train(context, pipeline.model, cohort, blocks) if pipeline.model else model

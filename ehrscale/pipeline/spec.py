@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ehrscale.cohorts import Cohort, Labels
+from ehrscale.cohorts.base import AnyCohort
 from ehrscale.errors import SpecError, unknown
 from ehrscale.features.base import AnyFamily
 from ehrscale.models import Learner, XGBoost
@@ -37,7 +37,7 @@ def _as_fitted(given: object) -> object:
 class Pipeline(Spec):
     name: Name
     events: AnySource
-    cohort: Annotated[Labels | None, one_of(Cohort, "kind")] = None
+    cohort: AnyCohort | None = None
     features: dict[Name, AnyFamily] = Field(default={})
     model: Annotated[XGBoost | None, one_of(Learner, "kind")] = None
     fitted: Annotated[Fitted | None, BeforeValidator(_as_fitted)] = None
@@ -47,8 +47,10 @@ class Pipeline(Spec):
     def _check_stages(self) -> Self:
         if self.fitted and (self.features or self.model):
             raise ValueError("`fitted` brings its own features and model. Remove these.")
-        if self.fitted and self.cohort and self.cohort.splits:
-            raise ValueError("with `fitted`, nothing is learned. Remove `cohort.splits`.")
+        if self.fitted and self.cohort and self.cohort.makes_splits:
+            raise ValueError(
+                "with `fitted`, nothing is learned. Remove `cohort.splits` and its kin."
+            )
         if (self.features or self.fitted) and not self.cohort:
             key = "fitted" if self.fitted else "features"
             raise ValueError(f"`{key}` needs a `cohort`, which says who is predicted when.")

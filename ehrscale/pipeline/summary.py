@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ehrscale.cohorts.funnel import attrition_lines
 from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
@@ -78,6 +79,7 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
 def _accounts(sources: Sequence[SourceFile]) -> Summary:
     return {
         "source_rows": sum(source.rows for source in sources),
+        "extra_events": sum(source.extra for source in sources),
         "set_aside": sum(source.set_aside for source in sources),
         "left_out": dict(sum((Counter(source.left_out) for source in sources), Counter())),
     }
@@ -96,6 +98,7 @@ def _events(events: EventsRecord) -> Summary:
         "partitions": len(events.partitions),
         "repeats_kept": 0 if events.drops_repeats else events.repeats,
         "codes_with_mixed_units": len(mixed_units(events.sources)),
+        "encodings": sorted({name for source in events.sources for name in source.encodings}),
         "date_columns": [
             f"{table}.{column}"
             for table, reading in events.readings.items()
@@ -110,7 +113,9 @@ def _cohort(cohort: CohortRecord) -> Summary:
         "rows": cohort.rows,
         "subjects": sum(counts.subjects for counts in cohort.splits.values()),
         "label_type": cohort.label_type,
+        "group_by": cohort.group_by,
         "splits": {split: counts.model_dump() for split, counts in cohort.splits.items()},
+        "attrition": [step.model_dump() for step in cohort.attrition],
         "rows_without_events": cohort.rows_without_events,
         "subjects_without_rows": cohort.subjects_without_rows,
         "rows_with_drawn_splits": cohort.rows_with_drawn_splits,
@@ -131,7 +136,8 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
     left_out = events["left_out"]
     fates = f"{events['stored']:,} stored + {events['set_aside']:,} set aside"
     fates += f" + {sum(left_out.values()):,} left out"
-    yield "events", f"{events['source_rows']:,} {rows} in = {fates}"
+    extra = f" + {events['extra_events']:,} further events in them" * bool(events["extra_events"])
+    yield "events", f"{events['source_rows']:,} {rows} in{extra} = {fates}"
     yield (
         "",
         ", ".join(
@@ -143,6 +149,8 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
         yield "", f"left out by rule: {_by_rule(left_out)}"
     if dates := events["date_columns"]:
         yield "", f"read as dates, which count from the day's end: {', '.join(dates)}"
+    if encodings := events["encodings"]:
+        yield "", f"not UTF-8, so read as {', '.join(encodings)}; `encoding` names another"
     if repeats := events["repeats_kept"]:
         yield "", f"{repeats:,} rows are in more than one file; `repeated_rows: drop` stores one"
     if mixed := events["codes_with_mixed_units"]:
@@ -154,11 +162,13 @@ def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
     labelled, positives = (sum(s[what] for s in splits) for what in ("labelled", "positives"))
     labels = f"{cohort['label_type'] or 'no'} labels"
     if cohort["label_type"] == "boolean":
-        labels = f"{positives:,} positive ({positives / labelled:.1%})"
+        labels = f"{positives:,} positive ({positives / max(labelled, 1):.1%})"
     yield "cohort", f"{cohort['rows']:,} rows of {cohort['subjects']:,} subjects, {labels}"
+    if len(steps := attrition_lines(cohort["attrition"]) if cohort["attrition"] else []) > 1:
+        yield from (("", line) for line in steps)
     sizes = ", ".join(f"{split} {counts['rows']:,}" for split, counts in cohort["splits"].items())
     drawn = cohort["rows_with_drawn_splits"]
-    origins = {0: "as given", cohort["rows"]: "drawn by subject"}
+    origins = {0: "as given", cohort["rows"]: f"drawn by {cohort['group_by'] or 'subject'}"}
     yield "", f"{sizes} ({origins.get(drawn, f'as given, but drawn for {drawn:,} rows')})"
     if 0 < labelled < cohort["rows"]:
         yield "", f"rows with no label, which are not learned from: {cohort['rows'] - labelled:,}"

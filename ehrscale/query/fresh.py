@@ -15,12 +15,15 @@ from ehrscale.features.picking import ColumnPicker
 from ehrscale.features.probe import fitted_family
 from ehrscale.query.matrix import Batch, side_by_side, stacked
 from ehrscale.query.requests import Moment, Requests
-from ehrscale.query.tables import as_frame, cells_of
+from ehrscale.query.tables import as_frame
 from ehrscale.schema import EVENT_COLUMNS
 from ehrscale.sources import Source, source_of
-from ehrscale.sources.columns import find_lookalikes, plain
-from ehrscale.sources.events import LOOKALIKES, MEDS_COLUMNS, EventReader
+from ehrscale.sources.columns import plain
+from ehrscale.sources.events import LOOKALIKES, MEDS_ROLES, EventReader
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.templates import optional, placeholders
 from ehrscale.sources.units import FittedUnits
+from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import Manifest, Reading
 from ehrscale.store.parts import Parts
 
@@ -43,13 +46,14 @@ class FreshFeatures:
             )
             for table, reader in source.event_readers().items()
         ]
-        meds = EventReader(MEDS_COLUMNS, timezone=self._requests.timezone, untimed_are_static=True)
+        meds = EventReader(Layout(MEDS_ROLES), self._requests.timezone, untimed_are_static=True)
         self._any_table = meds, Reading()
         self._blocks = []
         for own in columns.partition_by("block", maintain_order=True):
             family = fitted_family(manifest, own["block"][0])
             measures = [measure.name for measure in family.measures]
-            self._blocks.append((family, ColumnPicker(own, measures)))
+            state = read_state(parts, manifest.features[own["block"][0]].state)
+            self._blocks.append((family, state, ColumnPicker(own, measures)))
 
     def compute(
         self, events: Any, at: Moment | Iterable[Moment], stay_start: Moment | None
@@ -74,12 +78,12 @@ class FreshFeatures:
         if stay_start is not None:
             start = self._requests.times(stay_start, "stay_start", "earliest")
             rows = rows.with_columns(stay_start=pl.lit(start).first())
-        elif any(family.needs_stays for family, _ in self._blocks):
+        elif any(family.needs_stays for family, *_ in self._blocks):
             raise SpecError("These features have the window `stay`. Give `stay_start`.")
         seen, every_row = History.of(history, rows), np.arange(len(rows))
         blocks = [
-            stacked(list(picker.pick(family.extract(seen), every_row)))
-            for family, picker in self._blocks
+            stacked(list(picker.pick(family.cells(seen, state), every_row)))
+            for family, state, picker in self._blocks
         ]
         return Batch(rows, side_by_side(blocks, len(rows)))
 
@@ -108,19 +112,21 @@ class FreshFeatures:
     def _tidied(
         self, frame: pl.DataFrame, reader: EventReader, reading: Reading, place: str
     ) -> tuple[pl.DataFrame, bool]:
-        # One patient's events need no id.
-        columns = [replace(c, required=False) if c.role == "subject" else c for c in reader.columns]
-        for column, similar in find_lookalikes(place, columns, frame.columns, _LOOKALIKES):
-            raise DataError(f"{place}: rename '{similar}' to '{column.name}', or remove it.")
-        cells = cells_of(frame, columns, place)
-        if not (has_ids := "subject" in cells.rows):
-            cells.rows = cells.rows.with_columns(subject=pl.lit(0, pl.Int64))
-        batch = reader.tidy(cells, place, reading)
+        layout, names = reader.layout, set(map(plain, frame.columns))
+        ids = placeholders(layout.roles["subject"])
+        has_ids = any(plain(each.name) in names for each in ids)
+        if not has_ids:  # One patient's events need no id.
+            subject = (optional(ids[0].name if ids else "subject_id"),)
+            layout = replace(layout, roles={**layout.roles, "subject": subject})
+        for _, name, similar in layout.lookalikes(place, frame.columns, _LOOKALIKES):
+            raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
+        batch = replace(reader, layout=layout).tidy(layout.take(frame, place), place, reading)
         self._units.check(batch.units)
         return self._requests.accepted(batch), has_ids
 
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:
     """Whether the frame has the columns of the reader's own table."""
-    names = set(map(plain, frame.columns))
-    return all(plain(c.name) in names for c in reader.columns if c.required and c.role != "subject")
+    names, columns = set(map(plain, frame.columns)), reader.layout.columns
+    needed = [c.name for c in columns if c.required and c.option != "subject"]
+    return bool(reader.layout.rules.join) or all(plain(name) in names for name in needed)

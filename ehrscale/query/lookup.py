@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.rows import refuse_near_misses
+from ehrscale.cohorts.matching import refuse_near_misses
 from ehrscale.kernels.jit import Array
 from ehrscale.query import forms
 from ehrscale.query.matrix import Chosen, StoredMatrix

@@ -9,13 +9,13 @@ import polars as pl
 
 from ehrscale.errors import DataError, SpecError
 from ehrscale.locations import absolute
-from ehrscale.query.tables import as_frame, as_series, cells_of
+from ehrscale.query.tables import as_frame, as_series
 from ehrscale.schema import TIME
 from ehrscale.sources.base import Batch, Piece
-from ehrscale.sources.columns import Column, plain
+from ehrscale.sources.columns import plain
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
-from ehrscale.sources.tabular import read_header
+from ehrscale.sources.layout import Layout
 from ehrscale.sources.times import Clock
 from ehrscale.store.manifest import Manifest, Reading
 
@@ -46,16 +46,13 @@ class Requests:
         """`subject_id`, `prediction_time`, `file` and `line`, from a table or from a file."""
         if not isinstance(table, str | os.PathLike):
             frame = as_frame(table)
-            columns = _key_columns(frame.columns)
-            cells = cells_of(frame, columns, "the table")
-            reader = LabelReader(columns, timezone=self.timezone)
-            batches = [reader.tidy(cells, "the table", Reading())]
+            reader = self._key_reader(frame.columns)
+            batches = [reader.tidy(reader.layout.take(frame, "the table"), "the table", Reading())]
         else:
             batches = []
             for url in find_files(absolute(table), TABLES, "at"):
-                subject = Column("subject", "subject_id")
-                columns = _key_columns(read_header(url, [subject], "utf-8"))
-                reader, piece = LabelReader(columns, timezone=self.timezone), Piece.file(url)
+                reader = self._key_reader(Layout.of(subject="subject_id").header(url))
+                piece = Piece.file(url)
                 batches += reader.read(piece, reader.survey([piece], Reading()))
         empty = pl.DataFrame(schema={"subject_id": pl.Int64, **LABEL_ROW})
         rows = pl.concat([empty, *map(self.accepted, batches)], how="vertical_relaxed")
@@ -69,12 +66,11 @@ class Requests:
         self._check_zones(batch.zoned, "the rows given")
         return batch.rows
 
+    def _key_reader(self, header: list[str]) -> LabelReader:
+        time = "time" if "time" in map(plain, header) else "prediction_time"
+        return LabelReader(Layout.of(subject="subject_id", time=time), self.timezone)
+
     def _check_zones(self, zoned: set[bool], what: str) -> None:
         if len(zoned | self._zoned) > 1:
             fix = "with a UTC offset" if True in self._zoned else "without a UTC offset"
             raise SpecError(f"{what}: this version's times came {fix}. Give these {fix} too.")
-
-
-def _key_columns(header: list[str]) -> tuple[Column, ...]:
-    time = "time" if "time" in map(plain, header) else "prediction_time"
-    return Column("subject", "subject_id"), Column("time", time)

@@ -1,6 +1,6 @@
 """Tables and columns that a caller holds in memory, in whatever library."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,6 @@ import polars as pl
 import pyarrow as pa
 
 from ehrscale.errors import SpecError
-from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, locate
 
 
 def as_frame(table: Any) -> pl.DataFrame:
@@ -40,13 +38,6 @@ def as_series(values: Any) -> pl.Series:
     if len({type(cell) for cell in cells} - {type(None)}) > 1:
         return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
     return pl.Series(cells)
-
-
-def cells_of(frame: pl.DataFrame, columns: Sequence[Column], place: str) -> Batch:
-    """A table in memory, as `read_table` gives one in a file."""
-    positions = locate(place, columns, frame.columns)
-    cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
-    return Batch(cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)))
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -15,7 +15,7 @@ from ehrscale.spec import Spec, fingerprint, one_of
 from ehrscale.store.manifest import Reading
 
 # Raise this when the same file would give other rows. Stored events are then read again.
-READING_REVISION = 1
+READING_REVISION = 2
 SET_ASIDE = pl.Schema(
     {
         "file": pl.String,
@@ -23,9 +23,9 @@ SET_ASIDE = pl.Schema(
         "reason": pl.String,
         "subject": pl.String,
         "row": pl.String,
+        "code": pl.String,
     }
 )
-DESCRIPTIONS = {"code": pl.String, "description": pl.String}
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,24 @@ class Piece:
 
     url: str
     files: tuple[str, ...]
+    joined: tuple[str, ...] = ()
+
+    @property
+    def read(self) -> tuple[str, ...]:
+        return self.files + self.joined
 
     @classmethod
     def file(cls, url: str) -> "Piece":
         return cls(url, (url,))
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The columns that a cohort reads from these files, which are not for features."""
+
+    files: frozenset[str] = frozenset()
+    labels: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -49,6 +63,20 @@ class Batch:
     left_out: Counter[str] = field(default_factory=Counter)
     zoned: set[bool] = field(default_factory=set)
     units: set[tuple[str, str]] = field(default_factory=set)
+    extra: int = 0  # Events beyond the first, of rows that hold several.
+    encodings: set[str] = field(default_factory=set)  # Those that were found, and are not UTF.
+
+    @staticmethod
+    def concat(batches: Sequence["Batch"]) -> "Batch":
+        """Batches as they came from files."""
+        if len(batches) == 1:
+            return batches[0]
+        return Batch(
+            pl.concat((batch.rows for batch in batches), rechunk=True),
+            [frame for batch in batches for frame in batch.set_aside],
+            sum((batch.left_out for batch in batches), Counter()),
+            encodings={name for batch in batches for name in batch.encodings},
+        )
 
     @property
     def cell_types(self) -> dict[str, pl.DataType]:
@@ -61,7 +89,11 @@ class Batch:
             self.left_out[rule] += count
             self.rows = self.rows.filter(~leaving)
 
-    def put_aside(self, faults: Mapping[str, pl.Expr], cells: Sequence[str]) -> None:
+    def put_aside(
+        self,
+        faults: Mapping[str, pl.Expr],
+        codes: Callable[[pl.DataFrame], pl.Series] | None = None,
+    ) -> None:
         """Set aside the rows with a fault, each under its first. They need `file` and `line`."""
         faulty = self.rows.select(pl.any_horizontal(faults.values()).fill_null(False)).to_series()
         if faulty.any():
@@ -72,13 +104,14 @@ class Batch:
                 (pl.col(c).dt.to_string() if types[c] == pl.Duration else pl.col(c))
                 .cast(pl.String)
                 .fill_null("")
-                for c in cells
+                for c in types
+                if c.startswith(("$", "wide:"))
             ]
             row = pl.concat_str(texts, separator=" | ")
             subject = pl.col("subject") if "subject" in types else None
-            aside = self.rows.filter(faulty).select(
-                "file", "line", reason=reason, subject=subject, row=row
-            )
+            rows = self.rows.filter(faulty)
+            code = codes(rows) if codes else None
+            aside = rows.select("file", "line", reason=reason, subject=subject, row=row, code=code)
             self.set_aside.append(aside.cast(SET_ASIDE))
             self.rows = self.rows.filter(~faulty)
 
@@ -118,7 +151,7 @@ class Source(Spec):
     repeated_rows: Literal["keep", "drop"] | None = None
 
     @abstractmethod
-    def event_tables(self) -> list[Table]: ...
+    def event_tables(self, withheld: Withheld) -> list[Table]: ...
 
     def event_readers(self) -> Mapping[str, Any]:
         """By table, the `EventReader`s that can also read rows held in memory."""
@@ -133,12 +166,39 @@ class Source(Spec):
     def split_tables(self) -> list[Table]:
         return []
 
-    def descriptions(self) -> pl.DataFrame:
-        return pl.DataFrame(schema=DESCRIPTIONS)
+    def vocabulary_files(self) -> list[str]:
+        """The files that `look_up` reads."""
+        return []
+
+    def dictionary_settings(self) -> object:
+        """Whatever else decides what `look_up` finds."""
+        return None
+
+    def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
+        """Rows of a `code` and its `description`, or one of its `parent`s."""
+        return pl.DataFrame(schema={"code": pl.String, role: pl.String})
+
+    def describe(self, codes: pl.Series) -> pl.DataFrame:
+        """Each code and its description. `LAB//1//mg/dL` may take that of `LAB//1`."""
+        stems = codes.alias("code").to_frame().with_columns(stem="code")
+        levels = [stems]
+        while len(stems := stems.filter(pl.col("stem").str.contains("//", literal=True))):
+            stems = stems.with_columns(pl.col("stem").str.replace(r"(?s)^(.*)//.*?$", "$1"))
+            levels.append(stems)
+        asked = pl.concat(levels)
+        known = self.look_up(asked["stem"].unique(), "description").rename({"code": "stem"})
+        nearest = pl.col("stem").str.len_bytes(), "description"
+        found = asked.join(known, on="stem").sort(nearest, descending=[True, False])
+        found = found.unique("code", keep="first").drop("stem")
+        return levels[0].drop("stem").join(found, on="code", how="left", maintain_order="left")
 
     def local_timezone(self) -> str | None:
         """The zone of times that are written without one."""
         return None
+
+    def has_levels(self) -> bool:
+        """Whether its text values are answers such as NEG, and not free text."""
+        return True
 
     def refuses_mixed_units(self) -> bool:
         return True

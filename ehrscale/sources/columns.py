@@ -1,19 +1,25 @@
 """Finding the columns that a pipeline names among those that a file has."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+
+import polars as pl
 
 from ehrscale.errors import DataError, did_you_mean
 
 
 @dataclass(frozen=True)
 class Column:
-    role: str  # The option that names it, and its name once read.
+    role: str  # Its name once read.
     name: str
     required: bool = True
+    option: str = ""  # The one that names it.
 
 
+@lru_cache(maxsize=1 << 16)
 def plain(name: str) -> str:
     """A header without the letter case and spacing in which people differ."""
     return re.sub(r"[\s_-]+", "_", name.strip('\ufeff" \t\xa0').lower())
@@ -21,11 +27,12 @@ def plain(name: str) -> str:
 
 def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
     """The position of each column that the file has, by role."""
-    positions = {}
+    positions, alike = {}, defaultdict(list)
+    for position, name in enumerate(header):
+        alike[plain(name)].append(position)
     for column in columns:
-        found = [i for i, name in enumerate(header) if name == column.name] or [
-            i for i, name in enumerate(header) if plain(name) == plain(column.name)
-        ]
+        found = alike[plain(column.name)]
+        found = [i for i in found if header[i] == column.name] or found
         if len(found) > 1:
             raise DataError(f"{url} has {len(found)} columns named '{column.name}'. Rename one.")
         if found:
@@ -37,23 +44,14 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
             has = f"Its columns are: {', '.join(names[:40])}." if names else "It has no header."
             raise DataError(
                 f"{url} has no column '{column.name}'.{did_you_mean(column.name, names)} {has} "
-                f"Name the right one with the option `{column.role}`."
+                f"Name the right one with the option `{column.option}`."
             )
     return positions
 
 
-def find_lookalikes(
-    url: str,
-    columns: Sequence[Column],
-    header: Sequence[str],
-    patterns: Mapping[str, re.Pattern[str]],
-) -> list[tuple[Column, str]]:
-    """Each absent column for which the header has an unread name that its role's pattern fits."""
-    found = locate(url, columns, header)
-    return [
-        (column, name)
-        for column in columns
-        if column.role in patterns and column.role not in found
-        for position, name in enumerate(header)
-        if position not in found.values() and patterns[column.role].fullmatch(plain(name))
-    ]
+def require_readable(url: str, columns: Sequence[Column], cells: pl.DataFrame) -> None:
+    for column in (column for column in columns if column.role in cells):
+        dtype = cells[column.role].dtype
+        is_time = column.option in ("time", "known_time", "stay_start", "stay_end")
+        if dtype.is_nested() or dtype == pl.Binary or (dtype == pl.Duration and not is_time):
+            raise DataError(f"{url}: column '{column.name}' holds {dtype}. Save it as text.")

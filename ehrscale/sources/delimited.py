@@ -3,8 +3,10 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from typing import IO
 
 import numpy as np
 import polars as pl
@@ -14,11 +16,11 @@ import pyarrow.csv
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import Column, locate, plain
-from ehrscale.sources.files import opened
+from ehrscale.sources.files import encoding_of, opened
 
 _SEPARATORS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
-_LONGEST_HEADER = 1 << 17
+_HEAD_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 22
 
 
@@ -27,35 +29,58 @@ class Header:
     names: list[str]
     separator: str
     line: int
+    encoding: str
 
 
-def find_header(url: str, columns: Sequence[Column], encoding: str) -> Header:
+@dataclass(frozen=True)
+class TextFile:
+    url: str
+    encoding: str | None
+    content: bytes | None = None  # Of a sheet of a workbook.
+
+    def open(self) -> AbstractContextManager[IO[bytes]]:
+        return opened(self.url, unpack=True) if self.content is None else io.BytesIO(self.content)
+
+
+def find_header(source: TextFile, columns: Sequence[Column]) -> Header:
     """The line and separator that give most of the wanted names, below any title."""
     wanted = {plain(column.name) for column in columns}
-    with _decoding(url, encoding), opened(url, unpack=True) as file:
-        text = io.TextIOWrapper(file, encoding)
-        lines = [text.readline(_LONGEST_HEADER) for _ in range(_LINES_BEFORE_HEADER)]
-    if not any(line.strip() for line in lines):
-        raise DataError(f"{url} is empty. It needs a header line, at least.")
-    candidates = [
-        Header(next(csv.reader([line.lstrip("\ufeff")], delimiter=separator)), separator, number)
-        for number, line in enumerate(lines, 1)
-        for separator in _SEPARATORS
-        if line.strip("\ufeff \t\n")
-    ]
-    return max(candidates, key=lambda h: (len(wanted & set(map(plain, h.names))), len(h.names) > 1))
+    with source.open() as file:
+        head = file.read(_HEAD_BYTES)
+    if is_cut := len(head) == _HEAD_BYTES:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0)]
+    if is_cut and not head:
+        raise DataError(
+            f"{source.url} has a first line of over {_HEAD_BYTES >> 20} MiB, the limit."
+        )
+    encoding = source.encoding or encoding_of(head)
+    candidates = []
+    with _decoding(source.url, encoding):
+        lines = islice(io.TextIOWrapper(io.BytesIO(head), encoding), _LINES_BEFORE_HEADER)
+        for number, line in enumerate(lines, 1):
+            for separator in _SEPARATORS if line.strip("\ufeff \t\n") else ():
+                names = next(csv.reader([line.lstrip("\ufeff")], delimiter=separator))
+                hits = len(wanted & set(map(plain, names)))
+                header = Header(names, separator, number, encoding)
+                candidates.append(((hits, len(names) > 1, hits or sum(map(bool, names))), header))
+            if candidates and max(score for score, _ in candidates)[0] >= max(len(wanted), 2):
+                break
+    if not candidates:
+        raise DataError(f"{source.url} is empty. It needs a header line, at least.")
+    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def read_delimited(url: str, columns: Sequence[Column], encoding: str) -> Iterator[Batch]:
+def read_delimited(source: TextFile, columns: Sequence[Column]) -> Iterator[Batch]:
     """Batches with `file`, `line` and a text column per role. An empty cell is null."""
-    header = find_header(url, columns, encoding)
+    header = find_header(source, columns)
+    url, encoding = source.url, header.encoding
     positions = locate(url, columns, header.names)
     names = [str(position) for position in range(len(header.names))]
     used = set(positions.values())
     uneven = _UnevenLines(url, header)
     with (
         _decoding(url, encoding),
-        opened(url, unpack=True) as file,
+        source.open() as file,
         closing(
             pyarrow.csv.open_csv(
                 file,
@@ -89,6 +114,8 @@ def read_delimited(url: str, columns: Sequence[Column], encoding: str) -> Iterat
                 _refuse_open_quotes(url, header, cells["line"], cells[name], position)
             batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
             uneven.account_in(batch)
+            if not (source.encoding or encoding.startswith("utf")):
+                batch.encodings.add(encoding)
             yield batch
 
 
@@ -133,11 +160,11 @@ class _UnevenLines:
             return
         rows = pl.DataFrame(waiting, schema={"line": pl.Int64, "text": pl.String}, orient="row")
         _refuse_open_quotes(self._url, self._header, rows["line"], rows["text"], None)
-        uneven = Batch(rows.with_columns(file=pl.lit(self._url)))
-        blank = pl.col("text").str.strip_chars(f" \t\r\x1a{self._header.separator}") == ""
+        uneven = Batch(rows.rename({"text": "$text"}).with_columns(file=pl.lit(self._url)))
+        blank = pl.col("$text").str.strip_chars(f" \t\r\x1a{self._header.separator}") == ""
         uneven.leave_out("blank line", blank)
         fault = f"it does not have the header's {len(self._header.names)} cells"
-        uneven.put_aside({fault: pl.col("line").is_not_null()}, ["text"])
+        uneven.put_aside({fault: pl.col("line").is_not_null()})
         batch.left_out += uneven.left_out
         batch.set_aside += uneven.set_aside
 

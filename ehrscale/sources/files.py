@@ -1,18 +1,21 @@
 """Finding, opening and fingerprinting users' files."""
 
+import fnmatch
 import glob
 import lzma
 import os
 import posixpath
+import re
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO
 
 import pyarrow as pa
 import xxhash
+from fsspec.compression import compr
 
 from ehrscale.errors import DataError
 from ehrscale.locations import cause_of, is_io_error, resolve
@@ -20,16 +23,19 @@ from ehrscale.spec import fingerprint
 
 PARQUET = (".parquet", ".pq")
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-TABLES = PARQUET + tuple(
-    text + packing for text in (".csv", ".tsv", ".psv", ".txt") for packing in ("", *_COMPRESSIONS)
-)
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+_TEXTS = (".csv", ".tsv", ".psv", ".txt")
+TABLES = (*PARQUET, *(t + packing for t in _TEXTS for packing in ("", *_COMPRESSIONS)), *WORKBOOKS)
+_MEMBER = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
 _DAMAGE = (
     EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException,
 )  # fmt: skip
 
 
 def find_files(location: str, suffixes: tuple[str, ...], place: str) -> list[str]:
-    """The file, the folder's files or the glob's matches, as sorted URLs."""
+    """The file, the folder's files or the glob's matches, as sorted URLs. A .zip is a folder."""
+    if suffixes == TABLES and (inside := _in_archive(location)):
+        return _members(*inside, place)
     filesystem, path = resolve(location)
     with reading(location):
         if filesystem.isfile(path):
@@ -40,7 +46,7 @@ def find_files(location: str, suffixes: tuple[str, ...], place: str) -> list[str
                 for found in _walk(location)
                 if found.lower().endswith(suffixes) and not is_debris(found[len(path) :])
             ]
-            problem = f"the folder {location} holds no {' or '.join(suffixes[::2][:2])} file"
+            problem = f"the folder {location} holds no {' or '.join(suffixes[:3:2])} file"
         elif glob.has_magic(path):
             matches = filesystem.glob(path, detail=True)
             paths = [
@@ -66,9 +72,25 @@ def exists(url: str) -> bool:
 
 
 def is_reachable(location: str) -> bool:
+    location = (_in_archive(location) or [location])[0]
     filesystem, path = resolve(location)
     with reading(location):
-        return bool(filesystem.exists(path) or (glob.has_magic(path) and filesystem.glob(path)))
+        return exists(location) or bool(glob.has_magic(path) and filesystem.glob(path))
+
+
+def stem(url: str) -> str:
+    """A file's name without its folder and without the endings of a table."""
+    name = posixpath.basename(url)
+    endings = [ending for ending in TABLES if name.lower().endswith(ending)]
+    return name[: -len(max(endings, key=len))] if endings else name
+
+
+def encoding_of(content: bytes) -> str:
+    """That of a byte-order mark, else UTF-8 if the bytes are that, else Windows' Western one."""
+    from bs4.dammit import UnicodeDammit
+
+    text = UnicodeDammit(content or b" ", user_encodings=["utf-8", "windows-1252"])
+    return text.original_encoding or "utf-8"
 
 
 def is_packed(url: str) -> bool:
@@ -82,11 +104,15 @@ def is_debris(relative_path: str) -> bool:
 
 @contextmanager
 def opened(url: str, *, unpack: bool = False) -> Iterator[IO[bytes]]:
-    filesystem, path = resolve(url)
-    compression = _COMPRESSIONS.get(posixpath.splitext(path.lower())[1]) if unpack else None
-    # s3fs would fetch 50 MB to read a header.
-    with reading(url), filesystem.open(path, "rb", 1 << 22, compression=compression) as file:
-        yield file
+    container, member = _in_archive(url) or (url, "")
+    filesystem, path = resolve(container)
+    compression = _COMPRESSIONS.get(posixpath.splitext(url.lower())[1]) if unpack else None
+    with reading(url), ExitStack() as stack:
+        # s3fs would fetch 50 MB to read a header.
+        file = stack.enter_context(filesystem.open(path, "rb", 1 << 22))
+        if member:
+            file = stack.enter_context(stack.enter_context(zipfile.ZipFile(file)).open(member))
+        yield stack.enter_context(compr[compression](file, mode="rb")) if compression else file
 
 
 @contextmanager
@@ -107,13 +133,14 @@ def stamp(urls: Sequence[str]) -> str:
     """A fingerprint, from metadata alone, that changes whenever the files may have."""
     marks: list[object] = []
     for url in urls:
+        container = (_in_archive(url) or [url])[0]
         with reading(url):
             if "://" in url:
-                filesystem, path = resolve(url)
+                filesystem, path = resolve(container)
                 marks.append((url, filesystem.ukey(path)))
             else:
                 # The change time shows an edit even when a copy kept the modification time.
-                status = os.stat(url)
+                status = os.stat(container)
                 marks.append((url, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return fingerprint(marks)
 
@@ -129,6 +156,21 @@ def checksum(urls: Sequence[str]) -> tuple[int, str]:
                 hasher.update(content)
                 size += len(content)
     return size, hasher.hexdigest()
+
+
+def _in_archive(url: str) -> tuple[str, str] | None:
+    """The archive and the path within it, for `extract.zip/labs.csv`."""
+    found = _MEMBER.fullmatch(url)
+    return (found[1], found[2] or "") if found and not os.path.isdir(found[1]) else None
+
+
+def _members(archive: str, within: str, place: str) -> list[str]:
+    with opened(archive) as file, zipfile.ZipFile(file) as packed:
+        names = [n for n in packed.namelist() if n.lower().endswith(TABLES) and not is_debris(n)]
+    patterns = [within, f"{within}/*"] if within else ["*"]
+    if found := sorted({name for pattern in patterns for name in fnmatch.filter(names, pattern)}):
+        return [f"{archive}/{name}" for name in found]
+    raise DataError(f"{place}: {archive} holds no table{f' at {within}' * bool(within)}.")
 
 
 def _walk(folder: str) -> list[str]:

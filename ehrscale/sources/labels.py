@@ -1,21 +1,24 @@
-"""Label files and split files."""
+"""Tables of labels, splits and attributes."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
+from ehrscale import durations
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, conform
 from ehrscale.sources.base import Batch, Piece, Reader
-from ehrscale.sources.columns import Column
+from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
-from ehrscale.sources.survey import survey_files
-from ehrscale.sources.tabular import Spelling, estimate_rows, is_blank, read_table
+from ehrscale.sources.survey import survey_table
+from ehrscale.sources.tabular import estimate_rows, is_blank
+from ehrscale.sources.templates import as_text
 from ehrscale.sources.times import Clock
+from ehrscale.sources.timing import Timing, for_survey
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
 
+ATTRIBUTE = "attribute "  # Starts the role of each.
 MEDS_LABEL_TYPES: dict[str, LabelType] = {
     "boolean_value": "boolean",
     "integer_value": "number",
@@ -28,9 +31,13 @@ LABEL_ROW: dict[str, pl.DataType] = {
     **{column: LABEL_DTYPES[label_type] for label_type, column in LABEL_COLUMNS.items()},
     "split": pl.String(),
     "stay_start": TIME,
+    "stay_end": TIME,
+    "stay": pl.String(),
     "file": pl.Categorical(),
     "line": pl.Int64(),
 }
+_TIMES = {"time": "prediction_time", "stay_start": "stay_start", "stay_end": "stay_end"}
+_LABEL_ROLES = ("label", *MEDS_LABEL_TYPES)
 _BOOLEANS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
@@ -41,7 +48,7 @@ _SPLITS = {
     **dict.fromkeys(["held_out", "held out", "held-out", "heldout", "holdout", "test"], "held_out"),
 }
 _EXPECTED: dict[LabelType, str] = {
-    "boolean": "true or false (for other labels, set `label_type: class` or `number`)",
+    "boolean": "true or false (map it with `values`, or set `label_type: class` or `number`)",
     "number": "a number",
     "class": "a class",
 }
@@ -49,69 +56,105 @@ _EXPECTED: dict[LabelType, str] = {
 
 @dataclass(frozen=True)
 class LabelReader(Reader):
-    """Reads whichever of a subject, times, a label and a split its columns name."""
+    """Reads whichever of a subject, times, a label, a split and attributes its layout names."""
 
-    columns: tuple[Column, ...]
-    spelling: Spelling = field(default_factory=Spelling)
+    layout: Layout
     timezone: str | None = None
     label_type: LabelType | None = None
-    fixed_time: datetime | None = None
-    fixed_split: str | None = None
+    values: Mapping[str, str | None] | None = None  # Any other label is unknown.
+    at: str | None = None  # A prediction time that counts from the origin.
 
     def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         # A prediction at a date is at its midnight anyway, so there is nothing to find out.
         known = known.model_copy(update={"holds_dates": {"time": False}})
-        return survey_files(pieces, self.columns, self.spelling, known)
+        return survey_table(pieces, self._samples, self.layout.rules, known)
 
     def estimate_rows(self, piece: Piece) -> int:
-        return estimate_rows(piece.url)
+        return estimate_rows(piece.url) * len(piece.files)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
-        for batch in read_table(piece.url, self.columns, self.spelling.encoding):
+        for batch in self.layout.read(piece):
             yield self.tidy(batch, piece.url, reading)
 
     def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
-        """Turn cells, named by their roles, into prediction rows."""
-        clock = Clock(reading.day_first, self.timezone, "earliest")
-        notation = Notation(self.spelling.decimal, reading.decimal)
-        rows = batch.rows
+        """Turn what the layout has read into prediction rows."""
+        batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+        notation = Notation(self.layout.rules.decimal, reading.decimal)
         cells = batch.cell_types
         faults = {"its subject is empty": is_blank("subject", cells["subject"])}
-        read: dict[str, pl.Series | pl.Expr] = {
-            "prediction_time": pl.lit(self.fixed_time, TIME),
-            "split": pl.lit(self.fixed_split, pl.String),
-        }
-        for role, column in (("time", "prediction_time"), ("stay_start", "stay_start")):
-            if role in cells:
-                read[column], zoned = clock.read(rows[role], url)
-                batch.zoned |= zoned
-                faults[f"its {column} is empty"] = is_blank(role, cells[role])
-                faults[f"its {column} {clock.complaint}"] = pl.col(f"read_{column}").is_null()
-        if "stay_start" in cells:
-            begins_later = pl.col("read_stay_start") > pl.col("read_prediction_time")
-            faults["its stay_start lies after its prediction_time"] = begins_later
+        read = self._times(batch, url, reading, notation, faults)
         if "split" in cells:
             read["split"] = _word("split").replace_strict(_SPLITS, default=None)
             unknown = "its split is not train, tuning or held_out (`cohort.splits` draws new ones)"
             faults[unknown] = pl.col("read_split").is_null()
-        label_roles = [r for r in ("label", *MEDS_LABEL_TYPES) if r in cells and rows[r].count()]
-        for role in label_roles:
+        read |= self._labels(batch, url, notation, faults)
+        texts = [role for role in cells if role == "stay" or role.startswith(ATTRIBUTE)]
+        read |= {r: pl.when(~is_blank(r, cells[r])).then(as_text(r, cells[r])) for r in texts}
+
+        batch.rows = batch.rows.with_columns(**{f"read_{name}": v for name, v in read.items()})
+        batch.put_aside(faults)
+        kept = batch.rows.select("file", "line", **{name: f"read_{name}" for name in read})
+        kept = kept.with_columns(subject_id=typed_ids(batch.rows["subject"]))
+        batch.rows = conform(kept, LABEL_ROW | dict.fromkeys(texts, pl.String()))
+        return batch
+
+    def _samples(self, piece: Piece) -> Iterator[dict[str, pl.Series]]:
+        for batch in self.layout.read(piece):
+            rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+            numbers = {f"number {role}": rows[role] for role in _LABEL_ROLES if role in rows}
+            yield for_survey(self.layout, rows, list(_TIMES)) | numbers
+
+    def _times(
+        self,
+        batch: Batch,
+        url: str,
+        reading: Reading,
+        notation: Notation,
+        faults: dict[str, pl.Expr],
+    ) -> dict[str, pl.Series | pl.Expr]:
+        timing = Timing(self.layout, Clock(reading.day_first, self.timezone, "earliest"), notation)
+        cells, read = batch.cell_types, dict[str, pl.Series | pl.Expr]()
+        for role, column in ((r, c) for r, c in _TIMES.items() if r in cells):
+            read[column], blank = timing.read(batch, role, url), is_blank(role, cells[role])
+            if role != "stay_end":
+                faults[f"its {column} is empty"] = blank
+            faults[f"its {column} {timing.complaint}"] = ~blank & pl.col(f"read_{column}").is_null()
+        if self.at:
+            since = pl.duration(microseconds=durations.signed(self.at))
+            read["prediction_time"] = pl.lit(timing.origins(batch, url)) + since
+            faults["its origin is no date"] = pl.col("read_prediction_time").is_null()
+        if "stay_start" in cells:
+            begins_later = pl.col("read_stay_start") > pl.col("read_prediction_time")
+            faults["its stay_start lies after its prediction_time"] = begins_later
+        return read
+
+    def _labels(
+        self, batch: Batch, url: str, notation: Notation, faults: dict[str, pl.Expr]
+    ) -> dict[str, pl.Series | pl.Expr]:
+        roles = [role for role in _LABEL_ROLES if role in batch.rows and batch.rows[role].count()]
+        read: dict[str, pl.Series | pl.Expr] = {}
+        for role in roles:
+            dtype = batch.rows[role].dtype
+            cell: pl.Expr = pl.when(~self.layout.is_missing(role, dtype)).then(role)
+            if self.values is not None:
+                word = as_text(role, dtype).str.to_lowercase().str.replace(r"^(\d+)\.0+$", "$1")
+                meanings = {given.lower(): meant for given, meant in self.values.items()}
+                cell = word.replace_strict(meanings, default=None, return_dtype=pl.String)
+            batch.rows = batch.rows.with_columns(cell.alias(role))
             label_type = self.label_type or MEDS_LABEL_TYPES.get(role, "boolean")
             column = LABEL_COLUMNS[label_type]
-            label = _label(rows[role], label_type, notation, url)
+            label = _label(batch.rows[role], label_type, notation, url)
             read[column] = pl.coalesce(read[column], label) if column in read else label
-            given = ~is_blank(role, cells[role])
+            given = ~is_blank(role, batch.rows[role].dtype)
             faults[f"its label is not {_EXPECTED[label_type]}"] = given & label.is_null()
-        if len(label_roles) > 1:
-            filled = pl.sum_horizontal(pl.col(label_roles).is_not_null())
+        if len(roles) > 1:
+            filled = pl.sum_horizontal(pl.col(roles).is_not_null())
             faults["it has labels in several columns (choose one with `label`)"] = filled > 1
+        return read
 
-        batch.rows = rows.with_columns(**{f"read_{name}": value for name, value in read.items()})
-        batch.put_aside(faults, list(cells))
-        kept = batch.rows.select("file", "line", **{name: f"read_{name}" for name in read})
-        subjects = typed_ids(batch.rows["subject"])
-        batch.rows = conform(kept.with_columns(subject_id=subjects), LABEL_ROW)
-        return batch
+
+def are_booleans(words: Iterable[str | None]) -> bool:
+    return all(word is None or word.lower() in _BOOLEANS for word in words)
 
 
 def _word(column: str) -> pl.Expr:

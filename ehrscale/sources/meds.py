@@ -1,17 +1,16 @@
 """The Medical Event Data Standard."""
 
 import re
-from dataclasses import replace
 from typing import Literal
 
 import polars as pl
 
-from ehrscale.sources.base import DESCRIPTIONS, Piece, Source, Table
-from ehrscale.sources.columns import Column
-from ehrscale.sources.events import MEDS_COLUMNS, EventReader
+from ehrscale.sources.base import Piece, Source, Table, Withheld
+from ehrscale.sources.events import MEDS_ROLES, EventReader
 from ehrscale.sources.files import PARQUET, exists, find_files, opened
 from ehrscale.sources.labels import LabelReader
-from ehrscale.sources.tabular import read_header
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.tabular import Spelling, read_header
 from ehrscale.sources.times import Timezone
 from ehrscale.spec import Location
 
@@ -25,14 +24,8 @@ class Meds(Source):
     unit: str | None = None
 
     def event_readers(self) -> dict[str, EventReader]:
-        columns = tuple(
-            replace(column, name=self.unit, required=True)
-            if self.unit and column.role == "unit"
-            else column
-            for column in MEDS_COLUMNS
-        )
         reader = EventReader(
-            columns,
+            Layout(MEDS_ROLES | ({"unit": (self.unit,)} if self.unit else {})),
             timezone=self.timezone,
             precision="time",
             untimed_are_static=True,
@@ -40,25 +33,31 @@ class Meds(Source):
         )
         return {"events": reader}
 
-    def event_tables(self) -> list[Table]:
+    def event_tables(self, withheld: Withheld) -> list[Table]:
         data, reader = f"{self.path}/data", self.event_readers()["events"]
         urls = find_files(data if exists(data) else self.path, PARQUET, "events.path")
         for url in urls:
-            read_header(url, reader.columns, "utf-8")
+            reader.layout.header(url)
         return [Table("events", [Piece.file(url) for url in urls], reader, self.max_bad_rows)]
 
     def split_tables(self) -> list[Table]:
         url = f"{self._metadata}/subject_splits.parquet"
-        reader = LabelReader((Column("subject", "subject_id"), Column("split", "split")))
+        reader = LabelReader(Layout.of(subject="subject_id", split="split"))
         return [Table("splits", [Piece.file(url)], reader)] if exists(url) else []
 
-    def descriptions(self) -> pl.DataFrame:
-        url = f"{self._metadata}/codes.parquet"
-        if not exists(url) or not set(DESCRIPTIONS) <= set(read_header(url, (), "utf-8")):
-            return super().descriptions()
-        with opened(url) as file:
-            described = pl.read_parquet(file.read(), columns=list(DESCRIPTIONS)).cast(pl.String)
-        return described.drop_nulls().sort(*DESCRIPTIONS).unique("code", keep="first").sort("code")
+    def vocabulary_files(self) -> list[str]:
+        return list(filter(exists, [f"{self._metadata}/codes.parquet"]))
+
+    def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
+        column = "parent_codes" if role == "parent" else role
+        for url in self.vocabulary_files():
+            if {"code", column} <= set(read_header(url, (), Spelling())):
+                with opened(url) as file:
+                    found = pl.read_parquet(file.read(), columns=["code", column])
+                found = found.explode(column) if found[column].dtype.is_nested() else found
+                found = found.rename({column: role}).cast(pl.String).drop_nulls()
+                return found.filter(pl.col("code").is_in(codes.implode()))
+        return super().look_up(codes, role)
 
     @property
     def _metadata(self) -> str:
@@ -69,6 +68,9 @@ class Meds(Source):
 
     def local_timezone(self) -> str | None:
         return self.timezone
+
+    def has_levels(self) -> bool:
+        return False  # The standard puts a category into the code.
 
     def refuses_mixed_units(self) -> bool:
         return False  # The standard has no unit column: a code alone says what a value means.

@@ -6,7 +6,7 @@ import re
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -15,12 +15,12 @@ from pydantic import BeforeValidator, Field
 
 from ehrscale.errors import DataError
 from ehrscale.schema import EVENT_COLUMNS, TIME, Split, conform
-from ehrscale.sources.base import Batch, Piece, Reader, Source, Table
-from ehrscale.sources.columns import Column
+from ehrscale.sources.base import Batch, Piece, Reader, Source, Table, Withheld
 from ehrscale.sources.files import exists, find_files, is_debris, opened
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
+from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
-from ehrscale.sources.tabular import read_header
+from ehrscale.sources.templates import fixed
 from ehrscale.spec import Location
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
@@ -39,8 +39,7 @@ _LEVELS = {
     "ICUType//4": "ICUType//surgical",
 }
 _OUTCOMES = LabelReader(
-    (Column("subject", "RecordID"), Column("label", "In-hospital_death")),
-    fixed_time=_PREDICTION_TIME,
+    Layout.of(subject="RecordID", label="In-hospital_death", time=str(_PREDICTION_TIME))
 )
 
 
@@ -56,7 +55,7 @@ class PhysioNet2012(Source):
     path: Location
     sets: Annotated[dict[str, Split | None], BeforeValidator(_as_mapping)] = Field(default={})
 
-    def event_tables(self) -> list[Table]:
+    def event_tables(self, withheld: Withheld) -> list[Table]:
         return [
             Table(f"set-{name}", [piece], _StayReader(), self.max_bad_rows)
             for name, piece in self._pieces().items()
@@ -67,7 +66,7 @@ class PhysioNet2012(Source):
         for name, piece in self._pieces().items():
             url = _outcomes_of(name, piece)
             if exists(url):
-                read_header(url, _OUTCOMES.columns, "utf-8")
+                _OUTCOMES.layout.header(url)
                 tables.append(Table(f"Outcomes-{name}", [Piece.file(url)], _OUTCOMES))
             elif self.sets.get(name) == "held_out":
                 tables.append(Table(f"stays-{name}", [piece], _StayList(None)))
@@ -85,7 +84,7 @@ class PhysioNet2012(Source):
             if split := self.sets.get(name):
                 tables.append(Table(f"splits-{name}", [piece], _StayList(split)))
                 if exists(url := _outcomes_of(name, piece)):
-                    reader = replace(_OUTCOMES, columns=_OUTCOMES.columns[:1], fixed_split=split)
+                    reader = LabelReader(Layout.of(subject="RecordID", split=fixed(split)))
                     tables.append(Table(f"outcome-splits-{name}", [Piece.file(url)], reader))
         return tables
 
@@ -198,7 +197,8 @@ def _events(stays: pl.DataFrame, url: str) -> Batch:
         "its time is not HH:MM": pl.col("time").is_null(),
         "its parameter is empty": name == "",
     }
-    batch.put_aside(faults, ["text"])
+    batch.rows = batch.rows.with_columns(text.alias("$text"))
+    batch.put_aside(faults, lambda faulty: faulty["name"])
     is_level = name.is_in(["Gender", "ICUType"]) & number.is_not_null()
     level = pl.format("{}//{}", name, number.cast(pl.Int64, strict=False)).replace(_LEVELS)
     events = batch.rows.select(

@@ -1,32 +1,34 @@
 """What must hold for a whole table, found by reading no more of it than that takes."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import polars as pl
 
 from ehrscale.sources.base import Piece
-from ehrscale.sources.columns import Column
 from ehrscale.sources.numbers import decimal_marks
-from ehrscale.sources.tabular import Spelling, read_table
+from ehrscale.sources.tabular import Spelling
 from ehrscale.sources.times import ambiguous_order, parse_times
 from ehrscale.store.manifest import Reading
 
-TIME_ROLES = ("time", "known_time")
-_NUMBER_ROLES = ("value", "label", "float_value", "integer_value")
+# Cells by role. Those whose role starts with "number" are numbers, and all others are times.
+Sample = Mapping[str, pl.Series]
+
+_MAY_HOLD_DATES = ("time", "known_time")
 # A decimal comma that shows only later stops the run, which then asks for `decimal`.
 _ROWS_SEARCHED_FOR_A_MARK = 200_000
 
 
-def survey_files(
-    pieces: Sequence[Piece], columns: Sequence[Column], spelling: Spelling, known: Reading
+def survey_table(
+    pieces: Sequence[Piece],
+    samples: Callable[[Piece], Iterator[Sample]],
+    spelling: Spelling,
+    known: Reading,
 ) -> Reading:
     survey = _Survey(known, spelling)
     for piece in pieces:
-        with closing(read_table(piece.url, columns, spelling.encoding)) as batches:
-            for batch in batches:
-                if len(batch.rows) and not survey.wants_more_after(batch.rows):
-                    break
+        for sample in samples(piece):
+            if any(map(len, sample.values())) and not survey.wants_more_after(sample):
+                break
         if survey.is_settled:
             break
     if survey.needs_order:
@@ -48,18 +50,19 @@ class _Survey:
     def needs_order(self) -> bool:
         return self._has_ordered_dates and self._day_first is None
 
-    def wants_more_after(self, cells: pl.DataFrame) -> bool:
+    def wants_more_after(self, cells: Sample) -> bool:
         """Take in a batch, and say whether the rest of its file could tell more."""
-        self._rows += len(cells)
-        roles = [role for role in TIME_ROLES if role in cells]
+        self._rows += max(map(len, cells.values()))
+        roles = [role for role in cells if not role.startswith("number")]
         undecided = [role for role in roles if self._could_show_a_time(role, cells[role])]
-        texts = [cells[r] for r in _NUMBER_ROLES if r in cells and cells[r].dtype == pl.String]
+        texts = [c for role, c in cells.items() if role not in roles and c.dtype == pl.String]
         for text in texts:
             self._decimal = self._decimal or next(iter(decimal_marks(text)), None)
             self._has_points = self._has_points or text.str.contains(r"^[+-]?\d+\.\d+$").any()
         needs_mark = bool(texts) and not self._decimal and self._rows < _ROWS_SEARCHED_FOR_A_MARK
         unsure = self.needs_order or needs_mark
-        self.is_settled = not unsure and all(role in self._holds_dates for role in roles)
+        open_roles = {*roles} & {*_MAY_HOLD_DATES} - {*self._holds_dates}
+        self.is_settled = not (unsure or open_roles)
         return unsure or bool(undecided)
 
     def reading(self) -> Reading:
@@ -79,8 +82,10 @@ class _Survey:
                 self._day_first = other["wall"].count() > parts["wall"].count()
                 parts = other if self._day_first else parts
         times = parts.drop_nulls("wall")
-        if role in self._holds_dates or times.is_empty():
-            return role not in self._holds_dates
+        if role in self._holds_dates or role not in _MAY_HOLD_DATES:
+            return False
+        if times.is_empty():
+            return True
         if (times["wall"] != times["wall"].dt.truncate("1d")).any():
             self._holds_dates[role] = False
             return False

@@ -3,22 +3,26 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from ehrscale.kernels import simulation
+from ehrscale.errors import SpecError
+from ehrscale.kernels import scenarios, simulation
 from ehrscale.kernels.hashing import integers_hashed_to
 from ehrscale.kernels.jit import Array
 from ehrscale.schema import BIRTH_CODE, DEATH_CODE, EVENT_COLUMNS, conform
-from ehrscale.sources.base import Batch, Piece, Reader, Source, Table
+from ehrscale.sources.base import Batch, Piece, Reader, Source, Table, Withheld
 from ehrscale.sources.labels import LABEL_ROW
 from ehrscale.spec import Seed
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import subject_hashes
 
+Scenario = Literal["outpatient", "hospital", "adverse_drug_event"]
+
+_SCENARIOS = {"hospital": scenarios.HOSPITAL, "adverse_drug_event": scenarios.ADVERSE_DRUG_EVENT}
 _SUBJECTS_PER_PIECE = 16_384
 _EVENTS_PER_BATCH = 1 << 20
 
@@ -30,18 +34,32 @@ class Synthetic(Source):
     subjects: Annotated[int, Field(ge=1, le=10**9)] = 10_000
     seed: Seed = 0
     predictions: Literal["subject", "visit"] = "subject"
+    scenario: Scenario = "outpatient"
+    signal: Annotated[float, Field(ge=0, le=3)] = 1
 
-    def event_tables(self) -> list[Table]:
+    @model_validator(mode="after")
+    def _check_signal(self) -> Self:
+        if self.scenario == "outpatient" and self.signal != 1:
+            raise ValueError("`signal` belongs to the other scenarios. Set `scenario`.")
+        return self
+
+    def event_tables(self, withheld: Withheld) -> list[Table]:
         return [self._table("events")]
 
     def label_tables(self) -> list[Table]:
+        if self.scenario != "outpatient":
+            raise SpecError(
+                f"The scenario '{self.scenario}' has no labels of its own. Use a cohort that finds "
+                "them in the events, such as `kind: outcome`."
+            )
         return [self._table(self.predictions)]
 
     def _table(self, rows: Literal["events", "subject", "visit"]) -> Table:
         # Pieces are cut as partitions are, so ingest has next to nothing to shuffle.
         count = 1 << ((self.subjects - 1) // _SUBJECTS_PER_PIECE).bit_length()
         pieces = [Piece(f"synthetic/{number}", ()) for number in range(count)]
-        return Table("synthetic", pieces, _Generator(self.subjects, self.seed, count, rows))
+        generator = _Generator(self.subjects, self.seed, count, rows, self.scenario, self.signal)
+        return Table("synthetic", pieces, generator)
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,8 @@ class _Generator(Reader):
     seed: int
     pieces: int
     rows: Literal["events", "subject", "visit"]
+    scenario: Scenario
+    signal: float
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
         number = int(piece.url.rpartition("/")[2])
@@ -58,9 +78,19 @@ class _Generator(Reader):
         while len(ids):
             records = simulation.Records(*_empty("i8", "i8", "i4", "f4"))
             visits = simulation.Visits(*_empty("i8", "i8", "?", "?"))
-            done, n_events, n_visits = simulation.simulate(
-                ids, seeds, _frequencies(), records, visits
-            )
+            if self.scenario == "outpatient":
+                done, n_events, n_visits = simulation.simulate(
+                    ids, seeds, _frequencies(), records, visits
+                )
+            else:
+                done, n_events = scenarios.simulate_scenario(
+                    _SCENARIOS[self.scenario],
+                    float(self.signal),
+                    ids,
+                    seeds,
+                    _frequencies(),
+                    records,
+                )
             ids, seeds = ids[done:], seeds[done:]
             if self.rows == "events":
                 rows = _events(*(column[:n_events] for column in records))
@@ -121,4 +151,4 @@ def _codes() -> pl.Series:
         for panel in range(simulation.PANELS)
         for test in range(simulation.PANEL_SIZE)
     ]
-    return pl.Series(fixed + diagnoses + drugs + labs, dtype=pl.Categorical)
+    return pl.Series(fixed + diagnoses + drugs + labs + list(scenarios.CODES), dtype=pl.Categorical)

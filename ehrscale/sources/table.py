@@ -1,76 +1,180 @@
-"""Long tables in CSV or Parquet: one event per row."""
+"""Users' own tables, long or wide, mapped to events."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field
+import polars as pl
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ehrscale.errors import SpecError
-from ehrscale.sources.base import Piece, Source, Table
+from ehrscale.sources.base import Piece, Source, Table, Withheld
+from ehrscale.sources.columns import plain
+from ehrscale.sources.dictionaries import Dictionary, look_up
 from ehrscale.sources.events import LOOKALIKES, EventReader
 from ehrscale.sources.files import TABLES, find_files
-from ehrscale.sources.tabular import ColumnNames
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.rules import Rules
+from ehrscale.sources.templates import Templates, braced, fixed, placeholders
 from ehrscale.sources.times import Precision, Timezone
-from ehrscale.spec import Location
+from ehrscale.spec import Location, Name, OneOrMore
 
 
-class LongTable(ColumnNames):
-    """A file, folder or glob, and the names of its columns. `null` switches one off."""
+def _ascending(ends: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
+    if ends[0] is not None and ends[1] is not None and ends[0] > ends[1]:
+        raise ValueError("give the lower end first, as in [6.5, 8].")
+    return ends
+
+
+Ranges = dict[str, Annotated[tuple[float | None, float | None], AfterValidator(_ascending)]]
+
+
+class TableMap(Rules):
+    """A file, folder or glob, and how its rows become events. `null` switches a column off."""
 
     path: Location
-    subject: str = "subject_id"
-    time: str = "time"
-    code: str = "code"
-    value: str | None = "numeric_value"
-    text: str | None = "text_value"
-    known_time: str | None = "known_time"
-    unit: str | None = "unit"
+    name: Name | None = None
+    subject: Templates = ("subject_id",)
+    time: Templates = ("time",)
+    code: Templates = ("code",)
+    code_otherwise: Templates | None = None
+    event: Annotated[str, Field(pattern=r"^[^{}]+$")] | None = None
+    value: Templates | None = ("numeric_value",)
+    text: Templates | None = ("text_value",)
+    known_time: Templates | None = ("known_time",)
+    unit: Templates | None = ("unit",)
+    columns: OneOrMore[str] = ()
+    skip_columns: OneOrMore[str] = ()
+    split: dict[str, Annotated[str, Field(min_length=1)]] = Field(default={})
     static: bool = False
     precision: Precision | None = None
+    skip_empty: bool = False
+    bounded: bool = False
+    ranges: Ranges = Field(default={})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.event and ("code" in self.model_fields_set or self.columns):
+            raise ValueError("`event` gives every row one code. Remove `code` and `columns`.")
+        if self.origin and not self.elapsed:
+            raise ValueError("`origin` needs `elapsed`, the unit of the times that count from it.")
+        used = {plain(each.name) for each in placeholders(self.code + (self.value or ()))}
+        for name in (name for name in self.split if plain(name) not in used):
+            raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
+        return self
 
     def reader(self, timezone: str | None) -> EventReader:
-        required = ["subject", "code"] if self.static else ["subject", "time", "code"]
-        columns = self.columns(
-            required, [*(["time"] if self.static else []), "value", "text", "known_time", "unit"]
-        )
-        unit_in_code = "unit" in self.model_fields_set
+        timed = [] if self.static else ["time"]
+        others = ["time", "value", "text", "known_time", "unit"]
+        if self.columns or self.event:  # Only a long table has columns by default.
+            named = {"time", "known_time", *self.model_fields_set}
+            others = [role for role in others if role in named]
+        roles = self.roles(["subject", *timed], [role for role in others if role not in timed])
+        code = self.code[0] if len(self.code) == 1 else "//".join(map(braced, self.code))
+        if self.columns and "code" not in self.model_fields_set:
+            code = "{column}"
+        if self.columns and "value" not in self.model_fields_set and "{cell}" not in code:
+            roles["value"] = ("{cell}",)
+        roles["code"] = (fixed(self.event) if self.event else code, *(self.code_otherwise or ()))
         return EventReader(
-            columns, self.spelling, timezone, self.precision, self.static, unit_in_code
+            Layout(roles, self.rules, self.columns, self.skip_columns),
+            timezone,
+            self.precision,
+            untimed_are_static=self.static,
+            unit_in_code="unit" in self.model_fields_set,
+            skip_empty=self.skip_empty,
+            bounded=self.bounded,
+            split=self.split,
+            ranges=self.ranges,
         )
 
-    def pieces(self, place: str, reader: EventReader) -> list[Piece]:
-        urls = find_files(self.path, TABLES, f"{place}.path")
-        for url in urls:
-            self.check_header(url, reader.columns, LOOKALIKES)
-        return [Piece.file(url) for url in urls]
 
+class Mapped(Source):
+    """A source that is read by table maps: the user's own, or those of a known schema."""
 
-def _tables(given: object) -> object:
-    return given if isinstance(given, list | tuple) else [given]
-
-
-class Tables(Source):
-    format: Literal["table"] = "table"
-    tables: Annotated[tuple[LongTable, ...], BeforeValidator(_tables), Field(min_length=1)]
     timezone: Timezone | None = None
 
-    def event_readers(self) -> dict[str, EventReader]:
-        return {f"events.tables.{i}": t.reader(self.timezone) for i, t in enumerate(self.tables)}
+    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
+        raise NotImplementedError
 
-    def event_tables(self) -> list[Table]:
-        tables = [
-            Table(place, spec.pieces(place, reader), reader, self.max_bad_rows)
-            for spec, (place, reader) in zip(self.tables, self.event_readers().items(), strict=True)
-        ]
-        first_in: dict[tuple[str, str], str] = {}
-        for table in tables:
-            reader = table.reader.identity
-            for piece in table.pieces:
-                if (first := first_in.setdefault((piece.url, reader), table.name)) != table.name:
-                    raise SpecError(
-                        f"{first} and {table.name} both read {piece.url}, which would double "
-                        "its rows. Leave it out of one."
-                    )
+    def event_tables(self, withheld: Withheld) -> list[Table]:
+        tables = []
+        for place, spec in self._named(self.maps()[0]).items():
+            reader = spec.reader(self.timezone)
+            pieces = reader.layout.pieces(spec.path, f"{place}.path")
+            reader = _without_labels(place, reader, pieces, withheld)
+            guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
+            for url in (url for piece in pieces for url in piece.files):
+                header = reader.layout.header(url)
+                if self.format == "table":
+                    reader.layout.refuse_lookalikes(url, header, guessed)
+            tables.append(Table(place, pieces, reader, self.max_bad_rows))
+        _refuse_overlap(tables)
         return tables
+
+    def vocabulary_files(self) -> list[str]:
+        return [url for each in self.maps()[1] for url in each.files()]
+
+    def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
+        return look_up(self.maps()[1], codes, role)
 
     def local_timezone(self) -> str | None:
         return self.timezone
+
+    def _named(self, maps: Sequence[TableMap]) -> dict[str, TableMap]:
+        named = {each.name or f"events.tables.{i}": each for i, each in enumerate(maps)}
+        if len(named) < len(maps):
+            raise SpecError("events.tables: two tables have one name. Rename one.")
+        return named
+
+
+def _listed(given: object) -> object:
+    return [{"path": given}] if isinstance(given, str) else given
+
+
+class Tables(Mapped):
+    format: Literal["table"] = "table"
+    tables: Annotated[OneOrMore[TableMap], BeforeValidator(_listed), Field(min_length=1)]
+    dictionaries: OneOrMore[Dictionary] = ()
+
+    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
+        return self.tables, self.dictionaries
+
+    def dictionary_settings(self) -> object:
+        return self.dictionaries
+
+    def event_readers(self) -> dict[str, EventReader]:
+        return {place: t.reader(self.timezone) for place, t in self._named(self.tables).items()}
+
+
+def _without_labels(
+    place: str, reader: EventReader, pieces: Sequence[Piece], withheld: Withheld
+) -> EventReader:
+    """A column that supplies the label never supplies a feature."""
+    layout = reader.layout
+    own = {url for piece in pieces for url in piece.files}
+    joined = {url for join in layout.rules.join for url in find_files(join.path, TABLES, place)}
+    if withheld.files.isdisjoint(own | joined):
+        return reader
+    features = [t for role in ("code", "value", "text") for t in layout.roles.get(role, ())]
+    named = {plain(each.name) for each in placeholders((*features,))} | {*map(plain, layout.wide)}
+    for name in (name for name in withheld.labels if plain(name) in named):
+        raise SpecError(
+            f"{place} makes events of the column '{name}', which supplies the label, so a model "
+            "would be shown its answer. Take it out of that table."
+        )
+    hidden = (*layout.not_wide, *withheld.labels, *withheld.attributes)
+    return replace(reader, layout=replace(layout, not_wide=hidden)) if layout.wide else reader
+
+
+def _refuse_overlap(tables: Sequence[Table]) -> None:
+    first_in: dict[tuple[str, str], str] = {}
+    for table in tables:
+        for url in (url for piece in table.pieces for url in piece.files):
+            if (
+                first := first_in.setdefault((url, table.reader.identity), table.name)
+            ) != table.name:
+                raise SpecError(
+                    f"{first} and {table.name} both read {url}, which would double its rows. "
+                    "Leave it out of one."
+                )

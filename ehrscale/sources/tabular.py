@@ -2,23 +2,21 @@
 
 import codecs
 import io
-import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from typing import Annotated, Literal
 
 import polars as pl
 import pyarrow.parquet as pq
 from pydantic import AfterValidator
 
-from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, find_lookalikes, locate
-from ehrscale.sources.delimited import find_header, read_delimited
-from ehrscale.sources.files import PARQUET, is_packed, opened
+from ehrscale.sources.columns import Column, locate, require_readable
+from ehrscale.sources.delimited import TextFile, find_header, read_delimited
+from ehrscale.sources.files import PARQUET, WORKBOOKS, is_packed, opened
+from ehrscale.sources.workbooks import sheet_as_csv
 from ehrscale.spec import Spec
 
 _PARQUET_BATCH_ROWS = 1 << 19
-_TIMES = ("time", "known_time", "stay_start")
 # As R, pandas, SQL and spreadsheets write a missing value.
 _MISSING_MARKERS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL", "null", "\\N"]
 
@@ -33,51 +31,32 @@ def _known_encoding(name: str) -> str:
 class Spelling(Spec):
     """How a text file spells things. Whatever is left out is taken from the file."""
 
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    sheet: str | None = None
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
 
-
-class ColumnNames(Spelling):
-    """A spec whose fields name a file's columns."""
-
-    def columns(self, required: Sequence[str], optional: Sequence[str]) -> tuple[Column, ...]:
-        """An optional column becomes required when the user names it."""
-        return tuple(
-            Column(role, name, role in required or role in self.model_fields_set)
-            for role in (*required, *optional)
-            if (name := getattr(self, role)) is not None
-        )
-
-    def check_header(
-        self, url: str, columns: Sequence[Column], lookalikes: Mapping[str, re.Pattern[str]]
-    ) -> list[str]:
-        """The file's header, unless it has an unread column that looks like an absent one."""
-        header = read_header(url, columns, self.encoding)
-        for column, similar in find_lookalikes(url, columns, header, lookalikes):
-            if (role := column.role) not in self.model_fields_set:
-                raise DataError(
-                    f"{url} has no column '{column.name}', but it has '{similar}'. "
-                    f"Set `{role}: {similar}` to use it, or `{role}: null` to go without."
-                )
-        return header
-
     @property
-    def spelling(self) -> Spelling:
+    def spelling(self) -> "Spelling":
+        """Just these settings, of a spec that has more."""
         return Spelling(**{name: getattr(self, name) for name in Spelling.model_fields})
 
 
-def read_header(url: str, columns: Sequence[Column], encoding: str) -> list[str]:
+def read_header(url: str, columns: Sequence[Column], spelling: Spelling) -> list[str]:
     """The file's column names, once the required ones are found among them."""
-    if url.lower().endswith((".xls", ".xlsx", ".zip")):
-        raise DataError(f"{url} is a workbook or an archive. Save its table as CSV or Parquet.")
     if url.lower().endswith(PARQUET):
         with opened(url) as file:
             names = list(pq.read_schema(file).names)
     else:
-        names = find_header(url, columns, encoding).names
+        names = find_header(_text_file(url, spelling), columns).names
     locate(url, columns, names)
     return names
+
+
+def _text_file(url: str, spelling: Spelling) -> TextFile:
+    if url.lower().endswith(WORKBOOKS):
+        return TextFile(url, "utf-8", sheet_as_csv(url, spelling.sheet))
+    return TextFile(url, spelling.encoding)
 
 
 def estimate_rows(url: str) -> int:
@@ -88,31 +67,25 @@ def estimate_rows(url: str) -> int:
         return file.seek(0, io.SEEK_END) // (5 if is_packed(url) else 30)
 
 
-def read_table(url: str, columns: Sequence[Column], encoding: str) -> Generator[Batch, None, None]:
+def read_table(
+    url: str, columns: Sequence[Column], spelling: Spelling
+) -> Generator[Batch, None, None]:
     """Batches with `file`, `line`, and a column per role that the file has."""
     if not url.lower().endswith(PARQUET):
-        yield from read_delimited(url, columns, encoding)
+        yield from read_delimited(_text_file(url, spelling), columns)
         return
     with opened(url) as file:
         header = pq.read_schema(file).names
         names = {role: header[position] for role, position in locate(url, columns, header).items()}
         # Few codes repeat many times, and a dictionary spares decoding each.
-        dictionaries = [names["code"]] if "code" in names else []
+        dictionaries = [names[c.role] for c in columns if c.option == "code" and c.role in names]
         parquet = pq.ParquetFile(file, read_dictionary=dictionaries, pre_buffer=False)
         line = 1
         for block in parquet.iter_batches(
             _PARQUET_BATCH_ROWS, columns=sorted(set(names.values())), use_threads=False
         ):
             cells = pl.DataFrame({role: pl.Series(block[name]) for role, name in names.items()})
-            for role, dtype in cells.schema.items():
-                if (
-                    dtype.is_nested()
-                    or dtype == pl.Binary
-                    or (dtype == pl.Duration and role not in _TIMES)
-                ):
-                    raise DataError(
-                        f"{url}: column '{names[role]}' holds {dtype}. Save it as text."
-                    )
+            require_readable(url, columns, cells)
             lines = pl.int_range(line, line + len(cells))
             yield Batch(cells.with_columns(file=pl.lit(url, pl.Categorical), line=lines))
             line += len(cells)

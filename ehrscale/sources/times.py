@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 from ehrscale.errors import DataError
 from ehrscale.schema import TIME
 
-Precision = Literal["date", "time"]
+Precision = Literal["date", "time", "mixed"]  # In the last, every midnight is a date.
 
 _COMMON_FORMATS = {
     (10, ""): "%Y-%m-%d",
@@ -66,7 +66,8 @@ class Clock:
     def complaint(self) -> str:
         skipped = ", or the clocks skipped it for summer time" if self.timezone else ""
         return (
-            f"is not a real date or time (write it as 2024-03-01 08:30, not as a number){skipped}"
+            f"is not a real date or time (write it as 2024-03-01 08:30, or set `elapsed` for a "
+            f"number, or `time_format`){skipped}"
         )
 
     def read(self, cells: pl.Series, url: str) -> tuple[pl.Series, set[bool]]:

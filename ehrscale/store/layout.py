@@ -1,6 +1,6 @@
 """How events and cells are laid out in Parquet. `docs/format.md` describes the result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import polars as pl
@@ -26,21 +26,24 @@ def write_events(parts: Parts, events: SortedEvents) -> EventPartition:
         compression="lz4",
         use_dictionary=["code", "text_value"],
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
-        write_statistics=["subject_id", "known_time"],
+        write_statistics=["subject_id", "text_value", "known_time"],
     )
     return EventPartition(events=part, subjects=parts.write_frame("subjects", events.subjects))
 
 
 def read_events(parts: Parts, partition: EventPartition, columns: Sequence[str]) -> SortedEvents:
-    """Some columns of the events. `known_time` is left out if no event has one."""
+    """Some columns of the events. `known_time` and `text_value` are left out where all null."""
     file = parts.open_parquet(partition.events, ["code"])
-    position = file.schema_arrow.get_field_index("known_time")
     groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-    if all(
-        g.num_rows == 0 or g.column(position).statistics.null_count == g.num_rows for g in groups
-    ):
-        columns = [name for name in columns if name != "known_time"]
+    for name in {"known_time", "text_value"} & {*columns}:
+        chunks = [g.column(file.schema_arrow.get_field_index(name)) for g in groups if g.num_rows]
+        if all(c.statistics and c.statistics.null_count == c.num_values for c in chunks):
+            columns = [each for each in columns if each != name]
     return SortedEvents(file.read(columns, use_threads=False), parts.read_frame(partition.subjects))
+
+
+def read_state(parts: Parts, state: Mapping[str, Part]) -> dict[str, pl.DataFrame]:
+    return {name: parts.read_frame(part) for name, part in state.items()}
 
 
 def write_cells(parts: Parts, measures: Sequence[str], batches: Iterable[Cells]) -> Part:

@@ -47,15 +47,17 @@ class SourceFile(Record):
     rows: int
     set_aside: int
     left_out: dict[str, int]  # By rule.
+    extra: int = 0  # Events beyond the first, of rows that hold several.
+    encodings: list[str] = []  # Those that it was found to have, other than UTF.
     repeats: int = 0  # Rows that an earlier file has too.
     zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
     filled: dict[str, int]  # Kept rows that have a value, by column.
-    units: dict[str, list[str]] = {}  # By code, from a unit column that is not part of the code.
+    units: dict[str, list[str]] = {}  # By code.
     set_aside_parts: list[Part] = []
 
     @property
     def kept(self) -> int:
-        return self.rows - self.set_aside - sum(self.left_out.values())
+        return self.rows + self.extra - self.set_aside - sum(self.left_out.values())
 
 
 class EventPartition(Record):
@@ -89,10 +91,21 @@ class SplitCounts(Record):
     positives: int = 0
 
 
+class Step(Record):
+    """What a rule leaves of a cohort."""
+
+    rule: str
+    rows: int
+    subjects: int
+
+
 class CohortRecord(Record):
     sources: list[SourceFile]
     label_type: LabelType | None
     has_stays: bool
+    attributes: list[str] = []
+    group_by: str | None = None
+    attrition: list[Step] = []
     splits: dict[Split, SplitCounts]
     rows_without_events: int
     subjects_without_rows: int
@@ -108,7 +121,8 @@ class BlockRecord(Record):
     spec: dict[str, Any]
     kernels: str  # A fingerprint of the code and the settings that computed the cells.
     behaviour: str  # A fingerprint of its values on a made-up history.
-    columns: Part  # What was fitted.
+    state: dict[str, Part] = {}  # The tables that its cells depend on.
+    columns: Part
     codes: int
     absent_codes: list[str] = []  # Fitted elsewhere, and not in these events.
     unfilled_columns: int = 0

@@ -57,9 +57,11 @@ def test_gzip(project):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_other_encodings_are_named(project, encoding):
+def test_windows_encodings(project, encoding):
+    assert ingest(project, CLEAN.encode(encoding)).rows() == EXPECTED
+    assert ("windows-1252" in str(project.run(table={}))) == (encoding == "cp1252")
     with pytest.raises(DataError, match="Set `encoding`"):
-        ingest(project, CLEAN.encode(encoding))
+        ingest(project, CLEAN.encode(encoding), encoding="utf-8")
     assert ingest(project, CLEAN.encode(encoding), encoding=encoding).rows() == EXPECTED
 
 

@@ -1,0 +1,103 @@
+"""Ingest against its peers: an unsorted CSV against Polars, and MEDS against meds_reader.
+
+    python benchmarks/ingest.py csv --rows 50000000
+    python benchmarks/ingest.py meds --meds-reader ENV/bin/meds_reader_convert
+
+Each is timed as a whole process, on synthetic records.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import polars as pl
+from common import machine, measure, write_meds
+
+POLARS = """
+import sys, polars as pl
+types = {"subject_id": pl.Int64, "time": pl.Datetime("us"), "code": pl.String, "numeric_value": pl.Float32}
+events = pl.scan_csv(sys.argv[1], schema=types).sort("subject_id", "time")
+events.{how}
+"""
+POLARS_WAYS = {
+    "in memory": 'collect().write_parquet(sys.argv[2], compression="lz4")',
+    "streaming": 'sink_parquet(sys.argv[2], compression="lz4")',
+}
+
+
+def ours(folder: Path, events: str) -> float:
+    shutil.rmtree(folder / "store", ignore_errors=True)
+    (folder / "p.yaml").write_text(f"name: p\nevents: {events}\n")
+    run = measure("-m", "ehrscale", "run", folder / "p.yaml", "--store", folder / "store")
+    print(
+        f"ehrscale: {run.seconds:.1f} s, {run.cpu_seconds:.1f} s of CPU, peak {run.peak_gb:.2f} GB"
+    )
+    print(run.output.splitlines()[1])
+    return run.seconds
+
+
+def write_csv(folder: Path, rows: int) -> None:
+    write_meds(folder, rows // 190, "subject", 20_000)
+    events = pl.read_parquet(folder / "data").drop_nulls("time").head(rows)
+    shuffled = events.sample(fraction=1, shuffle=True, seed=0)
+    shuffled.write_csv(folder / "events.csv", datetime_format="%Y-%m-%d %H:%M:%S")
+
+
+def against_polars(folder: Path, rows: int, repeats: int) -> None:
+    if not (folder / "events.csv").exists():
+        # In a process of its own, or its memory would count towards those that follow.
+        script = f"import ingest; ingest.write_csv(ingest.Path({str(folder)!r}), {rows})"
+        measure("-c", f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; {script}")
+    own, rival = [], []
+    for _ in range(repeats):
+        own.append(ours(folder, "{format: table, tables: events.csv}"))
+        for way, how in POLARS_WAYS.items():
+            script = POLARS.replace("{how}", how)
+            run = measure("-c", script, folder / "events.csv", folder / "sorted.parquet")
+            print(f"Polars, {way}: {run.seconds:.1f} s, peak {run.peak_gb:.2f} GB")
+            rival.append(run.seconds)
+    print(f"ehrscale takes {min(own) / min(rival):.2f} times as long as the faster Polars")
+
+
+def against_meds_reader(folder: Path, subjects: int, command: str, repeats: int) -> None:
+    if not (folder / "data").exists():
+        write_meds(folder, subjects, "subject", 10_000)
+        (folder / "metadata").mkdir()
+        (folder / "metadata/dataset.json").write_text("{}")
+    own, rival = [], []
+    for _ in range(repeats):
+        own.append(ours(folder, "{format: meds, path: .}"))
+        shutil.rmtree(folder / "reader", ignore_errors=True)
+        started = time.perf_counter()
+        threads = ["--num_threads", str(os.cpu_count())]
+        subprocess.run([command, folder, folder / "reader", *threads], check=True)
+        rival.append(time.perf_counter() - started)
+        print(f"meds_reader_convert: {rival[-1]:.1f} s")
+    print(f"ehrscale is {min(rival) / min(own):.2f} times as fast")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=["csv", "meds"])
+    parser.add_argument("--rows", type=int, default=50_000_000)
+    parser.add_argument("--subjects", type=int, default=200_000)
+    parser.add_argument("--meds-reader", default="meds_reader_convert")
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--folder", type=Path, help="Keep the generated data here.")
+    options = parser.parse_args()
+    print(machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        folder.mkdir(exist_ok=True)
+        if options.job == "csv":
+            against_polars(folder, options.rows, options.repeats)
+        else:
+            against_meds_reader(folder, options.subjects, options.meds_reader, options.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What is known of a row and is never a feature: its hospital, its person, an existing score."""
+
+import numpy as np
+import polars as pl
+
+from ehrscale.arrays import filled
+from ehrscale.cohorts.base import AttributeTable, Cohort
+from ehrscale.cohorts.matching import first_place, refuse_near_misses
+from ehrscale.cohorts.selectors import Selector
+from ehrscale.cohorts.timeline import Timeline
+from ehrscale.errors import DataError
+from ehrscale.sources.labels import ATTRIBUTE
+from ehrscale.subjects import ids_like
+
+
+def with_attributes(
+    spec: Cohort, rows: pl.DataFrame, by_subject: pl.DataFrame, timeline: Timeline | None
+) -> pl.DataFrame:
+    found = {}
+    for name, attribute in spec.attributes.items():
+        if isinstance(attribute, AttributeTable):
+            found[name] = _from_table(name, rows["subject_id"], by_subject)
+        elif isinstance(attribute, Selector):
+            assert timeline
+            found[name] = _from_events(attribute, rows, timeline)
+        else:
+            found[name] = rows[ATTRIBUTE + name]
+    kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start"]
+    return rows.select(name for name in kept if name in rows).with_columns(**found)
+
+
+def _from_table(name: str, ids: pl.Series, table: pl.DataFrame) -> pl.Series:
+    value = ATTRIBUTE + name
+    table = table.drop_nulls(value)
+    refuse_near_misses(table, ids)
+    table = table.with_columns(ids_like(table["subject_id"], ids.dtype)).drop_nulls("subject_id")
+    if len(torn := table.filter(pl.col(value).n_unique().over("subject_id") > 1)):
+        raise DataError(
+            f"{first_place(torn)}: this subject has several values for the attribute '{name}'. "
+            "Filter the table with `where`, or take the attribute from an event."
+        )
+    pairs = table.select("subject_id", value).unique()
+    return ids.to_frame().join(pairs, "subject_id", "left", maintain_order="left")[value]
+
+
+def _from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
+    """The latest event's number, else its text, else the rest of its code."""
+    events, subject = (
+        timeline.select(selector, static=True),
+        timeline.subjects_of(rows["subject_id"]),
+    )
+    place = events.after(subject, filled(rows["prediction_time"], 0).copy()) - 1
+    number = pl.Series(timeline.value[events.position], nan_to_null=True)
+    code = timeline.codes.gather(timeline.code[events.position])
+    cells = pl.select(
+        pl.coalesce(
+            number.cast(pl.String).str.strip_suffix(".0"),
+            timeline.texts(events.position),
+            code.str.strip_prefix(selector.codes[0].removesuffix("*")).replace("", None),
+            code,
+        )
+    ).to_series()
+    return cells.append(pl.Series([None], dtype=pl.String)).gather(
+        np.where(place >= events.edges[subject], place, len(events.position))
+    )

@@ -1,0 +1,122 @@
+"""What every kind of cohort has: splits and attributes."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+import polars as pl
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+
+from ehrscale.cohorts.selectors import Selector
+from ehrscale.schema import Split
+from ehrscale.sources.base import Source, Table, Withheld
+from ehrscale.sources.labels import ATTRIBUTE, LabelReader
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.rules import Rules
+from ehrscale.sources.templates import Templates
+from ehrscale.spec import Location, Name, OneOrMore, Seed, Spec, Text, one_of
+
+_RESERVED = {"subject_id", "prediction_time", "label", "split", "stay_start", "row", "label_end"}
+Later = Literal["tuning", "held_out"]
+
+
+class AttributeTable(Rules):
+    """One value for each subject, from a table of its own."""
+
+    path: Location
+    subject: Templates = ("subject_id",)
+    value: Templates
+
+
+class ColumnAttribute(Spec):
+    column: Templates
+
+
+def _as_attribute(given: Any) -> Any:
+    if isinstance(given, Spec):
+        return given
+    keys = {str(key).lower() for key in given} if isinstance(given, dict) else set()
+    if keys & {"path", "codes", "column"}:
+        kind = (
+            AttributeTable if "path" in keys else Selector if "codes" in keys else ColumnAttribute
+        )
+        return kind.model_validate(given)
+    return ColumnAttribute.model_validate({"column": given})
+
+
+def _adds_up(shares: dict[Split, float]) -> dict[Split, float]:
+    if not (abs(sum(shares.values()) - 1) < 1e-6 and min(shares.values()) >= 0):
+        raise ValueError("the shares must add up to 1, as in {train: 0.8, held_out: 0.2}.")
+    return shares
+
+
+def _in_order(cuts: dict[Later, datetime]) -> dict[Later, datetime]:
+    if any(cut.tzinfo for cut in cuts.values()):
+        raise ValueError("give the cuts without an offset, in the zone of the stored times.")
+    if len(cuts) == 2 and cuts["tuning"] >= cuts["held_out"]:
+        raise ValueError("the tuning period must start before the held_out one.")
+    return cuts
+
+
+Attribute = Annotated[ColumnAttribute | AttributeTable | Selector, BeforeValidator(_as_attribute)]
+
+
+class Cohort(Spec):
+    """Each of `splits`, `split_at` and `split_values` replaces any splits that are given."""
+
+    kind: str
+    attributes: dict[Name, Attribute] = Field(default={})
+    splits: Annotated[dict[Split, float], AfterValidator(_adds_up)] | None = None
+    split_at: Annotated[dict[Later, datetime], AfterValidator(_in_order)] | None = None
+    split_values: dict[Later, OneOrMore[Text]] | None = None
+    group_by: str | None = None
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _check_splits(self) -> Self:
+        if sum(map(bool, (self.splits, self.split_at, self.split_values))) > 1:
+            raise ValueError("give only one of `splits`, `split_at` and `split_values`.")
+        if self.group_by and self.group_by not in self.attributes:
+            raise ValueError(f"`group_by` names '{self.group_by}', which `attributes` does not.")
+        if self.split_values and not self.group_by:
+            raise ValueError("`split_values` lists values of the attribute that `group_by` names.")
+        for name in _RESERVED & set(self.attributes):
+            raise ValueError(f"a cohort has a column '{name}' already. Rename that attribute.")
+        return self
+
+    @property
+    def makes_splits(self) -> bool:
+        return bool(self.splits or self.split_at or self.split_values)
+
+    def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
+        """The tables of labels, and of splits if the source has to supply those."""
+        return [], [] if self.makes_splits else source.split_tables()
+
+    def attribute_tables(self) -> list[Table]:
+        tables = []
+        for name, spec in self.attributes.items():
+            if isinstance(spec, AttributeTable):
+                place = f"cohort.attributes.{name}"
+                layout = Layout({"subject": spec.subject, ATTRIBUTE + name: spec.value}, spec.rules)
+                pieces = layout.pieces(spec.path, f"{place}.path")
+                layout.header(pieces[0].url)
+                tables.append(Table(place, pieces, LabelReader(layout)))
+        return tables
+
+    def withheld(self) -> Withheld:
+        return Withheld()
+
+    def selectors(self) -> dict[str, Selector]:
+        """By its key, each choice of events that decides a row."""
+        own = self.attributes.items()
+        return {f"attributes.{name}": each for name, each in own if isinstance(each, Selector)}
+
+    def defining(self, codes: pl.Series) -> list[str]:
+        """The globs of the codes whose loss would change a row."""
+        return [glob for each in self.selectors().values() for glob in each.codes if glob != "*"]
+
+    def barred(self, codes: pl.Series) -> list[str]:
+        """The globs of the codes that would give the label away."""
+        return []
+
+
+AnyCohort = Annotated[SerializeAsAny[Cohort], one_of(Cohort, "kind")]

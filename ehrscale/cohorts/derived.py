@@ -1,0 +1,130 @@
+"""Cohorts that are found in the events, one partition at a time."""
+
+from abc import abstractmethod
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+from pydantic import model_validator
+
+from ehrscale import durations
+from ehrscale.cohorts.base import Cohort, ColumnAttribute
+from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.selectors import Rule, RuleList, Selector
+from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline
+from ehrscale.errors import DataError
+from ehrscale.kernels.jit import Array
+from ehrscale.kernels.timeline import NEVER
+from ehrscale.schema import BIRTH_CODE, OBSERVATION_START, TIME
+
+Take = Literal["first", "last", "every"]
+_YEAR = durations.microseconds("365.25d")
+
+
+class Derived(Cohort):
+    include: RuleList = ()
+    exclude: RuleList = ()
+
+    @model_validator(mode="after")
+    def _check_attributes(self) -> Self:
+        for name in (n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)):
+            raise ValueError(
+                f"attributes.{name} names a column, and this cohort has no table. Give "
+                "{path: ..., value: ...} for a table's column, or {codes: ...} for an event."
+            )
+        return self
+
+    @abstractmethod
+    def find(self, timeline: Timeline, followed: bool) -> Funnel:
+        """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`.
+
+        `followed` says whether the source has observation periods.
+        """
+
+    def rows(self, timeline: Timeline, followed: bool) -> Funnel:
+        funnel = self.find(timeline, followed)
+        times = [name for name in ("stay_start", "label_end") if name in funnel.rows]
+        funnel.rows = funnel.rows.select(
+            timeline.ids.gather(funnel["subject"]),
+            pl.col("time").cast(TIME).alias("prediction_time"),
+            "label",
+            *(pl.when(pl.col(name) < NEVER).then(name).cast(TIME) for name in times),
+        )
+        funnel.subject = "subject_id"
+        return funnel
+
+    @property
+    def has_stays(self) -> bool:
+        return False
+
+    def check(self, codes: pl.Series, positives: int | None) -> None:
+        """Refuse what the source's codes show to be wrong, and then what the count does."""
+
+    def selectors(self) -> dict[str, Selector]:
+        rules = {f"include.{i}": rule for i, rule in enumerate(self.include)}
+        rules |= {f"exclude.{i}": rule for i, rule in enumerate(self.exclude)}
+        own = {name: value for name, value in self if isinstance(value, Selector)}
+        return own | {key: rule for key, rule in rules.items() if rule.codes} | super().selectors()
+
+    def apply_rules(self, funnel: Funnel, timeline: Timeline) -> None:
+        for rule in self.include:
+            funnel.drop(f"not included: needs {rule.in_words}", ~_holds(rule, funnel, timeline))
+        for rule in self.exclude:
+            funnel.drop(f"excluded: has {rule.in_words}", _holds(rule, funnel, timeline))
+
+
+def index_rows(name: str, index: Moments, take: Take) -> Funnel:
+    """A row for each index event. Those at one instant are one."""
+    columns = {"subject": index.subject, "index": index.time, "known": index.known}
+    rows = pl.DataFrame(columns | {"position": index.position})
+    funnel = Funnel(
+        name, rows.unique(["subject", "index"], keep="first", maintain_order=True), "subject"
+    )
+    if take != "every":
+        subject = pl.col("subject")
+        is_taken = subject.is_first_distinct() if take == "first" else subject.is_last_distinct()
+        funnel.drop(f"not the subject's {take}", ~is_taken)
+    return funnel
+
+
+def stay_ends(starts: Moments, ends: Moments, subject: Array, start: Array) -> Array:
+    """The first end at or after each start, but for one that closes the stay before."""
+    before = start - 1
+    started, ended = (m.after(subject, before) - m.edges[subject] for m in (starts, ends))
+    is_open = started - ended == 1
+    is_open &= starts.last_time(subject, before) >= ends.last_time(subject, before)
+    is_own = ends.count(subject, before, start) > is_open
+    return np.where(is_own, start, ends.next_time(subject, start))
+
+
+def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
+    subject, time = funnel["subject"], funnel["time"]
+    if rule.age:
+        born = timeline.select(BIRTH_CODE).last_time(subject, time)
+        return (born > ALWAYS) & rule.age.hold(_years_between(born, time))
+    if rule.history:
+        observed = timeline.select(OBSERVATION_START).last_time(subject, time)
+        first = timeline.clinical.next_time(subject, np.full(len(time), ALWAYS))
+        since = np.where(observed > ALWAYS, observed, first)
+        return np.asarray(since <= time - durations.microseconds(rule.history))
+    if rule.within == "stay":
+        if "stay_start" not in funnel.rows:
+            raise DataError("cohort: `within: stay` needs stays. Give `until` or `stay_start`.")
+        after = funnel["stay_start"] - 1
+    elif rule.within == "all":
+        after = np.full(len(time), ALWAYS - 1)
+    else:
+        after = time - durations.microseconds(rule.within)
+    is_any = rule.events or (rule.codes == ("*",) and rule.model_fields_set <= _COUNTING)
+    events = timeline.clinical if is_any else timeline.select(rule, static=True)
+    return events.has_known(subject, after, time, rule.events or rule.count)
+
+
+_COUNTING = {"codes", "count", "within"}
+
+
+def _years_between(born: Array, time: Array) -> Array:
+    """Whole years, as an age is stated: 65 until the 66th birthday."""
+    birth, now = (pl.Series(np.clip(t, -3000 * _YEAR, None)).cast(TIME).dt for t in (born, time))
+    days = [part.month().cast(pl.Int32) * 32 + part.day() for part in (birth, now)]
+    return (now.year() - birth.year() - (days[1] < days[0])).to_numpy().astype(np.float64)

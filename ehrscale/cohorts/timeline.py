@@ -1,0 +1,120 @@
+"""One partition's events, as a cohort asks about them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from ehrscale import durations
+from ehrscale.arrays import filled
+from ehrscale.cohorts.selectors import Selector
+from ehrscale.events import SortedEvents
+from ehrscale.globs import matches, matching
+from ehrscale.kernels.jit import Array
+from ehrscale.kernels.timeline import NEVER, enough_known, positions_after
+from ehrscale.kernels.windows import NO_TIME
+from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
+
+ALWAYS = -NEVER
+_DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min")
+
+
+def earliest(times: Array) -> Array:
+    """When events may have happened at the soonest. A date is stored as its last microsecond."""
+    return np.where((times + 1) % _QUARTER_HOUR == 0, times + 1 - _DAY, times)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Some events, in order of subject and time. A question gives a subject for each row."""
+
+    position: Array  # Among all events.
+    subject: Array
+    time: Array  # ALWAYS for a static fact.
+    known: Array
+    edges: Array
+
+    def after(self, subject: Array, moment: Array) -> Array:
+        """The place of the first that is later. It may lie past the subject's own."""
+        return positions_after(self.edges, self.time, subject, moment)
+
+    def next_time(self, subject: Array, moment: Array) -> Array:
+        place = self.after(subject, moment)
+        return np.where(place < self.edges[subject + 1], np.append(self.time, 0)[place], NEVER)
+
+    def last_time(self, subject: Array, moment: Array) -> Array:
+        """The latest time at or before each moment."""
+        place = self.after(subject, moment) - 1
+        return np.where(place >= self.edges[subject], np.append(self.time, 0)[place], ALWAYS)
+
+    def count(self, subject: Array, after: Array, until: Array) -> Array:
+        return np.asarray(self.after(subject, until) - self.after(subject, after)).clip(0)
+
+    def has_known(self, subject: Array, after: Array, until: Array, needed: int) -> Array:
+        first, stop = self.after(subject, after), self.after(subject, until)
+        return enough_known(self.known, first, stop, until, needed)
+
+
+class Timeline:
+    def __init__(self, events: SortedEvents, descendants: Mapping[Selector, list[str]]) -> None:
+        self._table, self._descendants = events.table, descendants
+        self.ids = events.subjects["subject_id"]
+        self._edges = np.append(0, events.subjects["events"]).cumsum()
+        code = events.table["code"].combine_chunks()
+        self.codes, self.code = pl.Series(code.dictionary), pl.Series(code.indices).to_numpy()
+        self._time = filled(events.table["time"], NO_TIME)
+
+    @cached_property
+    def value(self) -> Array:
+        return pl.Series(self._table["numeric_value"]).to_numpy()
+
+    def subjects_of(self, ids: pl.Series) -> Array:
+        """Subjects by their place. One with no events comes after all others."""
+        place = self.ids.search_sorted(ids, "left").to_numpy().astype(np.int64)
+        is_there = place < self.ids.search_sorted(ids, "right").to_numpy()
+        return np.where(is_there, place, len(self.ids))
+
+    def chosen_codes(self, selector: Selector) -> pl.Series:
+        return matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])
+
+    def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
+        selector = Selector(codes=selector) if isinstance(selector, str) else selector
+        position = self._positions(self.chosen_codes(selector), static)
+        if selector.model_fields_set & {"min", "max", "above", "below"}:
+            position = position[selector.hold(self.value[position])]
+        if selector.text:
+            globs, text = [glob.lower() for glob in selector.text], self.texts(position)
+            is_chosen = pl.select(matching(pl.lit(text).str.to_lowercase(), globs).fill_null(False))
+            position = position[is_chosen.to_series().to_numpy()]
+        return self.at(position)
+
+    def with_codes(self, chosen: pl.Series) -> Moments:
+        return self.at(self._positions(chosen, static=False))
+
+    @cached_property
+    def clinical(self) -> Moments:
+        """All but static facts, the birth and the ends of observation."""
+        return self.with_codes(~self.codes.is_in([BIRTH_CODE, OBSERVATION_START, OBSERVATION_END]))
+
+    def texts(self, position: Array) -> pl.Series:
+        if "text_value" not in self._table.column_names:
+            return pl.Series(dtype=pl.String).clear(len(position))
+        return pl.Series(self._table["text_value"]).gather(position)
+
+    def at(self, position: Array) -> Moments:
+        edges = np.append(np.searchsorted(position, self._edges), len(position))
+        subject = np.repeat(np.arange(len(self.ids)), np.diff(edges[:-1]))
+        known = time = np.maximum(self._time[position], ALWAYS)
+        if "known_time" in self._table.column_names:
+            known = np.maximum(time, self._known_time[position])
+        return Moments(position, subject, time, known, edges)
+
+    @cached_property
+    def _known_time(self) -> Array:
+        return filled(self._table["known_time"], NO_TIME)
+
+    def _positions(self, chosen: pl.Series, static: bool) -> Array:
+        position = np.flatnonzero(chosen.to_numpy()[self.code])
+        return position if static else position[self._time[position] != NO_TIME]

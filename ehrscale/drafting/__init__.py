@@ -1,0 +1,1 @@
+"""`ehrscale init`: a commented pipeline, drafted from a user's files."""

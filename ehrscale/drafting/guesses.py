@@ -1,0 +1,112 @@
+"""What a table's columns seem to be, by their names and their first rows."""
+
+import re
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from ehrscale.sources.base import Piece
+from ehrscale.sources.columns import plain
+from ehrscale.sources.events import LOOKALIKES
+from ehrscale.sources.labels import are_booleans
+from ehrscale.sources.layout import WIDE, Layout
+from ehrscale.sources.templates import as_text
+from ehrscale.sources.times import parse_times
+
+_SAMPLE_ROWS = 5000
+# For each role, patterns of a column's plain name, the most telling first.
+_NAMES = {
+    "subject": [
+        r"(subject|patient|person|member|pat|pt|record|case|bene)_?(id|no|nr|num|number|key)",
+        r"subject|patient|person|mrn|pid|ptid|usubjid",
+        r".*(patient|subject|person).*id|id",
+    ],
+    "known_time": [LOOKALIKES["known_time"].pattern, r"(reported|resulted|recorded|verified).*"],
+    "time": [r"(prediction|index|chart|event)?_?(time|date|datetime|timestamp)", r".*"],
+    "elapsed": [r".*(offset|elapsed).*|(time_?)?(hours?|minutes?|days?)|iculos|time"],
+    "label": [
+        r"(boolean|categorical|float|integer)_value|label|outcome|target|y",
+        r".*(label|outcome|died|death|mortality|expire|readmi).*",
+    ],
+    "code": [
+        r"code|item_?id|concept_?id|parameter|variable|loinc|icd_?\d*(_?code)?|atc(_?code)?",
+        r"(lab|test|drug|med|medication|diagnosis|dx|procedure|item|analyte)_?(name|code|id)?",
+        r".*_?code|.*_name|event(_?type)?|name|description",
+    ],
+    "value": [r"value_?num|numeric_value|value_as_number", LOOKALIKES["value"].pattern],
+    "unit": [LOOKALIKES["unit"].pattern],
+    "birth": [r"dob|(date_?of_?)?birth_?(date|day|time|datetime)?|born"],
+    "death": [r"dod|(date_?of_?)?death_?(date|time|datetime)?|died(_at|_on)?"],
+    "sex": [r"sex|gender|race|ethnicity"],
+    "split": [r".*split.*|(sub)?set"],
+}
+_IDENTIFIES = re.compile(r"(.*_)?(id|no|nr|key|name|ssn|mrn|phone|email|address|zip)|.*[a-z]{4}id")
+
+
+@dataclass
+class Guess:
+    cells: pl.DataFrame  # As text, under the file's own names.
+    roles: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, url: str) -> "Guess":
+        batch = next(Layout({}, wide=("*",)).read(Piece.file(url)), None)
+        rows = batch.rows.head(_SAMPLE_ROWS) if batch else pl.DataFrame()
+        texts = {c.name.removeprefix(WIDE): as_text(c.name, c.dtype) for c in rows}
+        guess = cls(rows.select(**{n: t for n, t in texts.items() if WIDE + n in rows}))
+        guess._assign()
+        return guess
+
+    @property
+    def rest(self) -> list[str]:
+        """The columns that have no role, and do not look as if they identify someone."""
+        unused = [name for name in self.cells.columns if name not in self.roles.values()]
+        return [name for name in unused if not _IDENTIFIES.fullmatch(plain(name))]
+
+    def holds_times(self, name: str) -> bool:
+        cells = self.cells[name].drop_nulls()
+        readable = max(parse_times(cells, order)["wall"].count() for order in (True, False))
+        return readable > len(cells) / 2
+
+    def needs_order(self, name: str) -> bool:
+        one, other = (parse_times(self.cells[name], order) for order in (True, False))
+        return bool(one["needs_order"].any()) and one["wall"].count() == other["wall"].count()
+
+    def holds_numbers(self, name: str) -> bool:
+        cells = self.cells[name].drop_nulls()
+        return cells.str.contains(r"^[+-]?[\d.,]+(e[+-]?\d+)?$").sum() > len(cells) / 2
+
+    def holds_booleans(self, name: str) -> bool:
+        return are_booleans(self.cells[name].unique())
+
+    def _assign(self) -> None:
+        for role in ("subject", "birth", "death", "known_time", "time", "elapsed"):
+            self._find(role)
+        if "known_time" in self.roles and "time" not in self.roles:
+            self.roles["time"] = self.roles.pop("known_time")
+        for role in ("label", "split", "code", "value", "unit"):
+            self._find(role)
+
+    def _find(self, role: str) -> None:
+        if role == "elapsed" and "time" in self.roles:
+            return
+        for pattern in _NAMES[role]:
+            for name in (n for n in self.cells.columns if n not in self.roles.values()):
+                if re.fullmatch(pattern, plain(name)) and self._suits(role, name):
+                    self.roles[role] = name
+                    return
+
+    def _suits(self, role: str, name: str) -> bool:
+        if role in ("time", "known_time", "birth", "death"):
+            return not _IDENTIFIES.fullmatch(plain(name)) and self.holds_times(name)
+        if role == "code":
+            return not re.search("first|last|family|given|sur|post|zip", plain(name))
+        if role == "label":
+            is_named = re.fullmatch(r".*_value|label|outcome|target|y", plain(name))
+            return self.holds_booleans(name) or bool(is_named and self.cells[name].n_unique() < 11)
+        return role != "elapsed" or bool(self.cells[name].str.contains(r"^-?[\d.,:]+$").any())
+
+
+def is_unchanging(name: str) -> bool:
+    """Whether a fact of this name was already true at any prediction time."""
+    return bool(re.fullmatch(_NAMES["sex"][0], plain(name)))

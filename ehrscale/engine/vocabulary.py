@@ -1,0 +1,57 @@
+"""Which of the stored codes lie below which, by the tables that say so."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from ehrscale.errors import SpecError
+from ehrscale.features import Family
+from ehrscale.features.hierarchy import ANCESTRY, structural_pairs
+from ehrscale.globs import matches, require_matches
+from ehrscale.sources.base import Source
+from ehrscale.sources.dictionaries import Dictionary
+from ehrscale.vocabularies import chapter_title
+
+
+def descendants_of(source: Source, codes: pl.Series, globs: Sequence[str], place: str) -> list[str]:
+    pairs = _closure(codes, [source])
+    if pairs.is_empty():
+        raise SpecError(f"{place}.descendants: the source has no hierarchy for any of its codes.")
+    require_matches(pl.concat([codes, pairs["parent"].unique()]), globs, place, "codes")
+    return pairs.filter(matches(pairs["parent"], globs))["code"].unique().sort().to_list()
+
+
+def find_ancestry(family: Family, source: Source, codes: pl.Series) -> pl.DataFrame:
+    """Each chosen code with each of its ancestors, and what that ancestor means."""
+    chosen = codes.filter(family.chosen(codes))
+    dictionaries = [each for each in family.hierarchy if isinstance(each, Dictionary)]
+    tables: list[Source | Dictionary] = [*dictionaries, *[source] * ("source" in family.hierarchy)]
+    pairs = _closure(chosen, tables, family)
+    parents = pairs["parent"].unique().sort()
+    titles = pl.Series([chapter_title(code) for code in parents], dtype=pl.String)
+    described = source.describe(parents).with_columns(pl.col("description").fill_null(titles))
+    own = [each.look_up(parents, "description") for each in dictionaries]
+    described = pl.concat([*(frame.sort("description") for frame in own), described])
+    described = described.drop_nulls().unique("code", keep="first").rename({"code": "parent"})
+    return pairs.join(described, on="parent", how="left").select(list(ANCESTRY)).sort(pl.all())
+
+
+def _closure(
+    codes: pl.Series, tables: Sequence[Source | Dictionary], family: Family | None = None
+) -> pl.DataFrame:
+    """A table may list only parents, or every ancestor. A loop in it does no harm."""
+    edges = pl.DataFrame(schema={"code": pl.String, "parent": pl.String})
+    asked = new = codes.alias("code")
+    while len(new):
+        found = [table.look_up(new, "parent") for table in tables]
+        found += [structural_pairs(family, new)] if family else []
+        edges = pl.concat([edges, *found]).unique()
+        new = edges["parent"].filter(~edges["parent"].is_in(asked.implode())).unique().alias("code")
+        asked = pl.concat([asked, new])
+    pairs = reached = edges.filter(pl.col("code").is_in(codes.implode()))
+    while len(reached):
+        above = reached.join(edges, left_on="parent", right_on="code")
+        above = above.select("code", parent="parent_right").unique()
+        reached = above.join(pairs, on=["code", "parent"], how="anti")
+        pairs = pl.concat([pairs, reached])
+    return pairs.filter(pl.col("code") != pl.col("parent"))

@@ -1,0 +1,243 @@
+"""From a table's own columns to the roles that a reader needs."""
+
+import posixpath
+import re
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import polars as pl
+
+from ehrscale.errors import DataError
+from ehrscale.globs import matches
+from ehrscale.sources import templates
+from ehrscale.sources.base import Batch, Piece
+from ehrscale.sources.columns import Column, locate, plain, require_readable
+from ehrscale.sources.files import TABLES, find_files, stem
+from ehrscale.sources.joins import Lookup
+from ehrscale.sources.rules import Rules
+from ehrscale.sources.tabular import read_header, read_table
+from ehrscale.sources.templates import as_text, key_of
+
+# What `{column}` and `{cell}` stand for in a wide table.
+COLUMN, CELL = key_of("column"), key_of("cell")
+WIDE = "wide:"  # Starts the name of each column that is to become a code.
+
+_FILES_PER_PIECE = 500
+_ROWS_WORTH_A_BATCH = 50_000
+
+
+@dataclass(frozen=True)
+class _Places:
+    """Where one file's rows get their columns."""
+
+    own: list[Column]
+    from_path: dict[str, str | None]
+    joined: list[tuple[Lookup, list[Column]]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    roles: Mapping[str, tuple[str, ...]]
+    rules: Rules = field(default_factory=Rules)
+    wide: tuple[str, ...] = ()
+    not_wide: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, **names: str) -> "Layout":
+        return cls({role: (name,) for role, name in names.items()})
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """Each column that is named anywhere, with the option that names it."""
+        rules, found = self.rules, dict[str, Column]()
+        named = {**self.roles, "origin": rules.origin or ()}
+        wanted = [
+            Column(each.key, each.name, not each.optional, role)
+            for role, given in named.items()
+            for each in templates.placeholders(given)
+            if not (self.wide and each.key in (COLUMN, CELL))
+        ]
+        keys = [name for join in rules.join for name in join.on]
+        for option, names in (("on", keys), ("where", rules.where)):
+            parsed = templates.placeholders(tuple(names))
+            wanted += [Column(each.key, each.name, not each.optional, option) for each in parsed]
+        wanted += [Column(key_of(name), name, option="recode") for name in rules.recode]
+        for column in sorted(wanted, key=lambda column: not column.required):
+            found.setdefault(column.role, column)
+        return list(found.values())
+
+    def pieces(self, path: str, place: str) -> list[Piece]:
+        """A piece changes with its joined tables. A file per patient is too small for a task."""
+        urls = find_files(path, TABLES, place)
+        joined = tuple(url for lookup in self._lookups for url in lookup.urls)
+        size = _FILES_PER_PIECE if len(urls) > _FILES_PER_PIECE else 1
+        groups = [tuple(urls[start : start + size]) for start in range(0, len(urls), size)]
+        return [Piece(group[0], group, joined) for group in groups]
+
+    def header(self, url: str) -> list[str]:
+        """The file's column names, once every required column is found somewhere."""
+        header = self._header(url)
+        self._places(url, header)
+        return header
+
+    def present(self, url: str, header: Sequence[str]) -> set[str]:
+        """The roles that this file fills."""
+        places = self._places(url, header)
+        keys = [c.role for c in places.own] + [c.role for _, cs in places.joined for c in cs]
+        types = dict.fromkeys([*keys, *places.from_path, COLUMN, CELL], pl.String())
+        return {r for r, ts in self.roles.items() if templates.evaluate(ts, types) is not None}
+
+    def lookalikes(
+        self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
+    ) -> Iterator[tuple[str, str, str]]:
+        """Each role that a file lacks, its column's name, and an unread column that is like it."""
+        read = {plain(column.name) for column in self._places(url, header).own}
+        for role, pattern in patterns.items():
+            names = [each.name for each in templates.placeholders(self.roles.get(role, ()))]
+            similar = [h for h in header if plain(h) not in read and pattern.fullmatch(plain(h))]
+            if names and similar and role not in self.present(url, header):
+                yield role, names[0], similar[0]
+
+    def refuse_lookalikes(
+        self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
+    ) -> None:
+        for role, name, similar in self.lookalikes(url, header, patterns):
+            raise DataError(
+                f"{url} has no column '{name}', but it has '{similar}'. "
+                f"Set `{role}: {similar}` to use it, or `{role}: null` to go without."
+            )
+
+    def read(self, piece: Piece) -> Generator[Batch, None, None]:
+        """Batches with `file`, `line` and the named columns, joined, recoded and filtered."""
+        waiting: list[Batch] = []
+        places = None
+        for batch, new_places in self._read_files(piece):
+            if places and waiting and batch.rows.schema != waiting[0].rows.schema:
+                yield self._ruled(Batch.concat(waiting), places)
+                waiting = []
+            waiting.append(batch)
+            places = new_places
+            if sum(len(each.rows) for each in waiting) >= _ROWS_WORTH_A_BATCH:
+                yield self._ruled(Batch.concat(waiting), places)
+                waiting = []
+        if places and waiting:
+            yield self._ruled(Batch.concat(waiting), places)
+
+    def take(self, frame: pl.DataFrame, place: str) -> Batch:
+        """A table in memory, as `read` gives one in a file."""
+        places = self._places(place, frame.columns)
+        positions = locate(place, places.own, frame.columns)
+        cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
+        require_readable(place, places.own, cells)
+        rows = cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1))
+        return self._ruled(Batch(rows), places)
+
+    def with_roles(self, rows: pl.DataFrame, roles: Sequence[str]) -> pl.DataFrame:
+        """The rows with a column for each of these roles that they fill."""
+        types = {column.name: column.dtype for column in rows}
+        cells = {role: templates.evaluate(self.roles.get(role, ()), types) for role in roles}
+        return rows.with_columns(**{role: cell for role, cell in cells.items() if cell is not None})
+
+    def is_missing(self, column: str, dtype: pl.DataType) -> pl.Expr:
+        """Whether a cell is one of the declared markers. `-1` stands for -1.0 too."""
+        if not self.rules.missing:
+            return pl.lit(False)
+        text = as_text(column, dtype).str.replace(r"^(-?\d+)[.,]0+$", "$1")
+        markers = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", marker) for marker in self.rules.missing]
+        return text.is_in(markers).fill_null(False)
+
+    @cached_property
+    def _lookups(self) -> list[Lookup]:
+        return [Lookup.of(join) for join in self.rules.join]
+
+    def _header(self, url: str) -> list[str]:
+        named = [Column(name, name, required=False) for name in self.wide]
+        sought = [Column(c.role, c.name, required=False) for c in self.columns]
+        return read_header(url, sought + named, self.rules.spelling)
+
+    def _read_files(self, piece: Piece) -> Iterator[tuple[Batch, _Places]]:
+        for url in piece.files:
+            places = self._places(url, self._header(url))
+            for batch in read_table(url, places.own, self.rules.spelling):
+                if constants := {k: pl.lit(v, pl.String) for k, v in places.from_path.items()}:
+                    batch.rows = batch.rows.with_columns(**constants)
+                yield batch, places
+
+    def _places(self, url: str, header: Sequence[str]) -> _Places:
+        """A name is looked for in the file, then in its path, then in the joined tables."""
+        in_file, in_path = set(map(plain, header)), self._path_cells(url)
+        places = _Places([], {}, [])
+        lent: dict[int, list[Column]] = {}
+        for column in self.columns:
+            if plain(column.name) in in_file:
+                places.own.append(column)
+            elif column.role in in_path:
+                places.from_path[column.role] = in_path[column.role]
+            else:
+                offers = [(i, each.column_for(column.name)) for i, each in enumerate(self._lookups)]
+                if offer := next(((i, found) for i, found in offers if found), None):
+                    lent.setdefault(offer[0], []).append(offer[1])
+                else:
+                    locate(url, [column], header)
+        if lent or any(join.only_matched for join in self.rules.join):
+            places.joined.extend((each, lent.get(i, [])) for i, each in enumerate(self._lookups))
+        places.own.extend(self._wide_columns(url, header))
+        locate(url, places.own, header)
+        return places
+
+    def _path_cells(self, url: str) -> dict[str, str | None]:
+        cells: dict[str, str | None] = {
+            "file": stem(url),
+            "folder": posixpath.basename(posixpath.dirname(url)),
+        }
+        if pattern := self.rules.from_path:
+            if not (found := re.search(pattern, url)):
+                raise DataError(f"{url} does not fit `from_path`. Correct it, or narrow `path`.")
+            cells |= found.groupdict()
+        return {key_of(name): cell for name, cell in cells.items()}
+
+    def _wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
+        """A glob takes no column that has another use. A name's spelling becomes the code."""
+        if not self.wide:
+            return []
+        named = {plain(name): name for name in self.wide if "*" not in name}
+        names = pl.Series([plain(name) for name in header], dtype=pl.String)
+        used = [plain(c.name) for c in self.columns if c.option not in ("where", "recode")]
+        globbed = matches(names, [plain(glob) for glob in self.wide if "*" in glob])
+        globbed &= ~matches(names, [*used, *map(plain, self.not_wide), "", "unnamed:*"])
+        found = {plain(h): h.strip() for h, fits in zip(header, globbed, strict=True) if fits}
+        if not (chosen := found | named):
+            raise DataError(f"{url} has no column left for `columns`. Check the globs.")
+        return [Column(f"{WIDE}{name}", name, option="columns") for name in chosen.values()]
+
+    def _ruled(self, batch: Batch, places: _Places) -> Batch:
+        rules = self.rules
+        self._recode(batch, list(batch.rows.columns))
+        for lookup, columns in places.joined:
+            lookup.add_to(batch, columns)
+            self._recode(batch, [column.role for column in columns])
+        for name, condition in rules.where.items():
+            if (cell := templates.evaluate((name,), batch.rows.schema)) is not None:
+                cells = batch.rows.select(cell=cell)
+                holds = cells.select(condition.holds(as_text("cell", cells.dtypes[0])))
+                batch.leave_out(f"filter on {name.strip('{?}')}", ~holds.to_series())
+        return batch
+
+    def _recode(self, batch: Batch, keys: Sequence[str]) -> None:
+        if not (self.rules.integers or self.rules.recode):
+            return
+        maps = {plain(name): values for name, values in self.rules.recode.items()}
+        keys = [key for key in keys if key.startswith(("$", WIDE))]
+        names = pl.Series(
+            [plain(k.removeprefix(WIDE).removeprefix("$")) for k in keys], dtype=pl.String
+        )
+        are_integers = matches(names, [plain(glob) for glob in self.rules.integers])
+        types, changed = batch.rows.schema, {}
+        for key, name, is_integer in zip(keys, names, are_integers, strict=True):
+            text = as_text(key, types[key])
+            if is_integer and not types[key].is_integer():
+                text = changed[key] = text.str.replace(r"^(-?\d+)\.0+$", "$1")
+            if name in maps:
+                changed[key] = text.replace({old: new or None for old, new in maps[name].items()})
+        batch.rows = batch.rows.with_columns(**changed)

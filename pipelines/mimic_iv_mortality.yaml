@@ -1,0 +1,26 @@
+# Death in hospital, predicted 24 hours after admission, from MIMIC-IV as it is distributed.
+# The demo's 100 patients show that the job runs. They are too few to judge a model.
+name: mimic_iv_mortality
+events: {format: mimic, path: ../data/mimic-iv-demo}
+cohort:
+  kind: outcome
+  index: "HOSPITAL_ADMISSION//*"
+  offset: 24h
+  outcome: MEDS_DEATH
+  until: "HOSPITAL_DISCHARGE//*"
+features:
+  who: {kind: demographics}
+  values:
+    kind: windowed
+    codes: ["LAB//*", "OUTPUT//*"]
+    windows: [1d, all]
+    aggregations: [count, mean, min, max, last]
+    min_prevalence: 0.1
+  history:
+    kind: windowed
+    codes: ["DIAGNOSIS//*", "PROCEDURE//*", "PRESCRIPTION//*", "HOSPITAL_*", "ICU_*"]
+    hierarchy: icd
+    windows: [30d, all]
+    aggregations: [count]
+    min_prevalence: 0.05
+model: {kind: xgboost}
