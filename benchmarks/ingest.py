@@ -19,8 +19,10 @@ from common import machine, measure, write_meds
 
 POLARS = """
 import sys, polars as pl
-types = {"subject_id": pl.Int64, "time": pl.Datetime("us"), "code": pl.String, "numeric_value": pl.Float32}
-events = pl.scan_csv(sys.argv[1], schema=types).sort("subject_id", "time")
+# A stated format and categories are faster than letting the reader parse times and keep strings.
+types = dict(subject_id=pl.Int64, time=pl.String, code=pl.Categorical, numeric_value=pl.Float32)
+time = pl.col("time").str.to_datetime("%Y-%m-%d %H:%M:%S", cache=False)
+events = pl.scan_csv(sys.argv[1], schema=types).with_columns(time).sort("subject_id", "time")
 events.{how}
 """
 POLARS_WAYS = {
@@ -54,7 +56,7 @@ def against_polars(folder: Path, rows: int, repeats: int) -> None:
         measure("-c", f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; {script}")
     own, rival = [], []
     for _ in range(repeats):
-        own.append(ours(folder, "{format: table, tables: events.csv}"))
+        own.append(ours(folder, "{format: table, tables: [{path: events.csv}]}"))
         for way, how in POLARS_WAYS.items():
             script = POLARS.replace("{how}", how)
             run = measure("-c", script, folder / "events.csv", folder / "sorted.parquet")

@@ -28,13 +28,14 @@ class EventSorter:
         self._codes, self._code = _ranks(events["code"])
         time = filled(events["time"], NO_TIME)
         value = events["numeric_value"].to_numpy().view(np.uint32)
-        text, known_time = (_ranks(events[name])[1] for name in ("text_value", "known_time"))
+        tiebreak = np.empty(0, np.int64)
+        if events["text_value"].count() or events["known_time"].count():
+            text, known_time = (_ranks(events[name])[1] for name in ("text_value", "known_time"))
+            tiebreak = (text.astype(np.int64) << 32) + known_time
+        for column in (time, value):  # Numba compiles again for a writable array.
+            column.setflags(write=False)
         self._order, self._repeats = order_by_subject(
-            self._subject,
-            len(self._subjects),
-            time,
-            self._code.astype(np.int64) << 32 | value,
-            (text.astype(np.int64) << 32) + known_time,
+            self._subject, len(self._subjects), time, self._code, value, tiebreak
         )
 
     def repeats_across(self, origin: Array) -> Array:
@@ -55,8 +56,18 @@ class EventSorter:
 
     def sorted(self, without: Array | None = None) -> SortedEvents:
         order = self._order if without is None else self._order[~np.isin(self._order, without)]
-        plain = [name for name in EVENT_COLUMNS if name != "code"]
-        table = self._events.select("subject_id", *plain).rechunk()[order].to_arrow()
+        plain = self._events.select("subject_id", *(n for n in EVENT_COLUMNS if n != "code"))
+        # Many sources have no text or no known time, and nulls need no moving.
+        filled_in = plain.select(c.name for c in plain if c.count() or c.name == "subject_id")
+        moved = filled_in.rechunk()[order].to_arrow()
+        table = pa.table(
+            {
+                field.name: moved[field.name]
+                if field.name in filled_in
+                else pa.nulls(len(order), field.type)
+                for field in plain.clear().to_arrow().schema
+            }
+        )
         code = pa.DictionaryArray.from_arrays(
             borrowed(self._code[order]), self._codes.to_arrow(), safe=False
         )

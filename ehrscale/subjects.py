@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from ehrscale.kernels.hashing import hash_integers, hash_texts
+from ehrscale.kernels.hashing import hash_integers, hash_texts, top_bits_of_hashes
 from ehrscale.kernels.jit import Array
 
 # A bucket is the top bits of the hash, and a partition is a run of buckets.
@@ -71,6 +71,10 @@ def group_keys(rows: pl.DataFrame, group_by: str | None) -> pl.Series:
 
 
 def subject_buckets(ids: pl.Series) -> Array:
+    if ids.dtype == pl.Int64:  # In one pass, since ingest asks this of every event.
+        numbers = ids.to_numpy()
+        numbers.setflags(write=False)
+        return top_bits_of_hashes(numbers, BUCKET_BITS)
     return (subject_hashes(ids) >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
 
 

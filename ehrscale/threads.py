@@ -1,6 +1,8 @@
 """Work that a reader does on its own machine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import TypeVar
 
 import dask
@@ -16,3 +18,12 @@ def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
     # Tasks get positions, because Dask would search the items themselves for futures.
     task = dask.delayed(lambda position: function(items[position]), name="read")
     return list(dask.compute(*map(task, range(len(items))), scheduler="threads"))
+
+
+def read_ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
+    """Make each item while the one before is used. One file is one task, and often all there is."""
+    with closing(items), ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item

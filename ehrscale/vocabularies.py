@@ -52,7 +52,8 @@ def split_code(code: str) -> tuple[str, str]:
 def icd_of(code: str, *, any_prefix: bool) -> tuple[str, str] | None:
     """The version and the dotless form of an ICD diagnosis, if the code is one."""
     prefix, leaf = split_code(code)
-    if "proc" in prefix.lower() or not (any_prefix or _may_be_icd(prefix)):
+    is_drug = len(leaf) == 7 and _ATC.fullmatch(leaf)
+    if is_drug or "proc" in prefix.lower() or not (any_prefix or _may_be_icd(prefix)):
         return None
     stated = _VERSION.search(prefix)
     for version, pattern in (("10", _ICD10), ("9", _ICD9)):

@@ -48,6 +48,11 @@ def cells_of(features):
     return {row[:3]: row[3] for row in features.to_polars(long=True).rows()}
 
 
+def cohort_of(project, result):
+    paths = [f"{project.store.url}/{part.path}" for part in result.manifest.cohort.parts]
+    return pl.read_parquet(paths).sort("subject_id", "prediction_time")
+
+
 def examples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (REPOSITORY / page).read_text(), re.S | re.M)
 

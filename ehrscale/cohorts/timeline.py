@@ -1,6 +1,6 @@
 """One partition's events, as a cohort asks about them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from ehrscale.cohorts.selectors import Selector
 from ehrscale.events import SortedEvents
 from ehrscale.globs import matches, matching
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.timeline import NEVER, enough_known, positions_after
+from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, positions_of
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 
@@ -58,8 +58,14 @@ class Moments:
 
 
 class Timeline:
-    def __init__(self, events: SortedEvents, descendants: Mapping[Selector, list[str]]) -> None:
-        self._table, self._descendants = events.table, descendants
+    """It reads values and texts only if a question needs them."""
+
+    def __init__(
+        self, read: Callable[[list[str]], SortedEvents], descendants: Mapping[Selector, list[str]]
+    ) -> None:
+        events = read(["time", "code", "known_time"])
+        self._read, self._table, self._descendants = read, events.table, descendants
+        self._selected: dict[tuple[Selector, bool], Moments] = {}
         self.ids = events.subjects["subject_id"]
         self._edges = np.append(0, events.subjects["events"]).cumsum()
         code = events.table["code"].combine_chunks()
@@ -68,7 +74,7 @@ class Timeline:
 
     @cached_property
     def value(self) -> Array:
-        return pl.Series(self._table["numeric_value"]).to_numpy()
+        return pl.Series(self._read(["numeric_value"]).table[0]).to_numpy()
 
     def subjects_of(self, ids: pl.Series) -> Array:
         """Subjects by their place. One with no events comes after all others."""
@@ -81,6 +87,11 @@ class Timeline:
 
     def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
         selector = Selector(codes=selector) if isinstance(selector, str) else selector
+        if (selector, static) not in self._selected:
+            self._selected[selector, static] = self._select(selector, static)
+        return self._selected[selector, static]
+
+    def _select(self, selector: Selector, static: bool) -> Moments:
         position = self._positions(self.chosen_codes(selector), static)
         if selector.model_fields_set & {"min", "max", "above", "below"}:
             position = position[selector.hold(self.value[position])]
@@ -99,9 +110,10 @@ class Timeline:
         return self.with_codes(~self.codes.is_in([BIRTH_CODE, OBSERVATION_START, OBSERVATION_END]))
 
     def texts(self, position: Array) -> pl.Series:
-        if "text_value" not in self._table.column_names:
+        table = self._read(["text_value"]).table
+        if not table.num_columns:
             return pl.Series(dtype=pl.String).clear(len(position))
-        return pl.Series(self._table["text_value"]).gather(position)
+        return pl.Series(table[0]).gather(position)
 
     def at(self, position: Array) -> Moments:
         edges = np.append(np.searchsorted(position, self._edges), len(position))
@@ -116,5 +128,5 @@ class Timeline:
         return filled(self._table["known_time"], NO_TIME)
 
     def _positions(self, chosen: pl.Series, static: bool) -> Array:
-        position = np.flatnonzero(chosen.to_numpy()[self.code])
+        position = positions_of(self.code, chosen.to_numpy(writable=True))
         return position if static else position[self._time[position] != NO_TIME]

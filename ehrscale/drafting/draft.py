@@ -199,7 +199,7 @@ def _text(value: Any) -> str:
         else None
     )
     options: dict[str, Any] = {"width": float("inf"), "allow_unicode": True, "default_style": style}
-    return yaml.safe_dump([value], default_flow_style=True, **options).strip()[1:-1]
+    return str(yaml.safe_dump([value], default_flow_style=True, **options)).strip()[1:-1]
 
 
 def _leaves(value: Any) -> list[Any]:

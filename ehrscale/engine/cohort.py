@@ -226,13 +226,9 @@ class _PartitionBuilder:
         )
 
     def _timeline(self, partition: EventPartition) -> Timeline | None:
-        selectors = self.spec.selectors()
-        if not (selectors or isinstance(self.spec, Derived)):
+        if not (self.spec.selectors() or isinstance(self.spec, Derived)):
             return None
-        columns = ["time", "code", "numeric_value", "known_time"]
-        if any(each.text or key.startswith("attributes") for key, each in selectors.items()):
-            columns.append("text_value")
-        return Timeline(read_events(self.storage.parts, partition, columns), self.descendants)
+        return Timeline(partial(read_events, self.storage.parts, partition), self.descendants)
 
     def _candidates(
         self, labels: pl.DataFrame, subjects: pl.Series, timeline: Timeline | None

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones, refuse_repeats
 from ehrscale.engine.context import Context
@@ -196,14 +197,19 @@ class _PartitionBuilder:
 
     def build_once(self, number: int) -> tuple[_Built, pl.DataFrame]:
         key = fingerprint(self.key, number, self.count)
-        built = self.storage.receipts.once(key, _Built, partial(self._build, number))
-        code = (
-            read_events(self.storage.parts, built.stored, ["code"]).table["code"].combine_chunks()
-        )
+        if built := self.storage.receipts.find(key, _Built):
+            table = None
+        else:
+            built, table = self._build(number)
+            built = self.storage.receipts.record(key, built)
+        if table is None:
+            table = read_events(self.storage.parts, built.stored, ["code"]).table
+        code = table["code"].combine_chunks()
         events = np.bincount(pl.Series(code.indices).to_numpy(), minlength=len(code.dictionary))
-        return built, pl.DataFrame({"code": pl.Series(code.dictionary), "events": events})
+        counts = pl.DataFrame({"code": pl.Series(code.dictionary), "events": events})
+        return built, counts.filter(events > 0)
 
-    def _build(self, number: int) -> _Built:
+    def _build(self, number: int) -> tuple[_Built, pa.Table | None]:
         buckets = partition_buckets(number, self.count)
         parts = self.storage.parts
         new = read_spills(parts, self.spills, buckets, EVENT_COLUMNS)
@@ -213,14 +219,15 @@ class _PartitionBuilder:
             and not any(map(len, new))
             and (len(base.partitions), base.id_type) == (self.count, self.id_type)
         ):
-            return _Built(stored=base.partitions[number], repeats={})
+            return _Built(stored=base.partitions[number], repeats={}), None
         old = self._stored_rows(base, number) if base else []
         events = joined([*old, *new], EVENT_COLUMNS)
         sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
         origin = events["origin"].to_numpy()
         repeated = sorter.repeats_across(origin)
-        stored = write_events(parts, sorter.sorted(repeated if self.drops_repeats else None))
-        return _Built(stored=stored, repeats=Counter(origin[repeated].tolist()))
+        ordered = sorter.sorted(repeated if self.drops_repeats else None)
+        repeats = Counter(origin[repeated].tolist())
+        return _Built(stored=write_events(parts, ordered), repeats=repeats), ordered.table
 
     def _stored_rows(self, base: EventsRecord, number: int) -> list[pl.DataFrame]:
         """This partition's share of the earlier ones, of which there may be more or fewer."""

@@ -41,12 +41,12 @@ class Spill(Record):
 
 
 def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
-    rows = pl.concat(frames, how="vertical_relaxed", rechunk=True)
+    rows = pl.concat(frames, how="vertical_relaxed", rechunk=False)
+    rows = rows.select(column.name for column in rows if column.count()).rechunk()
     buckets = subject_buckets(rows["subject_id"])
     order = np.argsort(buckets, kind="stable")  # A radix sort, for 16 bits.
     buckets = buckets[order]
-    filled = [column.name for column in rows if column.null_count() < len(rows)]
-    table = rows.select(filled)[order].with_columns(bucket=buckets).to_arrow()
+    table = rows[order].with_columns(bucket=buckets).to_arrow()
     block = max(-(-len(rows) // _BLOCKS_PER_SPILL), _SMALLEST_BLOCK)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
@@ -85,7 +85,7 @@ def read_spills(
 def joined(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
     """One frame, whose ids are text if those of any of the frames are."""
     empty = pl.DataFrame(schema={"subject_id": pl.Int64, **columns, **ORIGIN})
-    return pl.concat([empty, *frames], how="vertical_relaxed")
+    return pl.concat([empty, *frames], how="vertical_relaxed", rechunk=False)
 
 
 def regroupings(

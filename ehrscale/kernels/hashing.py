@@ -22,6 +22,15 @@ def hash_integers(numbers: Array) -> Array:
 
 
 @kernel
+def top_bits_of_hashes(numbers: Array, bits: int) -> Array:
+    """Up to 16 of them."""
+    tops = np.empty(len(numbers), np.uint16)
+    for i in range(len(numbers)):
+        tops[i] = _splitmix64(np.uint64(numbers[i])) >> np.uint64(64 - bits)
+    return tops
+
+
+@kernel
 def integers_hashed_to(count: int, bits: int, top: int) -> Array:
     """The integers below `count` whose hash has these top bits."""
     found = [np.int64(0) for _ in range(0)]

@@ -9,6 +9,16 @@ NEVER = np.iinfo(np.int64).max // 2
 
 
 @kernel
+def positions_of(code: Array, chosen: Array) -> Array:
+    found, count = np.empty(len(code), np.int64), 0
+    for position in range(len(code)):
+        if chosen[np.uint32(code[position])]:
+            found[count] = position
+            count += 1
+    return found[:count].copy()
+
+
+@kernel
 def positions_after(edges: Array, times: Array, subject: Array, moment: Array) -> Array:
     """For each subject and moment, the position of its first time that is later."""
     found = np.empty(len(subject), np.int64)

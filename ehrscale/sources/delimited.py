@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -70,7 +70,7 @@ def find_header(source: TextFile, columns: Sequence[Column]) -> Header:
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
-def read_delimited(source: TextFile, columns: Sequence[Column]) -> Iterator[Batch]:
+def read_delimited(source: TextFile, columns: Sequence[Column]) -> Generator[Batch, None, None]:
     """Batches with `file`, `line` and a text column per role. An empty cell is null."""
     header = find_header(source, columns)
     url, encoding = source.url, header.encoding
@@ -111,7 +111,8 @@ def read_delimited(source: TextFile, columns: Sequence[Column]) -> Iterator[Batc
             cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
             parsed += len(block)
             for position, name in enumerate(names):
-                _refuse_open_quotes(url, header, cells["line"], cells[name], position)
+                if b"\n" in (block[name].buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+                    _refuse_open_quotes(url, header, cells["line"], cells[name], position)
             batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
             uneven.account_in(batch)
             if not (source.encoding or encoding.startswith("utf")):

@@ -36,8 +36,10 @@ class Notation:
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             numbers = cells.cast(dtype)
         else:
-            text = cells.cast(pl.String).str.replace("\u2212", "-", literal=True)
-            numbers = self._parse(text, dtype, url)
+            text = cells.cast(pl.String)
+            numbers = text.cast(dtype, strict=False)
+            if numbers.null_count() > text.null_count() or "," in (self.declared, self.found):
+                numbers = self._parse(text.str.replace("\u2212", "-", literal=True), dtype, url)
         is_finite = numbers.cast(pl.Float32).is_finite()
         # Adding zero turns -0.0 into 0.0, so that equal numbers have equal bits.
         return pl.select(pl.when(is_finite).then(numbers + 0.0)).to_series()

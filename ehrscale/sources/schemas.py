@@ -13,6 +13,7 @@ from pydantic import Field
 
 from ehrscale.errors import DataError, SpecError, unknown
 from ehrscale.sources.dictionaries import Dictionary
+from ehrscale.sources.events import LOOKALIKES
 from ehrscale.sources.files import TABLES, find_files, stem
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.table import Mapped, Ranges, TableMap
@@ -58,7 +59,8 @@ class Schema(Mapped):
                 raise DataError(f"events.tables: {self.path} has no table '{entry['path']}'.")
             if is_wanted and not names & skipped and entry["path"] in paths:
                 ranges = {"ranges": self.ranges} if self.ranges and "value" in entry else {}
-                tables.append(_placed(mapping.get("every_table", {}) | entry, paths) | ranges)
+                unused = {role: None for role in LOOKALIKES if role not in entry}
+                tables.append(_placed(mapping["every_table"] | entry, paths) | unused | ranges)
         dictionaries = [_placed(e, paths) for e in mapping["dictionaries"] if e["path"] in paths]
         return {"format": "table", "tables": tables, "dictionaries": dictionaries}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import polars as pl
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ehrscale.errors import SpecError
 from ehrscale.sources.base import Piece, Source, Table, Withheld
@@ -105,9 +105,7 @@ class Mapped(Source):
             reader = _without_labels(place, reader, pieces, withheld)
             guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
             for url in (url for piece in pieces for url in piece.files):
-                header = reader.layout.header(url)
-                if self.format == "table":
-                    reader.layout.refuse_lookalikes(url, header, guessed)
+                reader.layout.refuse_lookalikes(url, reader.layout.header(url), guessed)
             tables.append(Table(place, pieces, reader, self.max_bad_rows))
         _refuse_overlap(tables)
         return tables
@@ -128,13 +126,9 @@ class Mapped(Source):
         return named
 
 
-def _listed(given: object) -> object:
-    return [{"path": given}] if isinstance(given, str) else given
-
-
 class Tables(Mapped):
     format: Literal["table"] = "table"
-    tables: Annotated[OneOrMore[TableMap], BeforeValidator(_listed), Field(min_length=1)]
+    tables: Annotated[OneOrMore[TableMap], Field(min_length=1)]
     dictionaries: OneOrMore[Dictionary] = ()
 
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:

@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Generator, Sequence
+from itertools import islice
 from typing import Annotated, Literal
 
 import polars as pl
@@ -15,6 +16,7 @@ from ehrscale.sources.delimited import TextFile, find_header, read_delimited
 from ehrscale.sources.files import PARQUET, WORKBOOKS, is_packed, opened
 from ehrscale.sources.workbooks import sheet_as_csv
 from ehrscale.spec import Spec
+from ehrscale.threads import read_ahead
 
 _PARQUET_BATCH_ROWS = 1 << 19
 # As R, pandas, SQL and spreadsheets write a missing value.
@@ -72,7 +74,9 @@ def read_table(
 ) -> Generator[Batch, None, None]:
     """Batches with `file`, `line`, and a column per role that the file has."""
     if not url.lower().endswith(PARQUET):
-        yield from read_delimited(_text_file(url, spelling), columns)
+        batches = read_delimited(_text_file(url, spelling), columns)
+        yield from islice(batches, 2)  # A small file is not worth a thread.
+        yield from read_ahead(batches)
         return
     with opened(url) as file:
         header = pq.read_schema(file).names

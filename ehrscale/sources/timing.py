@@ -57,7 +57,9 @@ class Timing:
             parts = cells.cast(pl.String).str.extract_groups(r"^(-?)(\d+):([0-5]\d)(?::(\d\d))?$")
             sign, *clock = parts.struct.unnest()
             hours, minutes, seconds = (part.cast(pl.Float64, strict=False) for part in clock)
-            amount = (hours * 3600 + minutes * 60 + seconds.fill_null(0)) * (1 - 2 * (sign == "-"))
+            amount = (hours * 3600 + minutes * 60 + seconds.fill_null(0)) * (sign + "1").cast(
+                pl.Int8
+            )
         else:
             amount = self.notation.read(cells, pl.Float64, url)
         span = pl.lit((amount * _UNITS[unit]).round())

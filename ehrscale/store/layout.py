@@ -27,6 +27,8 @@ def write_events(parts: Parts, events: SortedEvents) -> EventPartition:
         use_dictionary=["code", "text_value"],
         dictionary_pagesize_limit=_DICTIONARY_BYTES,
         write_statistics=["subject_id", "text_value", "known_time"],
+        write_batch_size=1 << 16,
+        max_rows_per_page=1 << 17,
     )
     return EventPartition(events=part, subjects=parts.write_frame("subjects", events.subjects))
 

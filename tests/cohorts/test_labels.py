@@ -133,3 +133,79 @@ def test_an_unread_split_column_is_not_passed_over(known):
 def test_a_missing_marker_is_no_class(known):
     content = f"subject_id,prediction_time,categorical_value\n1,{day(2)},NA\n2,{day(2)},None\n"
     assert cohort(known, content)["label"].to_list() == [None, "None"]
+
+
+HOURLY = "HR|Sepsis|Died|ICULOS\n"
+
+
+@pytest.fixture
+def hourly(project):
+    """A file for each patient, with labels among its columns."""
+    stays = {"a/1": "0001", "a/2": "0111", "b/3": "0000", "b/4": "0"}
+    for name, flags in stays.items():
+        died = {"a/1": "Expired", "a/2": "?"}.get(name, "alive")
+        rows = [f"80|{flag}|{died}|{hour}\n" for hour, flag in enumerate(flags, 1)]
+        project.write(f"events/{name}.psv", HOURLY + "".join(rows))
+    common = {"subject": "{file}", "time": "ICULOS", "elapsed": "h"}
+    labels = {"kind": "labels", "path": project.folder / "events", **common, "splits": {"train": 1}}
+
+    def run(columns="*", **cohort):
+        pipeline = project.pipeline(table=common | {"columns": columns})
+        features = {"w": {"kind": "windowed", "windows": "all", "aggregations": "count"}}
+        return project.run_spec(pipeline | {"cohort": labels | cohort, "features": features})
+
+    return run
+
+
+def test_a_column_that_supplies_the_label_supplies_no_feature(hourly):
+    result = hourly(label="Sepsis", attributes={"died": "Died"})
+    assert result.features.columns["code"].to_list() == ["HR"]
+    assert result.features.rows()["label"].sum() == 4
+    with pytest.raises(SpecError, match="'Sepsis', which supplies the label"):
+        hourly(["HR", "sepsis"], label="Sepsis")
+
+
+def test_a_label_for_each_stay_through_a_map(hourly):
+    result = hourly(label="Died", values={"expired": True, "Alive": False}, per="stay", offset="2h")
+    assert result.features.rows()["label"].to_list() == [True, None, False, False]
+    assert "rows with no label, which are not learned from: 1" in str(result)
+    with pytest.raises(DataError, match=r"\.psv, line 2: this stay's rows differ"):
+        hourly(label="Sepsis", per="stay")
+
+
+def test_a_stay_that_is_positive_or_over_by_then_is_not_at_risk(hourly):
+    result = hourly(label="Sepsis", per="stay", combine="any", offset="1h", stay_end="ICULOS")
+    assert result.features.rows().select("subject_id", "label").rows() == [(1, True), (3, False)]
+
+
+def test_splits_by_an_attribute_from_the_path(hourly):
+    options = {"label": "Sepsis", "attributes": {"site": "{folder}"}, "group_by": "site"}
+    rows = hourly(**options, splits=None, split_values={"held_out": "b"}).features.rows()
+    assert set(rows.select("site", "split").rows()) == {("a", "train"), ("b", "held_out")}
+    with pytest.raises(DataError, match="no row has the site 'c'"):
+        hourly(**options, splits=None, split_values={"held_out": "c"})
+
+
+def test_a_persons_stays_share_a_split(project):
+    project.events(*[(stay, day(1), "A") for stay in range(300)])
+    rows = "".join(
+        f"{stay},1,P{stay // 3},{'test' if stay % 2 else 'train'}\n" for stay in range(300)
+    )
+    project.write("labels.csv", f"subject_id,boolean_value,person,split\n{rows}")
+    options = {"at": "20000d", "attributes": {"person": "person"}, "group_by": "person"}
+    with pytest.raises(DataError, match="100 values of 'person' lie in several"):
+        project.run(cohort=options, partitions=4)
+    rows = project.run(cohort=options | {"split": None}, partitions=4).features.rows()
+    assert (len(rows), len(rows.unique(["person", "split"])), rows["split"].n_unique()) == (
+        300,
+        100,
+        3,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_labels_as_a_spreadsheet_saves_them(known, encoding):
+    content = (
+        "Séjours\r\n\r\nSubject ID;Prediction Time;Float Value\r\n1;13.01.2024 12:00;1,5\r\n;;\r\n"
+    )
+    assert cohort(known, content.encode(encoding)).row(0) == (1, day(13), 1.5, "train")

@@ -96,3 +96,12 @@ def test_one_spec_has_one_fingerprint_in_every_process(project):
     path = project.save(synthetic(50))
     project.run_spec(path)
     assert "p@1 is unchanged" in command("run", path, "--store", project.store.url).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_a_pipeline_as_windows_saves_it_and_people_type_it(project, encoding):
+    project.write("données.csv", "subject_id,time,code\n1,2024-01-01,A\n")
+    text = "# Étude\r\n\r\nName: p\r\nEvents:\r\n  Format: Table\r\n  Max Bad Rows: 0\r\n"
+    text += "  tables: [{Path: données.csv}]\r\n"
+    result = project.run_spec(project.write("p.yaml", text.encode(encoding)))
+    assert result.manifest.events.rows == 1
