@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ehrscale.api import Result as Result
     from ehrscale.api import Store as Store
+    from ehrscale.api import compare as compare
     from ehrscale.api import init as init
     from ehrscale.api import run as run
     from ehrscale.api import submit as submit
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
     from ehrscale.errors import EhrscaleError as EhrscaleError
     from ehrscale.features import Demographics as Demographics
     from ehrscale.features import Windowed as Windowed
+    from ehrscale.models import DecisionTree as DecisionTree
+    from ehrscale.models import Estimator as Estimator
+    from ehrscale.models import Logistic as Logistic
+    from ehrscale.models import NaiveBayes as NaiveBayes
+    from ehrscale.models import NearestNeighbours as NearestNeighbours
+    from ehrscale.models import Perceptron as Perceptron
+    from ehrscale.models import RandomForest as RandomForest
+    from ehrscale.models import Svm as Svm
     from ehrscale.models import XGBoost as XGBoost
     from ehrscale.pipeline.spec import Pipeline as Pipeline
     from ehrscale.sources import Meds as Meds
@@ -25,16 +34,30 @@ if TYPE_CHECKING:
     from ehrscale.sources import Synthetic as Synthetic
     from ehrscale.sources import TableMap as TableMap
     from ehrscale.sources import Tables as Tables
+    from ehrscale.studies.spec import Study as Study
+    from ehrscale.transformer import FeatureTransformer as FeatureTransformer
 
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
 _MODULES = {
-    "api": ["Result", "Store", "init", "run", "submit"],
+    "api": ["Result", "Store", "compare", "init", "run", "submit"],
     "cohorts": ["AcuteKidneyInjury", "AdverseDrugEvent", "Labels", "Outcome"],
     "errors": ["EhrscaleError"],
     "features": ["Demographics", "Windowed"],
-    "models": ["XGBoost"],
+    "models": [
+        "DecisionTree",
+        "Estimator",
+        "Logistic",
+        "NaiveBayes",
+        "NearestNeighbours",
+        "Perceptron",
+        "RandomForest",
+        "Svm",
+        "XGBoost",
+    ],
     "pipeline.spec": ["Pipeline"],
     "sources": ["Meds", "Mimic", "Omop", "PhysioNet2012", "Synthetic", "TableMap", "Tables"],
+    "studies.spec": ["Study"],
+    "transformer": ["FeatureTransformer"],
 }
 
 

@@ -1,18 +1,18 @@
 """The Python API. The CLI is a thin skin over it."""
 
 import os
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ehrscale.engine.cluster import Threads
+from ehrscale.engine.cluster import Cluster, Threads
 from ehrscale.engine.progress import Bars, Progress
 from ehrscale.errors import SpecError
-from ehrscale.locations import absolute
-from ehrscale.pipeline.file import load_pipeline
+from ehrscale.locations import absolute, store_url
+from ehrscale.pipeline.file import load_pipeline, load_spec
 from ehrscale.pipeline.run import Outcome, run_pipeline
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, lineage, summarise
@@ -32,6 +32,9 @@ from ehrscale.store.versions import Versions
 if TYPE_CHECKING:
     from distributed import Client
 
+    from ehrscale.studies.results import StudyResults
+    from ehrscale.studies.spec import Study
+
 Path = str | os.PathLike[str]
 
 
@@ -42,7 +45,7 @@ class Store:
     """
 
     def __init__(self, url: Path | None = None) -> None:
-        self.url = absolute(url or os.environ.get("EHRSCALE_STORE") or "ehrscale-store")
+        self.url = store_url(url)
         self._storage = Storage(self.url)
 
     def __repr__(self) -> str:
@@ -56,6 +59,21 @@ class Store:
 
     def model(self, name: str, version: int | str | None = None) -> Model:
         return Model(self._storage.parts, self.manifest(name, version))
+
+    def study(self, name: str, version: int | str | None = None) -> "StudyResults":
+        from ehrscale.studies.results import StudyResults
+
+        return StudyResults(self._storage.parts, self.manifest(name, version))
+
+    def report(self, name: str, output: Path | None = None, *, min_count: int = 11) -> str:
+        """One self-contained HTML page on a run or a study, also written to any `output`."""
+        from ehrscale.report.page import render
+
+        page = render(self._storage.parts, self.manifest(name), min_count)
+        if output:
+            with replacing(output) as file:
+                file.write(page.encode())
+        return page
 
     def events(self, name: str, version: int | str | None = None) -> EventSet:
         return EventSet(self._storage.parts, self.manifest(name, version))
@@ -192,21 +210,33 @@ def run(
 
     It runs on `client`, or on the cluster at `scheduler`, or else on `workers` threads here.
     """
-    if workers is not None and (client or scheduler):
-        raise SpecError("Give either workers or a scheduler: a cluster has its own workers.")
-    if workers is not None and workers < 1:
-        raise SpecError(f"workers: give at least 1, not {workers}.")
     spec = load_pipeline(pipeline, overrides).until(until)
     store = store if isinstance(store, Store) else Store(store)
-    bars = Bars() if progress else Progress()
-    if client or scheduler:
-        from ehrscale.engine.remote import Remote
-
-        with _connected(client, scheduler, tls) as connected:
-            outcome = run_pipeline(spec, Storage(store.url), Remote(bars, connected))
-    else:
-        outcome = run_pipeline(spec, Storage(store.url), Threads(bars, workers))
+    with _cluster(client, scheduler, tls, workers, progress) as cluster:
+        outcome = run_pipeline(spec, Storage(store.url), cluster)
     return Result(**vars(outcome), store=store)
+
+
+def compare(
+    study: "Study | Mapping[str, Any] | Path",
+    *,
+    store: Store | Path | None = None,
+    client: "Client | None" = None,
+    scheduler: Path | None = None,
+    tls: Path | None = None,
+    workers: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> "StudyResults":
+    """Run a study, where `run` would, and publish its results as a version."""
+    from ehrscale.studies.run import run_study
+    from ehrscale.studies.spec import Study
+
+    spec = load_spec(Study, study, overrides)
+    store = store if isinstance(store, Store) else Store(store)
+    with _cluster(client, scheduler, tls, workers, progress) as cluster:
+        manifest, _ = run_study(spec, Storage(store.url), cluster)
+    return store.study(manifest.name, manifest.version)
 
 
 def submit(
@@ -239,6 +269,28 @@ def init(*files: Path, output: Path | None = None, expand: bool = False) -> str:
         with replacing(output) as file:
             file.write(text.encode())
     return text
+
+
+@contextmanager
+def _cluster(
+    client: "Client | None",
+    scheduler: Path | None,
+    tls: Path | None,
+    workers: int | None,
+    progress: bool,
+) -> Iterator[Cluster]:
+    if workers is not None and (client or scheduler):
+        raise SpecError("Give either workers or a scheduler: a cluster has its own workers.")
+    if workers is not None and workers < 1:
+        raise SpecError(f"workers: give at least 1, not {workers}.")
+    bars = Bars() if progress else Progress()
+    if client or scheduler:
+        from ehrscale.engine.remote import Remote
+
+        with _connected(client, scheduler, tls) as connected:
+            yield Remote(bars, connected)
+    else:
+        yield Threads(bars, workers)
 
 
 def _connected(

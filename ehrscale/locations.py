@@ -33,6 +33,10 @@ def absolute(location: Any, base: str | None = None) -> str:
     return os.path.abspath(os.path.join(base or "", path))
 
 
+def store_url(given: Any) -> str:
+    return absolute(given or os.environ.get("EHRSCALE_STORE") or "ehrscale-store")
+
+
 def resolve(url: str) -> tuple[AbstractFileSystem, str]:
     """The file system of a URL, and the path within it."""
     # A cached listing would hide what other writers have added since.

@@ -95,7 +95,7 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
     def choose(given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        classes = _tagged_subclasses(base, tag)
+        classes = tagged_subclasses(base, tag)
         if (key := next((key for key in given if plain_key(key) == tag), None)) is None:
             raise ValueError(f"'{tag}' is missing. Choose from: {', '.join(classes)}.")
         if (name := plain_key(given[key])) not in classes:
@@ -105,11 +105,11 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def _tagged_subclasses(base: type[Spec], tag: str) -> dict[str, type[Spec]]:
+def tagged_subclasses(base: type[Spec], tag: str) -> dict[str, type[Spec]]:
     field = base.model_fields[tag]
     found = {} if field.is_required() else {field.default: base}
     for subclass in base.__subclasses__():
-        found = _tagged_subclasses(subclass, tag) | found
+        found = tagged_subclasses(subclass, tag) | found
     return dict(sorted(found.items()))
 
 

@@ -8,6 +8,9 @@ from typing import Literal
 System = Literal["icd", "icd9", "icd10", "atc"]
 
 _PARTS = re.compile(r"(?s)(.*[/:])?(.*)")
+# As in `I95.2†` and `I95.2 - Hypotension due to drugs`.
+_DECORATED = re.compile(r"(?s)((?:[^ ]*[/:])?)([A-Z]\d\d\.?[0-9A-Z]{0,4})(?:[†*+!#]| .*)")
+_IN_BOTH = re.compile(r"V(?:[0-8]\d|9[01])\.?\d{0,2}|E(?:[89]\d\d|0[0-3]\d)\d?")
 _ICD10 = re.compile(r"[A-Z]\d[0-9A-Z]\.?[0-9A-Z]{0,4}")
 _ICD10_PROCEDURE = re.compile(r"[0-9A-Z]{7}")
 _ICD9 = re.compile(r"(?:E\d{3}|[V\d]\d\d)\.?\d{0,2}")
@@ -44,7 +47,7 @@ _CHAPTERS = {
 
 def split_code(code: str) -> tuple[str, str]:
     """`DIAGNOSIS//ICD//10//` and `I95.2`."""
-    found = _PARTS.fullmatch(code)
+    found = _DECORATED.fullmatch(code) or _PARTS.fullmatch(code)
     assert found
     return found[1] or "", found[2]
 
@@ -94,6 +97,11 @@ def structural_ancestors(code: str, system: System, any_prefix: bool) -> tuple[s
         if length < len(dotless)
     ]
     return tuple(prefix + stem for stem in chapters + stems)
+
+
+def fits_both_versions(code: str) -> bool:
+    prefix, leaf = split_code(code)
+    return bool(_IN_BOTH.fullmatch(leaf)) and _may_be_icd(prefix) and not _VERSION.search(prefix)
 
 
 def chapter_title(code: str) -> str | None:

@@ -6,7 +6,7 @@ cohort:
   kind: outcome
   index: "HOSPITAL_ADMISSION//*"
   offset: 24h
-  outcome: MEDS_DEATH
+  outcome: HOSPITAL_DEATH
   until: "HOSPITAL_DISCHARGE//*"
 features:
   who: {kind: demographics}

@@ -50,7 +50,8 @@ def cells_of(features):
 
 def cohort_of(project, result):
     paths = [f"{project.store.url}/{part.path}" for part in result.manifest.cohort.parts]
-    return pl.read_parquet(paths).sort("subject_id", "prediction_time")
+    rows = pl.read_parquet(paths).drop("outcome_time", strict=False)
+    return rows.sort("subject_id", "prediction_time")
 
 
 def examples(page, language):

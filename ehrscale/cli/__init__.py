@@ -17,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(intake.init, run.run, run.submit, read.query, read.predict, intake.export),
+    *(intake.init, run.run, run.submit, run.compare),
+    *(read.query, read.predict, read.report, intake.export),
     *(browse.ls, browse.describe, diff.diff),
     *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates),
 ):

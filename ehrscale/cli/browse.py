@@ -58,16 +58,19 @@ def describe(
         emit(iter([table]), output, as_json)
         return
     described = opened.describe(reference)
+    study = opened.study(reference) if described["is_study"] else None
     # A version that ends at its events is there to be looked at.
     profile = [] if described["cohort"] else opened.events(reference).profile().to_dicts()
     if as_json:
-        print_json(described | ({"profile": profile} if profile else {}))
+        more = {"profile": profile} if profile else {"study": study.summary()} if study else {}
+        print_json(described | more)
         return
     libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
     spec = yaml.safe_dump(described["spec"], sort_keys=False, default_flow_style=None, width=88)
     lines = [
         ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
         *summary_lines(described),
+        *(study.lines() if study else ()),
         *headed("codes", list(map(_profile_line, profile)), 20),
         *headed("tags", described["tags"]),
         *headed("lineage", _lineage_lines(described["lineage"])),
@@ -110,6 +113,6 @@ def _listed(summary: dict[str, Any]) -> list[str]:
         f"{summary['events']['stored']:,}",
         f"{summary['cohort']['rows']:,}" if summary["cohort"] else "-",
         f"{columns:,}" if summary["features"] else "-",
-        scores[0] if scores else "-",
+        scores[0] if scores else "study" if summary["is_study"] else "-",
         ", ".join(summary["tags"]),
     ]

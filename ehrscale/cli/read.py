@@ -65,3 +65,14 @@ def predict(
 ) -> None:
     """Print or export a model's predictions for its cohort."""
     emit(ehrscale.Store(store).model(reference).prediction_tables(split=split), output, as_json)
+
+
+def report(
+    reference: Reference,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE.html")],
+    min_count: Annotated[int, Option(min=1, help="Hide counts under this.")] = 11,
+    store: StoreUrl = None,
+) -> None:
+    """Write one self-contained HTML page on a run or a study."""
+    ehrscale.Store(store).report(reference, output, min_count=min_count)
+    print(f"Wrote {output}", file=sys.stderr)

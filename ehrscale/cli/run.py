@@ -16,6 +16,7 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key, as in events.subjects=5000."),
 ]
+Workers = Annotated[int | None, Option(help="Threads to use here. Default: all cores.")]
 _SCHEDULER = Option(metavar="ADDRESS", help="A Dask scheduler's address, or its scheduler file.")
 Tls = Annotated[
     str | None, Option(metavar="FOLDER", help="The cluster's certificates. Default: EHRSCALE_TLS.")
@@ -26,7 +27,7 @@ def run(
     pipeline: PipelineFile,
     until: Until = "model",
     settings: Settings = None,
-    workers: Annotated[int | None, Option(help="Threads to use here. Default: all cores.")] = None,
+    workers: Workers = None,
     scheduler: Annotated[str | None, _SCHEDULER] = None,
     tls: Tls = None,
     store: StoreUrl = None,
@@ -45,6 +46,25 @@ def run(
         overrides=parse_overrides(settings or []),
     )
     report(result.summary(), str(result), as_json)
+
+
+def compare(
+    study: PipelineFile,
+    settings: Settings = None,
+    workers: Workers = None,
+    scheduler: Annotated[str | None, _SCHEDULER] = None,
+    tls: Tls = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a grid of pipelines under the same folds, and publish the results."""
+    from ehrscale.pipeline.file import parse_overrides
+
+    overrides = parse_overrides(settings or [])
+    results = ehrscale.compare(
+        study, store=store, scheduler=scheduler, tls=tls, workers=workers, overrides=overrides
+    )
+    report(as_json and results.summary(), "" if as_json else str(results), as_json)
 
 
 def submit(

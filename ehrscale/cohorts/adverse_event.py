@@ -30,7 +30,7 @@ class AdverseDrugEvent(Derived):
     kind: Literal["adverse_drug_event"] = "adverse_drug_event"
     target: Annotated[str, AfterValidator(_icd10)]
     codes: OneOrMore[str] | None = None  # Where the diagnoses are, if their prefix does not say.
-    take: Literal["first", "last"] = "first"
+    take: Literal["first", "earliest", "last"] = "first"
     gap: Signed = "0"
     min_positives: Annotated[int, Field(ge=1)] = 50
 
@@ -58,7 +58,9 @@ class AdverseDrugEvent(Derived):
     def find(self, timeline: Timeline, followed: bool) -> Funnel:
         category = timeline.with_codes(self._category(timeline.codes))
         targets = timeline.with_codes(self._starting(timeline.codes, self.target))
-        funnel = index_rows(f"diagnoses of {self.target[:3]}", category, self.take)
+        funnel = index_rows(
+            f"diagnoses of {self.target[:3]}", category, "last" if self.take == "last" else "first"
+        )
         first_target = targets.next_time(funnel["subject"], np.full(len(funnel.rows), ALWAYS))
         positive, index = first_target < NEVER, funnel["index"]
         if self.take == "first":

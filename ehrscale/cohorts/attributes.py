@@ -9,6 +9,7 @@ from ehrscale.cohorts.matching import first_place, refuse_near_misses
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.errors import DataError
+from ehrscale.schema import ROW_KEYS
 from ehrscale.sources.labels import ATTRIBUTE
 from ehrscale.subjects import ids_like
 
@@ -19,31 +20,42 @@ def with_attributes(
     found = {}
     for name, attribute in spec.attributes.items():
         if isinstance(attribute, AttributeTable):
-            found[name] = _from_table(name, rows["subject_id"], by_subject)
+            found[name] = _from_table(name, attribute, rows, by_subject)
         elif isinstance(attribute, Selector):
             assert timeline
-            found[name] = _from_events(attribute, rows, timeline)
+            found[name] = from_events(attribute, rows, timeline)
         else:
             found[name] = rows[ATTRIBUTE + name]
-    kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start"]
+    kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start", "outcome_time"]
     return rows.select(name for name in kept if name in rows).with_columns(**found)
 
 
-def _from_table(name: str, ids: pl.Series, table: pl.DataFrame) -> pl.Series:
-    value = ATTRIBUTE + name
+def _from_table(
+    name: str, spec: AttributeTable, rows: pl.DataFrame, table: pl.DataFrame
+) -> pl.Series:
+    value, ids, keys = ATTRIBUTE + name, rows["subject_id"], ROW_KEYS[: 1 + bool(spec.time)]
     table = table.drop_nulls(value)
     refuse_near_misses(table, ids)
     table = table.with_columns(ids_like(table["subject_id"], ids.dtype)).drop_nulls("subject_id")
-    if len(torn := table.filter(pl.col(value).n_unique().over("subject_id") > 1)):
+    if len(torn := table.filter(pl.col(value).n_unique().over(keys) > 1)):
         raise DataError(
             f"{first_place(torn)}: this subject has several values for the attribute '{name}'. "
             "Filter the table with `where`, or take the attribute from an event."
         )
-    pairs = table.select("subject_id", value).unique()
+    pairs = table.select(*keys, value).unique()
+    if spec.time:
+        asked = rows.select(ROW_KEYS).with_row_index().sort("prediction_time")
+        found = asked.join_asof(
+            pairs.sort("prediction_time"),
+            on="prediction_time",
+            by="subject_id",
+            check_sortedness=False,
+        )
+        return found.sort("index")[value]
     return ids.to_frame().join(pairs, "subject_id", "left", maintain_order="left")[value]
 
 
-def _from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
+def from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
     """The latest event's number, else its text, else the rest of its code."""
     events, subject = (
         timeline.select(selector, static=True),

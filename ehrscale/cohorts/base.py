@@ -15,15 +15,25 @@ from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates
 from ehrscale.spec import Location, Name, OneOrMore, Seed, Spec, Text, one_of
 
-_RESERVED = {"subject_id", "prediction_time", "label", "split", "stay_start", "row", "label_end"}
+_RESERVED = {
+    "subject_id",
+    "prediction_time",
+    "label",
+    "split",
+    "stay_start",
+    "row",
+    "label_end",
+    "outcome_time",
+}
 Later = Literal["tuning", "held_out"]
 
 
 class AttributeTable(Rules):
-    """One value for each subject, from a table of its own."""
+    """From a table of its own: one value for each subject, or with `time` the latest."""
 
     path: Location
     subject: Templates = ("subject_id",)
+    time: Templates | None = None
     value: Templates
 
 
@@ -91,15 +101,17 @@ class Cohort(Spec):
         """The tables of labels, and of splits if the source has to supply those."""
         return [], [] if self.makes_splits else source.split_tables()
 
-    def attribute_tables(self) -> list[Table]:
+    def attribute_tables(self, timezone: str | None) -> list[Table]:
         tables = []
         for name, spec in self.attributes.items():
             if isinstance(spec, AttributeTable):
                 place = f"cohort.attributes.{name}"
-                layout = Layout({"subject": spec.subject, ATTRIBUTE + name: spec.value}, spec.rules)
+                layout = Layout(
+                    spec.roles(["subject"], ["time"]) | {ATTRIBUTE + name: spec.value}, spec.rules
+                )
                 pieces = layout.pieces(spec.path, f"{place}.path")
                 layout.header(pieces[0].url)
-                tables.append(Table(place, pieces, LabelReader(layout)))
+                tables.append(Table(place, pieces, LabelReader(layout, timezone)))
         return tables
 
     def withheld(self) -> Withheld:

@@ -18,6 +18,7 @@ from ehrscale.kernels.timeline import NEVER
 from ehrscale.schema import BIRTH_CODE, OBSERVATION_START, TIME
 
 Take = Literal["first", "last", "every"]
+_COUNTING = {"codes", "count", "within"}
 _YEAR = durations.microseconds("365.25d")
 
 
@@ -43,7 +44,9 @@ class Derived(Cohort):
 
     def rows(self, timeline: Timeline, followed: bool) -> Funnel:
         funnel = self.find(timeline, followed)
-        times = [name for name in ("stay_start", "label_end") if name in funnel.rows]
+        times = [
+            name for name in ("stay_start", "label_end", "outcome_time") if name in funnel.rows
+        ]
         funnel.rows = funnel.rows.select(
             timeline.ids.gather(funnel["subject"]),
             pl.col("time").cast(TIME).alias("prediction_time"),
@@ -100,8 +103,7 @@ def stay_ends(starts: Moments, ends: Moments, subject: Array, start: Array) -> A
 def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
     subject, time = funnel["subject"], funnel["time"]
     if rule.age:
-        born = timeline.select(BIRTH_CODE).last_time(subject, time)
-        return (born > ALWAYS) & rule.age.hold(_years_between(born, time))
+        return rule.age.hold(ages(timeline, subject, time))
     if rule.history:
         observed = timeline.select(OBSERVATION_START).last_time(subject, time)
         first = timeline.clinical.next_time(subject, np.full(len(time), ALWAYS))
@@ -120,11 +122,9 @@ def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
     return events.has_known(subject, after, time, rule.events or rule.count)
 
 
-_COUNTING = {"codes", "count", "within"}
-
-
-def _years_between(born: Array, time: Array) -> Array:
-    """Whole years, as an age is stated: 65 until the 66th birthday."""
+def ages(timeline: Timeline, subject: Array, time: Array) -> Array:
+    """Whole years, as an age is stated: 65 until the 66th birthday. NaN with no birth."""
+    born = timeline.select(BIRTH_CODE).last_time(subject, time)
     birth, now = (pl.Series(np.clip(t, -3000 * _YEAR, None)).cast(TIME).dt for t in (born, time))
     days = [part.month().cast(pl.Int32) * 32 + part.day() for part in (birth, now)]
-    return (now.year() - birth.year() - (days[1] < days[0])).to_numpy().astype(np.float64)
+    return np.where(born > ALWAYS, now.year() - birth.year() - (days[1] < days[0]), np.nan)

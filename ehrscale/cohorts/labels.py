@@ -9,8 +9,9 @@ from pydantic import model_validator
 from ehrscale import durations
 from ehrscale.cohorts.base import AttributeTable, Cohort, ColumnAttribute
 from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.matching import first_place
 from ehrscale.errors import DataError, SpecError
-from ehrscale.schema import LabelType
+from ehrscale.schema import ROW_KEYS, LabelType
 from ehrscale.sources.base import Source, Table, Withheld
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
@@ -113,6 +114,7 @@ class Labels(Cohort, Rules):
         if self.per == "stay":
             funnel.rows = self._by_stay(labels)
             funnel.note("one row for each stay")
+        _refuse_contradictions(funnel.rows)
         if self.offset:
             later = time + pl.duration(microseconds=durations.signed(self.offset))
             funnel.rows = funnel.rows.with_columns(later)
@@ -129,9 +131,8 @@ class Labels(Cohort, Rules):
         keys, label = ["subject_id", "stay"], pl.col("label")
         torn = labels.filter(label.drop_nulls().n_unique().over(keys) > 1)
         if self.combine == "same" and len(torn):
-            file, line = torn.sort("file", "line").select("file", "line").row(0)
             raise DataError(
-                f"{file}, line {line}: this stay's rows differ in their label. Set `per: row`, "
+                f"{first_place(torn)}: this stay's rows differ in their label. Set `per: row`, "
                 "or `combine: any` if the first true row is the onset."
             )
         attributes = [name for name in labels.columns if name.startswith(ATTRIBUTE)]
@@ -153,3 +154,13 @@ class Labels(Cohort, Rules):
             if isinstance(each, ColumnAttribute):
                 roles[ATTRIBUTE + name] = each.column
         return Layout(roles, self.rules)
+
+
+def _refuse_contradictions(rows: pl.DataFrame) -> None:
+    same = [*ROW_KEYS, "stay_start", "stay", *(c for c in rows.columns if c.startswith(ATTRIBUTE))]
+    twins = rows.filter(rows.select(ROW_KEYS).is_duplicated()).drop_nulls("label")
+    if len(torn := twins.filter(pl.col("label").n_unique().over(same) > 1)):
+        raise DataError(
+            f"{first_place(torn)}: another row has this subject and time with another label. "
+            "Correct one, or tell them apart by `stay_start` or an attribute."
+        )

@@ -142,13 +142,10 @@ class Outcome(Derived):
         outcomes, gap = timeline.select(self.outcome), durations.signed(self.gap)
         died = timeline.select(DEATH_CODE).last_time(funnel["subject"], funnel["time"])
         funnel.drop("not at risk: dead", died > ALWAYS)
-        # An index event is not its own outcome, as an admission is no readmission.
-        is_other = ~np.isin(outcomes.position, timeline.select(self.index).position)
-        subject, index, time = funnel["subject"], funnel["index"], funnel["time"]
-        happened = outcomes.count(subject, np.minimum(index, time - 1), time + gap)
-        if durations.signed(self.offset) >= 0:
-            happened = outcomes.count(subject, index, time + gap)
-            happened += timeline.at(outcomes.position[is_other]).count(subject, index - 1, index)
+        subject, index, closed = funnel["subject"], funnel["index"], funnel["time"] + gap
+        at_index = outcomes.count(subject, index - 1, index) - self._own(timeline, subject, index)
+        happened = outcomes.count(subject, index, closed) + at_index * (index <= closed)
+        happened += outcomes.count(subject, funnel["time"] - 1, np.minimum(closed, index - 1))
         funnel.drop(
             f"not at risk: outcome by {'the end of the gap' if gap else 'then'}", happened > 0
         )
@@ -156,27 +153,44 @@ class Outcome(Derived):
             ended = pl.col("end") <= pl.col("time") + gap
             funnel.drop(f"not at risk: {self.until.in_words} came first", ended)
 
+    def _own(self, timeline: Timeline, subject: Array, index: Array) -> Array:
+        """How many outcomes at the index's instant are the index itself, or start its stay."""
+        outcomes, indices = timeline.select(self.outcome), timeline.select(self.index)
+        both = timeline.at(np.intersect1d(outcomes.position, indices.position, assume_unique=True))
+        own = both.count(subject, index - 1, index)
+        if self.stay_start == self.outcome:
+            ever = np.full(len(index), ALWAYS)
+            all_ended = outcomes.count(subject, ever, index) <= indices.count(subject, ever, index)
+            own = np.where(all_ended, outcomes.count(subject, index - 1, index), own)
+        return own
+
     def _label(self, funnel: Funnel, timeline: Timeline, followed: bool) -> None:
         subject, time = funnel["subject"], funnel["time"]
         opens = time + durations.signed(self.gap)
         closes = np.minimum(funnel["end"], time + funnel["horizon"])
         last_seen = self._last_seen(timeline, subject, time, followed)
-        outcome = timeline.select(self.outcome).next_time(subject, opens)
-        death = timeline.select(DEATH_CODE).next_time(subject, time)
-        positive = outcome <= np.minimum(np.minimum(closes, last_seen), NEVER - 1)
-        dies = ~positive & (death <= np.minimum(np.minimum(closes, last_seen), NEVER - 1))
+        outcomes, index = timeline.select(self.outcome), funnel["index"]
+        outcome = outcomes.next_time(subject, opens)
+        only_own = outcomes.count(subject, index - 1, index) == self._own(timeline, subject, index)
+        outcome = np.where(
+            (outcome == index) & only_own, outcomes.next_time(subject, index), outcome
+        )
         soonest = np.where(outcome < NEVER, earliest(outcome), NEVER)
+        death = timeline.select(DEATH_CODE).next_time(subject, time)
+        positive = soonest <= np.minimum(np.minimum(closes, last_seen), NEVER - 1)
+        dies = ~positive & (death <= np.minimum(np.minimum(closes, last_seen), NEVER - 1))
         funnel.add(
             label=positive | (dies & (self.on_death == "positive")),
             label_end=np.where(closes < NEVER, closes, np.minimum(outcome, death)),
-            unsure=(soonest <= opens) | ((soonest <= closes) & (closes < outcome)),
+            unsure=soonest <= opens,
+            outcome_time=np.where(positive, outcome, np.where(dies, death, NEVER)),
             dies=dies,
             censored=~(positive | dies) & ((closes > last_seen) | (closes >= NEVER)),
             unobserved=last_seen < time,
         )
         if self.follow_up or followed:
             funnel.drop("outside follow-up", pl.col("unobserved"))
-        funnel.drop("an outcome's date lies on both sides of an edge", pl.col("unsure"))
+        funnel.drop("an outcome's date lies on both sides of the prediction", pl.col("unsure"))
         if self.on_death == "leave_out":
             funnel.drop("died before the horizon", pl.col("dies"))
         funnel.drop("censored: follow-up ended before the horizon", pl.col("censored"))

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ehrscale.drafting.guesses import Guess, is_unchanging
+from ehrscale.drafting.guesses import Guess, is_unchanging, tells_of_the_end
 from ehrscale.errors import DataError, SpecError
 from ehrscale.locations import absolute
 from ehrscale.sources import Mimic, Omop
@@ -20,7 +20,7 @@ _COHORTS = {
         "  kind: outcome                    # Death in hospital, predicted after the first day.",
         '  index: "HOSPITAL_ADMISSION//*"',
         "  offset: 24h",
-        "  outcome: MEDS_DEATH",
+        "  outcome: HOSPITAL_DEATH",
         '  until: "HOSPITAL_DISCHARGE//*"',
     ],
     "physionet2012": [
@@ -107,6 +107,10 @@ def _from_tables(paths: Sequence[str], folder: str) -> tuple[list[str], list[str
         for table in _maps(guess, stem(path).strip("*")):
             lines = _entry(common | table, "      ")
             events += [f"    - {lines[0].lstrip()}", *lines[1:]]
+        if unread := [c for c in guess.rest if guess.holds_times(c) or tells_of_the_end(c)]:
+            events.append(
+                f"    # CHECK: not read, since they may need a time of their own: {_text(unread)}"
+            )
     if not any(line.startswith("    - ") for line in events):
         notes = [line.strip().removeprefix("# ") for line in events[3:]]
         raise DataError("\n".join(["None of these files looks like a table of events.", *notes]))
@@ -129,8 +133,11 @@ def _timing(guess: Guess) -> dict[str, Any]:
         units = {"hour|los": "h", "day": "d"}
         unit = next((u for hint, u in units.items() if re.search(hint, plain(name))), "min")
         unit = "hh:mm" if guess.cells[name].str.contains(":").any() else unit
-        return {"time": name, "elapsed": (unit, "CHECK the unit: s, min, h, d or hh:mm.")}
+        known = {"known_time": roles["known_time"]} if "known_time" in roles else {}
+        return {"time": name, **known, "elapsed": (unit, "CHECK the unit: s, min, h, d or hh:mm.")}
     found = {role: roles[role] for role in ("time", "known_time") if role in roles}
+    if "clock" in roles:
+        found["time"] = f"{{{roles['time']}}} {{{roles['clock']}|}}"
     return found | _order(guess, roles.get("time"))
 
 
@@ -159,7 +166,7 @@ def _maps(guess: Guess, name: str) -> list[dict[str, Any]]:
         if role in roles:
             when = {"time": roles[role], **_order(guess, roles[role])}
             maps.append({"event": code, **when, "skip_empty": True})
-    rest = [column for column in guess.rest if not guess.holds_times(column)]
+    rest = [c for c in guess.rest if not (guess.holds_times(c) or tells_of_the_end(c))]
     is_by_subject = "birth" in roles or not timing
     if is_by_subject:
         facts, later = [*filter(is_unchanging, rest)], [c for c in rest if not is_unchanging(c)]
@@ -173,7 +180,8 @@ def _maps(guess: Guess, name: str) -> list[dict[str, Any]]:
         value: Any = roles.get("value")
         if not value and (numbers := [c for c in rest if guess.holds_numbers(c)]):
             value = (None, f"CHECK: is one of these its value? {_text(numbers)}")
-        found = {"value": value, "unit": roles.get("unit")}
+        mark = guess.separator_in(roles["code"])
+        found = {"value": value, "unit": roles.get("unit"), "split": mark and {roles["code"]: mark}}
         return [*maps, {**timing, "code": code, **{k: v for k, v in found.items() if v}}]
     rest += [roles["value"]] if "value" in roles else []
     if not rest:

@@ -9,6 +9,7 @@ from ehrscale.globs import matches
 from ehrscale.sources.base import Table
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.storage import Storage
+from ehrscale.subjects import loose_ids
 
 _BAD_ROWS_SHOWN = 5
 
@@ -53,6 +54,30 @@ def refuse_lost_codes(storage: Storage, sources: Sequence[SourceFile], globs: li
             raise DataError(
                 "\n".join([start, *lines, "Correct these, or filter them with `where`."])
             )
+
+
+def refuse_near_ids(events: pl.DataFrame, origins: Sequence[tuple[str, str]]) -> None:
+    """`007` in one table and `7` in another is one patient, who would become two."""
+    tables = pl.DataFrame(origins, ["table", "url"], orient="row").with_row_index("origin")
+    seen = (
+        events.unique()
+        .cast({"subject_id": pl.String})
+        .join(tables.cast({"origin": pl.Int32}), "origin")
+    )
+    seen = seen.with_columns(loose=loose_ids(seen["subject_id"]))
+    spellings = pl.col("subject_id").n_unique()
+    # A table that has both spellings shows them to be two subjects.
+    is_torn = spellings.over("loose") > spellings.over("loose", "table").max().over("loose")
+    if len(
+        torn := seen.filter(is_torn)
+        .sort("loose", "url")
+        .unique("subject_id", keep="first", maintain_order=True)
+    ):
+        raise DataError(
+            f"{torn['url'][0]} and {torn['url'][1]} have subject ids that differ only by leading "
+            "zeros or a trailing '.0'. Write them alike: `integers` removes a '.0', and `recode` "
+            "or a template can do the rest."
+        )
 
 
 def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:

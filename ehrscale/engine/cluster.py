@@ -5,6 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import dask.threaded
@@ -77,6 +78,31 @@ class Cluster(ABC):
         *values, finished = self._run(label, graph, results + last, len(items))
         return values, finished
 
+    def fan_out(
+        self,
+        label: str,
+        load: Callable[[], Summary],
+        function: Callable[[Summary, Item], Any],
+        items: Sequence[Item],
+        finish: Callable[[Summary, list[Any]], Result],
+    ) -> Result:
+        """`function` of what `load` gives, for each item, and then `finish`, all on the workers."""
+        name = f"{label or 'step'}-{uuid.uuid4().hex}"
+        loaded, last = (f"load-{name}", 0), (f"finish-{name}", 0)
+        keys = [(name, position) for position in range(len(items))]
+        graph: Graph = {
+            key: Task(key, self.prepare(function), TaskRef(loaded), DataNode(None, item))
+            for key, item in zip(keys, items, strict=True)
+        }
+        graph[loaded] = Task(loaded, self.prepare(load))
+        graph[last] = Task(last, finish, TaskRef(loaded), List(*map(TaskRef, keys)))
+        marks = [(f"done-{name}", position) for position in range(len(items))]
+        graph |= {
+            mark: Task(mark, bool, TaskRef(key)) for mark, key in zip(marks, keys, strict=True)
+        }
+        result: Result = self._run(label, graph, [*marks, last], len(items))[-1]
+        return result
+
     def _run(self, label: str, graph: Graph, keys: list[Key], steps: int) -> list[Any]:
         if not keys:
             return []
@@ -91,7 +117,7 @@ class Cluster(ABC):
         """The values of `keys`. Calls `advance` as each of the watched ones is done."""
 
     @abstractmethod
-    def train(self, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str, member: Member[Result], partitions: int) -> Result:
         """Run a training job, as one member or as a collective of several."""
 
 
@@ -114,11 +140,31 @@ class Threads(Cluster):
             callbacks = [(None, None, None, done, None)]  # The fourth is called after each task.
             return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
 
-    def train(self, member: Member[Result], partitions: int) -> Result:
-        from distributed.system import MEMORY_LIMIT  # It knows a container's or a SLURM job's.
+    def train(self, label: str, member: Member[Result], partitions: int) -> Result:
+        with (self.progress if label else Progress()).step(f"{label} rounds", None) as advance:
+            return member(range(partitions), Resources(self.workers, memory_limit()), advance)
 
-        with self.progress.step("training rounds", None) as advance:
-            return member(range(partitions), Resources(self.workers, MEMORY_LIMIT), advance)
+
+class Inline(Threads):
+    """The thread that asks: for a task that runs whole stages by itself."""
+
+    def __init__(self) -> None:
+        super().__init__(Progress(), 1)
+
+    def compute(
+        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
+    ) -> list[Any]:
+        return list(dask.get(graph, keys, callbacks=[]))
+
+
+def memory_limit() -> int:
+    """That of this worker, or else of this container, SLURM job or machine."""
+    from distributed import get_worker
+    from distributed.system import MEMORY_LIMIT
+
+    with suppress(ValueError):
+        return int(get_worker().memory_manager.memory_limit or MEMORY_LIMIT)
+    return int(MEMORY_LIMIT)
 
 
 def _mapping(

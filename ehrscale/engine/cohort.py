@@ -40,7 +40,7 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import partition_buckets, subject_hashes
 
 # Raise this when the same labels or events would give other rows.
-_REVISION = 2
+_REVISION = 3
 
 
 def build_cohort(
@@ -189,7 +189,7 @@ class _PartitionBuilder:
                 )
                 for steps in zip(*(b.attrition for b in built), strict=True)
             ],
-            splits={split: _total([b.splits[split] for b in built]) for split in SPLITS},
+            splits=total_splits([b.splits for b in built]),
             rows_without_events=sum(b.rows_without_events for b in built),
             subjects_without_rows=sum(b.subjects_without_rows for b in built),
             rows_with_drawn_splits=sum(b.rows_with_drawn_splits for b in built),
@@ -213,12 +213,13 @@ class _PartitionBuilder:
             "split",
             *["stay_start"] * self.has_stays,
             *spec.attributes,
+            *["outcome_time"] * ("outcome_time" in funnel.rows),
         )
         # Partitions are runs of hashes, so this order is the same for any number of them.
         rows = rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *rows.columns)
         return _Built(
             part=parts.write_frame("cohort", rows),
-            splits=self._counts(rows),
+            splits=count_splits(rows),
             attrition=funnel.steps,
             rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
             subjects_without_rows=int((~subjects.is_in(rows["subject_id"].implode())).sum()),
@@ -239,26 +240,30 @@ class _PartitionBuilder:
         label = pl.col(LABEL_COLUMNS[self.label_type or "boolean"])
         return self.spec.rows(labels.with_columns(matched_ids(labels, subjects), label=label))
 
-    def _counts(self, rows: pl.DataFrame) -> dict[Split, SplitCounts]:
-        label = pl.col("label") if self.label_type else pl.lit(None).first()
-        counts = rows.group_by("split").agg(
-            rows=pl.len(),
-            subjects=pl.col("subject_id").n_unique(),
-            labelled=label.count(),
-            positives=label.sum() if self.label_type == "boolean" else 0,
-        )
-        found = counts.rows_by_key("split", named=True, unique=True)
-        return {split: SplitCounts(**found.get(split, {})) for split in SPLITS}
+
+def count_splits(rows: pl.DataFrame) -> dict[Split, SplitCounts]:
+    label = pl.col("label") if "label" in rows else pl.lit(None).first()
+    counts = rows.group_by("split").agg(
+        rows=pl.len(),
+        subjects=pl.col("subject_id").n_unique(),
+        labelled=label.count(),
+        positives=label.sum() if rows.schema.get("label") == pl.Boolean else 0,
+    )
+    found = counts.rows_by_key("split", named=True, unique=True)
+    return {split: SplitCounts(**found.get(split, {})) for split in SPLITS}
+
+
+def total_splits(counts: Sequence[Mapping[Split, SplitCounts]]) -> dict[Split, SplitCounts]:
+    names = SplitCounts.model_fields
+    return {
+        split: SplitCounts(**{n: sum(getattr(c[split], n) for c in counts) for n in names})
+        for split in SPLITS
+    }
 
 
 def _distinct(groups: list[pl.DataFrame | None]) -> pl.DataFrame | None:
     found = [each for each in groups if each is not None]
     return pl.concat(found).unique() if found else None
-
-
-def _total(counts: Sequence[SplitCounts]) -> SplitCounts:
-    names = SplitCounts.model_fields
-    return SplitCounts(**{name: sum(getattr(c, name) for c in counts) for name in names})
 
 
 def _label_type(sources: Sequence[SourceFile]) -> LabelType | None:

@@ -8,8 +8,12 @@ from ehrscale.store.storage import Storage
 
 
 @dataclass(frozen=True)
-class Context:
-    name: str
+class Workplace:
     storage: Storage
     cluster: Cluster
+
+
+@dataclass(frozen=True)
+class Context(Workplace):
+    name: str
     lease: Lease

@@ -9,7 +9,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.engine.checks import refuse_bad_rows, refuse_mixed_zones, refuse_repeats
+from ehrscale.engine.checks import (
+    refuse_bad_rows,
+    refuse_mixed_zones,
+    refuse_near_ids,
+    refuse_repeats,
+)
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import (
     Input,
@@ -81,6 +86,7 @@ def ingest(
     else:
         events = job.run(key, request, inputs, None, dates)
     job.check(events.sources)
+    source.check_codes(context.storage.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
         refuse_repeats(events, previous)
     return events
@@ -154,6 +160,7 @@ class _Ingest:
                 id_type="text" if text_ids else "integer",
                 drops_repeats=self.drops_repeats,
                 base=base,
+                origins=[(item.table, item.piece.url) for item in new],
                 spills=intake.spills(count, EVENT_COLUMNS),
             )
             built, codes = self.context.cluster.map_and_merge(
@@ -194,6 +201,7 @@ class _PartitionBuilder:
     drops_repeats: bool
     base: EventsRecord | None
     spills: list[Spill]
+    origins: list[tuple[str, str]]  # The table and the URL of each new input.
 
     def build_once(self, number: int) -> tuple[_Built, pl.DataFrame]:
         key = fingerprint(self.key, number, self.count)
@@ -224,6 +232,8 @@ class _PartitionBuilder:
         events = joined([*old, *new], EVENT_COLUMNS)
         sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
         origin = events["origin"].to_numpy()
+        if self.id_type == "text":
+            refuse_near_ids(events.select("subject_id", "origin"), self.origins)
         repeated = sorter.repeats_across(origin)
         ordered = sorter.sorted(repeated if self.drops_repeats else None)
         repeats = Counter(origin[repeated].tolist())

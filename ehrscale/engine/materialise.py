@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import polars as pl
 
 from ehrscale.cohorts import Cohort
-from ehrscale.engine.context import Context
+from ehrscale.engine.context import Workplace
+from ehrscale.engine.learning import learn
 from ehrscale.engine.vocabulary import find_ancestry
 from ehrscale.errors import SpecError
 from ehrscale.features import Family
 from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
-from ehrscale.features.history import HISTORY_COLUMNS, History
+from ehrscale.features.history import History
 from ehrscale.features.probe import behaviour
 from ehrscale.globs import matches
 from ehrscale.sources.base import Source
@@ -48,7 +49,7 @@ class _Ancestry(Record):
 
 
 def prepare_blocks(
-    context: Context,
+    context: Workplace,
     families: Mapping[str, Family],
     source: Source,
     cohort: Cohort | None,
@@ -77,7 +78,7 @@ def prepare_blocks(
 
 
 def ancestry(
-    context: Context,
+    context: Workplace,
     family: Family,
     source: Source,
     events: EventsRecord,
@@ -121,9 +122,16 @@ def _refuse_groups_of_several_units(family: Family, events: EventsRecord, place:
 
 
 def materialise(
-    context: Context, blocks: Mapping[str, Block], events: EventsRecord, cohort: CohortRecord
+    context: Workplace,
+    blocks: Mapping[str, Block],
+    events: EventsRecord,
+    cohort: CohortRecord,
+    same_rows: CohortRecord | None = None,
 ) -> dict[str, BlockRecord]:
-    """Compute the blocks that the store does not hold, and fit those that have no columns."""
+    """Compute the blocks that the store does not hold, and fit those that have no columns.
+
+    A fold shares its cells with the cohort that has the `same_rows`.
+    """
     storage, training_rows = context.storage, cohort.splits["train"].rows
     for name, block in blocks.items():
         if not (training_rows or block.columns):
@@ -136,8 +144,16 @@ def materialise(
                 f"features.{name}: the window `stay` needs the start of each row's stay. "
                 "Give the labels a `stay_start` column, or the cohort `stay_start`."
             )
-    partitions = list(zip(events.partitions, cohort.parts, strict=True))
-    data = fingerprint(events.codes.checksum, [_data_key(*partition) for partition in partitions])
+    blocks = {
+        name: replace(b, state=learn(context, name, b.family, b.state, events, cohort))
+        if b.family.learns and not b.columns
+        else b
+        for name, b in blocks.items()
+    }
+    partitions = list(
+        zip(events.partitions, cohort.parts, (same_rows or cohort).parts, strict=True)
+    )
+    data = fingerprint(events.codes.checksum, content_of(partitions))
     keys = {
         name: fingerprint("block", name, b.family, b.extraction, data, content_of(b.columns))
         for name, b in blocks.items()
@@ -157,27 +173,22 @@ def materialise(
     return {name: records[name] for name in blocks}
 
 
-def _data_key(events: EventPartition, cohort: Part) -> tuple[str, str]:
-    return events.events.checksum, cohort.checksum
-
-
 def _extract(
-    storage: Storage, blocks: Mapping[str, Block], job: tuple[EventPartition, Part]
+    storage: Storage, blocks: Mapping[str, Block], job: tuple[EventPartition, Part, Part]
 ) -> tuple[dict[str, Part], dict[str, Usage]]:
     parts, receipts = storage.parts, storage.receipts
     rows = parts.read_frame(job[1])
 
     @cache
     def history() -> History:
-        text = any(b.family.needs_text or b.family.levels for b in blocks.values())
-        columns = [*HISTORY_COLUMNS, *["text_value"] * text]
+        columns = max((block.family.event_columns for block in blocks.values()), key=len)
         return History.of(read_events(parts, job[0], columns), rows)
 
     written, usages = {}, {}
     for name, block in blocks.items():
-        key = fingerprint("cells", block.extraction, _data_key(*job))
+        key = fingerprint("cells", block.extraction, job[0].events.checksum, job[2].checksum)
         measures = [measure.name for measure in block.family.measures]
-        counted = (rows["split"] == "train") | (block.columns is not None)
+        counted = rows["split"].eq_missing("train") | (block.columns is not None)
         counter = UsageCounter(block.family, counted.to_numpy(writable=True))
         if part := receipts.find(key, Part):
             deque(counter.counting(read_cells(parts, part, measures)), maxlen=0)

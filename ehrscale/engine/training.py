@@ -1,146 +1,70 @@
-"""Training and evaluating a model on stored parts."""
+"""Training a model on stored parts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy.sparse import csr_matrix
 
-from ehrscale.engine.context import Context
+from ehrscale.engine.cluster import memory_limit
+from ehrscale.engine.context import Workplace
+from ehrscale.engine.examples import Examples, Labelled, Role, Scored
 from ehrscale.engine.progress import Advance
 from ehrscale.errors import DataError, SpecError
-from ehrscale.evaluation.metrics import evaluate
-from ehrscale.kernels.jit import Array
-from ehrscale.models import XGBoost
-from ehrscale.models.spec import Resources, Size, Target
-from ehrscale.query.matrix import StoredMatrix, read_columns, read_rows
-from ehrscale.query.model import Scorer
+from ehrscale.evaluation.metrics import goodness, replicate
+from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
+from ehrscale.models.in_memory import Arrays, InMemory, Prepared
+from ehrscale.models.spec import Learner, Resources, Size, Streaming, Target
+from ehrscale.models.tuning import search
+from ehrscale.query.matrix import StoredMatrix, read_columns
 from ehrscale.schema import LabelType
 from ehrscale.spec import fingerprint
-from ehrscale.store.manifest import (
-    BlockRecord,
-    CohortRecord,
-    Evaluation,
-    ModelRecord,
-    Part,
-    content_of,
-)
+from ehrscale.store.manifest import BlockRecord, CohortRecord, ModelRecord, Part, Record, content_of
 from ehrscale.store.parts import Parts
-from ehrscale.subjects import group_keys, subject_draws
 
 # Raise this when the same rows and settings would give another model.
-_REVISION = 1
-# XGBoost's bins depend on where batches end, so that must not depend on the partitions.
-_BATCH_ROWS = 16_384
+_REVISION = 2
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
 _MOST_TUNING_CELLS = 20_000_000
 _TUNING_ROWS_ALWAYS_ALLOWED = 20_000
 _MOST_CLASSES = 200
 
-# A labelled row's role is its split, but some training subjects are "drawn" to tune in reserve.
-Role = Literal["train", "drawn", "tuning", "held_out"]
-
 
 def train(
-    context: Context, spec: XGBoost, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
+    place: Workplace, spec: Learner, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> ModelRecord:
-    key = fingerprint("model", _REVISION, spec, _data(cohort, blocks))
-    return context.storage.receipts.once(
-        key, ModelRecord, partial(_train, context, spec, cohort, blocks)
+    key = fingerprint("model", _REVISION, spec, cohort.group_by, data_key(cohort, blocks))
+    return place.storage.receipts.once(
+        key, ModelRecord, partial(_train, place, spec, cohort, blocks, key)
     )
 
 
-def evaluate_held_out(
-    context: Context, model: ModelRecord, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
-) -> Evaluation:
-    parts, target = context.storage.parts, Target(model.label_type, model.classes)
-
-    def compute() -> Evaluation:
-        matrix = StoredMatrix(parts, blocks, parts.read_frame(model.columns))
-        examples = _Examples(_Labelled(parts, cohort.parts), matrix, target)
-        evaluation: Evaluation = context.cluster.map_and_merge(
-            "scoring held-out rows",
-            partial(_score, examples, model),
-            range(len(cohort.parts)),
-            _concatenated,
-            partial(_evaluate, target),
-        )[1]
-        return evaluation
-
-    key = fingerprint("evaluation", _REVISION, content_of(model), _data(cohort, blocks))
-    return context.storage.receipts.once(key, Evaluation, compute)
-
-
-def require_labels(cohort: CohortRecord) -> LabelType:
+def require_labels(cohort: CohortRecord, spec: Learner) -> LabelType:
     if cohort.label_type is None or not cohort.splits["train"].labelled:
         raise DataError(
             "No training row has a label, so there is nothing to learn. Check the cohort's "
             "labels and splits, or remove `model`."
         )
+    spec.check_labels(cohort.label_type)
     return cohort.label_type
 
 
-def _data(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
+def data_key(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
     return content_of([cohort.parts, [[block.columns, block.parts] for block in blocks.values()]])
 
 
-@dataclass(frozen=True)
-class _Labelled:
-    """The cohort's labelled rows, with their roles."""
-
-    parts: Parts
-    cohort: Sequence[Part]
-    seed: int = 0
-    group_by: str | None = None
-    drawn_share: float = 0
-    tuning_share: float = 1
-
-    def rows(self, partition: int) -> pl.DataFrame:
-        rows = read_rows(self.parts, self.cohort[partition]).drop_nulls("label")
-        # No split takes a negative seed, so this draw is independent of theirs.
-        draw, split = (
-            pl.lit(pl.Series(subject_draws(group_keys(rows, self.group_by), -1 - self.seed))),
-            pl.col("split"),
-        )
-        role = (
-            pl.when((split == "train") & (draw < self.drawn_share))
-            .then(pl.lit("drawn"))
-            .when((split != "tuning") | (draw < self.tuning_share))
-            .then(split)
-        )
-        return rows.with_columns(role=role).drop_nulls("role")
-
-    def count(self, by_class: bool, partition: int) -> tuple[None, pl.DataFrame]:
-        label = pl.col("label").cast(pl.String) if by_class else pl.lit("")
-        return None, self.rows(partition).with_columns(label=label).group_by("role", "label").len()
-
-
-@dataclass(frozen=True)
-class _Examples:
-    labelled: _Labelled
-    matrix: StoredMatrix
-    target: Target
-
-    def batches(
-        self, roles: Sequence[Role], partitions: Sequence[int]
-    ) -> Iterator[tuple[csr_matrix, Array]]:
-        wanted = pl.col("role").is_in(roles)
-        if self.target.label_type == "class" and "held_out" not in roles:
-            wanted &= pl.col("label").is_in(self.target.classes)
-        chosen = ((p, self.labelled.rows(p).filter(wanted)) for p in partitions)
-        for batch in self.matrix.batches(chosen, _BATCH_ROWS):
-            yield batch.values, self.target.encode(batch.rows["label"])
-
-
 def _train(
-    context: Context, spec: XGBoost, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
+    place: Workplace,
+    spec: Learner,
+    cohort: CohortRecord,
+    blocks: Mapping[str, BlockRecord],
+    key: str,
 ) -> ModelRecord:
-    parts, label_type = context.storage.parts, require_labels(cohort)
-    chosen = context.cluster.call("", partial(_choose_columns, spec, parts, blocks))
+    parts, label_type = place.storage.parts, require_labels(cohort, spec)
+    chosen = place.cluster.call("", partial(_choose_columns, spec, parts, blocks))
     columns = parts.read_frame(chosen)
     if columns.is_empty():
         raise SpecError(
@@ -151,56 +75,150 @@ def _train(
     rows = {split: max(counts.labelled, 1) for split, counts in cohort.splits.items()}
     # Tuning rows are held in memory, and a sample of them shows as well when to stop.
     most = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
-    shares = min(_DRAWN_SHARE, most / rows["train"]), most / rows["tuning"]
-    labelled = _Labelled(parts, cohort.parts, spec.seed, cohort.group_by, *shares)
-    size = Size(rows["train"], len(columns), rows["train"] * cells_per_row)
-    partitions = range(len(cohort.parts))
-    _, counts = context.cluster.map_and_merge(
-        "", partial(labelled.count, label_type != "number"), partitions, _summed, pl.DataFrame.clone
+    drawn = 0, min(_DRAWN_SHARE, most / rows["train"])
+    labelled = Labelled(
+        parts, cohort.parts, spec.seed, cohort.group_by, drawn, most / rows["tuning"]
+    )
+    count = partial(labelled.count, label_type != "number")
+    _, counts = place.cluster.map_and_merge(
+        "", count, range(len(cohort.parts)), _summed, pl.DataFrame.clone
     )
     target = _target(label_type, counts)
-    tuning = _tuning_role(target, counts) if spec.early_stopping else None
-    examples = _Examples(labelled, StoredMatrix(parts, blocks, columns), target)
-    weights = context.cluster.train(partial(_member, spec, examples, tuning, size), len(partitions))
-    assert weights is not None
-    return ModelRecord(
-        spec=spec.model_dump(mode="json"),
-        label_type=label_type,
-        classes=target.classes,
-        rounds=weights.rows,
-        stopped_on=tuning,
-        columns=chosen,
-        weights=weights,
+    trainer = _Trainer(
+        place,
+        Examples(labelled, StoredMatrix(parts, blocks, columns), columns, target),
+        chosen,
+        Size(rows["train"], len(columns), rows["train"] * cells_per_row),
+        _tuning_role(target, counts),
     )
+    if trainer.reserve is None and (needs := spec.needs_reserve(label_type, as_asked=True)):
+        raise DataError(
+            f"model.{needs[0]} needs tuning rows with at least {_FEWEST_TUNING_CASES} of the "
+            "rarer outcome, and the cohort has too few. Enlarge the tuning split, or remove it."
+        )
+    tuned = search(spec, partial(trainer.merit, key)) if spec.tune else {}
+    model = trainer.fit(spec.model_copy(update=tuned), "training")
+    return model.model_copy(update={"tuned": tuned})
 
 
-def _choose_columns(spec: XGBoost, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:
+@dataclass(frozen=True)
+class _Trainer:
+    place: Workplace
+    examples: Examples
+    columns: Part
+    size: Size
+    reserve: Role | None  # The rows that can stop, calibrate and tune a model.
+
+    def fit(self, spec: Learner, label: str) -> ModelRecord:
+        cluster, examples, target = self.place.cluster, self.examples, self.examples.target
+        stops = isinstance(spec, Streaming) and spec.stops_early
+        settles = bool({"calibrate", "threshold"} & {*spec.needs_reserve(target.label_type)})
+        reserve = self.reserve if stops or settles or not label else None
+        roles: list[Role] = ["train"] if reserve == "drawn" else ["train", "drawn"]
+        if isinstance(spec, InMemory):
+            load = partial(_prepare, spec, examples, roles, self.size)
+            store = partial(_store, spec, examples.labelled.parts)
+            weights = cluster.fan_out(label, load, spec.fit, range(spec.shares), store)
+        else:
+            assert isinstance(spec, Streaming)
+            member = partial(_member, spec, examples, roles, reserve if stops else None, self.size)
+            found = cluster.train(label, member, len(examples.labelled.cohort))
+            assert found is not None
+            weights = found
+        model = ModelRecord(
+            spec=spec.model_dump(mode="json"),
+            label_type=target.label_type,
+            classes=target.classes,
+            rounds=weights.rows,
+            stopped_on=reserve if stops else None,
+            columns=self.columns,
+            weights=weights,
+        )
+        if reserve and settles and label:
+            return examples.scored(cluster, "", model, reserve, partial(_settled, spec, model))
+        return model
+
+    def merit(self, key: str, spec: Learner) -> float:
+        """How well these settings do on the rows in reserve, or on each inner fold's."""
+        assert spec.tune
+        trainers, folds = [self], spec.tune.folds
+        if folds:
+            spans = [(fold / folds, (fold + 1) / folds) for fold in range(folds)]
+            inner = [replace(self.examples.labelled, drawn=span) for span in spans]
+            each = [replace(self.examples, labelled=labelled) for labelled in inner]
+            trainers = [replace(self, examples=examples, reserve="drawn") for examples in each]
+
+        def compute() -> _Merit:
+            return _Merit(values=[trainer._merit(spec) for trainer in trainers])
+
+        found = self.place.storage.receipts.once(fingerprint("trial", key, spec), _Merit, compute)
+        return float(np.mean([value for value in found.values if value is not None] or [np.nan]))
+
+    def _merit(self, spec: Learner) -> float | None:
+        assert self.reserve
+        judge = partial(_merit_of, self.examples.target)
+        return self.examples.scored(self.place.cluster, "", self.fit(spec, ""), self.reserve, judge)
+
+
+class _Merit(Record):
+    values: list[float | None]
+
+
+def _merit_of(target: Target, scored: Scored) -> float | None:
+    metric = "rmse" if target.label_type == "number" else "auroc"
+    merit = float(goodness(metric, replicate(target, *scored, 0.5, 0)[metric])[0])
+    return None if np.isnan(merit) else merit
+
+
+def _settled(spec: Learner, model: ModelRecord, scored: Scored) -> ModelRecord:
+    positive, scores, found = scored[0]["label"].to_numpy(), scored[1], dict[str, Any]()
+    if spec.calibrate:
+        found["calibration"] = fit_calibration(spec.calibrate, scores, positive)
+        scores = calibrated(scores, found["calibration"])
+    if isinstance(spec.threshold, str):
+        found["chosen_threshold"] = best_threshold(spec.threshold, scores, positive)
+    return model.model_copy(update=found)
+
+
+def _choose_columns(spec: Learner, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:
     return parts.write_frame("columns", spec.choose_columns(read_columns(parts, blocks)))
 
 
+def _prepare(spec: InMemory, examples: Examples, roles: list[Role], size: Size) -> Prepared:
+    spec.check(size, memory_limit())
+    values, labels = examples.whole(roles)
+    target = examples.target
+    if target.label_type != "number" and len(set(labels)) < max(len(target.classes), 2):
+        raise DataError("A class is so rare that no row of it is left to train on. Merge classes.")
+    return spec.prepare(values, labels, target, examples.columns)
+
+
+def _store(spec: InMemory, parts: Parts, data: Prepared, shares: Sequence[Arrays]) -> Part:
+    return parts.write_bytes("models", spec.suffix, spec.pack(data, shares), rows=0)
+
+
 def _member(
-    spec: XGBoost,
-    examples: _Examples,
+    spec: Streaming,
+    examples: Examples,
+    roles: list[Role],
     tuning: Role | None,
     size: Size,
     partitions: range,
     resources: Resources,
     on_round: Advance,
 ) -> Part | None:
-    training: list[Role] = ["train"] if tuning == "drawn" else ["train", "drawn"]
-    trees = spec.train(
+    trained = spec.train(
         examples.target,
         replace(size, cells=size.cells / partitions.step),
-        partial(examples.batches, training, partitions),
-        partial(examples.batches, [tuning], partitions) if tuning else None,
+        partial(examples.feed, roles, partitions),
+        partial(examples.feed, [tuning], partitions) if tuning else None,
         resources,
         on_round,
     )
     if partitions.start:
-        return None  # Every member holds the same trees, and the first one stores them.
-    with examples.labelled.parts.writing("models", "ubj") as sink:
-        sink.write(trees.content)
-    return sink.part(rows=trees.rounds)
+        return None  # Every member holds the same model, and the first one stores it.
+    parts = examples.labelled.parts
+    return parts.write_bytes("models", spec.suffix, trained.content, rows=trained.rounds)
 
 
 def _target(label_type: LabelType, counts: pl.DataFrame) -> Target:
@@ -236,21 +254,3 @@ def _tuning_role(target: Target, counts: pl.DataFrame) -> Role | None:
 
 def _summed(counts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(counts).group_by("role", "label").sum()
-
-
-Scored = tuple[Array, Array]
-
-
-def _score(examples: _Examples, model: ModelRecord, partition: int) -> tuple[None, Scored]:
-    scorer = Scorer(examples.labelled.parts, model, threads=1)
-    batches = examples.batches(["held_out"], [partition])
-    return None, _concatenated([(labels, scorer.scores(values)) for values, labels in batches])
-
-
-def _concatenated(scored: list[Scored]) -> Scored:
-    labels = np.concatenate([np.empty(0), *(labels for labels, _ in scored)])
-    return labels, np.concatenate([np.empty(0), *(scores.ravel() for _, scores in scored)])
-
-
-def _evaluate(target: Target, scored: Scored) -> Evaluation:
-    return evaluate(target, *scored)

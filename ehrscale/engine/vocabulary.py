@@ -44,9 +44,11 @@ def _closure(
     asked = new = codes.alias("code")
     while len(new):
         found = [table.look_up(new, "parent") for table in tables]
-        found += [structural_pairs(family, new)] if family else []
-        edges = pl.concat([edges, *found]).unique()
-        new = edges["parent"].filter(~edges["parent"].is_in(asked.implode())).unique().alias("code")
+        # Structure gives every ancestor at once, and ATC's C07 must not then pass for ICD.
+        by_structure = [structural_pairs(family, new)] if family else []
+        edges = pl.concat([edges, *found, *by_structure]).unique()
+        parents = pl.concat([edges.clear(), *found])["parent"].alias("code")
+        new = parents.filter(~parents.is_in(asked.implode())).unique()
         asked = pl.concat([asked, new])
     pairs = reached = edges.filter(pl.col("code").is_in(codes.implode()))
     while len(reached):

@@ -13,12 +13,16 @@ import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.cells import Cells
+from ehrscale.errors import SpecError
 from ehrscale.features.hierarchy import Hierarchy, expanded
-from ehrscale.features.history import History
+from ehrscale.features.history import HISTORY_COLUMNS, History
+from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.training import Training
 from ehrscale.globs import matches, require_matches
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.files import stamp
 from ehrscale.spec import OneOrMore, Spec, fingerprint, one_of
+from ehrscale.vocabularies import fits_both_versions
 
 # The tables that a block needs besides the events.
 State = Mapping[str, pl.DataFrame]
@@ -62,12 +66,42 @@ class Family(Spec):
 
     @abstractmethod
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        """Compute cells, learning nothing. A batch is valid only until the next is asked for."""
+        """Compute cells. A batch is valid only until the next is asked for."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether its cells depend on training rows, through `fit`."""
+        return type(self).fit is not Family.fit
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.learns
+
+    def fit(self, training: Training) -> State:
+        """Tables for `extract`, learned from training rows alone and again in each fold."""
+        return {}
+
+    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+        """What it adds to a report. A panel shows no count under `block.min_count`."""
+        return iter(())
+
+    def in_words(self, column: Mapping[str, Any]) -> str:
+        """A row of its table of columns, as a clinician would say it."""
+        what = column["description"] or column["code"]
+        return f"{what}: {column['aggregation']}, {column['window']}"
+
+    @property
+    def event_columns(self) -> list[str]:
+        return [*HISTORY_COLUMNS, *["text_value"] * bool(self.needs_text or self.levels)]
 
     def cells(self, history: History, state: State) -> Iterator[Cells]:
         for first, seen in expanded(self, history, state.get("ancestry")):
             for cells in self.extract(seen, state):
                 yield replace(cells, row=cells.row + np.int32(first)) if first else cells
+
+    def probe_state(self) -> State:
+        """What it might have learned of the codes `value` and `event`, to check its kernels by."""
+        return {}
 
     def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
         """The `code` and `description` of all that the block can give, levels apart."""
@@ -102,6 +136,12 @@ class Family(Spec):
     def check_codes(self, codes: pl.Series, place: str) -> None:
         require_matches(codes, self.codes, f"{place}.codes", "codes")
         require_matches(codes, self.exclude, f"{place}.exclude", "codes")
+        chosen = codes.filter(self.chosen(codes) & ("icd" in self.hierarchy))
+        for code in filter(fits_both_versions, chosen):
+            raise SpecError(
+                f"{place}.hierarchy: '{code}' could be ICD-9 or ICD-10. Name `icd9` or `icd10`, "
+                "or put the version into the codes, as in DX//ICD//9//V58."
+            )
         for name, globs in self.groups.items():
             require_matches(codes, globs, f"{place}.groups.{name}", "codes")
 

@@ -1,7 +1,7 @@
 """Age at the prediction time, and static facts."""
 
-from collections.abc import Iterator, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
@@ -39,6 +39,10 @@ class Demographics(Family):
         measure = pl.col("aggregation")
         of_fact = pl.concat_str("code", measure, separator="/")
         return pl.when(measure == "age").then(measure).otherwise(of_fact)
+
+    def in_words(self, column: Mapping[str, Any]) -> str:
+        fact = column["description"] or column["code"].replace("//", ": ")
+        return "Age" if column["aggregation"] == "age" else str(fact)
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
         facts = self._facts(history)

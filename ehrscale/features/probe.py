@@ -34,7 +34,9 @@ def behaviour(family: Family) -> str:
     every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
     found = [
         (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
-        for cells in every_code.cells(History.of(history, times.with_columns(subject_id=0)), {})
+        for cells in every_code.cells(
+            History.of(history, times.with_columns(subject_id=0)), family.probe_state()
+        )
         for row, code, window, values in zip(
             cells.row, cells.code, cells.window, cells.values.T, strict=True
         )

@@ -1,9 +1,10 @@
 """Aggregations of each code over nested windows or disjoint bins."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
+import polars as pl
 from pydantic import AfterValidator, Field, model_validator
 
 from ehrscale import durations
@@ -12,11 +13,28 @@ from ehrscale.errors import unknown
 from ehrscale.features import aggregation
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
+from ehrscale.features.panels import FittedBlock, Panel
 from ehrscale.kernels import windows as kernel
 from ehrscale.spec import Duration, OneOrMore
 
 MAX_WINDOWS = 2000
 _DEFAULT_WINDOWS = ("1d", "7d", "30d", "365d", "all")
+_CODES_SHOWN = 8
+_WHEN = {"all": "so far", "stay": "in this stay"}
+_WHAT = {
+    "count": "times recorded",
+    "present": "recorded",
+    "value_count": "times measured",
+    "sum": "total",
+    "sum_squares": "sum of squares",
+    "std": "variability",
+    "min": "lowest",
+    "max": "highest",
+    "first": "first value",
+    "last": "latest value",
+    "slope": "rate of change",
+    "recency": "days since last recorded",
+}
 _OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
 
 
@@ -107,6 +125,24 @@ class Windowed(Family):
     @property
     def needs_stays(self) -> bool:
         return "stay" in self.lengths
+
+    def in_words(self, column: Mapping[str, Any]) -> str:
+        window, (near, _, far) = column["window"], column["window"].partition("-")
+        if self.is_binned and near != "0":
+            when = f"over {near} before" if far == "all" else f"{near} to {far} before"
+        else:
+            when = _WHEN.get(far or window, f"in the last {far or window}")
+        if window == "all" and column["aggregation"] in ("first", "last", "recency"):
+            when = ""
+        what = _WHAT.get(column["aggregation"], column["aggregation"])
+        return f"{column['description'] or column['code']}: {what} {when}".strip()
+
+    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+        seen = block.columns.group_by("code").agg(pl.col("prevalence").max())
+        top = seen.sort("prevalence", "code", descending=[True, False]).head(_CODES_SHOWN)
+        rows = [(block.in_words(code), f"{share:.0%}") for code, share in top.rows()]
+        table = pl.DataFrame(rows, ["Code", "Training rows that see it"], orient="row")
+        yield Panel("What is recorded most", f"Of {len(seen):,} common codes.", table)
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
         return aggregation.aggregate(

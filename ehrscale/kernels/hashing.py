@@ -6,7 +6,7 @@ from ehrscale.kernels.jit import Array, inlined, kernel
 
 
 @inlined
-def _splitmix64(state: np.uint64) -> np.uint64:
+def splitmix64(state: np.uint64) -> np.uint64:
     state = state + np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -17,7 +17,7 @@ def _splitmix64(state: np.uint64) -> np.uint64:
 def hash_integers(numbers: Array) -> Array:
     hashes = np.empty(len(numbers), np.uint64)
     for i in range(len(numbers)):
-        hashes[i] = _splitmix64(np.uint64(numbers[i]))
+        hashes[i] = splitmix64(np.uint64(numbers[i]))
     return hashes
 
 
@@ -26,7 +26,7 @@ def top_bits_of_hashes(numbers: Array, bits: int) -> Array:
     """Up to 16 of them."""
     tops = np.empty(len(numbers), np.uint16)
     for i in range(len(numbers)):
-        tops[i] = _splitmix64(np.uint64(numbers[i])) >> np.uint64(64 - bits)
+        tops[i] = splitmix64(np.uint64(numbers[i])) >> np.uint64(64 - bits)
     return tops
 
 
@@ -36,7 +36,7 @@ def integers_hashed_to(count: int, bits: int, top: int) -> Array:
     found = [np.int64(0) for _ in range(0)]
     for number in range(count):
         # In two steps, because a shift by all 64 bits is undefined.
-        if _splitmix64(np.uint64(number)) >> np.uint64(1) >> np.uint64(63 - bits) == top:
+        if splitmix64(np.uint64(number)) >> np.uint64(1) >> np.uint64(63 - bits) == top:
             found.append(np.int64(number))
     return np.array(found)
 
@@ -50,6 +50,6 @@ def hash_texts(utf8: Array, ends: Array) -> Array:
         state = np.uint64(0xCBF29CE484222325)
         for position in range(start, ends[i]):
             state = (state ^ np.uint64(utf8[position])) * np.uint64(0x100000001B3)
-        hashes[i] = _splitmix64(state)
+        hashes[i] = splitmix64(state)
         start = ends[i]
     return hashes

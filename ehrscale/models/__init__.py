@@ -1,6 +1,20 @@
-"""Learners. They take batches of sparse rows, and know nothing of the store."""
+"""Learners. They take sparse rows, and know nothing of the store."""
 
 from ehrscale.models.boosting import XGBoost
+from ehrscale.models.classic import Logistic, NaiveBayes, NearestNeighbours, Perceptron, Svm
+from ehrscale.models.estimator import Estimator
 from ehrscale.models.spec import Learner
+from ehrscale.models.trees import DecisionTree, RandomForest
 
-__all__ = ["Learner", "XGBoost"]
+__all__ = [
+    "DecisionTree",
+    "Estimator",
+    "Learner",
+    "Logistic",
+    "NaiveBayes",
+    "NearestNeighbours",
+    "Perceptron",
+    "RandomForest",
+    "Svm",
+    "XGBoost",
+]

@@ -15,10 +15,19 @@ from pydantic import Field
 from scipy.sparse import csr_matrix, vstack
 
 from ehrscale.kernels.jit import Array
-from ehrscale.models.spec import Learner, Resources, Size, Target
+from ehrscale.models.spec import (
+    Feed,
+    Learner,
+    Predictor,
+    Range,
+    Resources,
+    Share,
+    Size,
+    Streaming,
+    Target,
+    Trained,
+)
 
-Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
-Share = Annotated[float, Field(gt=0, le=1)]
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _MOST_ROUNDS_WITH_TUNING = 2000
@@ -35,15 +44,7 @@ _OBJECTIVES = {
 }
 
 
-@dataclass(frozen=True)
-class Trees:
-    """A trained model in XGBoost's own binary JSON, which runs no code when it is loaded."""
-
-    content: bytes
-    rounds: int
-
-
-class XGBoost(Learner):
+class XGBoost(Streaming):
     """Shallow, slow, column-sampled trees. Classes are not reweighted, so risks stay calibrated."""
 
     kind: Literal["xgboost"] = "xgboost"
@@ -63,6 +64,15 @@ class XGBoost(Learner):
 
     on_disk: bool | None = None
 
+    suffix = "ubj"  # XGBoost's binary JSON.
+    search_space = {
+        "max_depth": Range(low=2, high=8),
+        "learning_rate": Range(low=0.02, high=0.3, log=True),
+        "min_child_weight": Range(low=0.5, high=20, log=True),
+        "colsample_bytree": Range(low=0.05, high=1, log=True),
+        "reg_lambda": Range(low=0.3, high=100, log=True),
+    }
+
     def train(
         self,
         target: Target,
@@ -71,7 +81,7 @@ class XGBoost(Learner):
         tuning: Feed | None,
         resources: Resources,
         on_round: Callable[[], None],
-    ) -> Trees:
+    ) -> Trained:
         """Train on streamed batches. Inside a collective, each member feeds its own share."""
         too_large = size.cells * _BYTES_PER_CELL > resources.memory * _SHARE_FOR_THE_MATRIX
         if not (too_large if self.on_disk is None else self.on_disk):
@@ -89,7 +99,7 @@ class XGBoost(Learner):
         threads: int,
         on_round: Callable[[], None],
         cache: str | None,
-    ) -> Trees:
+    ) -> Trained:
         import xgboost
 
         class Batches(xgboost.DataIter):
@@ -133,7 +143,7 @@ class XGBoost(Learner):
         )
         if tuning:
             booster = booster[: booster.best_iteration + 1]
-        return Trees(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
+        return Trained(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
 
     def _parameters(self, target: Target, size: Size) -> dict[str, Any]:
         ours = {*Learner.model_fields, "rounds", "early_stopping", "on_disk"} - {"seed"}
@@ -147,11 +157,26 @@ class XGBoost(Learner):
             parameters["num_class"] = len(target.classes)
         return parameters | {"objective": _OBJECTIVES[target.label_type], "tree_method": "hist"}
 
+    @classmethod
+    def load(cls, content: bytes, threads: int) -> Predictor:
+        import xgboost
 
-def load_booster(content: bytes, threads: int) -> Any:
-    import xgboost
+        return Boosted(xgboost.Booster({"nthread": threads}, model_file=bytearray(content)))
 
-    return xgboost.Booster({"nthread": threads}, model_file=bytearray(content))
+
+@dataclass(frozen=True)
+class Boosted(Predictor):
+    booster: Any
+
+    def scores(self, values: csr_matrix) -> Array:
+        return np.asarray(self.booster.inplace_predict(values))
+
+    def contributions(self, values: csr_matrix) -> Array:
+        import xgboost
+
+        return np.asarray(self.booster.predict(xgboost.DMatrix(values), pred_contribs=True))[
+            ..., :-1
+        ]
 
 
 def _at_least_one(

@@ -1,22 +1,129 @@
 """What all learners' specs share, and how labels become numbers and back."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
+from scipy.sparse import csr_matrix
 
+from ehrscale.errors import SpecError, StoreError, unknown
 from ehrscale.kernels.jit import Array
+from ehrscale.models.calibration import Method, Rule
 from ehrscale.schema import LabelType
-from ehrscale.spec import Seed, Spec
+from ehrscale.spec import Seed, Spec, one_of, tagged_subclasses
+
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
+
+CLASSES: tuple[LabelType, ...] = ("boolean", "class")
+
+
+class Range(Spec):
+    low: int | float
+    high: int | float
+    log: bool = False
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low > self.high or (self.log and self.low <= 0):
+            raise ValueError("`low` must lie below `high`, and with `log` above 0.")
+        return self
+
+
+def _as_values(given: Any) -> Any:
+    return Range.model_validate(given) if isinstance(given, dict) else given
+
+
+class Tuning(Spec):
+    trials: Count = 20
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None  # By default, the tuning rows judge.
+    space: dict[str, Annotated[Range | tuple[Any, ...], BeforeValidator(_as_values)]] = Field(
+        default={}
+    )
+
+
+def _as_tuning(given: Any) -> Any:
+    return given if isinstance(given, dict | Tuning | None) else {"trials": given}
+
+
+class Predictor(ABC):
+    @abstractmethod
+    def scores(self, values: csr_matrix) -> Array:
+        """A risk or a number for each row, or a row of risks for class labels."""
+
+    def contributions(self, values: csr_matrix) -> Array | None:
+        """What each cell adds to its row's log-odds, if the model can say."""
+        return None
 
 
 class Learner(Spec):
+    """A subclass with a default for `kind` can be named in a pipeline."""
+
     kind: str
-    max_columns: Annotated[int, Field(ge=1)] = 5000
-    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    max_columns: Count = 5000
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Rule = 0.5
+    calibrate: Method | None = None
+    tune: Annotated[Tuning | None, BeforeValidator(_as_tuning)] = None
     seed: Seed = 0
+
+    suffix: ClassVar[str]
+    label_types: ClassVar[tuple[LabelType, ...]] = (*CLASSES, "number")
+    search_space: ClassVar[Mapping[str, Range]] = {}
+
+    @model_validator(mode="after")
+    def _check_space(self) -> Self:
+        own = [name for name in type(self).model_fields if name not in Learner.model_fields]
+        for name, values in self.space.items() if self.tune else ():
+            if name not in own:
+                raise ValueError(f"tune.space: {unknown('setting', name, own)}")
+            ends = (values.low, values.high) if isinstance(values, Range) else values
+            for value in ends or ["nothing"]:
+                try:
+                    self.changed({name: value, "tune": None})
+                except ValidationError:
+                    raise ValueError(f"tune.space: {name} cannot be {value}.") from None
+        if self.tune and not self.space:
+            raise ValueError("tune.space is missing, and this learner has none of its own.")
+        return self
+
+    @classmethod
+    @abstractmethod
+    def load(cls, content: bytes, threads: int) -> Predictor: ...
+
+    @property
+    def space(self) -> Mapping[str, Range | tuple[Any, ...]]:
+        """What tuning varies. Of the learner's own space, a setting that is given stays."""
+        free = {k: v for k, v in self.search_space.items() if k not in self.model_fields_set}
+        return self.tune.space if self.tune and self.tune.space else free
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"tune"}}
+        checked = self.model_validate(given | {k: v for k, v in settings.items() if k != "tune"})
+        return checked.model_copy(update={"tune": self.tune})
+
+    def counts(self, name: str) -> bool:
+        """Whether a setting takes only whole numbers."""
+        return "float" not in str(type(self).model_fields[name].annotation)
+
+    def check_labels(self, label_type: LabelType) -> None:
+        if label_type not in self.label_types:
+            raise SpecError(f"model: {self.kind} cannot learn {label_type} labels. Try xgboost.")
+        asked = self.needs_reserve("boolean", as_asked=True)
+        for key in (key for key in asked if key != "tune" and label_type != "boolean"):
+            raise SpecError(f"model.{key} needs labels that are true or false. Remove it.")
+
+    def needs_reserve(self, label_type: LabelType, *, as_asked: bool = False) -> list[str]:
+        """The settings that need rows which the model has not learned from."""
+        needs = {"calibrate": self.calibrate, "threshold": isinstance(self.threshold, str)}
+        needs = needs if label_type == "boolean" else {}
+        needs["tune"] = bool(self.tune and not self.tune.folds)
+        return [k for k, v in needs.items() if v and (k in self.model_fields_set or not as_asked)]
 
     def choose_columns(self, columns: pl.DataFrame) -> pl.DataFrame:
         """The columns that most training rows fill, in their stored order.
@@ -25,6 +132,44 @@ class Learner(Spec):
         """
         rank = pl.col("prevalence").rank("ordinal", descending=True)
         return columns.filter((pl.col("prevalence") > 0) & (rank <= self.max_columns))
+
+
+AnyLearner = Annotated[SerializeAsAny[Learner], one_of(Learner, "kind")]
+
+
+def learner_of(kind: str) -> type[Learner]:
+    """The class of a stored model."""
+    found = tagged_subclasses(Learner, "kind").get(kind)
+    if found is None or not issubclass(found, Learner):
+        raise StoreError(f"This ehrscale has no learner '{kind}'. Upgrade it, or import that one.")
+    return found
+
+
+@dataclass(frozen=True)
+class Trained:
+    content: bytes  # In a format that runs no code when it is loaded.
+    rounds: int
+
+
+class Streaming(Learner):
+    """A learner that reads its rows in batches, as often as it needs."""
+
+    early_stopping: Count | None
+
+    @property
+    def stops_early(self) -> bool:
+        return self.early_stopping is not None
+
+    @abstractmethod
+    def train(
+        self,
+        target: "Target",
+        size: "Size",
+        training: Feed,
+        tuning: Feed | None,
+        resources: "Resources",
+        on_round: Callable[[], None],
+    ) -> Trained: ...
 
 
 @dataclass(frozen=True)
@@ -58,7 +203,7 @@ class Target:
     def predictions(self, scores: Array, threshold: float) -> dict[str, Array | pl.Series]:
         if self.label_type == "boolean":
             return {
-                "predicted_boolean_value": scores >= threshold,
+                "predicted_boolean_value": scores.astype(np.float64) >= threshold,
                 "predicted_boolean_probability": scores,
             }
         if self.label_type == "number":

@@ -3,8 +3,8 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -14,7 +14,7 @@ from ehrscale.errors import SpecError
 from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources.files import encoding_of
-from ehrscale.spec import explain, plain_key
+from ehrscale.spec import Spec, explain, plain_key
 
 _MOST_BYTES = 1 << 22
 _MOST_VALUES = 500_000
@@ -25,37 +25,54 @@ _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the specs to read, so that the code 250.00 keeps its zeros."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag in (_NULL, _MERGE)]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
 
+Given = Mapping[str, Any] | str | os.PathLike[str]
+Kind = TypeVar("Kind", bound=Spec)
+
+
 def load_pipeline(
-    source: Pipeline | Mapping[str, Any] | str | os.PathLike[str],
-    overrides: Mapping[str, Any] | None = None,
+    source: Pipeline | Given, overrides: Mapping[str, Any] | None = None, place: str | None = None
 ) -> Pipeline:
-    """A pipeline from a file, a mapping or itself. Overrides have dotted keys."""
-    place, root = "The pipeline", None
-    if isinstance(source, Pipeline):
-        if not overrides:
-            return source
-        fields = source.model_dump(mode="json", exclude_unset=True)
+    return load_spec(Pipeline, source, overrides, place)
+
+
+def load_spec(
+    kind: type[Kind],
+    source: Kind | Given,
+    overrides: Mapping[str, Any] | None = None,
+    place: str | None = None,
+) -> Kind:
+    """A pipeline or a study from a file, a mapping or itself. Overrides have dotted keys."""
+    what, root = kind.__name__.lower(), None
+    place = place or f"The {what}"
+    if isinstance(source, kind) and not overrides:
+        return source
+    if isinstance(source, Spec):
+        fields = source.model_dump(exclude_unset=True)
     elif isinstance(source, Mapping):
         fields = dict(source)
     else:
         place, url = os.fspath(source), absolute(source)
         root, fields = _parse(_read(url), place)
         if not isinstance(fields, dict):
-            raise SpecError(f"{place} is no pipeline: it needs keys such as `name` and `events`.")
+            raise SpecError(f"{place} is no {what}: it needs keys such as `name`.")
         fields = _with_paths_from(posixpath.dirname(url), fields)
-    for key, value in (overrides or {}).items():
-        fields = _overridden(fields, key.split("."), value, key)
     try:
-        return Pipeline.model_validate(fields)
+        return kind.model_validate(overridden(fields, (overrides or {}).items()))
     except ValidationError as error:
         lines = [_explained(e, place, root, list(overrides or {})) for e in error.errors()]
         raise SpecError("\n".join(lines[:10])) from None
+
+
+def overridden(fields: Any, overrides: Iterable[tuple[str, Any]]) -> Any:
+    for key, value in overrides:
+        fields = _overridden(fields, key.split("."), value, key)
+    return fields
 
 
 def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
@@ -131,24 +148,28 @@ def _check_nodes(root: yaml.Node, place: str) -> None:
     raise SpecError(f"{place} holds more than {_MOST_VALUES:,} values.")
 
 
-def _with_paths_from(folder: str, value: Any) -> Any:
+def _with_paths_from(folder: str, value: Any, key: str = "") -> Any:
+    """In a study's grid, a key such as `events.path` has a list or a mapping of paths."""
+    is_path = plain_key(key.rpartition(".")[2]) == "path"
     if isinstance(value, list):
-        return [_with_paths_from(folder, item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    return {
-        key: absolute(item, folder)
-        if plain_key(key) == "path" and isinstance(item, str) and item.strip()
-        else _with_paths_from(folder, item)
-        for key, item in value.items()
-    }
+        return [_with_paths_from(folder, item, key) for item in value]
+    if isinstance(value, dict):
+        inherits = is_path and "." in key
+        return {
+            k: _with_paths_from(folder, v, key if inherits else str(k)) for k, v in value.items()
+        }
+    return (
+        absolute(value, folder) if is_path and isinstance(value, str) and value.strip() else value
+    )
 
 
 def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
     if not steps:
         return value
     step, *rest = steps
-    if isinstance(fields, list) and step.isdecimal() and int(step) < len(fields):
+    if isinstance(fields, Spec):
+        fields = fields.model_dump(exclude_unset=True)
+    if isinstance(fields, list | tuple) and step.isdecimal() and int(step) < len(fields):
         changed = _overridden(fields[int(step)], rest, value, key)
         return [changed if i == int(step) else item for i, item in enumerate(fields)]
     if not isinstance(fields, dict | None):
@@ -157,12 +178,10 @@ def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
     return {**(fields or {}), step: _overridden((fields or {}).get(step), rest, value, key)}
 
 
-def _explained(
-    error: ErrorDetails, place: str, root: yaml.Node | None, overridden: list[str]
-) -> str:
+def _explained(error: ErrorDetails, place: str, root: yaml.Node | None, settings: list[str]) -> str:
     steps, message = explain(error)
     key = ".".join(steps)
-    if any(f"{key}.".startswith(f"{setting}.") for setting in overridden):
+    if any(f"{key}.".startswith(f"{setting}.") for setting in settings):
         place = "--set"
     elif root and steps:
         place += f", line {_line_of(root, steps)}"

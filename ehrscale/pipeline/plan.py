@@ -37,7 +37,7 @@ def _plan(pipeline: Pipeline) -> Plan:
     needs_label = pipeline.model is not None
     labels, splits = cohort.tables(source, needs_label=needs_label) if cohort else ([], [])
     rows = sum(table.reader.estimate_rows(piece) for table in labels for piece in table.pieces)
-    attributes = cohort.attribute_tables() if cohort else []
+    attributes = cohort.attribute_tables(source.local_timezone()) if cohort else []
     return Plan(events, source.vocabulary_files(), cohort, labels, splits, attributes, rows)
 
 

@@ -3,19 +3,20 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ehrscale.engine.assessment import evaluate_held_out
 from ehrscale.engine.cluster import Cluster
 from ehrscale.engine.cohort import build_cohort
 from ehrscale.engine.context import Context
 from ehrscale.engine.ingest import Partitioning, ingest
 from ehrscale.engine.materialise import materialise, prepare_blocks
-from ehrscale.engine.training import evaluate_held_out, require_labels, train
+from ehrscale.engine.training import require_labels, train
 from ehrscale.pipeline.fitted import Application
-from ehrscale.pipeline.plan import make_plan
+from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
-from ehrscale.store.manifest import Contents, Manifest
+from ehrscale.store.manifest import CohortRecord, Contents, EventsRecord, Manifest
 from ehrscale.store.storage import Storage
 
 
@@ -40,9 +41,7 @@ class Outcome:
 
 
 def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
-    plan, source = make_plan(pipeline, storage.files, cluster), pipeline.events
-    partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
-    seconds: dict[Stage, float] = {}
+    plan, seconds = make_plan(pipeline, storage.files, cluster), dict[Stage, float]()
 
     @contextmanager
     def timed(stage: Stage) -> Iterator[None]:
@@ -51,34 +50,32 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         seconds[stage] = time.perf_counter() - started
 
     with storage.running(pipeline.name) as lease:
-        context = Context(pipeline.name, storage, cluster, lease)
+        context = Context(storage, cluster, pipeline.name, lease)
         applied = Application.of(storage, pipeline.fitted) if pipeline.fitted else None
-        cohort = model = held_out = None
-        blocks = {}
+        cohort, model, held_out, blocks = None, applied and applied.manifest.model, None, {}
         with timed("events"):
-            latest = storage.versions.latest(pipeline.name)
-            previous = latest.events if latest else None
-            events = ingest(context, source, plan.events, plan.vocabulary, partitioning, previous)
-            prepared = prepare_blocks(context, pipeline.features, source, plan.cohort, events)
+            events = events_of(context, pipeline, plan)
+            wanted = prepare_blocks(
+                context, pipeline.features, pipeline.events, plan.cohort, events
+            )
         if plan.cohort:
             with timed("cohort"):
-                others = (
-                    applied.split_tables(storage) if applied else plan.splits
-                ) + plan.attributes
-                cohort = build_cohort(context, plan.cohort, plan.labels, others, source, events)
-        if cohort and applied:
+                plan = replace(plan, splits=applied.split_tables(storage)) if applied else plan
+                cohort = cohort_of(context, pipeline, plan, events)
+                pipeline.check_comparators(cohort.label_type)
+                if pipeline.model:
+                    require_labels(cohort, pipeline.model)
+        if cohort and (applied or wanted):
             with timed("features"):
-                blocks = applied.materialise(context, source, events, cohort)
-            model = applied.manifest.model
-        elif cohort and pipeline.features:
-            if pipeline.model:
-                require_labels(cohort)
-            with timed("features"):
-                blocks = materialise(context, prepared, events, cohort)
-        if cohort and (pipeline.model or (model and cohort.label_type)):
+                if applied:
+                    blocks = applied.materialise(context, pipeline.events, events, cohort)
+                else:
+                    blocks = materialise(context, wanted, events, cohort)
+        if cohort and cohort.label_type and (model or pipeline.model):
             with timed("model"):
                 model = train(context, pipeline.model, cohort, blocks) if pipeline.model else model
-                held_out = model and evaluate_held_out(context, model, cohort, blocks)
+                assert model
+                held_out = evaluate_held_out(context, model, cohort, blocks, pipeline.comparators)
         contents = Contents(
             spec=pipeline.model_dump(mode="json", exclude_unset=True),
             events=events,
@@ -93,3 +90,21 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         cluster.progress.check(now=True)
         manifest, is_new = storage.versions.publish(pipeline.name, contents)
     return Outcome(manifest, is_new, seconds, storage.files.url)
+
+
+def events_of(
+    context: Context, pipeline: Pipeline, plan: Plan, *, is_only_source: bool = True
+) -> EventsRecord:
+    """A name with one source builds on the events of its latest version."""
+    latest = context.storage.versions.latest(context.name) if is_only_source else None
+    partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
+    previous = latest.events if latest else None
+    return ingest(context, pipeline.events, plan.events, plan.vocabulary, partitioning, previous)
+
+
+def cohort_of(
+    context: Context, pipeline: Pipeline, plan: Plan, events: EventsRecord
+) -> CohortRecord:
+    assert plan.cohort
+    others = plan.splits + plan.attributes
+    return build_cohort(context, plan.cohort, plan.labels, others, pipeline.events, events)

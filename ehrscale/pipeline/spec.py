@@ -7,9 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ehrscale.cohorts.base import AnyCohort
 from ehrscale.errors import SpecError, unknown
 from ehrscale.features.base import AnyFamily
-from ehrscale.models import Learner, XGBoost
+from ehrscale.models.spec import AnyLearner
+from ehrscale.schema import LabelType
 from ehrscale.sources.base import AnySource
-from ehrscale.spec import Name, Spec, one_of
+from ehrscale.spec import Name, OneOrMore, Spec
 from ehrscale.subjects import BUCKETS
 
 Stage = Literal["events", "cohort", "features", "model"]
@@ -39,7 +40,8 @@ class Pipeline(Spec):
     events: AnySource
     cohort: AnyCohort | None = None
     features: dict[Name, AnyFamily] = Field(default={})
-    model: Annotated[XGBoost | None, one_of(Learner, "kind")] = None
+    model: AnyLearner | None = None
+    comparators: OneOrMore[str] = ()
     fitted: Annotated[Fitted | None, BeforeValidator(_as_fitted)] = None
     partitions: Annotated[int, Field(ge=1, le=BUCKETS), AfterValidator(_power_of_two)] | None = None
 
@@ -56,7 +58,16 @@ class Pipeline(Spec):
             raise ValueError(f"`{key}` needs a `cohort`, which says who is predicted when.")
         if self.model and not self.features:
             raise ValueError("`model` needs at least one block under `features`.")
+        for name in self.comparators:
+            if not self.cohort or name not in self.cohort.attributes:
+                raise ValueError(
+                    f"`comparators` names '{name}', which `cohort.attributes` does not."
+                )
         return self
+
+    def check_comparators(self, label_type: LabelType | None) -> None:
+        if self.comparators and label_type != "boolean":
+            raise SpecError("`comparators` needs labels that are true or false. Remove it.")
 
     def until(self, stage: Stage) -> "Pipeline":
         """The pipeline without the stages after this one."""
@@ -64,4 +75,5 @@ class Pipeline(Spec):
             raise SpecError(f"until: {unknown('stage', stage, STAGES)}")
         later: list[str] = list(STAGES[STAGES.index(stage) + 1 :])
         later += ["fitted"] if "features" in later else []
+        later += ["comparators"] if later else []
         return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - set(later)})

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ehrscale.cohorts.funnel import attrition_lines
+from ehrscale.evaluation.metrics import OF_RISKS, TITLES
 from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
@@ -43,7 +44,11 @@ def summarise(manifest: Manifest) -> Summary:
             "columns": model.columns.rows,
             "rounds": model.rounds,
             "stopped_on": model.stopped_on,
+            "threshold": model.threshold,
+            "calibrated": model.calibration is not None,
+            "tuned": model.tuned,
         },
+        "is_study": manifest.study is not None,
         "held_out": held_out and held_out.model_dump(),
     }
 
@@ -62,18 +67,58 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary["fitted"]:
         yield from _fitted_lines(summary)
     if model := summary["model"]:
-        rounds = f"{model['rounds']:,} rounds, {_STOPPED_ON[model['stopped_on']]}"
-        yield "model", f"{model['kind']} on {counted(model['columns'], 'column')}, {rounds}"
+        yield from _model_lines(model)
     if held_out := summary["held_out"]:
-        metrics = ", ".join(
-            f"{name.upper() if name != 'accuracy' else name} "
-            + ("undefined" if value is None else f"{value:.3f}")
-            for name, value in held_out["metrics"].items()
-        )
-        counts = "".join(
-            f", {n:,} {name}" for name, n in list(held_out["class_counts"].items())[:10]
-        )
-        yield "held out", f"{metrics} ({held_out['rows']:,} rows{counts})"
+        yield from _held_out_lines(held_out, summary["model"]["threshold"])
+
+
+def _model_lines(model: Summary) -> Iterator[tuple[str, str]]:
+    rounds = f", {model['rounds']:,} rounds, {_STOPPED_ON[model['stopped_on']]}" * bool(
+        model["rounds"]
+    )
+    calibration = ", calibrated" * model["calibrated"]
+    yield "model", f"{model['kind']} on {counted(model['columns'], 'column')}{rounds}{calibration}"
+    if tuned := model["tuned"]:
+        each = (f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in tuned.items())
+        yield "", f"tuned: {', '.join(each)}"
+
+
+def _held_out_lines(found: Summary, threshold: float) -> Iterator[tuple[str, str]]:
+    def listed(evaluation: Summary, names: Sequence[str]) -> str:
+        return ", ".join(f"{TITLES[name]} {with_interval(evaluation, name)}" for name in names)
+
+    def brief(names: Sequence[str]) -> str:
+        return listed(found | {"intervals": {}}, names)
+
+    names, counts = list(found["metrics"]), list(found["class_counts"].items())[:10]
+    sizes = f"{found['rows']:,} rows" + "".join(f", {n:,} {name}" for name, n in counts)
+    yield "held out", f"{listed(found, names[:2] if len(names) > 3 else names)}; {sizes}"
+    if "brier" in names:
+        yield "", f"at a risk of {threshold:.3g}: {brief(names[2:8])}"
+        yield "", brief(OF_RISKS)
+    if found["alerts"]:
+        yield "", alerts_in_words(found["alerts"])
+    for name, other in found["comparators"].items():
+        gain = f"the model gains {with_interval(other, 'auroc_gain')} in {other['rows']:,} rows"
+        yield "against", f"{name}: {listed(other, ['auroc'])}; {gain}"
+        if other["alerts"]:
+            yield "", alerts_in_words(other["alerts"])
+    for name, area in found["giveaways"].items():
+        yield "warning", f"{name} alone gives an AUROC of {area:.3f}. Was it known in time?"
+
+
+def with_interval(evaluation: Summary, metric: str) -> str:
+    value, ends = evaluation["metrics"].get(metric), evaluation["intervals"].get(metric)
+    if value is None:
+        return "undefined"
+    return f"{value:.3f}" + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
+
+
+def alerts_in_words(alerts: Summary) -> str:
+    lead, false = alerts["median_lead_hours"], alerts["false_per_patient_day"]
+    ahead = "" if lead is None else f", a median of {lead:.1f} h ahead"
+    cost = "" if false is None else f", with {false:.2f} false alerts per patient-day"
+    return f"{alerts['caught']:,} of {counted(alerts['events'], 'event')} caught{ahead}{cost}"
 
 
 def _accounts(sources: Sequence[SourceFile]) -> Summary:

@@ -235,7 +235,7 @@ class FeatureSet:
         return forms.by_subject(Batch(rows, values))
 
     def _empty(self) -> Batch:
-        rows = self._parts.read_frame(self._cohort.parts[0]).clear()
+        rows = read_rows(self._parts, self._cohort.parts[0]).drop("row").clear()
         return Batch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
 
     def _table(self, batch: Batch, long: bool) -> pl.DataFrame:

@@ -46,7 +46,9 @@ class FreshFeatures:
             )
             for table, reader in source.event_readers().items()
         ]
-        meds = EventReader(Layout(MEDS_ROLES), self._requests.timezone, untimed_are_static=True)
+        meds = EventReader(
+            Layout(MEDS_ROLES, verbatim=True), self._requests.timezone, untimed_are_static=True
+        )
         self._any_table = meds, Reading()
         self._blocks = []
         for own in columns.partition_by("block", maintain_order=True):

@@ -25,8 +25,10 @@ class Batch:
     values: sparse.csr_matrix  # Empty cells are absent, and measured zeros are there.
 
 
-def read_rows(parts: Parts, cohort: Part) -> pl.DataFrame:
-    return parts.read_frame(cohort).with_row_index("row")
+def read_rows(parts: Parts, cohort: Part, *, outcomes: bool = False) -> pl.DataFrame:
+    """The time of an outcome lies in the future, so it never stands beside features."""
+    rows = parts.read_frame(cohort).with_row_index("row")
+    return rows if outcomes else rows.drop("outcome_time", strict=False)
 
 
 def read_columns(parts: Parts, blocks: Mapping[str, BlockRecord]) -> pl.DataFrame:

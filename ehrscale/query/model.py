@@ -11,8 +11,9 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.errors import StoreError
 from ehrscale.kernels.jit import Array
-from ehrscale.models.boosting import load_booster
-from ehrscale.models.spec import Target
+from ehrscale.models.boosting import Boosted
+from ehrscale.models.calibration import calibrated
+from ehrscale.models.spec import Predictor, Target, learner_of
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.fresh import FreshFeatures
 from ehrscale.query.matrix import Batch
@@ -25,13 +26,15 @@ from ehrscale.store.parts import Parts
 class Scorer:
     def __init__(self, parts: Parts, record: ModelRecord, threads: int) -> None:
         self.target = Target(record.label_type, record.classes)
-        self.booster = load_booster(bytes(parts.open(record.weights).read()), threads)
+        content = bytes(parts.open(record.weights).read())
+        self.predictor = learner_of(record.spec["kind"]).load(content, threads)
+        self._calibration = record.calibration
 
     def scores(self, values: csr_matrix) -> Array:
         if not values.shape[0]:
             return np.empty(0, np.float32)
-        scores: Array = self.booster.inplace_predict(values)
-        return scores
+        scores = self.predictor.scores(values)
+        return calibrated(scores, self._calibration) if self._calibration else scores
 
 
 class Model:
@@ -60,7 +63,22 @@ class Model:
     @property
     def booster(self) -> Any:
         """The `xgboost.Booster`. Give it sparse rows: to it, a dense 0 is not an empty cell."""
-        return self._scorer.booster
+        if not isinstance(self.predictor, Boosted):
+            raise StoreError(f"{self.manifest.reference} is no XGBoost model, so has no booster.")
+        return self.predictor.booster
+
+    @property
+    def predictor(self) -> Predictor:
+        """The learner's own scoring of sparse rows, before any calibration."""
+        return self._scorer.predictor
+
+    @property
+    def threshold(self) -> float:
+        return self._record.threshold
+
+    def scores(self, values: csr_matrix) -> Array:
+        """Calibrated scores for sparse rows of `columns`."""
+        return self._scorer.scores(values)
 
     def features(self) -> FeatureSet:
         """The stored features that the model reads."""
@@ -103,4 +121,4 @@ class Model:
 
     def _predicted(self, batch: Batch) -> pl.DataFrame:
         scores = self._scorer.scores(batch.values)
-        return pl.DataFrame(self._scorer.target.predictions(scores, self._record.spec["threshold"]))
+        return pl.DataFrame(self._scorer.target.predictions(scores, self.threshold))

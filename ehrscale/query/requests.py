@@ -17,13 +17,13 @@ from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.times import Clock
-from ehrscale.store.manifest import Manifest, Reading
+from ehrscale.store.manifest import Contents, Reading
 
 Moment = date | str  # A datetime is a date too.
 
 
 class Requests:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Contents) -> None:
         self.timezone: str | None = manifest.spec["events"].get("timezone")
         self._zoned = {zoned for source in manifest.events.sources for zoned in source.zoned}
 

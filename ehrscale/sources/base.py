@@ -196,6 +196,9 @@ class Source(Spec):
         """The zone of times that are written without one."""
         return None
 
+    def check_codes(self, codes: pl.Series) -> None:
+        """Refuse settings that name no stored code."""
+
     def has_levels(self) -> bool:
         """Whether its text values are answers such as NEG, and not free text."""
         return True

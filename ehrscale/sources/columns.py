@@ -25,6 +25,10 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip('\ufeff" \t\xa0').lower())
 
 
+def looks_like_names(cells: Sequence[str]) -> bool:
+    return not any(re.search(r"^\W*\d|\b\d{4}|\w: \w", cell) for cell in cells)
+
+
 def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
     """The position of each column that the file has, by role."""
     positions, alike = {}, defaultdict(list)
@@ -39,7 +43,7 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
             positions[column.role] = found[0]
         elif column.required:
             # Without a header, the first line is patient data, which no message may quote.
-            is_header = not any(re.match(r"\W*\d", name) for name in header)
+            is_header = looks_like_names(header)
             names = [name for name in header if name.strip() and is_header]
             has = f"Its columns are: {', '.join(names[:40])}." if names else "It has no header."
             raise DataError(

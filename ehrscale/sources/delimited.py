@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.columns import Column, locate, looks_like_names, plain
 from ehrscale.sources.files import encoding_of, opened
 
 _SEPARATORS = ",;\t|"
@@ -62,7 +62,16 @@ def find_header(source: TextFile, columns: Sequence[Column]) -> Header:
                 names = next(csv.reader([line.lstrip("\ufeff")], delimiter=separator))
                 hits = len(wanted & set(map(plain, names)))
                 header = Header(names, separator, number, encoding)
-                candidates.append(((hits, len(names) > 1, hits or sum(map(bool, names))), header))
+                candidates.append(
+                    (
+                        (
+                            hits,
+                            len(names) > 1,
+                            hits or looks_like_names(names) * sum(map(bool, names)),
+                        ),
+                        header,
+                    )
+                )
             if candidates and max(score for score, _ in candidates)[0] >= max(len(wanted), 2):
                 break
     if not candidates:

@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import polars as pl
@@ -13,7 +14,7 @@ from ehrscale.globs import matches
 from ehrscale.sources import templates
 from ehrscale.sources.base import Batch, Piece
 from ehrscale.sources.columns import Column, locate, plain, require_readable
-from ehrscale.sources.files import TABLES, find_files, stem
+from ehrscale.sources.files import PARQUET, TABLES, find_files, stem
 from ehrscale.sources.joins import Lookup
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.tabular import read_header, read_table
@@ -42,6 +43,8 @@ class Layout:
     rules: Rules = field(default_factory=Rules)
     wide: tuple[str, ...] = ()
     not_wide: tuple[str, ...] = ()
+    spellings: tuple[str, ...] = ()  # Of the headers that the files spell in several ways.
+    verbatim: bool = False  # Whether typed text keeps its spaces.
 
     @classmethod
     def of(cls, **names: str) -> "Layout":
@@ -74,6 +77,13 @@ class Layout:
         size = _FILES_PER_PIECE if len(urls) > _FILES_PER_PIECE else 1
         groups = [tuple(urls[start : start + size]) for start in range(0, len(urls), size)]
         return [Piece(group[0], group, joined) for group in groups]
+
+    def spelt_alike(self, headers: Iterable[Sequence[str]]) -> "Layout":
+        """`HR` in one file and `hr` in another are one code."""
+        names = sorted({name.strip() for header in headers for name in header} if self.wide else ())
+        counts = Counter(map(plain, names))
+        first = {plain(name): name for name in reversed(names) if counts[plain(name)] > 1}
+        return replace(self, spellings=tuple(first.values()))
 
     def header(self, url: str) -> list[str]:
         """The file's column names, once every required column is found somewhere."""
@@ -130,7 +140,9 @@ class Layout:
         positions = locate(place, places.own, frame.columns)
         cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
         require_readable(place, places.own, cells)
-        rows = cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1))
+        rows = self._trimmed(cells).with_columns(
+            file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)
+        )
         return self._ruled(Batch(rows), places)
 
     def with_roles(self, rows: pl.DataFrame, roles: Sequence[str]) -> pl.DataFrame:
@@ -160,9 +172,22 @@ class Layout:
         for url in piece.files:
             places = self._places(url, self._header(url))
             for batch in read_table(url, places.own, self.rules.spelling):
+                if url.lower().endswith(PARQUET):
+                    batch.rows = self._trimmed(batch.rows)
                 if constants := {k: pl.lit(v, pl.String) for k, v in places.from_path.items()}:
                     batch.rows = batch.rows.with_columns(**constants)
                 yield batch, places
+
+    def _trimmed(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Databases pad their text, and the same table as CSV would lose that."""
+        texts = [c for c in rows if c.dtype in (pl.String, pl.Categorical) and c.name != "file"]
+        padded = [
+            column.cast(pl.String).str.strip_chars().replace("", None)
+            for column in ([] if self.verbatim else texts)
+            for cells in [column if column.dtype == pl.String else column.unique().cast(pl.String)]
+            if cells.str.contains(r"^\s|\s$|^$").any()
+        ]
+        return rows.with_columns(padded)
 
     def _places(self, url: str, header: Sequence[str]) -> _Places:
         """A name is looked for in the file, then in its path, then in the joined tables."""
@@ -207,6 +232,7 @@ class Layout:
         globbed = matches(names, [plain(glob) for glob in self.wide if "*" in glob])
         globbed &= ~matches(names, [*used, *map(plain, self.not_wide), "", "unnamed:*"])
         found = {plain(h): h.strip() for h, fits in zip(header, globbed, strict=True) if fits}
+        found |= {plain(name): name for name in self.spellings if plain(name) in found}
         if not (chosen := found | named):
             raise DataError(f"{url} has no column left for `columns`. Check the globs.")
         return [Column(f"{WIDE}{name}", name, option="columns") for name in chosen.values()]

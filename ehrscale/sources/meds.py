@@ -25,7 +25,7 @@ class Meds(Source):
 
     def event_readers(self) -> dict[str, EventReader]:
         reader = EventReader(
-            Layout(MEDS_ROLES | ({"unit": (self.unit,)} if self.unit else {})),
+            Layout(MEDS_ROLES | ({"unit": (self.unit,)} if self.unit else {}), verbatim=True),
             timezone=self.timezone,
             precision="time",
             untimed_are_static=True,

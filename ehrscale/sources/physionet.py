@@ -38,6 +38,19 @@ _LEVELS = {
     "ICUType//3": "ICUType//medical",
     "ICUType//4": "ICUType//surgical",
 }
+_MEANINGS = {
+    "ALP": "Alkaline phosphatase", "ALT": "Alanine transaminase", "AST": "Aspartate transaminase",
+    "BUN": "Blood urea nitrogen", "DiasABP": "Diastolic pressure (arterial line)",
+    "FiO2": "Inspired oxygen fraction", "GCS": "Glasgow Coma Scale", "HCO3": "Bicarbonate",
+    "HCT": "Haematocrit", "HR": "Heart rate", "K": "Potassium",
+    "MAP": "Mean pressure (arterial line)", "MechVent": "Mechanical ventilation", "Mg": "Magnesium",
+    "NIDiasABP": "Diastolic pressure (cuff)", "NIMAP": "Mean pressure (cuff)",
+    "NISysABP": "Systolic pressure (cuff)", "Na": "Sodium", "RespRate": "Respiratory rate",
+    "SaO2": "Oxygen saturation", "SysABP": "Systolic pressure (arterial line)",
+    "Temp": "Temperature", "Urine": "Urine output", "WBC": "White cell count",
+    **{code: f"{code.partition('//')[2].replace('_', ' ').capitalize()} ICU"
+       for code in _LEVELS.values() if code.startswith("ICU")},
+}  # fmt: skip
 _OUTCOMES = LabelReader(
     Layout.of(subject="RecordID", label="In-hospital_death", time=str(_PREDICTION_TIME))
 )
@@ -87,6 +100,14 @@ class PhysioNet2012(Source):
                     reader = LabelReader(Layout.of(subject="RecordID", split=fixed(split)))
                     tables.append(Table(f"outcome-splits-{name}", [Piece.file(url)], reader))
         return tables
+
+    def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
+        if role != "description":
+            return super().look_up(codes, role)
+        return pl.DataFrame(list(_MEANINGS.items()), ["code", role], orient="row")
+
+    def dictionary_settings(self) -> object:
+        return _MEANINGS
 
     def _pieces(self) -> dict[str, Piece]:
         folder, leaf = posixpath.split(self.path)

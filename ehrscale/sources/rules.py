@@ -24,7 +24,12 @@ class Condition(Spec):
 
     def holds(self, text: pl.Expr) -> pl.Expr:
         word = text.str.to_lowercase().str.replace(r"^(-?\d+)\.0+$", "$1")
-        number = text.str.replace(",", ".").cast(pl.Float64, strict=False)
+        # `> 89` is at least 18.
+        number = (
+            text.str.strip_chars_start("<>=≤≥ ")
+            .str.replace(",", ".")
+            .cast(pl.Float64, strict=False)
+        )
         tests = [pl.lit(True)]
         if self.one_of:
             tests.append(matching(word, [glob.lower() for glob in self.one_of]))

@@ -31,6 +31,9 @@ class Schema(Mapped):
     def mapping_for(self, paths: dict[str, str]) -> str:
         raise NotImplementedError
 
+    def range_globs(self) -> list[str]:
+        return list(self.ranges)
+
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         written = self.as_tables()
         return (

@@ -8,6 +8,8 @@ import polars as pl
 from pydantic import AfterValidator, Field, model_validator
 
 from ehrscale.errors import SpecError
+from ehrscale.globs import matches, require_matches
+from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.base import Piece, Source, Table, Withheld
 from ehrscale.sources.columns import plain
 from ehrscale.sources.dictionaries import Dictionary, look_up
@@ -58,6 +60,8 @@ class TableMap(Rules):
             raise ValueError("`event` gives every row one code. Remove `code` and `columns`.")
         if self.origin and not self.elapsed:
             raise ValueError("`origin` needs `elapsed`, the unit of the times that count from it.")
+        if self.event == BIRTH_CODE and "%y" in (self.time_format or ""):
+            raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
         used = {plain(each.name) for each in placeholders(self.code + (self.value or ()))}
         for name in (name for name in self.split if plain(name) not in used):
             raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
@@ -104,8 +108,10 @@ class Mapped(Source):
             pieces = reader.layout.pieces(spec.path, f"{place}.path")
             reader = _without_labels(place, reader, pieces, withheld)
             guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
-            for url in (url for piece in pieces for url in piece.files):
-                reader.layout.refuse_lookalikes(url, reader.layout.header(url), guessed)
+            headers = {url: reader.layout.header(url) for piece in pieces for url in piece.files}
+            for url, header in headers.items():
+                reader.layout.refuse_lookalikes(url, header, guessed)
+            reader = replace(reader, layout=reader.layout.spelt_alike(headers.values()))
             tables.append(Table(place, pieces, reader, self.max_bad_rows))
         _refuse_overlap(tables)
         return tables
@@ -115,6 +121,14 @@ class Mapped(Source):
 
     def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
         return look_up(self.maps()[1], codes, role)
+
+    def check_codes(self, codes: pl.Series) -> None:
+        for glob in self.range_globs():
+            if not matches(codes, [f"{glob}//*"]).any():
+                require_matches(codes, [glob], "events: ranges", "codes")
+
+    def range_globs(self) -> list[str]:
+        raise NotImplementedError
 
     def local_timezone(self) -> str | None:
         return self.timezone
@@ -134,6 +148,9 @@ class Tables(Mapped):
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         return self.tables, self.dictionaries
 
+    def range_globs(self) -> list[str]:
+        return [glob for table in self.tables for glob in table.ranges]
+
     def dictionary_settings(self) -> object:
         return self.dictionaries
 
@@ -148,16 +165,16 @@ def _without_labels(
     layout = reader.layout
     own = {url for piece in pieces for url in piece.files}
     joined = {url for join in layout.rules.join for url in find_files(join.path, TABLES, place)}
-    if withheld.files.isdisjoint(own | joined):
-        return reader
+    shares_file = not withheld.files.isdisjoint(own | joined)
     features = [t for role in ("code", "value", "text") for t in layout.roles.get(role, ())]
-    named = {plain(each.name) for each in placeholders((*features,))} | {*map(plain, layout.wide)}
-    for name in (name for name in withheld.labels if plain(name) in named):
+    used = placeholders((*features, *layout.rules.where))
+    named = {plain(each.name) for each in used} | {*map(plain, layout.wide)}
+    for name in (name for name in withheld.labels if shares_file and plain(name) in named):
         raise SpecError(
             f"{place} makes events of the column '{name}', which supplies the label, so a model "
             "would be shown its answer. Take it out of that table."
         )
-    hidden = (*layout.not_wide, *withheld.labels, *withheld.attributes)
+    hidden = (*layout.not_wide, *withheld.labels, *withheld.attributes * shares_file)
     return replace(reader, layout=replace(layout, not_wide=hidden)) if layout.wide else reader
 
 

@@ -36,6 +36,11 @@ class Timing:
     def read(self, batch: Batch, role: str, url: str) -> pl.Series:
         """A role's times, null where they are unreadable."""
         rules, cells = self.layout.rules, batch.rows[role]
+        if any(len(templates.parse(each)) > 2 for each in self.layout.roles[role]):
+            # Workbooks and Parquet give a date its midnight, and Excel gives a clock a date.
+            cells = cells.str.replace(
+                r" (?:00:00:00(?:\.0+)? )?1899-12-3[01] | 00:00:00(?:\.0+)? ", " "
+            )
         if rules.elapsed:
             times = self.origins(batch, url) + self._elapsed(cells, rules.elapsed, url)
         else:

@@ -137,12 +137,60 @@ class ModelRecord(Record):
     stopped_on: str | None  # The rows that chose the rounds: "tuning", or "drawn" from training.
     columns: Part
     weights: Part
+    tuned: dict[str, Any] = {}  # The settings that a search changed.
+    calibration: dict[str, list[float]] | None = None
+    chosen_threshold: float | None = None
+
+    @property
+    def threshold(self) -> float:
+        return float(
+            self.spec["threshold"] if self.chosen_threshold is None else self.chosen_threshold
+        )
+
+
+class Alerts(Record):
+    events: int
+    caught: int
+    median_lead_hours: float | None
+    false_per_patient_day: float | None
 
 
 class Evaluation(Record):
     rows: int
     class_counts: dict[str, int]
     metrics: dict[str, float | None]  # None where the labels leave one undefined.
+    intervals: dict[str, tuple[float, float]] = {}
+    alerts: Alerts | None = None
+    comparators: dict[str, "Evaluation"] = {}
+    giveaways: dict[str, float] = {}  # Columns that nearly decide the label, by their own AUROC.
+
+
+class Dataset(Record):
+    events: EventsRecord
+    cohort: CohortRecord
+    rows: int  # Those that could be in a fold.
+    left_out: int
+
+
+class StudyResult(Record):
+    dataset: str
+    candidate: str
+    levels: dict[str, str]  # By factor. A comparator has none.
+    evaluation: Evaluation
+    facts: dict[str, float]  # Of its models, as means over the folds.
+    predictions: list[Part]  # By repeat, and then by fold.
+
+
+class StudyRecord(Record):
+    spec: dict[str, Any]
+    factors: list[str]
+    metric: str
+    folds: int
+    repeats: int
+    group_by: str | None
+    datasets: list[Dataset]
+    results: list[StudyResult]
+    scores: Part
 
 
 class Origin(Record):
@@ -166,6 +214,7 @@ class Contents(Record):
     model: ModelRecord | None = None
     held_out: Evaluation | None = None
     origin: Origin | None = None
+    study: StudyRecord | None = None  # Then `events` and `cohort` are those of its first data set.
 
     @property
     def source_files(self) -> list[SourceFile]:

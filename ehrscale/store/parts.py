@@ -55,6 +55,11 @@ class Parts:
         table = frame.rechunk().to_arrow()
         return self.write_tables(kind, table.schema, [table], compression="zstd")
 
+    def write_bytes(self, kind: str, suffix: str, content: bytes, rows: int) -> Part:
+        with self.writing(kind, suffix) as sink:
+            sink.write(content)
+        return sink.part(rows)
+
     def open(self, part: Part) -> "PartReader":
         return PartReader(self._files, part)
 

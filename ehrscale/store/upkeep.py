@@ -67,11 +67,15 @@ def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
     tables = [[partition.subjects for partition in manifest.events.partitions]]
     tables += [manifest.cohort.parts] if manifest.cohort else []
     tables += [manifest.origin.cohort] if manifest.origin else []
+    datasets = manifest.study.datasets if manifest.study else []
+    for dataset in datasets:
+        tables += [[p.subjects for p in dataset.events.partitions], dataset.cohort.parts]
     for table in tables:
         part = table[subject_partitions(ids, len(table))[0]]
         if ids[0] in loose_ids(parts.read_frame(part, ["subject_id"]).to_series()):
             return True
-    aside = (part for source in manifest.events.sources for part in source.set_aside_parts)
+    sources = [*manifest.events.sources, *(s for each in datasets for s in each.events.sources)]
+    aside = (part for source in sources for part in source.set_aside_parts)
     # A line that could not be split into its cells counts if any of them is the id.
     as_cell = rf'(^|[,;|\t])[ "]*0*{pl.escape_regex(ids[0])}[ "]*($|[,;|\t])'
     return any(

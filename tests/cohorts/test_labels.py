@@ -95,6 +95,7 @@ def test_a_near_miss_is_named_though_other_subjects_match(project, event_id, lab
         (f"{HEADER}1,{day(2)},1\n2,2024-02-30,1\n", "line 3: its prediction_time is not a real"),
         (f"{HEADER}1,2024-01-02T10:00Z,1\n", "events.timezone"),
         (HEADER, "has no rows"),
+        (f"{HEADER}1,{day(2)},1\n1,{day(2)},0\n", "with another label"),
         ("subject_id,time\n1,2024-01-02\n", "no column 'prediction_time'"),
         (f"subject_id,prediction_time,boolean_value,float_value\n1,{day(2)},1,2\n", "several"),
     ],

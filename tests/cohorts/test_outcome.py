@@ -110,7 +110,7 @@ def test_an_outcome_dated_on_the_day_of_the_prediction_is_left_out(project):
         (1, False),
         (3, True),
     ]
-    assert losses(result) == {"an outcome's date lies on both sides of an edge": 1}
+    assert losses(result) == {"an outcome's date lies on both sides of the prediction": 1}
 
 
 def test_no_prediction_comes_before_its_index_is_known(project):
@@ -232,3 +232,25 @@ def test_a_prediction_before_a_dated_index_sees_nothing_of_that_day(project):
     cohort = COMPLETE | {"offset": "-1us"}
     rows = cohort_of(project, project.run_spec(project.pipeline(table={}) | {"cohort": cohort}))
     assert rows["prediction_time"][0] == datetime(2024, 1, 4, 23, 59, 59, 999999)
+
+
+def dated(project, cohort, *rows):
+    project.write("events/a.csv", "subject_id,time,code\n" + "\n".join(rows))
+    return cohort_of(project, project.run_spec(project.pipeline(table={}) | {"cohort": cohort}))
+
+
+def test_a_death_dated_on_the_day_of_discharge_is_in_the_stay(project):
+    stay = "1,2024-01-01 08:00,in", "1,2024-01-05 10:00,out", "1,2024-01-05,MEDS_DEATH"
+    assert dated(project, STAY, *stay)["label"].to_list() == [True]
+
+
+def test_a_one_day_stay_can_be_followed_by_a_readmission(project):
+    cohort = COMPLETE | {"index": "out", "outcome": "in", "stay_start": "in"}
+    stays = "1,2024-01-01,in", "1,2024-01-01,out", "1,2024-01-10,in"
+    assert dated(project, cohort, *stays)["label"].to_list() == [True]
+
+
+def test_an_index_that_is_hidden_is_still_not_its_own_outcome(project):
+    cohort = COMPLETE | {"outcome": "index", "offset": "-1us"}
+    rows = dated(project, cohort, "1,2024-01-01 08:00,index", "1,2024-01-09 08:00,index")
+    assert rows["label"].to_list() == [True, False]

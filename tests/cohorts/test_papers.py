@@ -13,7 +13,7 @@ AKI = {"kind": "acute_kidney_injury", "creatinine": "Cr", "admission": "in", "di
 
 def test_the_target_against_its_siblings(project):
     project.events(
-        *[(1, day(at), f"DX//{code}") for at, code in ((2, "I95.0"), (5, "I952"), (9, "I95.21"))],
+        *[(1, day(at), f"DX//{code}") for at, code in ((2, "I95.0"), (5, "I952†"), (9, "I95.21"))],
         *[(2, day(at), "DX//I95.9") for at in (3, 8)],
         *[(subject, day(1), "DX//I10") for subject in (1, 2, 3)],
         (1, day(5), "DRUG//same instant"),

@@ -79,6 +79,12 @@ def test_a_hierarchy_that_fits_no_code_is_refused(project, coded):
     assert "KH//I95" in counts(project, windowed(hierarchy="icd10", codes="KH//*"))
 
 
+def test_a_code_of_either_icd_version_is_not_guessed(project, coded):
+    coded("V58.61")
+    with pytest.raises(SpecError, match="could be ICD-9 or ICD-10"):
+        counts(project, windowed(hierarchy="icd"))
+
+
 def test_groups(project, coded):
     coded("E10", "E11", "I10")
     groups = {"diabetes": ["E1*", "E11"], "any": "*"}

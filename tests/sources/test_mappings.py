@@ -267,3 +267,40 @@ def test_a_block_past_the_limit_on_columns_is_refused(project):
     every = "count present sum sum_squares mean std min max median first last slope recency"
     with pytest.raises(SpecError, match="the limit is 20,000,000"):
         project.run(windowed(None, every.split(), lookback="2000d", step="1d"))
+
+
+@pytest.mark.parametrize("other", ["007", "7.0"])
+def test_one_patient_does_not_become_two(project, other):
+    ids = {"a.csv": "7", "b.csv": other}
+    tables = [
+        {"path": project.write(n, f"subject_id,time,code\n{i},{NOON},{n}\n")}
+        for n, i in ids.items()
+    ]
+    with pytest.raises(DataError, match="differ only by leading zeros"):
+        project.run(table={}, events={"tables": tables})
+
+
+def test_a_padded_table_with_typed_dates_and_clocks(project):
+    rows = {"subject_id": ["1 "], "day": datetime(2024, 1, 13), "clock": NOON.time(), "code": "A  "}
+    options = {"name": "a.parquet", "time": "{day} {clock|}", "unit": "unit"}
+    found = ingest(
+        project, pl.DataFrame(rows | {"unit": " "}), "subject_id", "time", "code", **options
+    )
+    assert found == [(1, NOON, "A")]
+
+
+def test_files_that_spell_a_header_differently_share_its_code(project):
+    project.write("events/b.csv", f"subject_id,time,hr\n2,{NOON},1\n")
+    assert (
+        ingest(project, f"subject_id,time,HR\n1,{NOON},1\n", "code", columns="*") == [("HR",)] * 2
+    )
+
+
+def test_a_range_for_no_code_is_refused(project):
+    with pytest.raises(SpecError, match="Did you mean 'HR'"):
+        run(project, WIDE, columns="*", ranges={"hr": [0, 300]})
+
+
+def test_a_title_is_not_quoted_for_a_header(project):
+    with pytest.raises(DataError, match="Its columns are: a, b, c"):
+        run(project, "Patient: Ann Other, MRN 4455667, ward 3\na,b,c\n1,2,3\n")

@@ -27,5 +27,5 @@ def test_the_shipped_pipeline_on_the_mimic_demo(project, open_data):
     columns = ["subject_id", "time", "code", "numeric_value", "text_value"]
     source = pl.read_parquet(folder / "data/*/*.parquet", columns=columns).sort(columns)
     assert_frame_equal(project.stored_events(result).select(columns), source)
-    assert "AUROC undefined, AUPRC undefined (6 rows, 6 false, 0 true)" in str(result)
+    assert "AUROC undefined, AUPRC undefined; 6 rows, 6 false, 0 true" in str(result)
     assert len(result.model.predict()) == 74

@@ -5,7 +5,7 @@ import pytest
 from ehrscale.engine import ingest, materialise
 from ehrscale.errors import DataError
 from ehrscale.features import base
-from ehrscale.sources import events as event_reading
+from ehrscale.sources import layout
 from tests.support import Project, cells_of, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "rounds": 5}
@@ -13,14 +13,14 @@ MODEL = {"kind": "xgboost", "rounds": 5}
 
 @pytest.fixture
 def files_read(monkeypatch):
-    names, read_table = set(), event_reading.read_table
+    names, read_table = set(), layout.read_table
 
     def spy(url, *arguments):
         if "/events/" in url:
             names.add(os.path.basename(url))
         return read_table(url, *arguments)
 
-    monkeypatch.setattr(event_reading, "read_table", spy)
+    monkeypatch.setattr(layout, "read_table", spy)
     return names
 
 

@@ -21,6 +21,8 @@ tables:
   # Some deaths are stamped hours after their discharge. Such a stay ends with the death.
   - {name: discharge, path: admissions, time: [deathtime, dischtime], precision: time,
      code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}"}
+  - {name: hospital_death, path: admissions, event: HOSPITAL_DEATH, time: deathtime,
+     precision: time, skip_empty: true}
   - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime, precision: time,
      skip_empty: true}
   # Billing codes are assigned after the stay, and here have no time of their own.

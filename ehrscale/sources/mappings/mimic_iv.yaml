@@ -17,6 +17,8 @@ tables:
   # Some deaths are stamped hours after their discharge. Such a stay ends with the death.
   - {name: discharge, path: admissions, time: [deathtime, dischtime], precision: time,
      code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}"}
+  - {name: hospital_death, path: admissions, event: HOSPITAL_DEATH, time: deathtime,
+     precision: time, skip_empty: true}
   - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime, precision: time,
      skip_empty: true}
   # Diagnoses are coded after the stay, so they count from its end.

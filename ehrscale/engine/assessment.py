@@ -1,0 +1,97 @@
+"""Judging a model on held-out rows, beside what it has to beat."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import polars as pl
+
+from ehrscale.engine.context import Workplace
+from ehrscale.engine.examples import Examples, Labelled, Scored
+from ehrscale.engine.training import data_key
+from ehrscale.evaluation.alerts import count_alerts, is_monitoring
+from ehrscale.evaluation.comparators import ELAPSED, Comparator
+from ehrscale.evaluation.giveaways import find_giveaways
+from ehrscale.evaluation.metrics import evaluate, replicate, resamples_for, summarised
+from ehrscale.models.spec import Target
+from ehrscale.query.matrix import Batch, StoredMatrix
+from ehrscale.query.model import Scorer
+from ehrscale.spec import fingerprint
+from ehrscale.store.manifest import BlockRecord, CohortRecord, Evaluation, ModelRecord, content_of
+
+# Raise this when the same predictions would give another evaluation.
+_REVISION = 2
+_SAMPLED_ROWS, _SAMPLED_CELLS = 20_000, 2_000_000
+_ROWS_FOR_A_COMPARATOR = 1_000_000
+
+
+def examples_for(
+    place: Workplace, model: ModelRecord, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
+) -> Examples:
+    parts = place.storage.parts
+    columns, target = parts.read_frame(model.columns), Target(model.label_type, model.classes)
+    matrix = StoredMatrix(parts, blocks, columns)
+    return Examples(Labelled(parts, cohort.parts), matrix, columns, target)
+
+
+def evaluate_held_out(
+    place: Workplace,
+    model: ModelRecord,
+    cohort: CohortRecord,
+    blocks: Mapping[str, BlockRecord],
+    comparators: Sequence[str],
+) -> Evaluation:
+    def compute() -> Evaluation:
+        examples = examples_for(place, model, cohort, blocks)
+        judge = partial(_judge, examples, model, comparators)
+        return examples.scored(place.cluster, "scoring held-out rows", model, "held_out", judge)
+
+    inputs = content_of(model), comparators, data_key(cohort, blocks)
+    return place.storage.receipts.once(
+        fingerprint("evaluation", _REVISION, inputs), Evaluation, compute
+    )
+
+
+def find_comparators(
+    examples: Examples, model: ModelRecord, names: Sequence[str], rows: pl.DataFrame
+) -> dict[str, Comparator]:
+    """The named attributes, and the clock if these held-out rows monitor stays."""
+    if model.label_type != "boolean" or not (names or is_monitoring(rows)):
+        return {}
+    training = pl.concat(r for _, r in examples.labelled.first("train", _ROWS_FOR_A_COMPARATOR))
+    found = {name: Comparator.of_attribute(name, training, rows) for name in names}
+    if is_monitoring(rows) and (sample := _sample(examples)):
+        scores = Scorer(examples.labelled.parts, model, threads=1).scores(sample.values)
+        share = float((scores >= model.threshold).mean())
+        found[ELAPSED] = Comparator.of_elapsed_time(training, rows, share)
+    return found
+
+
+def _judge(
+    examples: Examples, model: ModelRecord, names: Sequence[str], scored: Scored
+) -> Evaluation:
+    (rows, scores), target = scored, examples.target
+    evaluation = evaluate(target, rows, scores, model.threshold)
+    if target.label_type != "boolean":
+        return evaluation
+    monitors, resamples, others = is_monitoring(rows), resamples_for(len(rows)), {}
+    for name, other in find_comparators(examples, model, names, rows).items():
+        shared = rows.filter(other.has_score)
+        theirs = other.replicate(rows, resamples)
+        ours = replicate(target, shared, scores[other.has_score], model.threshold, resamples)
+        gains = {f"{metric}_gain": ours[metric] - theirs[metric] for metric in ("auroc", "auprc")}
+        alerts = count_alerts(shared, other.scores >= other.threshold) if monitors else None
+        others[name] = summarised(theirs | gains, len(shared), {}).model_copy(
+            update={"alerts": alerts}
+        )
+    giveaways = {}
+    if sample := _sample(examples):
+        giveaways = find_giveaways(sample.values, examples.columns, sample.rows["label"].to_numpy())
+    alerts = count_alerts(rows, scores >= model.threshold) if monitors else None
+    found = {"alerts": alerts, "comparators": others, "giveaways": giveaways}
+    return evaluation.model_copy(update=found)
+
+
+def _sample(examples: Examples) -> Batch | None:
+    fitting = _SAMPLED_CELLS / max(float(examples.columns["prevalence"].sum()), 1)
+    count = int(min(max(fitting, 1000), _SAMPLED_ROWS))
+    return next(examples.matrix.batches(examples.labelled.first("train", count), count), None)

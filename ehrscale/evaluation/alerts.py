@@ -1,0 +1,52 @@
+"""Repeated predictions in a stay, counted as a ward would feel them."""
+
+import polars as pl
+
+from ehrscale.kernels.jit import Array
+from ehrscale.store.manifest import Alerts
+
+_HOUR = 3_600_000_000
+_TIME = pl.col("prediction_time")
+
+
+def is_monitoring(rows: pl.DataFrame) -> bool:
+    """Whether stays have several predictions each, a day or less apart."""
+    steps = rows.select(_TIME.diff().over(_stay(rows)).dt.total_microseconds()).to_series()
+    return steps.count() * 2 >= len(rows) > 0 and bool(
+        (steps <= 24 * _HOUR).sum() * 2 > steps.count()
+    )
+
+
+def elapsed_hours(rows: pl.DataFrame) -> Array:
+    start = pl.col("stay_start") if "stay_start" in rows else _TIME.min().over("subject_id")
+    return rows.select((_TIME - start).dt.total_microseconds() / _HOUR).to_series().to_numpy()
+
+
+def count_alerts(rows: pl.DataFrame, alert: Array) -> Alerts:
+    """An event is caught by an alert on a positive row, and any other alert is false."""
+    label, rings = pl.col("label"), pl.col("alert")
+    # Without its time, an outcome is at least as late as the last row that foresees it.
+    outcome = pl.col("outcome_time") if "outcome_time" in rows else _TIME
+    step = rows.select(_TIME.diff().over(_stay(rows)).dt.total_microseconds().median()).item() or 0
+    stays = (
+        rows.with_columns(alert=pl.Series(alert))
+        .group_by(_stay(rows))
+        .agg(
+            event=label.any(),
+            lead=(outcome.filter(label).max() - _TIME.filter(label & rings).min()),
+            false=(rings & ~label).sum(),
+            span=(_TIME.max() - _TIME.min()).dt.total_microseconds() + step,
+        )
+    )
+    lead = (stays["lead"].dt.total_microseconds() / _HOUR).to_frame().select(pl.first().median())
+    days = float(stays["span"].sort().sum()) / (24 * _HOUR)
+    return Alerts(
+        events=int(stays["event"].sum()),
+        caught=stays["lead"].count(),
+        median_lead_hours=lead.item(),
+        false_per_patient_day=float(stays["false"].sum()) / days if days else None,
+    )
+
+
+def _stay(rows: pl.DataFrame) -> list[str]:
+    return [name for name in ("subject_id", "stay_start") if name in rows]

@@ -1,0 +1,62 @@
+"""Repeated, stratified folds in which no subject and no group is divided."""
+
+from typing import Annotated
+
+import polars as pl
+from pydantic import Field
+
+from ehrscale.errors import DataError
+from ehrscale.kernels.hashing import hash_integers
+from ehrscale.schema import Split
+from ehrscale.spec import OneOrMore, Seed, Spec
+from ehrscale.subjects import group_keys, subject_hashes
+
+_STRATA_OF_A_NUMBER = 5
+
+
+class Folds(Spec):
+    folds: Annotated[int, Field(ge=2, le=1000)] = 10
+    repeats: Annotated[int, Field(ge=1, le=100)] = 1
+    group_by: str | None = None  # By default the cohort's, or else the subject.
+    splits: Annotated[OneOrMore[Split], Field(min_length=1)] = ("train", "tuning")
+    seed: Seed = 0
+
+
+def deal(spec: Folds, rows: pl.DataFrame, group_by: str | None) -> tuple[pl.DataFrame, int]:
+    """A column of folds for each repeat, and how many rows could have had one."""
+    is_usable = rows["split"].is_in(spec.splits) & rows["label"].is_not_null()
+    rows = rows.select("subject_id", "label", key=group_keys(rows, group_by), usable=is_usable)
+    groups = _by_stratum(rows.filter("usable"))
+    if len(groups) < spec.folds:
+        what = f"values of {group_by}" if group_by else "subjects"
+        raise DataError(
+            f"folds: the labelled rows of {' and '.join(spec.splits)} have {len(groups):,} {what}, "
+            f"too few for {spec.folds} folds."
+        )
+    columns = {}
+    for repeat in range(spec.repeats):
+        hashes = subject_hashes(groups["key"], (spec.seed + 1) << 32 | repeat)
+        ordered = groups.with_columns(order=hashes, draw=hash_integers(hashes.view("i8")))
+        ordered = ordered.sort("stratum", "size", "order", descending=True)
+        # Each run of alike groups, one for each fold, is dealt out in an order of its own.
+        hand = pl.int_range(pl.len()) // spec.folds
+        dealt = ordered.select(
+            "key", fold=pl.col("draw").rank("ordinal").over(hand).cast(pl.Int16) - 1
+        )
+        fold = pl.when("usable").then("fold")
+        is_whole = fold == fold.drop_nulls().first().over("subject_id")
+        joined = rows.join(dealt, on="key", how="left", maintain_order="left")
+        columns[f"repeat {repeat}"] = joined.select(pl.when(is_whole).then(fold)).to_series()
+    return pl.DataFrame(columns), int(is_usable.sum())
+
+
+def _by_stratum(rows: pl.DataFrame) -> pl.DataFrame:
+    """A group's stratum is its number of positives, its rarest class, or a band of its mean."""
+    label, dtype = pl.col("label"), rows["label"].dtype
+    if dtype == pl.String:
+        rarity = pl.struct(-pl.len().over("label").cast(pl.Int64), label).rank("dense")
+        rows = rows.with_columns(label=rarity)
+    elif dtype != pl.Boolean:
+        rows = rows.with_columns(label.rank("min") * _STRATA_OF_A_NUMBER // (pl.len() + 1))
+    stratum = label.sum() if dtype == pl.Boolean else label.max()
+    return rows.group_by("key").agg(stratum=stratum, size=pl.len())

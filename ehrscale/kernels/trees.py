@@ -1,0 +1,38 @@
+"""Decision trees as arrays, applied to sparse rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ehrscale.kernels.jit import Array, kernel
+
+
+class Forest(NamedTuple):
+    """The nodes of all trees, end to end. Children are numbered within their own tree."""
+
+    sizes: Array
+    left: Array  # Negative at a leaf.
+    right: Array
+    column: Array
+    threshold: Array  # A value at or below it goes left.
+    value: Array  # Nodes by outputs.
+
+
+@kernel
+def find_leaves(forest: Forest, ends: Array, columns: Array, values: Array, width: int) -> Array:
+    """The node that each CSR row reaches in each tree."""
+    leaves = np.empty((len(ends) - 1, len(forest.sizes)), np.int32)
+    dense = np.zeros(width, np.float32)
+    for row in range(len(leaves)):
+        own = columns[ends[row] : ends[row + 1]]
+        dense[own] = values[ends[row] : ends[row + 1]]
+        root = 0
+        for tree in range(len(forest.sizes)):
+            node = root
+            while forest.left[node] >= 0:
+                goes_left = dense[forest.column[node]] <= forest.threshold[node]
+                node = root + (forest.left[node] if goes_left else forest.right[node])
+            leaves[row, tree] = node
+            root += forest.sizes[tree]
+        dense[own] = 0
+    return leaves

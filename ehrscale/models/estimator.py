@@ -1,0 +1,83 @@
+"""Any scikit-learn estimator, passed in from Python and stored by skops, which runs no pickle."""
+
+import sys
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import field_serializer, field_validator
+from scipy.sparse import csr_matrix
+
+from ehrscale.errors import SpecError, StoreError
+from ehrscale.kernels.jit import Array
+from ehrscale.models.in_memory import Arrays, InMemory, Prepared
+
+_TRUSTED = {"sklearn", "numpy", "scipy", "xgboost"}
+
+
+class Estimator(InMemory):
+    """It is cloned, and gets dense rows that are imputed and scaled."""
+
+    kind: Literal["estimator"] = "estimator"
+    estimator: Any
+
+    needs_dense = True
+
+    @field_validator("estimator")
+    @classmethod
+    def _check_estimator(cls, given: Any) -> Any:
+        if not (hasattr(given, "fit") and hasattr(given, "get_params")):
+            raise ValueError("give a scikit-learn estimator. Only `run` in Python can pass one.")
+        return given
+
+    @field_serializer("estimator", when_used="json")
+    def _identify(self, estimator: Any) -> dict[str, str]:
+        import joblib
+
+        return {"class": type(estimator).__qualname__, "hash": joblib.hash(estimator)}
+
+    def fit(self, data: Prepared, share: int) -> Arrays:
+        import skops.io
+        from sklearn.base import clone
+
+        model = clone(self.estimator)
+        if not (data.is_regression or hasattr(model, "predict_proba")):
+            raise SpecError("model: it has no predict_proba. Wrap it in CalibratedClassifierCV.")
+        unseeded = [
+            k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
+        ]
+        model.set_params(**dict.fromkeys(unseeded, self.seed))
+        model.fit(data.rows, data.labels if data.is_regression else data.labels.astype(int))
+        content = skops.io.dumps(model)
+        _loaded(content)  # Better to fail now than when it is needed.
+        return {"skops": np.frombuffer(content, np.uint8)}
+
+    @classmethod
+    def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
+        model, dense = _loaded(arrays["skops"].tobytes()), rows.toarray()
+        if arrays["_label_type"] == "number":
+            return np.reshape(model.predict(dense), (-1, 1))
+        return np.asarray(model.predict_proba(dense))
+
+
+@lru_cache(maxsize=2)
+def _loaded(content: bytes) -> Any:
+    import skops.io
+
+    types = skops.io.get_untrusted_types(data=content)
+    for name in (name for name in types if not _is_trusted(name)):
+        raise StoreError(
+            f"The model holds a {name}, which is neither part of scikit-learn nor an estimator "
+            "that this process has imported. Import its module first, or use another estimator."
+        )
+    return skops.io.loads(content, trusted=types)
+
+
+def _is_trusted(name: str) -> bool:
+    from sklearn.base import BaseEstimator
+
+    module, _, leaf = name.rpartition(".")
+    if module.partition(".")[0] in _TRUSTED:
+        return True
+    found = getattr(sys.modules.get(module), leaf, None)
+    return isinstance(found, type) and issubclass(found, BaseEstimator)

@@ -1,0 +1,107 @@
+"""Learners that hold their training rows in one process, and are stored as plain arrays."""
+
+import io
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import polars as pl
+from scipy.sparse import csr_matrix
+
+from ehrscale.errors import SpecError
+from ehrscale.kernels.jit import Array
+from ehrscale.models.preparation import Preparation
+from ehrscale.models.spec import Learner, Predictor, Size, Target
+
+Arrays = Mapping[str, Array]
+
+_SHARE_OF_MEMORY = 0.6
+# The rows as read, as prepared, by columns, and as the library copies them.
+_BYTES_PER_CELL = 48
+_DENSE_FROM = 0.05
+
+
+@dataclass(frozen=True)
+class Prepared:
+    rows: Any  # Sparse, or dense where that is faster or needed.
+    labels: Array
+    target: Target
+    columns: pl.DataFrame  # Those of presence follow these.
+    preparation: Preparation
+
+    @property
+    def is_regression(self) -> bool:
+        return self.target.label_type == "number"
+
+
+class InMemory(Learner):
+    """`fit` gives arrays, from which `predict` gives a column for each class, or one number."""
+
+    scaled: ClassVar[bool] = True
+    needs_dense: ClassVar[bool] = False
+    suffix = "npz"
+
+    @property
+    def shares(self) -> int:
+        """How many parts of it can be fitted side by side."""
+        return 1
+
+    @abstractmethod
+    def fit(self, data: Prepared, share: int) -> Arrays: ...
+
+    @classmethod
+    @abstractmethod
+    def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array: ...
+
+    def check(self, size: Size, memory: int) -> None:
+        dense = 24 * size.rows * size.columns * self.needs_dense
+        if (needed := _BYTES_PER_CELL * size.cells + dense) > _SHARE_OF_MEMORY * memory:
+            raise SpecError(
+                f"model: {self.kind} holds its training rows in memory, and {size.rows:,} rows of "
+                f"{size.columns:,} columns need about {needed / _SHARE_OF_MEMORY / 1e9:.1f} GB "
+                f"where a worker has {memory / 1e9:.1f}. Lower model.max_columns, or use xgboost, "
+                "which streams."
+            )
+
+    def prepare(
+        self, values: csr_matrix, labels: Array, target: Target, columns: pl.DataFrame
+    ) -> Prepared:
+        preparation = Preparation.fit(values, columns, scaled=self.scaled)
+        rows = preparation.apply(values)
+        is_dense = self.needs_dense or rows.nnz > _DENSE_FROM * rows.shape[0] * rows.shape[1]
+        return Prepared(rows.toarray() if is_dense else rows, labels, target, columns, preparation)
+
+    def pack(self, data: Prepared, shares: Sequence[Arrays]) -> bytes:
+        """NumPy's own archive, with the shares end to end. It holds no pickle."""
+        joined = {name: np.concatenate([each[name] for each in shares]) for name in shares[0]}
+        content: Any = joined | {f"_{k}": v for k, v in data.preparation._asdict().items()}
+        file = io.BytesIO()
+        np.savez(file, _label_type=data.target.label_type, **content, allow_pickle=False)
+        return file.getvalue()
+
+    @classmethod
+    def load(cls, content: bytes, threads: int) -> Predictor:
+        return _Loaded(cls, dict(np.load(io.BytesIO(content), allow_pickle=False)))
+
+
+@dataclass(frozen=True)
+class _Loaded(Predictor):
+    learner: type[InMemory]
+    arrays: Arrays
+
+    def scores(self, values: csr_matrix) -> Array:
+        preparation = Preparation(*(self.arrays[f"_{name}"] for name in Preparation._fields))
+        scores = self.learner.predict(self.arrays, preparation.apply(values)).astype(np.float32)
+        return scores if self.arrays["_label_type"] == "class" else scores[:, -1]
+
+
+def sparse_arrays(name: str, rows: Any) -> Arrays:
+    matrix = csr_matrix(rows)
+    return {f"{name}_{part}": getattr(matrix, part) for part in ("data", "indices", "indptr")}
+
+
+def sparse_from(name: str, arrays: Arrays, width: int) -> csr_matrix:
+    data, indices, ends = (arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr"))
+    return csr_matrix((data, indices, ends), (len(ends) - 1, width))

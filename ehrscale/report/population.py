@@ -1,0 +1,175 @@
+"""Who was studied: attrition, splits, and a baseline table by outcome."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from ehrscale.arrays import filled
+from ehrscale.cohorts.attributes import from_events
+from ehrscale.cohorts.derived import ages
+from ehrscale.cohorts.selectors import Selector
+from ehrscale.cohorts.timeline import Timeline
+from ehrscale.query.matrix import read_rows
+from ehrscale.report.content import Bar, Item, Table
+from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure
+from ehrscale.store.layout import read_events
+from ehrscale.store.manifest import CohortRecord, EventsRecord
+from ehrscale.store.parts import Parts
+
+AGE, SEX, PARTITION = "age ", "sex ", "partition "  # No attribute's name has a space.
+MOST_ROWS = 200_000
+_STATED_AGE = Selector(codes=["Age", "age", "AGE"])
+_MOST_LEVELS = 12
+_AGE_BANDS = [18, 45, 65, 80]
+_SPLITS = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}
+
+
+def described_rows(parts: Parts, events: EventsRecord, cohort: CohortRecord) -> pl.DataFrame:
+    """The first rows, a fair sample, with their `partition`, and age and sex from the events."""
+    codes = parts.read_frame(events.codes, ["code"]).to_series()
+    names = codes.str.extract(r"(?i)^(gender|sex)(?://|$)").drop_nulls().unique().sort()
+    sexes = Selector(codes=[glob for name in names for glob in (f"{name}//*", name)] or "sex")
+    frames: list[pl.DataFrame] = []
+    for number, (partition, part) in enumerate(zip(events.partitions, cohort.parts, strict=True)):
+        if (room := MOST_ROWS - sum(map(len, frames))) <= 0:
+            break
+        rows = read_rows(parts, part).head(room)
+        timeline = Timeline(partial(read_events, parts, partition), {})
+        subjects, times = (
+            timeline.subjects_of(rows["subject_id"]),
+            filled(rows["prediction_time"], 0),
+        )
+        age = pl.Series(ages(timeline, subjects, times.copy()), nan_to_null=True)
+        age = age.fill_null(from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False))
+        sex = from_events(sexes, rows, timeline)
+        frames.append(
+            rows.with_columns(age.alias(AGE), sex.alias(SEX), pl.lit(number).alias(PARTITION))
+        )
+    return pl.concat(frames)
+
+
+def traits(rows: pl.DataFrame, cohort: CohortRecord, rules: Disclosure) -> dict[str, pl.Series]:
+    """Each row's group by age, sex and every attribute that has some, as an ordered Enum."""
+    found = {}
+    if rows[AGE].count():
+        # A band with a handful at either end joins its neighbour.
+        cuts = [
+            c
+            for c in _AGE_BANDS
+            if min((rows[AGE] < c).sum(), (rows[AGE] >= c).sum()) >= 5 * rules.least
+        ]
+        names = [f"{a} to {b - 1}" for a, b in pairwise(cuts)]
+        names = [f"under {cuts[0]}", *names, f"{cuts[-1]} and over"] if cuts else ["any"]
+        found[AGE] = _banded(rows[AGE], cuts, names)
+    for name in (name for name in (SEX, *cohort.attributes) if rows[name].count()):
+        numbers = rows[name].cast(pl.Float64, strict=False)
+        is_score = numbers.count() == rows[name].count() and numbers.n_unique() > _MOST_LEVELS
+        if is_score and name != cohort.group_by:
+            thirds = np.quantile(numbers.drop_nulls().to_numpy(), [1 / 3, 2 / 3]).tolist()
+            found[name] = _banded(
+                numbers, thirds, ["lowest third", "middle third", "highest third"]
+            )
+            continue
+        pooled = rules.pooled(rows, name)
+        counts = pooled.alias("value").value_counts().filter(pl.col("value") != OTHERS)
+        common = counts.sort("count", "value", descending=[True, False])["value"].head(_MOST_LEVELS)
+        if len(common):
+            levels = pl.Enum([*common.sort(), OTHERS])
+            found[name] = pooled.cast(levels, strict=False).fill_null(OTHERS)
+    return found
+
+
+def attrition(cohort: CohortRecord, rules: Disclosure, title: str = "Selection") -> Item:
+    steps = [*cohort.attrition[:1], *(b for a, b in pairwise(cohort.attrition) if a.rows != b.rows)]
+    changes = [0, *(b.rows - a.rows for a, b in pairwise(steps))]
+    people = [a.subjects - b.subjects for a, b in pairwise(steps)]
+    is_vague = rules.is_small(*map(abs, changes), *people)
+    shown = rules.rounded if is_vague else rules.count
+    rows: list[list[str | Bar]] = [
+        [
+            step.rule[0].upper() + step.rule[1:],
+            f"{'+' if change > 0 else ''}{shown(abs(change))}" if change else "",
+            shown(step.rows),
+            shown(step.subjects),
+        ]
+        for step, change in zip(steps, changes, strict=True)
+    ]
+    text = "Counts are rounded, so that the small ones cannot be worked out." * is_vague
+    return Item(title, text, Table(["Step", "Left out", "Predictions", "Subjects"], rows))
+
+
+def splits(cohort: CohortRecord, rules: Disclosure) -> Item:
+    counts = {split: own for split, own in cohort.splits.items() if own.rows}
+    sizes = [[getattr(own, name) for own in counts.values()] for name in ("subjects", "positives")]
+    shown = rules.parts(*sizes, [own.labelled - own.positives for own in counts.values()])
+    rows: list[list[str | Bar]] = [
+        [
+            _SPLITS[split],
+            show(own.rows, 1)[0],
+            show(own.subjects, 1)[0],
+            _both(show(own.positives, own.labelled)),
+        ]
+        for (split, own), show in zip(counts.items(), shown, strict=True)
+    ]
+    width = 4 if cohort.label_type == "boolean" else 3
+    header = ["Split", "Predictions", "Subjects", "With the outcome"][:width]
+    return Item("Splits", "No subject is in two.", Table(header, [row[:width] for row in rows]))
+
+
+def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure) -> Iterator[Item]:
+    groups = _outcome_groups(rows)
+    if not found or any(
+        rows.filter(g)["subject_id"].n_unique() < rules.least for g in groups.values()
+    ):
+        return
+    table: list[list[str | Bar]] = [["Predictions", *(f"{g.sum():,}" for g in groups.values())]]
+    for name, levels in found.items():
+        table.append([name.strip().replace("_", " ").capitalize()])
+        if name == AGE:
+            table.append(
+                [
+                    "median (quartiles)",
+                    *(_quartiles(rows[AGE].filter(g), rules) for g in groups.values()),
+                ]
+            )
+        names = levels.unique().sort().to_list()
+        counts = [
+            [int((levels.filter(g) == level).sum()) for level in names] for g in groups.values()
+        ]
+        for place, (level, show) in enumerate(zip(names, rules.parts(*counts), strict=True)):
+            table.append([level, *(_both(show(own[place], sum(own))) for own in counts)])
+    sample = f"In a sample of {MOST_ROWS:,} predictions." * (len(rows) == MOST_ROWS)
+    yield Item("Baseline by outcome", sample, Table(["", *groups], table))
+
+
+def _outcome_groups(rows: pl.DataFrame) -> dict[str, pl.Series]:
+    label = rows.get_column("label", default=None)
+    if label is not None and label.dtype == pl.Boolean:
+        return {
+            "Without the outcome": label.eq_missing(False),
+            "With the outcome": label.eq_missing(True),
+        }
+    if label is not None and label.dtype == pl.String and label.n_unique() <= 6:
+        return {name: label.eq_missing(name) for name in label.drop_nulls().unique().sort()}
+    return {"All": rows["subject_id"].is_not_null()}
+
+
+def _banded(numbers: pl.Series, cuts: list[float] | list[int], names: list[str]) -> pl.Series:
+    levels = pl.Series([*names, "not recorded"], dtype=pl.Enum([*names, "not recorded"]))
+    band = np.searchsorted(cuts, numbers.to_numpy(), "right")
+    return levels.gather(np.where(numbers.is_null().to_numpy(), len(names), band))
+
+
+def _quartiles(numbers: pl.Series, rules: Disclosure) -> str:
+    if numbers.count() < rules.least:
+        return HIDDEN
+    return "{1:.0f} ({0:.0f} to {2:.0f})".format(
+        *np.quantile(numbers.drop_nulls(), [0.25, 0.5, 0.75])
+    )
+
+
+def _both(shown: tuple[str, str]) -> str:
+    return HIDDEN if shown[0] == HIDDEN else f"{shown[0]} ({shown[1]})"

@@ -1,0 +1,1 @@
+"""Studies: a grid of pipelines, compared under the same folds."""

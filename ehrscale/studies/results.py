@@ -1,0 +1,179 @@
+"""A stored study: its table, its folds and its tests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.evaluation import statistics
+from ehrscale.evaluation.metrics import TITLES, goodness
+from ehrscale.pipeline.summary import alerts_in_words, as_text, with_interval
+from ehrscale.store.manifest import Manifest, StudyResult
+from ehrscale.store.parts import Parts
+
+
+@dataclass(frozen=True)
+class Tests:
+    """Blocks are the data sets if there are several, and otherwise the folds."""
+
+    metric: str
+    blocks: int
+    over: str
+    ranks: dict[str, float]  # Best first.
+    test: str | None = None  # None with under two blocks or candidates.
+    statistic: float | None = None
+    p: float | None = None
+    correction: str | None = None
+    pairs: dict[tuple[str, str], float] = field(default_factory=dict)
+    anova: pl.DataFrame | None = None
+
+    def differ(self, a: str, b: str, level: float = 0.05) -> bool:
+        return self.pairs.get((a, b), self.pairs.get((b, a), 1)) < level
+
+
+class StudyResults:
+    def __init__(self, parts: Parts, manifest: Manifest) -> None:
+        if manifest.study is None:
+            raise StoreError(f"{manifest.reference} is no study. `ehrscale compare` makes one.")
+        self.manifest, self.record, self._parts = manifest, manifest.study, parts
+
+    def __repr__(self) -> str:
+        return as_text([("version", self.manifest.reference), *self.lines()])
+
+    def table(self) -> pl.DataFrame:
+        """Each candidate's means over the folds, with the ends of their 95% intervals."""
+        rows = []
+        for result in self.record.results:
+            row: dict[str, Any] = {"dataset": result.dataset, "candidate": result.candidate}
+            row |= {factor: result.levels.get(factor) for factor in self.record.factors}
+            for name, value in result.evaluation.metrics.items():
+                low, high = result.evaluation.intervals.get(name, (None, None))
+                row |= {name: value, f"{name}_low": low, f"{name}_high": high}
+            rows.append(row | result.facts)
+        return pl.DataFrame(rows, infer_schema_length=None)
+
+    def folds(self) -> pl.DataFrame:
+        """Each fold's metrics."""
+        return self._parts.read_frame(self.record.scores)
+
+    def predictions(self, candidate: str, dataset: str = "") -> pl.DataFrame:
+        """Each row's `score` from the fold that held it out, once for each repeat."""
+        own = {r.candidate: r for r in self.record.results if r.dataset == dataset}
+        if not own:
+            raise SpecError(unknown("dataset", dataset, {r.dataset for r in self.record.results}))
+        if candidate not in own:
+            raise SpecError(unknown("candidate", candidate, own))
+        return pl.concat(
+            self._parts.read_frame(part)
+            .drop("is_risk")
+            .with_columns(repeat=number // self.record.folds, fold=number % self.record.folds)
+            for number, part in enumerate(own[candidate].predictions)
+        )
+
+    def tests(self, metric: str | None = None) -> Tests:
+        metric, folds = metric or self.record.metric, self.folds()
+        if metric not in folds or metric not in TITLES:
+            raise SpecError(unknown("metric", metric, [name for name in TITLES if name in folds]))
+        over = "data sets" if folds["dataset"].n_unique() > 1 else "folds"
+        block = pl.col("dataset") if over == "data sets" else pl.format("{} {}", "repeat", "fold")
+        long = folds.group_by(block.alias("block"), "candidate", maintain_order=True).agg(
+            score=pl.col(metric).mean()
+        )
+        long = long.filter(pl.col("score").count().over("candidate") > 0)
+        names = long["candidate"].unique(maintain_order=True).to_list()
+        long = long.filter(pl.col("score").count().over("block") == len(names))
+        if len(names) < 2 or (blocks := long["block"].n_unique()) < 2:
+            return Tests(metric, 0, over, {})
+        ordered = long.sort("block", pl.col("candidate").cast(pl.Enum(names)))
+        scores = goodness(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
+        ranks = statistics.mean_ranks(scores)
+        by_rank = dict(sorted(zip(names, ranks.tolist(), strict=True), key=lambda item: item[1]))
+        if len(names) == 2:
+            test, correction = "Wilcoxon", None
+            statistic, p = statistics.wilcoxon(scores[:, 0] - scores[:, 1])
+            pairs = {(0, 1): p}
+        else:
+            is_few = len(names) <= statistics.MOST_FOR_BERGMANN_HOMMEL
+            test, correction = "Friedman", "Bergmann-Hommel" if is_few else "Holm"
+            (statistic, p), pairs = statistics.friedman(scores), statistics.pairwise(ranks, blocks)
+        named = {(names[i], names[j]): value for (i, j), value in pairs.items()}
+        return Tests(
+            metric, blocks, over, by_rank, test, statistic, p, correction, named, self._anova(long)
+        )
+
+    def summary(self) -> dict[str, Any]:
+        tests = self.tests()
+        pairs = [{"a": a, "b": b, "p": p} for (a, b), p in tests.pairs.items()]
+        anova = None if tests.anova is None else tests.anova.to_dicts()
+        return {
+            "name": self.manifest.name,
+            "version": self.manifest.version,
+            "results": self.table().to_dicts(),
+            "tests": vars(tests) | {"pairs": pairs, "anova": anova},
+        }
+
+    def ranked(self) -> dict[str, list[StudyResult]]:
+        """By data set, best first."""
+        table, metric = self.table(), self.record.metric
+        merit = pl.Series(goodness(metric, table[metric].cast(pl.Float64).to_numpy())).fill_nan(
+            None
+        )
+        order = merit.arg_sort(descending=True, nulls_last=True)
+        results = [self.record.results[position] for position in order]
+        datasets = dict.fromkeys(result.dataset for result in self.record.results)
+        return {name: [r for r in results if r.dataset == name] for name in datasets}
+
+    def lines(self) -> Iterator[tuple[str, str]]:
+        record, metric = self.record, self.record.metric
+        repeats = f", {record.repeats} times" * (record.repeats > 1)
+        rows = sum(dataset.rows for dataset in record.datasets)
+        grouping = f"grouped by {record.group_by or 'subject'}"
+        yield "study", f"{record.folds} stratified folds{repeats}, {grouping}, over {rows:,} rows"
+        if left_out := sum(dataset.left_out for dataset in record.datasets):
+            yield "", f"{left_out:,} rows are left out, whose subject is in another fold's group"
+        width = max(len(result.candidate) for result in record.results)
+        for dataset, results in self.ranked().items():
+            yield (
+                TITLES[metric][:9],
+                f"{dataset}: " * bool(dataset) + "mean over folds (95% interval)",
+            )
+            for place, result in enumerate(results):
+                found = result.evaluation.model_dump()
+                behind = f"  against the best: {with_interval(found, 'behind_best')}" * bool(place)
+                yield "", f"{result.candidate:<{width}}  {with_interval(found, metric)}{behind}"
+                if found["alerts"]:
+                    yield "", f"{'':<{width}}  {alerts_in_words(found['alerts'])}"
+        yield from _test_lines(self.tests())
+
+    def _anova(self, long: pl.DataFrame) -> pl.DataFrame | None:
+        levels = pl.DataFrame(
+            [{"candidate": r.candidate, **r.levels} for r in self.record.results if r.levels]
+        )
+        factors = [name for name in self.record.factors if levels[name].n_unique() > 1]
+        table = long.join(levels.unique(), on="candidate") if factors else long.clear()
+        if not factors or table["candidate"].n_unique() < levels["candidate"].n_unique():
+            return None
+        return statistics.repeated_measures(table, factors)
+
+
+def p_in_words(p: float | None) -> str:
+    return "p undefined" if p is None else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
+    if not tests.test:
+        return
+    yield "tests", f"{tests.test} over {tests.blocks} {tests.over}: {p_in_words(tests.p)}"
+    if tests.correction:
+        yield "", "mean ranks: " + "; ".join(f"{n} {rank:.2f}" for n, rank in tests.ranks.items())
+        best, *others = tests.ranks
+        worse = "; ".join(name for name in others if tests.differ(best, name)) or "none"
+        yield "", f"worse than {best} at 0.05, by {tests.correction}: {worse}"
+    for effect, f, df, error_df, p in (
+        [] if tests.anova is None else tests.anova.drop_nulls().rows()
+    ):
+        yield "", f"ANOVA, {effect}: F({df}, {error_df}) = {f:.2f}, {p_in_words(p)}"
+    if tests.over == "folds":
+        yield "", "folds share training rows, so these p-values are optimistic"

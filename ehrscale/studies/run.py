@@ -1,0 +1,228 @@
+"""Running a study. Each fold of each candidate leaves a receipt, so a second run resumes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import polars as pl
+
+from ehrscale.engine.assessment import examples_for, find_comparators
+from ehrscale.engine.cluster import Cluster, Inline
+from ehrscale.engine.context import Context, Workplace
+from ehrscale.engine.examples import Examples, Scored
+from ehrscale.engine.folds import Dealt, Fold, deal_folds
+from ehrscale.engine.materialise import Block, materialise, prepare_blocks
+from ehrscale.engine.training import train
+from ehrscale.errors import DataError, SpecError
+from ehrscale.kernels.jit import Array
+from ehrscale.pipeline.plan import make_plan
+from ehrscale.pipeline.run import cohort_of, events_of
+from ehrscale.pipeline.spec import Pipeline
+from ehrscale.spec import fingerprint
+from ehrscale.store.manifest import (
+    CohortRecord,
+    Contents,
+    Dataset,
+    EventsRecord,
+    Manifest,
+    ModelRecord,
+    Part,
+    Record,
+    StudyRecord,
+    content_of,
+)
+from ehrscale.store.parts import Parts
+from ehrscale.store.storage import Storage
+from ehrscale.studies.scoring import Entry, score_entries
+from ehrscale.studies.spec import Candidate, Study
+
+# Raise this when the same folds would give other predictions.
+_REVISION = 1
+# Up to here a fold is one task, and folds run side by side. Larger ones take the whole cluster.
+_MOST_ROWS_IN_ONE_TASK, _MOST_EVENTS_IN_ONE_TASK = 100_000, 30_000_000
+
+
+class _Predicted(Record):
+    part: Part  # A fold's rows, with `score`, and `alert` for labels that are true or false.
+    classes: list[str]
+    comparators: dict[str, Part]
+    facts: dict[str, float]
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A candidate, with all that no fold has to compute again."""
+
+    candidate: Candidate
+    events: EventsRecord
+    cohort: CohortRecord
+    dealt: Dealt
+    blocks: Mapping[str, Block]
+    key: str
+
+
+def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifest, bool]:
+    candidates = study.candidates()
+    plans = {_data_of(c.pipeline): c.pipeline for c in candidates}
+    planned = {key: make_plan(pipeline, storage.files, cluster) for key, pipeline in plans.items()}
+    with storage.running(study.name) as lease:
+        context, data = Context(storage, cluster, study.name, lease), {}
+        for key, pipeline in plans.items():
+            events = events_of(context, pipeline, planned[key], is_only_source=len(plans) == 1)
+            cohort = cohort_of(context, pipeline, planned[key], events)
+            _check(study, cohort)
+            data[key] = events, cohort, deal_folds(context, study.fold_settings, cohort)
+        trials = [_prepare(context, each, *data[_data_of(each.pipeline)]) for each in candidates]
+        entries = _run_folds(context, study, trials)
+        metric = study.metric or ("rmse" if trials[0].cohort.label_type == "number" else "auroc")
+        results, scores = score_entries(context, entries, metric)
+        record = StudyRecord(
+            spec=study.model_dump(mode="json", exclude_unset=True),
+            factors=list(study.grid),
+            metric=metric,
+            folds=study.folds,
+            repeats=study.repeats,
+            group_by=study.group_by or trials[0].cohort.group_by,
+            datasets=[
+                Dataset(events=events, cohort=cohort, rows=dealt.rows, left_out=dealt.left_out)
+                for events, cohort, dealt in data.values()
+            ],
+            results=results,
+            scores=scores,
+        )
+        first = trials[0]
+        spec = first.candidate.pipeline.until("cohort").model_dump(mode="json", exclude_unset=True)
+        lease.wait_for_gc()
+        contents = Contents(spec=spec, events=first.events, cohort=first.cohort, study=record)
+        return storage.versions.publish(study.name, contents)
+
+
+def _data_of(pipeline: Pipeline) -> str:
+    return fingerprint(pipeline.events, pipeline.cohort, pipeline.partitions)
+
+
+def _check(study: Study, cohort: CohortRecord) -> None:
+    if cohort.label_type is None:
+        raise DataError("The cohort has no labels, so there is nothing to compare.")
+    if study.group_by and study.group_by not in cohort.attributes:
+        raise SpecError(f"group_by names '{study.group_by}', which cohort.attributes does not.")
+    known = {"number": ("rmse", "mae", "r2"), "class": ("auroc", "auprc", "accuracy")}
+    allowed = known.get(cohort.label_type)
+    if study.metric and (
+        study.metric not in allowed if allowed else study.metric in known["number"]
+    ):
+        raise SpecError(f"metric: {cohort.label_type} labels have no {study.metric}.")
+
+
+def _prepare(
+    context: Context, candidate: Candidate, events: EventsRecord, cohort: CohortRecord, dealt: Dealt
+) -> _Trial:
+    pipeline = candidate.pipeline
+    assert pipeline.model
+    assert cohort.label_type
+    pipeline.model.check_labels(cohort.label_type)
+    pipeline.check_comparators(cohort.label_type)
+    blocks = prepare_blocks(context, pipeline.features, pipeline.events, pipeline.cohort, events)
+    settings = [(name, block.family, block.extraction) for name, block in blocks.items()]
+    data = content_of([events.partitions, cohort.parts, dealt.parts])
+    key = fingerprint(_REVISION, settings, pipeline.model, pipeline.comparators, data)
+    return _Trial(candidate, events, cohort, dealt, blocks, key)
+
+
+def _run_folds(context: Context, study: Study, trials: Sequence[_Trial]) -> list[Entry]:
+    by_cohort: dict[str, list[_Trial]] = defaultdict(list)
+    for trial in trials:
+        by_cohort[_data_of(trial.candidate.pipeline)].append(trial)
+    jobs = [
+        (own, Fold(own[0].cohort, own[0].dealt, study.group_by or own[0].cohort.group_by, *place))
+        for own in by_cohort.values()
+        for place in ((r, n) for r in range(study.repeats) for n in range(study.folds))
+    ]
+    # What learns nothing is computed here, once and by the whole cluster.
+    for own, fold in jobs[:: study.repeats * study.folds]:
+        first = fold.as_cohort(context)
+        for trial in own:
+            fixed = {name: block for name, block in trial.blocks.items() if not block.family.learns}
+            materialise(context, fixed, trial.events, first, trial.cohort)
+    if all(
+        t.cohort.rows <= _MOST_ROWS_IN_ONE_TASK and t.events.rows <= _MOST_EVENTS_IN_ONE_TASK
+        for t in trials
+    ):
+        inline = Workplace(context.storage, Inline())
+        found = context.cluster.map("running folds", partial(_run_fold, inline), jobs)
+    else:
+        found = [_run_fold(context, job) for job in jobs]
+    by_trial: dict[int, list[tuple[Fold, _Predicted]]] = defaultdict(list)
+    for (own, fold), predictions in zip(jobs, found, strict=True):
+        for trial, predicted in zip(own, predictions, strict=True):
+            by_trial[id(trial)].append((fold, predicted))
+    return _entries([(trial, by_trial[id(trial)]) for trial in trials])
+
+
+def _entries(runs: Sequence[tuple[_Trial, list[tuple[Fold, _Predicted]]]]) -> list[Entry]:
+    """The candidates, and then once for each data set its comparators."""
+    entries, others = [], dict[tuple[str, str], Entry]()
+    for trial, folds in runs:
+        candidate, label_type = trial.candidate, trial.cohort.label_type
+        assert label_type
+        entry = partial(Entry, candidate.dataset, label_type)
+        own = [(f.repeat, f.number, p.part, p.classes, p.facts) for f, p in folds]
+        entries.append(entry(candidate.name, candidate.levels, own))
+        for name in (
+            n for n in folds[0][1].comparators if all(n in p.comparators for _, p in folds)
+        ):
+            own = [(f.repeat, f.number, p.comparators[name], [], {}) for f, p in folds]
+            others.setdefault((candidate.dataset, name), entry(name, {}, own))
+    return [*entries, *others.values()]
+
+
+def _run_fold(place: Workplace, job: tuple[list[_Trial], Fold]) -> list[_Predicted]:
+    trials, fold = job
+    cohort: CohortRecord | None = None
+
+    def predict(trial: _Trial) -> _Predicted:
+        nonlocal cohort
+        cohort, pipeline = cohort or fold.as_cohort(place), trial.candidate.pipeline
+        assert pipeline.model
+        blocks = materialise(place, trial.blocks, trial.events, cohort, trial.cohort)
+        model = train(place, pipeline.model, cohort, blocks)
+        examples = examples_for(place, model, cohort, blocks)
+        keep = partial(_keep, examples, model, pipeline.comparators)
+        return examples.scored(place.cluster, "", model, "held_out", keep)
+
+    keys = [fingerprint("fold", t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
+    return [
+        place.storage.receipts.once(key, _Predicted, partial(predict, trial))
+        for key, trial in zip(keys, trials, strict=True)
+    ]
+
+
+def _keep(
+    examples: Examples, model: ModelRecord, comparators: Sequence[str], scored: Scored
+) -> _Predicted:
+    (rows, scores), parts = scored, examples.labelled.parts
+    others = {
+        name: _write(
+            parts, rows.filter(other.has_score), other.scores, other.threshold, other.are_risks
+        )
+        for name, other in find_comparators(examples, model, comparators, rows).items()
+    }
+    own = scores.reshape(-1, len(model.classes)) if model.classes else scores
+    facts = {"columns": float(model.columns.rows)}
+    part = _write(parts, rows, own, model.threshold, are_risks=True)
+    return _Predicted(part=part, classes=model.classes, comparators=others, facts=facts)
+
+
+def _write(
+    parts: Parts, rows: pl.DataFrame, scores: Array, threshold: float, are_risks: bool
+) -> Part:
+    kept = [
+        c
+        for c in ("subject_id", "prediction_time", "label", "stay_start", "outcome_time")
+        if c in rows
+    ]
+    table = rows.select(kept).with_columns(
+        score=pl.Series(scores), threshold=pl.lit(threshold, pl.Float64), is_risk=are_risks
+    )
+    return parts.write_frame("predictions", table)

@@ -1,0 +1,176 @@
+import json
+from typing import Literal
+
+import numpy as np
+import polars as pl
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import ehrscale
+from ehrscale.engine import materialise
+from ehrscale.errors import DataError, SpecError
+from ehrscale.evaluation.folds import Folds, deal
+from ehrscale.studies import run
+from tests.support import REPOSITORY, Project, day, synthetic, windowed
+
+SMALL = {"kind": "xgboost", "rounds": 10, "early_stopping": None}
+
+
+def compare(project, pipeline, where=None, **study):
+    spec = {"name": "s", "pipeline": pipeline, "folds": 3, **study}
+    return ehrscale.compare(spec, store=project.store, progress=False, **(where or {}))
+
+
+class Telling(ehrscale.Windowed):
+    """Keeps the codes that best tell the training labels: nonsense, unless it sees the answers."""
+
+    kind: Literal["telling"] = "telling"
+
+    def fit(self, training):
+        def tally(sample):
+            history, rows = sample.history, sample.history.rows
+            codes = [history.events.code[a:b] for a, b in zip(rows.start, rows.stop, strict=True)]
+            signs = np.repeat(2 * sample.labels - 1, list(map(len, codes)))
+            return pl.DataFrame(
+                {"code": history.codes.gather(np.concatenate(codes)), "sign": signs}
+            )
+
+        leaning = training.reduce(tally, pl.concat).group_by("code").agg(pl.col("sign").sum().abs())
+        return {"kept": leaning.sort("sign", "code").tail(30)}
+
+    def extract(self, history, state):
+        kept = history.codes.is_in(state["kept"]["code"].implode()) if state else history.chosen
+        return super().extract(type(history)(**vars(history) | {"chosen": kept}), state)
+
+
+@pytest.fixture
+def shuffled(project):
+    """Labels that have nothing to do with 2,000 codes."""
+    random = np.random.default_rng(0)
+    has = np.argwhere(random.random((200, 2000)) < 0.2)
+    project.events(*[(int(subject), day(1), f"C{code}") for subject, code in has])
+    project.labels(
+        *[(i, day(2), "train", bool(v)) for i, v in enumerate(random.permutation(200) < 100)]
+    )
+    block = windowed() | {"kind": "telling"}
+    return lambda: compare(project, project.pipeline(block, model={"kind": "logistic"}), repeats=2)
+
+
+def test_shuffled_labels_give_chance(shuffled):
+    assert shuffled().table()["auroc"][0] == pytest.approx(0.5, abs=0.1)
+
+
+def test_and_would_not_with_a_fit_outside_its_fold(shuffled, project, monkeypatch):
+    learn = materialise.learn
+    everyone = project.run_spec(project.pipeline(), until="cohort").manifest.cohort
+    monkeypatch.setattr(materialise, "learn", lambda *given: learn(*given[:-1], everyone))
+    assert shuffled().table()["auroc"][0] > 0.8
+
+
+def test_events_are_read_and_featurised_once(project, monkeypatch):
+    reads, read = [], materialise.read_events
+    monkeypatch.setattr(materialise, "read_events", lambda *a: reads.append(1) or read(*a))
+    grid = {"model": [SMALL, {"kind": "logistic"}], "features.w.max_codes": [5, 20]}
+    compare(project, synthetic(300, partitions=2), folds=10, grid=grid)
+    assert len(reads) == 2
+
+
+def test_folds_are_stratified_and_keep_subjects_and_groups_whole():
+    subject = np.arange(3000) // 3
+    rows = pl.DataFrame({"subject_id": subject, "label": subject % 20 == 0, "split": "train"})
+    rows = rows.with_columns(site=(pl.col("subject_id") % 7).cast(pl.String))
+    folds, _ = deal(Folds(folds=5, repeats=2), rows, None)
+    both = rows.hstack(folds)
+    assert (
+        both.group_by("repeat 0").agg(pl.len(), pl.col("label").sum()).drop("repeat 0").rows()
+        == [(600, 30)] * 5
+    )
+    assert len(both.unique(["subject_id", *folds.columns])) == 1000
+    assert 0.1 < (folds["repeat 0"] == folds["repeat 1"]).mean() < 0.3
+    moved = rows.with_columns(rows["site"].clone().scatter([1, 4, 7, 10], "6"))
+    folds, usable = deal(Folds(folds=7), moved, "site")
+    assert len(moved.hstack(folds).drop_nulls().unique(["site", "repeat 0"])) == 7
+    assert (usable, folds.null_count().item()) == (3000, 4)
+    with pytest.raises(DataError, match="7 values of site, too few for 10 folds"):
+        deal(Folds(), rows, "site")
+
+
+def test_a_study_is_the_same_anywhere_and_leaves_held_out_rows_alone(
+    project, tmp_path_factory, scheduler, monkeypatch
+):
+    grid = {"model": [SMALL, {"kind": "logistic"}]}
+    here = compare(project, synthetic(400), grid=grid)
+    predictions = here.predictions("logistic")
+    rows = project.run_spec(synthetic(400)).features.select(split=["train", "tuning"]).rows()
+    assert sorted(predictions["subject_id"]) == rows["subject_id"].to_list()
+    areas = [
+        roc_auc_score(fold["label"], fold["score"]) for fold in predictions.partition_by("fold")
+    ]
+    assert here.table().filter(candidate="logistic")["auroc"][0] == pytest.approx(np.mean(areas))
+    assert here.tests().test == "Wilcoxon"
+    elsewhere = Project(tmp_path_factory.mktemp("cluster")), synthetic(400, partitions=4)
+    assert compare(*elsewhere, {"scheduler": scheduler}, grid=grid).table().equals(here.table())
+    monkeypatch.setattr(run, "_MOST_ROWS_IN_ONE_TASK", 0)
+    large = Project(tmp_path_factory.mktemp("large")), synthetic(400, partitions=2)
+    assert compare(*large, grid=grid).table().equals(here.table())
+
+
+def test_a_study_resumes_and_its_results_outlive_gc(project, monkeypatch):
+    fits, train = [], run.train
+
+    def failing(*given):
+        fits.append(1)
+        return 1 / 0 if len(fits) == 3 else train(*given)
+
+    monkeypatch.setattr(run, "train", failing)
+    arguments = project, synthetic(300, model=SMALL), {"workers": 1}
+    with pytest.raises(ZeroDivisionError):
+        compare(*arguments, folds=4)
+    table = compare(*arguments, folds=4).table()
+    assert len(fits) == 5
+    assert project.store.gc().parts
+    assert compare(*arguments, folds=4).manifest.version == 1
+    assert len(fits) == 5
+    assert project.store.study("s").table().equals(table)
+    assert project.store.verify().faults == []
+
+
+def test_several_data_sets_are_the_blocks(project):
+    grid = {"model.kind": ["logistic", "naive_bayes", "decision_tree"]}
+    found = compare(project, synthetic(), grid=grid, across={"events.subjects": [200, 260]})
+    tests = found.tests("brier")
+    assert (tests.test, tests.over, tests.blocks, len(tests.pairs)) == (
+        "Friedman",
+        "data sets",
+        2,
+        3,
+    )
+    assert list(tests.ranks)[-1] == "naive_bayes"
+    assert project.store.ls(subject=259)
+    assert "Selection, cohort 2" in project.store.report("s")
+
+
+def test_the_shipped_study_through_the_command_line(project):
+    settings = "--set", "pipeline.events.subjects=400", "--set", "folds=2"
+    done = project.cli("compare", REPOSITORY / "pipelines/study_learners.yaml", *settings, "--json")
+    found = json.loads(done.stdout)
+    assert len(found["results"]) == 6
+    assert found["tests"]["anova"][2]["effect"] == "representation by model.kind"
+    assert "Bergmann-Hommel" in project.cli("describe", "study_learners").stdout
+
+
+@pytest.mark.parametrize(
+    ("study", "message"),
+    [
+        (
+            {"grid": {"model.max_dept": [1, 2]}},
+            r"with model\.max_dept: 1.*Did you mean 'max_depth'",
+        ),
+        ({"grid": {"learner": ["svm"]}}, "no key of a pipeline"),
+        ({"group_by": "site"}, "cohort.attributes does not"),
+        ({"metric": "rmse"}, "have no rmse"),
+    ],
+)
+def test_a_wrong_study_is_named(project, study, message):
+    with pytest.raises(SpecError, match=message):
+        compare(project, synthetic(50, model=SMALL), **study)
