@@ -16,4 +16,4 @@ features:
     windows: [365d, all]
     aggregations: [mean, last, slope]
     min_prevalence: 0.2
-model: {kind: xgboost, threshold: f1}
+model: {kind: xgboost, threshold: 0.2}

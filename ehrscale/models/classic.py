@@ -136,7 +136,7 @@ class NaiveBayes(InMemory):
         # Alike columns make it far too sure. Past these odds, float32 would lose the order.
         odds = joint - joint.max(axis=1, keepdims=True)
         return np.asarray(
-            softmax(np.where(odds < -5, -4 - np.log(-4 - odds.clip(max=-5)), odds), axis=1)
+            softmax(np.where(odds < -5, -5 - np.log(-4 - odds.clip(max=-5)), odds), axis=1)
         )
 
 

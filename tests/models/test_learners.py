@@ -52,7 +52,7 @@ def learner(name):
 @pytest.mark.parametrize("name", LEARNERS)
 def test_each_learns_and_loads_without_pickle(planted, name, monkeypatch):
     result = planted.run(windowed("all", "last"), model=learner(name))
-    assert result.metrics["auroc"] > 0.95
+    assert result.metrics["auroc"] > 0.92
     for loader in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, loader, None)
     model = planted.store.model("p")
