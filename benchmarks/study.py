@@ -28,8 +28,12 @@ def main() -> None:
     pipeline = load_pipeline(options.pipeline, fixed | parse_overrides(options.set))
     with tempfile.TemporaryDirectory() as store:
         started = time.perf_counter()
+        ehrscale.run(pipeline, store=store, until="cohort", progress=False)
+        print(f"Ingest and the cohort: {time.perf_counter() - started:.1f} s")
+        started = time.perf_counter()
         study = ehrscale.compare({"name": "s", "pipeline": pipeline}, store=store, progress=False)
         whole = time.perf_counter() - started
+        print(machine(), study, sep="\n")
 
         features = ehrscale.run(pipeline, store=store, until="features", progress=False).features
         features = features.with_columns(pipeline.model.choose_columns(features.columns))
@@ -51,8 +55,7 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(fit, ready))
     bare = time.perf_counter() - started
-    print(machine(), study, sep="\n")
-    print(f"The study, from the source files on: {whole:.1f} s. Bare fits: {bare:.1f} s.")
+    print(f"The study, with its features: {whole:.1f} s. Bare fits: {bare:.1f} s.")
     print(f"It adds {whole / bare - 1:.0%}.")
 
 

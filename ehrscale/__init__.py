@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ehrscale.cohorts import Outcome as Outcome
     from ehrscale.errors import EhrscaleError as EhrscaleError
     from ehrscale.features import Demographics as Demographics
+    from ehrscale.features import Symbolic as Symbolic
+    from ehrscale.features import Weighted as Weighted
     from ehrscale.features import Windowed as Windowed
     from ehrscale.models import DecisionTree as DecisionTree
     from ehrscale.models import Estimator as Estimator
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from ehrscale.models import Perceptron as Perceptron
     from ehrscale.models import RandomForest as RandomForest
     from ehrscale.models import Svm as Svm
+    from ehrscale.models import WeightedForest as WeightedForest
     from ehrscale.models import XGBoost as XGBoost
     from ehrscale.pipeline.spec import Pipeline as Pipeline
     from ehrscale.sources import Meds as Meds
@@ -42,7 +45,7 @@ _MODULES = {
     "api": ["Result", "Store", "compare", "init", "run", "submit"],
     "cohorts": ["AcuteKidneyInjury", "AdverseDrugEvent", "Labels", "Outcome"],
     "errors": ["EhrscaleError"],
-    "features": ["Demographics", "Windowed"],
+    "features": ["Demographics", "Symbolic", "Weighted", "Windowed"],
     "models": [
         "DecisionTree",
         "Estimator",
@@ -52,6 +55,7 @@ _MODULES = {
         "Perceptron",
         "RandomForest",
         "Svm",
+        "WeightedForest",
         "XGBoost",
     ],
     "pipeline.spec": ["Pipeline"],

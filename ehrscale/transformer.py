@@ -84,9 +84,7 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 labelled = _with_labels(name, rows, y) if family.needs_labels else rows
                 state |= family.fit(_Given(self.source_, family, state, labelled, len(labelled)))
             usage = Usage.merge(self.source_.map(partial(_count, family, state), family, rows))
-            columns = choose_columns(
-                name, family, usage, len(rows), family.known_codes(codes, state)
-            )
+            columns = choose_columns(name, family, usage, len(rows), codes, state)
             self.blocks_.append((family, state, columns))
         self.columns_ = pl.concat(columns for *_, columns in self.blocks_)
         return self

@@ -6,13 +6,13 @@ from functools import partial
 import polars as pl
 
 from ehrscale.engine.context import Workplace
-from ehrscale.engine.examples import Examples, Labelled, Scored
+from ehrscale.engine.examples import Examples, Labelled, Role, Scored
 from ehrscale.engine.training import data_key
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.comparators import ELAPSED, Comparator
 from ehrscale.evaluation.giveaways import find_giveaways
 from ehrscale.evaluation.metrics import evaluate, replicate, resamples_for, summarised
-from ehrscale.models.spec import Target
+from ehrscale.models.spec import Predictor, Target
 from ehrscale.query.matrix import Batch, StoredMatrix
 from ehrscale.query.model import Scorer
 from ehrscale.spec import fingerprint
@@ -88,10 +88,18 @@ def _judge(
         giveaways = find_giveaways(sample.values, examples.columns, sample.rows["label"].to_numpy())
     alerts = count_alerts(rows, scores >= model.threshold) if monitors else None
     found = {"alerts": alerts, "comparators": others, "giveaways": giveaways}
+    found["facts"] = find_facts(examples, model)
     return evaluation.model_copy(update=found)
 
 
-def _sample(examples: Examples) -> Batch | None:
+def find_facts(examples: Examples, model: ModelRecord) -> dict[str, float]:
+    predictor = Scorer(examples.labelled.parts, model, threads=1).predictor
+    if type(predictor).facts is Predictor.facts or not (sample := _sample(examples, "held_out")):
+        return {}
+    return predictor.facts(sample.values, examples.target.encode(sample.rows["label"]))
+
+
+def _sample(examples: Examples, role: Role = "train") -> Batch | None:
     fitting = _SAMPLED_CELLS / max(float(examples.columns["prevalence"].sum()), 1)
     count = int(min(max(fitting, 1000), _SAMPLED_ROWS))
-    return next(examples.matrix.batches(examples.labelled.first("train", count), count), None)
+    return next(examples.matrix.batches(examples.labelled.first(role, count), count), None)

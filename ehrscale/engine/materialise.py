@@ -215,11 +215,11 @@ def _finish(
     codes = parts.read_frame(stored_codes, ["code", "description"])
     for name, block in blocks.items():
         family, usage = block.family, usages[name]
+        state = read_state(parts, block.state)
         if part := block.columns:
             columns = parts.read_frame(part)
         else:
-            known = family.known_codes(codes, read_state(parts, block.state))
-            columns = choose_columns(name, family, usage, training_rows, known)
+            columns = choose_columns(name, family, usage, training_rows, codes, state)
             part = parts.write_frame("columns", columns)
         by_prevalence = columns.sort("prevalence", descending=True, maintain_order=True)
         used = by_prevalence["code"].unique(maintain_order=True)
@@ -230,6 +230,7 @@ def _finish(
             kernels=family.extraction,
             behaviour=behaviour(family),
             state=block.state,
+            facts=family.facts(state),
             columns=part,
             codes=len(used),
             absent_codes=used.filter(~used.is_in(present.implode())).to_list(),

@@ -14,6 +14,7 @@ from ehrscale.engine.examples import Examples, Labelled, Role, Scored
 from ehrscale.engine.progress import Advance
 from ehrscale.errors import DataError, SpecError
 from ehrscale.evaluation.metrics import goodness, replicate
+from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
 from ehrscale.models.spec import Learner, Resources, Size, Streaming, Target
@@ -117,6 +118,9 @@ class _Trainer:
         roles: list[Role] = ["train"] if reserve == "drawn" else ["train", "drawn"]
         if isinstance(spec, InMemory):
             load = partial(_prepare, spec, examples, roles, self.size)
+            if spec.has_pilot:
+                hint = cluster.fan_out(label, load, spec.fit, range(spec.shares), spec.hint)
+                load = partial(load, hint=hint)
             store = partial(_store, spec, examples.labelled.parts)
             weights = cluster.fan_out(label, load, spec.fit, range(spec.shares), store)
         else:
@@ -184,13 +188,15 @@ def _choose_columns(spec: Learner, parts: Parts, blocks: Mapping[str, BlockRecor
     return parts.write_frame("columns", spec.choose_columns(read_columns(parts, blocks)))
 
 
-def _prepare(spec: InMemory, examples: Examples, roles: list[Role], size: Size) -> Prepared:
+def _prepare(
+    spec: InMemory, examples: Examples, roles: list[Role], size: Size, hint: Array | None = None
+) -> Prepared:
     spec.check(size, memory_limit())
     values, labels = examples.whole(roles)
     target = examples.target
     if target.label_type != "number" and len(set(labels)) < max(len(target.classes), 2):
         raise DataError("A class is so rare that no row of it is left to train on. Merge classes.")
-    return spec.prepare(values, labels, target, examples.columns)
+    return replace(spec.prepare(values, labels, target, examples.columns), hint=hint)
 
 
 def _store(spec: InMemory, parts: Parts, data: Prepared, shares: Sequence[Arrays]) -> Part:

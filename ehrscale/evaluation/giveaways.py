@@ -14,7 +14,7 @@ _FEWEST_OF_A_CLASS = 10
 
 def single_areas(values: csr_matrix, columns: pl.DataFrame, positive: Array) -> Array:
     """Each column's own AUROC. Below 0.5, low values go with the label."""
-    cells, is_count = values.tocsc(), columns["empty"].is_not_null().to_numpy(writable=True)
+    cells, is_count = values.tocsc(), columns["empty"].eq_missing(0).to_numpy(writable=True)
     return column_areas(cells.indptr, cells.indices, cells.data, is_count, positive)
 
 

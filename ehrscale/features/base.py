@@ -81,6 +81,14 @@ class Family(Spec):
         """Tables for `extract`, learned from training rows alone and again in each fold."""
         return {}
 
+    def finished(self, columns: pl.DataFrame, state: State) -> pl.DataFrame:
+        """Its table of columns, with whatever it has learned about them."""
+        return columns
+
+    def facts(self, state: State) -> dict[str, float]:
+        """Numbers about its fit, for summaries and studies."""
+        return {}
+
     def panels(self, block: FittedBlock) -> Iterator[Panel]:
         """What it adds to a report. A panel shows no count under `block.min_count`."""
         return iter(())

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
-from ehrscale.features.base import Family
+from ehrscale.features.base import Family, State
 from ehrscale.kernels.cells import count_usage
 from ehrscale.kernels.jit import Array
 
@@ -70,10 +70,10 @@ class UsageCounter:
 
 
 def choose_columns(
-    block: str, family: Family, usage: Usage, training_rows: int, descriptions: pl.DataFrame
+    block: str, family: Family, usage: Usage, training_rows: int, stored: pl.DataFrame, state: State
 ) -> pl.DataFrame:
     """The block's table of columns, ordered by code, window and aggregation."""
-    usage = Usage.merge([usage])
+    usage, descriptions = Usage.merge([usage]), family.known_codes(stored, state)
     # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
     codes = _described(usage.codes, descriptions).filter(
         pl.col("rows") >= family.min_prevalence * training_rows - 1e-6
@@ -96,7 +96,7 @@ def choose_columns(
             f"features.{block} would have {len(series) * len(windows):,} columns, and the limit "
             f"is {MAX_COLUMNS:,}. Set `min_prevalence` or `max_codes`, or use fewer windows."
         )
-    return (
+    columns = (
         series.join(windows, how="cross")
         .join(filled, on=["code", "window", "aggregation"], how="left")
         .join(codes.select("code", "description"), on="code")
@@ -112,6 +112,7 @@ def choose_columns(
             (pl.col("rows").fill_null(0) / training_rows).alias("prevalence"),
         )
     )
+    return family.finished(columns, state)
 
 
 def _described(codes: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
 import polars as pl
 
 from ehrscale.arrays import filled
@@ -13,6 +14,7 @@ from ehrscale.features.hierarchy import expanded
 from ehrscale.features.history import History
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
+from ehrscale.kernels.windows import RowArrays
 from ehrscale.subjects import subject_hashes
 
 if TYPE_CHECKING:
@@ -31,9 +33,20 @@ class Sample:
     labels: Array
     keys: Array  # A hash of each row's subject and time, from which to make seeded draws.
 
+    def drawn(self, share: float, seed: int) -> "Sample":
+        """About this share of the rows, whichever others there are."""
+        draws = hash_integers((self.keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
+        kept = np.flatnonzero(draws < share)
+        rows = RowArrays(*(own[kept] if len(own) else own for own in self.history.rows))
+        return Sample(replace(self.history, rows=rows), self.labels[kept], self.keys[kept])
+
 
 class Training(ABC):
     rows: int
+
+    def share(self, count: int) -> float:
+        """The share of the rows that makes a sample of about so many."""
+        return count / max(self.rows, 1) * (1 + (count >= self.rows))
 
     @abstractmethod
     def reduce(
@@ -66,12 +79,12 @@ def summarise_rows(
 def _samples(
     family: "Family", ancestry: pl.DataFrame | None, events: SortedEvents, rows: pl.DataFrame
 ) -> Iterator[Sample]:
-    history, labels = History.of(events, rows), rows["label"].to_numpy()
+    history, labels = History.of(events, rows), rows["label"].to_numpy(writable=True)
     times = hash_integers(filled(rows["prediction_time"], 0).copy())
     keys = subject_hashes(rows["subject_id"]) ^ times
     if rows.is_empty():
         yield Sample(replace(history, chosen=family.chosen(history.codes)), labels, keys)
         return
     for first, seen in expanded(family, history, ancestry):
-        own: Any = slice(first, first + len(seen.rows.time))
+        own = slice(first, first + len(seen.rows.time))
         yield Sample(seen, labels[own], keys[own])

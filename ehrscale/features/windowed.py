@@ -35,11 +35,11 @@ _WHAT = {
     "slope": "rate of change",
     "recency": "days since last recorded",
 }
-_OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
+OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
 
 
 def _window(text: str) -> str:
-    return text.lower() if text.lower() in _OPEN_ENDED else durations.normalised(text)
+    return text.lower() if text.lower() in OPEN_ENDED else durations.normalised(text)
 
 
 def _aggregation(name: str) -> str:
@@ -54,8 +54,9 @@ def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(items))
 
 
+Window = Annotated[str, AfterValidator(_window)]
 Windows = Annotated[
-    OneOrMore[Annotated[str, AfterValidator(_window)]],
+    OneOrMore[Window],
     Field(max_length=MAX_WINDOWS),
     AfterValidator(_distinct),
 ]
@@ -102,7 +103,7 @@ class Windowed(Family):
         if self.lookback and self.step:
             steps = durations.microseconds(self.lookback) // durations.microseconds(self.step)
             edges = [durations.multiple(self.step, times + 1) for times in range(steps)]
-        ages = {edge: _OPEN_ENDED.get(edge) or durations.microseconds(edge) for edge in edges}
+        ages = {edge: OPEN_ENDED.get(edge) or durations.microseconds(edge) for edge in edges}
         edges = sorted(ages, key=lambda edge: (ages[edge] < 0, abs(ages[edge])))
         if self.is_binned:
             return {

@@ -53,3 +53,9 @@ def hash_texts(utf8: Array, ends: Array) -> Array:
         hashes[i] = splitmix64(state)
         start = ends[i]
     return hashes
+
+
+@inlined
+def uniform_of(hashed: np.uint64) -> float:
+    """A hash as a number in (0, 1)."""
+    return (float(hashed >> np.uint64(12)) + 0.5) / 2.0**52

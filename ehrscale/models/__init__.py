@@ -5,6 +5,7 @@ from ehrscale.models.classic import Logistic, NaiveBayes, NearestNeighbours, Per
 from ehrscale.models.estimator import Estimator
 from ehrscale.models.spec import Learner
 from ehrscale.models.trees import DecisionTree, RandomForest
+from ehrscale.models.weighted_forest import WeightedForest
 
 __all__ = [
     "DecisionTree",
@@ -16,5 +17,6 @@ __all__ = [
     "Perceptron",
     "RandomForest",
     "Svm",
+    "WeightedForest",
     "XGBoost",
 ]

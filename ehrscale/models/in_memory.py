@@ -3,7 +3,7 @@
 import io
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,6 +30,12 @@ class Prepared:
     target: Target
     columns: pl.DataFrame  # Those of presence follow these.
     preparation: Preparation
+    hint: Array | None = None  # From the pilot.
+
+    @property
+    def sources(self) -> pl.DataFrame:
+        """The stored column behind each of the rows' own."""
+        return pl.concat([self.columns, self.columns[self.preparation.flagged]])
 
     @property
     def is_regression(self) -> bool:
@@ -47,6 +53,24 @@ class InMemory(Learner):
     def shares(self) -> int:
         """How many parts of it can be fitted side by side."""
         return 1
+
+    @property
+    def has_pilot(self) -> bool:
+        """Whether it is fitted twice: first to find a `hint`, and then with it."""
+        return False
+
+    def hint(self, data: Prepared, shares: Sequence[Arrays]) -> Array:
+        raise NotImplementedError
+
+    def arranged(self, data: Prepared) -> Prepared:
+        """The rows in the form that all shares work on."""
+        rows = data.rows
+        is_dense = self.needs_dense or rows.nnz > _DENSE_FROM * rows.shape[0] * rows.shape[1]
+        return replace(data, rows=rows.toarray()) if is_dense else data
+
+    @classmethod
+    def facts(cls, arrays: Arrays, rows: csr_matrix, labels: Array) -> dict[str, float]:
+        return {}
 
     @abstractmethod
     def fit(self, data: Prepared, share: int) -> Arrays: ...
@@ -69,9 +93,9 @@ class InMemory(Learner):
         self, values: csr_matrix, labels: Array, target: Target, columns: pl.DataFrame
     ) -> Prepared:
         preparation = Preparation.fit(values, columns, scaled=self.scaled)
-        rows = preparation.apply(values)
-        is_dense = self.needs_dense or rows.nnz > _DENSE_FROM * rows.shape[0] * rows.shape[1]
-        return Prepared(rows.toarray() if is_dense else rows, labels, target, columns, preparation)
+        return self.arranged(
+            Prepared(preparation.apply(values), labels, target, columns, preparation)
+        )
 
     def pack(self, data: Prepared, shares: Sequence[Arrays]) -> bytes:
         """NumPy's own archive, with the shares end to end. It holds no pickle."""
@@ -91,9 +115,14 @@ class _Loaded(Predictor):
     learner: type[InMemory]
     arrays: Arrays
 
+    def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
+        return self.learner.facts(self.arrays, self._prepared(values), labels)
+
+    def _prepared(self, values: csr_matrix) -> csr_matrix:
+        return Preparation(*(self.arrays[f"_{name}"] for name in Preparation._fields)).apply(values)
+
     def scores(self, values: csr_matrix) -> Array:
-        preparation = Preparation(*(self.arrays[f"_{name}"] for name in Preparation._fields))
-        scores = self.learner.predict(self.arrays, preparation.apply(values)).astype(np.float32)
+        scores = self.learner.predict(self.arrays, self._prepared(values)).astype(np.float32)
         return scores if self.arrays["_label_type"] == "class" else scores[:, -1]
 
 

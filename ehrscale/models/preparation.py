@@ -15,6 +15,8 @@ _FURTHEST = 6
 class Preparation(NamedTuple):
     """Values are centred on their training median, so an absent cell is that median.
 
+    A column that declares an empty value, as a count does, is centred on that.
+
     Rows stay sparse, and further columns say which values were there.
     """
 
@@ -28,9 +30,13 @@ class Preparation(NamedTuple):
     ) -> "Preparation":
         cells, rows = values.tocsc(), values.shape[0]
         counts, is_count = np.diff(cells.indptr), columns["empty"].is_not_null().to_numpy()
-        centre, scale = np.zeros(len(counts), np.float32), np.ones(len(counts), np.float32)
+        centre, scale = (
+            np.array(columns["empty"].fill_null(0), np.float32),
+            np.ones(len(counts), np.float32),
+        )
         for column in np.flatnonzero(counts if scaled else counts * ~is_count):
             own = cells.data[cells.indptr[column] : cells.indptr[column + 1]].astype(np.float64)
+            own -= centre[column]
             low, middle, high = np.sort(own)[[len(own) // 100, len(own) // 2, -1 - len(own) // 100]]
             own = own.clip(low, high)
             if is_count[column]:

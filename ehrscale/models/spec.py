@@ -57,6 +57,10 @@ class Predictor(ABC):
     def scores(self, values: csr_matrix) -> Array:
         """A risk or a number for each row, or a row of risks for class labels."""
 
+    def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
+        """Numbers about the model, or about how it does on these rows."""
+        return {}
+
     def contributions(self, values: csr_matrix) -> Array | None:
         """What each cell adds to its row's log-odds, if the model can say."""
         return None

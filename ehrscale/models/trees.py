@@ -7,12 +7,11 @@ import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_matrix
 
+from ehrscale.forests import shares_of
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.trees import Forest, find_leaves
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
 from ehrscale.models.spec import Count, Range, Share
-
-TREES_PER_SHARE = 25
 
 
 class TreeModel(InMemory):
@@ -24,6 +23,16 @@ class TreeModel(InMemory):
     def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
         leaves = cls.leaves(arrays, rows)
         return np.column_stack([own[leaves].mean(axis=1) for own in arrays["value"].T])
+
+    @classmethod
+    def facts(cls, arrays: Arrays, rows: csr_matrix, labels: Array) -> dict[str, float]:
+        """Diversity is how much less often the forest errs than its trees do."""
+        if len(arrays["sizes"]) == 1 or arrays["_label_type"] != "boolean":
+            return {}
+        risks = arrays["value"][:, 1][cls.leaves(arrays, rows)]
+        tree = float(((risks > 0.5) != labels[:, None]).mean())
+        ensemble = float(((risks.mean(axis=1) > 0.5) != labels).mean())
+        return {"tree_error": tree, "ensemble_error": ensemble, "diversity": tree - ensemble}
 
     @staticmethod
     def leaves(arrays: Arrays, rows: csr_matrix) -> Array:
@@ -73,13 +82,13 @@ class RandomForest(_Grown):
 
     @property
     def shares(self) -> int:
-        return -(-self.trees // TREES_PER_SHARE)
+        return len(shares_of(self.trees))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
         from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
         forest = (RandomForestRegressor if data.is_regression else RandomForestClassifier)(
-            min(TREES_PER_SHARE, self.trees - share * TREES_PER_SHARE),
+            len(shares_of(self.trees)[share]),
             max_features=self.max_features,
             random_state=np.random.SeedSequence([self.seed, share]).generate_state(1)[0],
             **self.settings(data),

@@ -32,6 +32,7 @@ def summarise(manifest: Manifest) -> Summary:
                 "kind": block.spec["kind"],
                 "columns": block.columns.rows,
                 "codes": block.codes,
+                "facts": block.facts,
                 "absent_codes": block.absent_codes,
                 "unfilled_columns": block.unfilled_columns,
             }
@@ -62,6 +63,9 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
         total = sum(block["columns"] for block in blocks.values())
         each = ", ".join(f"{name} {block['columns']:,}" for name, block in blocks.items())
         yield "features", f"{counted(total, 'column')}: {each}"
+        yield from (
+            ("", f"{n}: {facts_in_words(b['facts'])}") for n, b in blocks.items() if b["facts"]
+        )
         for name in (name for name, block in blocks.items() if not block["columns"]):
             yield "", f"'{name}' has no columns, because no training row sees anything for it"
     if summary["fitted"]:
@@ -96,6 +100,8 @@ def _held_out_lines(found: Summary, threshold: float) -> Iterator[tuple[str, str
     if "brier" in names:
         yield "", f"at a risk of {threshold:.3g}: {brief(names[2:8])}"
         yield "", brief(OF_RISKS)
+    if found["facts"]:
+        yield "", facts_in_words(found["facts"])
     if found["alerts"]:
         yield "", alerts_in_words(found["alerts"])
     for name, other in found["comparators"].items():
@@ -112,6 +118,12 @@ def with_interval(evaluation: Summary, metric: str) -> str:
     if value is None:
         return "undefined"
     return f"{value:.3f}" + (f" ({ends[0]:.3f} to {ends[1]:.3f})" if ends else "")
+
+
+def facts_in_words(facts: dict[str, float]) -> str:
+    return ", ".join(
+        f"{name.replace('_', ' ')} {round(value, 3):,g}" for name, value in facts.items()
+    )
 
 
 def alerts_in_words(alerts: Summary) -> str:

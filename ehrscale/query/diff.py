@@ -160,6 +160,8 @@ def _profile(features: FeatureSet, names: list[str], side: str) -> pl.DataFrame:
         for total, weights in ((filled, None), (sums, values), (squares, values**2)):
             total += np.bincount(columns, weights, width)
         rows += len(batch.rows)
+    empty = features.columns["empty"].fill_null(0).to_numpy()
+    sums, squares = sums + (rows - filled) * empty, squares + (rows - filled) * empty**2
     n = np.where(features.columns["empty"].is_null(), filled, rows)
     with np.errstate(invalid="ignore"):
         mean = sums / n

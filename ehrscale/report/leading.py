@@ -41,7 +41,7 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
     rows: list[list[str | Bar]] = []
     for column in ranked.unique("code", keep="first", maintain_order=True).head(SHOWN).to_dicts():
         own = slice(*cells.indptr[column["place"] : column["place"] + 2])
-        value = np.full(len(label), np.nan if column["empty"] is None else 0.0)
+        value = np.full(len(label), np.nan if column["empty"] is None else column["empty"])
         value[cells.indices[own]] = cells.data[own]
         effect = label.to_numpy().astype(float) if effects is None else effects[:, column["place"]]
         words, tone = _direction(value, effect, 0 if effects is None else _CLEAR_TREND)

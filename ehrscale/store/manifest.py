@@ -123,6 +123,7 @@ class BlockRecord(Record):
     behaviour: str  # A fingerprint of its values on a made-up history.
     state: dict[str, Part] = {}  # The tables that its cells depend on.
     columns: Part
+    facts: dict[str, float] = {}
     codes: int
     absent_codes: list[str] = []  # Fitted elsewhere, and not in these events.
     unfilled_columns: int = 0
@@ -160,6 +161,7 @@ class Evaluation(Record):
     class_counts: dict[str, int]
     metrics: dict[str, float | None]  # None where the labels leave one undefined.
     intervals: dict[str, tuple[float, float]] = {}
+    facts: dict[str, float] = {}  # Whatever else the learner reports.
     alerts: Alerts | None = None
     comparators: dict[str, "Evaluation"] = {}
     giveaways: dict[str, float] = {}  # Columns that nearly decide the label, by their own AUROC.

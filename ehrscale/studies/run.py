@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.engine.assessment import examples_for, find_comparators
+from ehrscale.engine.assessment import examples_for, find_comparators, find_facts
 from ehrscale.engine.cluster import Cluster, Inline
 from ehrscale.engine.context import Context, Workplace
 from ehrscale.engine.examples import Examples, Scored
@@ -188,7 +188,8 @@ def _run_fold(place: Workplace, job: tuple[list[_Trial], Fold]) -> list[_Predict
         blocks = materialise(place, trial.blocks, trial.events, cohort, trial.cohort)
         model = train(place, pipeline.model, cohort, blocks)
         examples = examples_for(place, model, cohort, blocks)
-        keep = partial(_keep, examples, model, pipeline.comparators)
+        facts = {name: value for block in blocks.values() for name, value in block.facts.items()}
+        keep = partial(_keep, examples, model, pipeline.comparators, facts)
         return examples.scored(place.cluster, "", model, "held_out", keep)
 
     keys = [fingerprint("fold", t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
@@ -199,7 +200,11 @@ def _run_fold(place: Workplace, job: tuple[list[_Trial], Fold]) -> list[_Predict
 
 
 def _keep(
-    examples: Examples, model: ModelRecord, comparators: Sequence[str], scored: Scored
+    examples: Examples,
+    model: ModelRecord,
+    comparators: Sequence[str],
+    facts: dict[str, float],
+    scored: Scored,
 ) -> _Predicted:
     (rows, scores), parts = scored, examples.labelled.parts
     others = {
@@ -209,7 +214,7 @@ def _keep(
         for name, other in find_comparators(examples, model, comparators, rows).items()
     }
     own = scores.reshape(-1, len(model.classes)) if model.classes else scores
-    facts = {"columns": float(model.columns.rows)}
+    facts = {"columns": float(model.columns.rows)} | facts | find_facts(examples, model)
     part = _write(parts, rows, own, model.threshold, are_risks=True)
     return _Predicted(part=part, classes=model.classes, comparators=others, facts=facts)
 

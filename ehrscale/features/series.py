@@ -1,0 +1,64 @@
+"""What the families that look at whole series share."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ehrscale import durations
+from ehrscale.features.base import Family
+from ehrscale.features.history import History
+from ehrscale.features.windowed import OPEN_ENDED, Window
+from ehrscale.kernels import series as kernel
+from ehrscale.kernels.jit import Array
+from ehrscale.kernels.series import Series
+
+_VALUES_PER_BATCH = 1 << 20
+
+
+class OfSeries(Family):
+    lookback: Window
+
+    @property
+    def needs_stays(self) -> bool:
+        return self.lookback == "stay"
+
+    def series(
+        self,
+        history: History,
+        among: pl.Series | None = None,
+        *,
+        counted: bool = False,
+        most: int = _VALUES_PER_BATCH,
+    ) -> Iterator[tuple[range, Series]]:
+        """Runs of rows and their series, of the chosen codes that are `among` these."""
+        chosen = (
+            history.chosen
+            if among is None
+            else history.chosen & history.codes.is_in(among.implode())
+        )
+        length = OPEN_ENDED.get(self.lookback) or durations.microseconds(self.lookback)
+        flags, row = chosen.to_numpy(writable=True), 0
+        while row < len(history.rows.time):
+            first = row
+            row, found = kernel.gather_series(
+                history.events, history.rows, flags, length, counted, row, most
+            )
+            yield range(first, row), found
+
+    def common(self, counts: pl.DataFrame, rows: int) -> pl.DataFrame:
+        """Of codes with their `rows`, those that the block keeps."""
+        kept = counts.filter(
+            pl.col("rows") >= self.min_prevalence * rows - 1e-6, pl.col("rows") > 0
+        )
+        return (
+            kept.sort("rows", "code", descending=[True, False])
+            .head(self.max_codes or len(kept))
+            .sort("code")
+        )
+
+
+def places_of(codes: pl.Series, among: pl.Series) -> Array:
+    """Each code's position among some that are distinct, or -1."""
+    places = codes.cast(pl.Enum(among), strict=False).to_physical()
+    return np.array(places.cast(pl.Int32).fill_null(-1))
