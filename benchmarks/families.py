@@ -45,7 +45,8 @@ def main() -> None:
             summary = json.loads(run.output)
             size = f"{summary['events']['stored']:,} events, {summary['cohort']['rows']:,} rows"
             print(
-                f"{block or size}: {run.seconds:.0f} s, peak {run.peak_gb:.2f} GB for all {os.cpu_count()} threads"
+                f"{block or size}: {run.seconds:.0f} s, peak {run.peak_gb:.2f} GB "
+                f"for all {os.cpu_count()} threads"
             )
 
 

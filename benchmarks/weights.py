@@ -50,7 +50,8 @@ def forest(trees: int) -> None:
     risks = np.mean([ehrscale.WeightedForest.predict(share, new) for share in shares], axis=0)
     areas = [roc_auc_score(labels[10_000:], r[:, 1]) for r in (risks, rival.predict_proba(new))]
     print(
-        f"ehrscale {ours:.1f} s (AUROC {areas[0]:.3f}), scikit-learn {theirs:.1f} s ({areas[1]:.3f})"
+        f"ehrscale {ours:.1f} s (AUROC {areas[0]:.3f}), "
+        f"scikit-learn {theirs:.1f} s ({areas[1]:.3f})"
     )
     print(f"{theirs / ours:.1f} times as fast")
 

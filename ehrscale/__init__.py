@@ -16,9 +16,13 @@ if TYPE_CHECKING:
     from ehrscale.cohorts import Outcome as Outcome
     from ehrscale.errors import EhrscaleError as EhrscaleError
     from ehrscale.features import Demographics as Demographics
+    from ehrscale.features import Intervals as Intervals
+    from ehrscale.features import Patterns as Patterns
     from ehrscale.features import Symbolic as Symbolic
+    from ehrscale.features import Trend as Trend
     from ehrscale.features import Weighted as Weighted
     from ehrscale.features import Windowed as Windowed
+    from ehrscale.models import C45 as C45
     from ehrscale.models import DecisionTree as DecisionTree
     from ehrscale.models import Estimator as Estimator
     from ehrscale.models import Logistic as Logistic
@@ -26,6 +30,7 @@ if TYPE_CHECKING:
     from ehrscale.models import NearestNeighbours as NearestNeighbours
     from ehrscale.models import Perceptron as Perceptron
     from ehrscale.models import RandomForest as RandomForest
+    from ehrscale.models import Ripper as Ripper
     from ehrscale.models import Svm as Svm
     from ehrscale.models import WeightedForest as WeightedForest
     from ehrscale.models import XGBoost as XGBoost
@@ -45,8 +50,17 @@ _MODULES = {
     "api": ["Result", "Store", "compare", "init", "run", "submit"],
     "cohorts": ["AcuteKidneyInjury", "AdverseDrugEvent", "Labels", "Outcome"],
     "errors": ["EhrscaleError"],
-    "features": ["Demographics", "Symbolic", "Weighted", "Windowed"],
+    "features": [
+        "Demographics",
+        "Intervals",
+        "Patterns",
+        "Symbolic",
+        "Trend",
+        "Weighted",
+        "Windowed",
+    ],
     "models": [
+        "C45",
         "DecisionTree",
         "Estimator",
         "Logistic",
@@ -54,6 +68,7 @@ _MODULES = {
         "NearestNeighbours",
         "Perceptron",
         "RandomForest",
+        "Ripper",
         "Svm",
         "WeightedForest",
         "XGBoost",

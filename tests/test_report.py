@@ -110,3 +110,18 @@ def test_other_versions_have_reports_too(project, sensitive, until, label):
     project.write("labels.parquet", labels)
     project.run_spec(sensitive, until=until, overrides={"cohort.label_type": label})
     assert ("Held-out metrics" in project.store.report("p")) == (until == "model")
+
+
+def test_many_rows_of_two_subjects_are_a_small_count(project):
+    project.events(*[(subject, day(1), "A") for subject in range(100)])
+    rows = [
+        (s, day(d), "train", s < 2 or s >= 70, "north" if s < 30 else "south")
+        for s in range(100)
+        for d in range(2, 10)
+    ]
+    names = ["subject_id", "prediction_time", "split", "boolean_value", "ward"]
+    project.write("labels.parquet", pl.DataFrame(rows, names, orient="row"))
+    project.run_spec(project.pipeline(windowed(), cohort={"attributes": {"ward": "ward"}}))
+    soup = BeautifulSoup(project.store.report("p"), "html.parser")
+    cells = [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
+    assert ["north", "hidden", "hidden"] in cells

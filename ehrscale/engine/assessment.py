@@ -83,13 +83,16 @@ def _judge(
         others[name] = summarised(theirs | gains, len(shared), {}).model_copy(
             update={"alerts": alerts}
         )
-    giveaways = {}
-    if sample := _sample(examples):
-        giveaways = find_giveaways(sample.values, examples.columns, sample.rows["label"].to_numpy())
     alerts = count_alerts(rows, scores >= model.threshold) if monitors else None
-    found = {"alerts": alerts, "comparators": others, "giveaways": giveaways}
+    found = {"alerts": alerts, "comparators": others, "giveaways": giveaways_in(examples)}
     found["facts"] = find_facts(examples, model)
     return evaluation.model_copy(update=found)
+
+
+def giveaways_in(examples: Examples) -> dict[str, float]:
+    if examples.target.label_type != "boolean" or not (sample := _sample(examples)):
+        return {}
+    return find_giveaways(sample.values, examples.columns, sample.rows["label"].to_numpy())
 
 
 def find_facts(examples: Examples, model: ModelRecord) -> dict[str, float]:

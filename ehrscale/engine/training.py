@@ -14,19 +14,29 @@ from ehrscale.engine.examples import Examples, Labelled, Role, Scored
 from ehrscale.engine.progress import Advance
 from ehrscale.errors import DataError, SpecError
 from ehrscale.evaluation.metrics import goodness, replicate
+from ehrscale.features.base import family_of
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
 from ehrscale.models.spec import Learner, Resources, Size, Streaming, Target
 from ehrscale.models.tuning import search
 from ehrscale.query.matrix import StoredMatrix, read_columns
+from ehrscale.query.model import Scorer
 from ehrscale.schema import LabelType
 from ehrscale.spec import fingerprint
-from ehrscale.store.manifest import BlockRecord, CohortRecord, ModelRecord, Part, Record, content_of
+from ehrscale.store.manifest import (
+    BlockRecord,
+    CohortRecord,
+    ModelRecord,
+    Part,
+    Record,
+    Rule,
+    content_of,
+)
 from ehrscale.store.parts import Parts
 
 # Raise this when the same rows and settings would give another model.
-_REVISION = 2
+_REVISION = 3
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
 _MOST_TUNING_CELLS = 20_000_000
@@ -37,7 +47,9 @@ _MOST_CLASSES = 200
 def train(
     place: Workplace, spec: Learner, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> ModelRecord:
-    key = fingerprint("model", _REVISION, spec, cohort.group_by, data_key(cohort, blocks))
+    key = fingerprint(
+        "model", _REVISION, model_key(spec), cohort.group_by, data_key(cohort, blocks)
+    )
     return place.storage.receipts.once(
         key, ModelRecord, partial(_train, place, spec, cohort, blocks, key)
     )
@@ -51,6 +63,11 @@ def require_labels(cohort: CohortRecord, spec: Learner) -> LabelType:
         )
     spec.check_labels(cohort.label_type)
     return cohort.label_type
+
+
+def model_key(spec: Learner) -> object:
+    """A default that the rows cannot serve is dropped, where the same setting would be refused."""
+    return spec, spec.needs_reserve("boolean", as_asked=True)
 
 
 def data_key(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
@@ -67,39 +84,51 @@ def _train(
     parts, label_type = place.storage.parts, require_labels(cohort, spec)
     chosen = place.cluster.call("", partial(_choose_columns, spec, parts, blocks))
     columns = parts.read_frame(chosen)
-    if columns.is_empty():
+    if columns.is_empty() and not spec.is_rules:
         raise SpecError(
             "No training row sees any event, so the model has no columns. Check the blocks' "
             "codes and windows, and that prediction times lie after the events."
         )
-    cells_per_row = float(columns["prevalence"].sum())
+    cells_per_row = max(float(columns["prevalence"].sum()), 1)
     rows = {split: max(counts.labelled, 1) for split, counts in cohort.splits.items()}
     # Tuning rows are held in memory, and a sample of them shows as well when to stop.
     most = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
     drawn = 0, min(_DRAWN_SHARE, most / rows["train"])
-    labelled = Labelled(
-        parts, cohort.parts, spec.seed, cohort.group_by, drawn, most / rows["tuning"]
-    )
-    count = partial(labelled.count, label_type != "number")
-    _, counts = place.cluster.map_and_merge(
-        "", count, range(len(cohort.parts)), _summed, pl.DataFrame.clone
-    )
-    target = _target(label_type, counts)
+    # Of a few hospitals, none or most may be drawn. Then subjects are drawn instead.
+    for group_by in dict.fromkeys([cohort.group_by, None]):
+        labelled = Labelled(parts, cohort.parts, spec.seed, group_by, drawn, most / rows["tuning"])
+        count = partial(labelled.count, label_type != "number")
+        _, counts = place.cluster.map_and_merge(
+            "", count, range(len(cohort.parts)), _summed, pl.DataFrame.clone
+        )
+        target = _target(label_type, counts)
+        if reserve := _tuning_role(target, counts):
+            break
     trainer = _Trainer(
         place,
         Examples(labelled, StoredMatrix(parts, blocks, columns), columns, target),
         chosen,
         Size(rows["train"], len(columns), rows["train"] * cells_per_row),
-        _tuning_role(target, counts),
+        reserve,
     )
     if trainer.reserve is None and (needs := spec.needs_reserve(label_type, as_asked=True)):
         raise DataError(
             f"model.{needs[0]} needs tuning rows with at least {_FEWEST_TUNING_CASES} of the "
-            "rarer outcome, and the cohort has too few. Enlarge the tuning split, or remove it."
+            "rarer outcome, and the cohort has too few. Add subjects, or remove it."
         )
     tuned = search(spec, partial(trainer.merit, key)) if spec.tune else {}
     model = trainer.fit(spec.model_copy(update=tuned), "training")
-    return model.model_copy(update={"tuned": tuned})
+    rules = _rules(parts, model, columns, blocks) if spec.is_rules else []
+    return model.model_copy(update={"tuned": tuned, "rules": rules})
+
+
+def _rules(
+    parts: Parts, model: ModelRecord, columns: pl.DataFrame, blocks: Mapping[str, BlockRecord]
+) -> list[Rule]:
+    families = {name: family_of(block.spec) for name, block in blocks.items()}
+    words = [families[column["block"]].in_words(column) for column in columns.iter_rows(named=True)]
+    named = columns.with_columns(words=pl.Series(words, dtype=pl.String))
+    return Scorer(parts, model, threads=1).predictor.rules(named)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,13 @@ def repeated_measures(table: pl.DataFrame, factors: Sequence[str]) -> pl.DataFra
     frame = table.select("block", "score", **{n: pl.col(f) for n, f in names.items()}).to_pandas()
     with warnings.catch_warnings(action="ignore"):  # Of scores that do not vary.
         found = AnovaRM(frame, "score", "block", list(names)).fit().anova_table
+    # A factor that changes nothing has an F of 0 over 0, which rounding turns into any number.
+    for name in names:
+        others = frame.groupby(["block", *(other for other in names if other != name)])["score"]
+        if (others.max() - others.min()).round(_DIGITS).max() == 0:
+            found.loc[[name in row.split(":") for row in found.index], ["F Value", "Pr > F"]] = (
+                np.nan
+            )
     return pl.DataFrame(
         {
             "effect": [" by ".join(names[n] for n in row.split(":")) for row in found.index],

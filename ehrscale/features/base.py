@@ -53,6 +53,7 @@ class Family(Spec):
 
     needs_text: ClassVar[bool] = False
     takes_levels: ClassVar[bool] = False
+    columns_are_codes: ClassVar[bool] = True  # Else it makes its own, of the codes that it keeps.
     # Modules, besides the family's own, whose code decides its values.
     depends_on: ClassVar[tuple[str, ...]] = ()
 
@@ -140,6 +141,18 @@ class Family(Spec):
         """With `groups`, a code has columns of its own only if `codes` names it."""
         named = matches(codes, () if self.groups and self.codes == ("*",) else self.codes)
         return named & ~matches(codes, self.exclude) if self.exclude else named
+
+    def common(self, counts: pl.DataFrame, rows: int) -> pl.DataFrame:
+        """Of codes with their `rows`, those that the block keeps."""
+        # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
+        kept = counts.filter(
+            pl.col("rows") >= self.min_prevalence * rows - 1e-6, pl.col("rows") > 0
+        )
+        return (
+            kept.sort("rows", "code", descending=[True, False])
+            .head(self.max_codes or len(kept))
+            .sort("code")
+        )
 
     def check_codes(self, codes: pl.Series, place: str) -> None:
         require_matches(codes, self.codes, f"{place}.codes", "codes")

@@ -74,13 +74,8 @@ def choose_columns(
 ) -> pl.DataFrame:
     """The block's table of columns, ordered by code, window and aggregation."""
     usage, descriptions = Usage.merge([usage]), family.known_codes(stored, state)
-    # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
-    codes = _described(usage.codes, descriptions).filter(
-        pl.col("rows") >= family.min_prevalence * training_rows - 1e-6
-    )
-    codes = codes.sort("rows", "code", descending=[True, False]).head(
-        family.max_codes or len(codes)
-    )
+    codes = _described(usage.codes, descriptions)
+    codes = family.common(codes, training_rows) if family.columns_are_codes else codes
     measures = pl.DataFrame(
         [(measure.name, measure.empty, measure.group) for measure in family.measures],
         {"aggregation": pl.String, "empty": pl.Float32, "group": pl.String},

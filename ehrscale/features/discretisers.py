@@ -12,7 +12,7 @@ from ehrscale.globs import matches
 from ehrscale.kernels.jit import Array
 from ehrscale.spec import OneOrMore, Spec
 
-CUTS = pl.Schema({"code": pl.String, "cuts": pl.List(pl.Float64)})
+CUTS = pl.Schema({"code": pl.String(), "cuts": pl.List(pl.Float64)})
 MOST_LEVELS = 26
 _KEPT_VARIANCE, _FEWEST_CLUSTERS, _MOST_CLUSTERS, _NEIGHBOURS = 0.9, 3, 6, 10
 
@@ -89,7 +89,9 @@ def _ucpd(values: pl.DataFrame) -> dict[str, Array]:
     from sklearn.cluster import KMeans
 
     wide = (
-        values.pivot("code", index="step", values="value", sort_columns=True)
+        values.pivot(
+            "code", index="step", values="value", aggregate_function="min", sort_columns=True
+        )
         .drop("step")
         .drop_nulls()
     )

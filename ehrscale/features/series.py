@@ -46,17 +46,6 @@ class OfSeries(Family):
             )
             yield range(first, row), found
 
-    def common(self, counts: pl.DataFrame, rows: int) -> pl.DataFrame:
-        """Of codes with their `rows`, those that the block keeps."""
-        kept = counts.filter(
-            pl.col("rows") >= self.min_prevalence * rows - 1e-6, pl.col("rows") > 0
-        )
-        return (
-            kept.sort("rows", "code", descending=[True, False])
-            .head(self.max_codes or len(kept))
-            .sort("code")
-        )
-
 
 def places_of(codes: pl.Series, among: pl.Series) -> Array:
     """Each code's position among some that are distinct, or -1."""

@@ -42,6 +42,15 @@ def _window(text: str) -> str:
     return text.lower() if text.lower() in OPEN_ENDED else durations.normalised(text)
 
 
+def check_steps(lookback: str, step: str, most: int) -> None:
+    steps, rest = divmod(durations.microseconds(lookback), durations.microseconds(step))
+    if rest or steps > most:
+        raise ValueError(
+            f"lookback {lookback} must be a whole number of steps of {step}, "
+            f"and at most {most:,} of them."
+        )
+
+
 def _aggregation(name: str) -> str:
     if name not in aggregation.AGGREGATIONS:
         raise ValueError(unknown("aggregation", name, aggregation.AGGREGATIONS))
@@ -87,13 +96,7 @@ class Windowed(Family):
         if self.bins and "stay" in self.bins:
             raise ValueError("`stay` cannot be the edge of a bin. Use it under `windows`.")
         if self.lookback and self.step:
-            lookback, step = map(durations.microseconds, (self.lookback, self.step))
-            steps, rest = divmod(lookback, step)
-            if rest or steps > MAX_WINDOWS:
-                raise ValueError(
-                    f"lookback {self.lookback} must be a whole number of steps of {self.step}, "
-                    f"and at most {MAX_WINDOWS:,} of them."
-                )
+            check_steps(self.lookback, self.step, MAX_WINDOWS)
         return self
 
     @cached_property

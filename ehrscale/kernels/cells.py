@@ -81,3 +81,12 @@ def fill_dense(ends: Array, columns: Array, values: Array, dense: Array) -> None
     for row in range(len(ends) - 1):
         for cell in range(ends[row], ends[row + 1]):
             dense[row, columns[cell]] = values[cell]
+
+
+@kernel
+def count_rows(row: Array, slot: Array, labels: Array, counts: Array) -> None:
+    """Add each row once to `counts[slot, label]`, for each slot that its entries have."""
+    last_row = np.full(len(counts), -1, np.int32)
+    for entry in range(len(row)):
+        counts[slot[entry], np.int64(labels[row[entry]])] += last_row[slot[entry]] != row[entry]
+        last_row[slot[entry]] = row[entry]

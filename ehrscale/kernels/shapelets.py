@@ -1,16 +1,20 @@
 """Edit distances from shapelets to words, and the information that they give.
 
-Distances are Myers' bit-parallel ones, with Hyyrö's blocks for a shapelet of over 64 symbols.
+Distances are Myers' bit-parallel ones, with Hyyrö's blocks past 64 symbols. The words are the
+bits and the shapelet is the text, so many words take the same steps in the processor's lanes.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from ehrscale.kernels.bits import count_ones
 from ehrscale.kernels.jit import Array, inlined, kernel
 
 PLAIN, MC, LR = range(3)
 EQUAL_GAINS = 1e-12
+_LANES = 128
+_LONG, _BOUND = 1 << 41, 1 << 24
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
@@ -30,169 +34,221 @@ class Shapelets(NamedTuple):
     sliding: bool  # Else the distance is to the whole word.
 
 
+class _Lanes(NamedTuple):
+    masks: Array  # Blocks by symbols by lanes: where each symbol stands.
+    plus: Array  # Blocks by lanes: where the last column of distances rises,
+    minus: Array  # and where it falls.
+    carries: Array  # From one block to the next, at each step.
+
+
 @kernel
 def count_distances(
     words: Words, labels: Array, shapelets: Shapelets, places: Array, counts: Array
 ) -> None:
     """Add each word to `counts[places[shapelet] + distance, label]`. Twins are measured once."""
-    order, keys = np.argsort(words.code, kind="mergesort"), _keys(words, shapelets.alphabet)
-    masks, state, bounds = _scratch(words, shapelets)
-    first = 0
-    while first < len(order):
-        code, stop = words.code[order[first]], first
-        while stop < len(order) and words.code[order[stop]] == code:
-            stop += 1
-        own = order[first:stop][np.argsort(keys[order[first:stop]])]
-        distinct, tally, n = np.empty(len(own), np.int64), np.zeros((len(own), 2), np.int64), 0
-        for place in range(len(own)):
-            if not place or keys[own[place]] != keys[own[place - 1]]:
-                distinct[n] = own[place]
-                n += 1
-            tally[n - 1, np.int64(labels[own[place]])] += 1
-        for shapelet in range(shapelets.by_code[code], shapelets.by_code[code + 1]):
-            size = _set_masks(shapelets, shapelet, masks)
-            for place in range(n):
-                start, end = words.edges[distinct[place]], words.edges[distinct[place] + 1]
-                found = _distance(
-                    masks, size, words.symbols, start, end, shapelets.sliding, state, bounds
-                )
-                counts[places[shapelet] + found, 0] += tally[place, 0]
-                counts[places[shapelet] + found, 1] += tally[place, 1]
-        first = stop
+    order, firsts = _grouped(words, shapelets.alphabet)
+    tally = np.zeros((len(firsts) - 1, 2), np.int64)
+    for group in range(len(tally)):
+        for word in order[firsts[group] : firsts[group + 1]]:
+            tally[group, np.int64(labels[word])] += 1
+    for start, shapelet, found in _distances(words, order[firsts[:-1]], shapelets):
+        for lane in range(len(found)):
+            counts[places[shapelet] + found[lane], 0] += tally[start + lane, 0]
+            counts[places[shapelet] + found[lane], 1] += tally[start + lane, 1]
 
 
 @kernel
 def measure_distances(words: Words, shapelets: Shapelets, ranks: Array, out: Array) -> None:
     """Write each word's distance to each shapelet of its code to `out[rank, word]`."""
-    masks, state, bounds = _scratch(words, shapelets)
-    for word in range(len(words.code)):
-        code, start, end = words.code[word], words.edges[word], words.edges[word + 1]
-        for shapelet in range(shapelets.by_code[code], shapelets.by_code[code + 1]):
-            size = _set_masks(shapelets, shapelet, masks)
-            found = _distance(
-                masks, size, words.symbols, start, end, shapelets.sliding, state, bounds
-            )
-            out[ranks[shapelet], word] = found
+    order, firsts = _grouped(words, shapelets.alphabet)
+    for start, shapelet, found in _distances(words, order[firsts[:-1]], shapelets):
+        for lane in range(len(found)):
+            for word in order[firsts[start + lane] : firsts[start + lane + 1]]:
+                out[ranks[shapelet], word] = found[lane]
 
 
 @kernel
-def _keys(words: Words, alphabet: int) -> Array:
-    """A short word as a number. A long one is nearly always alone, and gets one of its own."""
-    keys, longest = np.empty(len(words.code), np.int64), int(61 / np.log2(alphabet))
+def _grouped(words: Words, alphabet: int) -> tuple[Array, Array]:
+    """An order by code and length in which twins lie together, and where each such run starts."""
+    keys, longest = np.empty(len(words.code), np.int64), int(40 / np.log2(alphabet))
     for word in range(len(keys)):
-        key = -1 - word
-        if words.edges[word + 1] - words.edges[word] <= longest:
-            key = 1
-            for place in range(words.edges[word], words.edges[word + 1]):
-                key = key * alphabet + words.symbols[place]
-        keys[word] = key
-    return keys
+        size, key = words.edges[word + 1] - words.edges[word], 1
+        for place in range(words.edges[word], words.edges[word + 1] if size <= longest else 0):
+            key = key * alphabet + words.symbols[place]
+        # A long word is nearly always alone, and is taken to be.
+        keys[word] = np.int64(words.code[word]) << 42 | (key if size <= longest else _LONG + size)
+    order = np.argsort(keys, kind="mergesort")
+    is_first = np.ones(len(keys) + 1, np.bool_)
+    for place in range(1, len(keys)):
+        is_first[place] = keys[order[place]] != keys[order[place - 1]] or keys[order[place]] & _LONG
+    return order, np.flatnonzero(is_first)
 
 
 @kernel
-def _scratch(words: Words, shapelets: Shapelets) -> tuple[Array, Array, Array]:
-    blocks = np.append(np.diff(shapelets.edges), 1).max() // 64 + 1
-    bounds = np.empty(np.append(np.diff(words.edges), 1).max(), np.int64)
-    return (
-        np.empty((blocks, shapelets.alphabet), np.uint64),
-        np.empty((blocks, 2), np.uint64),
-        bounds,
-    )
+def _distances(words: Words, distinct: Array, shapelets: Shapelets) -> list[tuple[int, int, Array]]:
+    """For runs of the distinct words and each shapelet of their code, the distances."""
+    found, start = [(0, 0, np.empty(0, np.int32))][:0], 0
+    while start < len(distinct):
+        code, stop = words.code[distinct[start]], start + 1
+        while stop < min(len(distinct), start + _LANES) and words.code[distinct[stop]] == code:
+            stop += 1
+        first, last = shapelets.by_code[code], shapelets.by_code[code + 1]
+        if first < last:
+            table = _of_run(words, distinct[start:stop], shapelets, first, last)
+            found += [(start, first + row, table[row]) for row in range(last - first)]
+        start = stop
+    return found
 
 
-@inlined
-def _set_masks(shapelets: Shapelets, shapelet: int, masks: Array) -> int:
-    start, size = (
-        shapelets.edges[shapelet],
-        shapelets.edges[shapelet + 1] - shapelets.edges[shapelet],
-    )
-    masks[: size // 64 + 1] = 0
-    for place in range(size):
-        masks[place >> 6, shapelets.symbols[start + place]] |= _ONE << np.uint64(place & 63)
-    return int(size)
+@kernel
+def _of_run(words: Words, run: Array, shapelets: Shapelets, first: int, last: int) -> Array:
+    """The least distance to a window of each shapelet's own length.
 
-
-@inlined
-def _distance(
-    masks: Array,
-    size: int,
-    text: Array,
-    start: int,
-    end: int,
-    sliding: bool,
-    state: Array,
-    bounds: Array,
-) -> int:
-    """The least distance to a window of the shapelet's own length.
-
-    One pass that may start anywhere bounds every window from below, and so spares most of them.
+    One sweep that may start anywhere in a word bounds all its windows from below. The most
+    promising window is then measured, and after it only those that could still beat it.
     """
-    windows = end - start - size + 1
-    if not sliding or windows <= 1:
-        return _scan(masks, size, text, start, end, True, state, bounds)
-    if _scan(masks, size, text, start, end, False, state, bounds) == 0:
-        return 0
-    best, lower = size, size - 1  # `lower` is where the first window's bound lies.
-    while True:
-        window = 0
-        for other in range(1, windows):
-            if bounds[lower + other] < bounds[lower + window]:
-                window = other
-        if bounds[lower + window] >= best:
-            return best
-        found = _scan(masks, size, text, start + window, start + window + size, True, state, bounds)
-        best = min(best, found)
-        # A shift by one changes the distance by two at most.
-        for other in range(max(window - found // 2, 0), min(window + found // 2 + 1, windows)):
-            bounds[lower + other] = max(bounds[lower + other], found - 2 * abs(other - window))
+    lengths, n = words.edges[run + 1] - words.edges[run], len(run)
+    longest, most = lengths.max(), np.diff(shapelets.edges[first : last + 1]).max()
+    whole, windows = (
+        _lanes(longest, shapelets.alphabet, most),
+        _lanes(longest, shapelets.alphabet, most),
+    )
+    for lane in range(n):
+        for place in range(lengths[lane]):
+            symbol = words.symbols[words.edges[run[lane]] + place]
+            whole.masks[place >> 6, symbol, lane] |= _ONE << np.uint64(place & 63)
+    found, bounds = np.empty((last - first, n), np.int32), np.empty((longest + 1, _LANES), np.int32)
+    jobs, least = np.empty((2, n * (longest + 1)), np.int32), np.empty(_LANES, np.int64)
+    for shapelet in range(first, last):
+        text, best = (
+            shapelets.symbols[shapelets.edges[shapelet] : shapelets.edges[shapelet + 1]],
+            found[shapelet - first],
+        )
+        size = len(text)
+        for lane in range(n):
+            whole.plus[:, lane] = _ZERO if shapelets.sliding and lengths[lane] > size else ~_ZERO
+        _sweep(whole, (longest + 63) >> 6, n, text)
+        for lane in range(n):
+            best[lane] = size + _rise(whole, lane, lengths[lane])
+        if not shapelets.sliding or longest <= size:
+            continue
+        _bound_windows(whole, lengths, size, bounds, least)
+        count = 0
+        for lane in range(n):
+            if lengths[lane] > size:
+                best[lane], jobs[0, count], jobs[1, count] = (
+                    size * (least[lane] >= _BOUND),
+                    lane,
+                    least[lane] % _BOUND,
+                )
+                count += best[lane] > 0
+        _measure_windows(whole, windows, jobs, count, text, best)
+        for job in range(count):
+            bounds[jobs[1, job], jobs[0, job]] = size
+        count = 0
+        for start in range(longest - size + 1):
+            for lane in range(n):
+                jobs[0, np.uint64(count)], jobs[1, np.uint64(count)] = lane, start
+                count += bounds[start, lane] < best[lane]
+        _measure_windows(whole, windows, jobs, count, text, best)
+    return found
 
 
 @inlined
-def _scan(
-    masks: Array,
-    size: int,
-    text: Array,
-    start: int,
-    end: int,
-    anchored: bool,
-    state: Array,
-    bounds: Array,
-) -> int:
-    """The distance to the whole text. Unanchored, that to its best part ending at each place.
+def _lanes(longest: int, alphabet: int, steps: int) -> _Lanes:
+    blocks = longest // 64 + 2
+    plus, minus = np.zeros((blocks, _LANES), np.uint64), np.zeros((blocks, _LANES), np.uint64)
+    carries = np.empty((steps if longest > 64 else 1, 2, _LANES), np.uint64)
+    return _Lanes(np.zeros((blocks, alphabet, _LANES), np.uint64), plus, minus, carries)
 
-    Those go to `bounds`, and the scan ends early at an exact match.
-    """
-    score, top, last = size, np.uint64((size - 1) & 63), (size - 1) >> 6
-    plus, minus = ~_ZERO, _ZERO
-    for block in range(last):
-        state[block, 0], state[block, 1] = plus, minus
-    for place in range(start, end):
-        symbol, rise, fall = text[np.uint64(place)], np.uint64(anchored), _ZERO
-        for block in range(last):
-            state[block, 0], state[block, 1], up, down = _step(
-                masks[block, symbol], state[block, 0], state[block, 1], rise, fall
-            )
-            rise, fall = up >> np.uint64(63), down >> np.uint64(63)
-        plus, minus, up, down = _step(masks[np.uint64(last), symbol], plus, minus, rise, fall)
-        score += np.int64(up >> top & _ONE) - np.int64(down >> top & _ONE)  # type: ignore[assignment]
-        if not anchored:
-            if score == 0:
-                return 0
-            bounds[np.uint64(place - start)] = score
-    return score
+
+@kernel
+def _sweep(lanes: _Lanes, blocks: int, n: int, text: Array) -> None:
+    """Take the first column, which `plus` gives, through the text."""
+    for block in range(blocks):
+        plus, minus = lanes.plus[block], lanes.minus[block]
+        minus[:] = 0
+        for place in range(len(text)):
+            equal = lanes.masks[block, text[place]]
+            if blocks == 1:
+                for lane in range(n):
+                    plus[lane], minus[lane], _, _ = _step(
+                        equal[lane], plus[lane], minus[lane], _ONE, _ZERO
+                    )
+                continue
+            rise, fall = lanes.carries[place, 0], lanes.carries[place, 1]
+            if block == 0:
+                rise[:], fall[:] = 1, 0
+            for lane in range(n):
+                plus[lane], minus[lane], rise[lane], fall[lane] = _step(
+                    equal[lane], plus[lane], minus[lane], rise[lane], fall[lane]
+                )
 
 
 @inlined
 def _step(
     equal: np.uint64, plus: np.uint64, minus: np.uint64, rise: np.uint64, fall: np.uint64
 ) -> tuple[np.uint64, np.uint64, np.uint64, np.uint64]:
-    """One column of one block: its new vertical steps, and its horizontal ones."""
+    """One column of one block: its new vertical steps, and the horizontal one at its end."""
     vertical = equal | minus
     equal |= fall
     horizontal = (((equal & plus) + plus) ^ plus) | equal
     up, down = minus | ~(horizontal | plus), plus & horizontal
-    raised = up << _ONE | rise
-    return (down << _ONE | fall) | ~(vertical | raised), raised & vertical, up, down
+    raised, top = up << _ONE | rise, np.uint64(63)
+    return (down << _ONE | fall) | ~(vertical | raised), raised & vertical, up >> top, down >> top
+
+
+@inlined
+def _rise(lanes: _Lanes, lane: int, length: int) -> int:
+    """How much the last column rises over its first places."""
+    total = 0
+    for block in range((length + 63) >> 6):
+        inside = ~_ZERO >> np.uint64(max(64 * block + 64 - length, 0))
+        total += count_ones(lanes.plus[block, lane] & inside) - count_ones(
+            lanes.minus[block, lane] & inside
+        )
+    return total
+
+
+@kernel
+def _bound_windows(whole: _Lanes, lengths: Array, size: int, bounds: Array, least: Array) -> None:
+    """Each window's bound by its start, and each lane's least as bound * _BOUND + start."""
+    score, n = np.empty(len(lengths), np.int32), len(lengths)
+    for lane in range(n):
+        score[lane], least[lane] = size + _rise(whole, lane, size - 1), (size + 1) * _BOUND
+    for place in range(size - 1, lengths.max()):
+        plus, minus, bit = whole.plus[place >> 6], whole.minus[place >> 6], np.uint64(place & 63)
+        start = place - size + 1
+        own = bounds[start]
+        for lane in range(n):
+            score[lane] += np.int32(plus[lane] >> bit & _ONE) - np.int32(minus[lane] >> bit & _ONE)
+            own[lane] = score[lane] if (place < lengths[lane]) & (size < lengths[lane]) else _BOUND
+            least[lane] = min(least[lane], np.int64(own[lane]) * _BOUND + start)
+
+
+@kernel
+def _measure_windows(
+    whole: _Lanes, windows: _Lanes, jobs: Array, count: int, text: Array, best: Array
+) -> None:
+    """A job is a word's lane and the start of a window."""
+    blocks = (len(text) + 63) >> 6
+    for first in range(0, count, _LANES):
+        n = min(count - first, _LANES)
+        for lane in range(n):
+            word, start = np.uint32(jobs[0, first + lane]), np.uint32(jobs[1, first + lane])
+            shift = np.uint64(start & 63)
+            for block in range(blocks):
+                own = np.uint64(block + (start >> 6))
+                for symbol in range(whole.masks.shape[1]):
+                    spill = whole.masks[own + _ONE, symbol, word] << _ONE << (np.uint64(63) - shift)
+                    windows.masks[block, symbol, lane] = (
+                        whole.masks[own, symbol, word] >> shift | spill
+                    )
+        windows.plus[:blocks] = ~_ZERO
+        _sweep(windows, blocks, n, text)
+        for lane in range(n):
+            word = np.uint32(jobs[0, first + lane])
+            best[word] = min(best[word], len(text) + _rise(windows, lane, len(text)))
 
 
 @kernel

@@ -36,3 +36,14 @@ def find_leaves(forest: Forest, ends: Array, columns: Array, values: Array, widt
             root += forest.sizes[tree]
         dense[own] = 0
     return leaves
+
+
+@kernel
+def count_bins(bins: Array, positive: Array, rows: Array, width: int) -> Array:
+    """Of these rows, the negative and the positive in each bin of each column."""
+    counts = np.zeros((bins.shape[1], width, 2), np.int64)
+    for row in rows:
+        label = np.uint8(positive[row])
+        for column in range(bins.shape[1]):
+            counts[column, bins[row, column], label] += 1
+    return counts

@@ -3,11 +3,13 @@
 from ehrscale.models.boosting import XGBoost
 from ehrscale.models.classic import Logistic, NaiveBayes, NearestNeighbours, Perceptron, Svm
 from ehrscale.models.estimator import Estimator
+from ehrscale.models.rules import C45, Ripper
 from ehrscale.models.spec import Learner
 from ehrscale.models.trees import DecisionTree, RandomForest
 from ehrscale.models.weighted_forest import WeightedForest
 
 __all__ = [
+    "C45",
     "DecisionTree",
     "Estimator",
     "Learner",
@@ -16,6 +18,7 @@ __all__ = [
     "NearestNeighbours",
     "Perceptron",
     "RandomForest",
+    "Ripper",
     "Svm",
     "WeightedForest",
     "XGBoost",

@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 from ehrscale.kernels.jit import Array
 
 Method = Literal["sigmoid", "isotonic"]
-Rule = Literal["youden", "f1"]
+Optimum = Literal["youden", "f1"]
 # A slope and an intercept, or the corners `x` and `y` of a rising line.
 Calibration = dict[str, list[float]]
 
@@ -56,13 +56,13 @@ def calibrated(scores: Array, calibration: Calibration) -> Array:
     return np.interp(scores, calibration["x"], calibration["y"]).astype(np.float32)
 
 
-def best_threshold(rule: Rule, scores: Array, positive: Array) -> float:
+def best_threshold(optimum: Optimum, scores: Array, positive: Array) -> float:
     """Midway below the lowest score that alerts, when sensitivity + specificity or F1 peaks."""
     distinct, rank = np.unique(scores.astype(np.float64), return_inverse=True)
     if not len(distinct):
         return np.inf
     hits, alerts = (np.bincount(rank, own)[::-1].cumsum()[::-1] for own in (positive, None))
     cases, others = hits[0], alerts[0] - hits[0]
-    merit = hits / (alerts + cases) if rule == "f1" else hits * others - (alerts - hits) * cases
+    merit = hits / (alerts + cases) if optimum == "f1" else hits * others - (alerts - hits) * cases
     best = int(merit.argmax())
     return float(distinct[max(best - 1, 0) : best + 1].mean())

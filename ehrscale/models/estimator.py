@@ -1,5 +1,6 @@
 """Any scikit-learn estimator, passed in from Python and stored by skops, which runs no pickle."""
 
+import pickle
 import sys
 from functools import lru_cache
 from typing import Any, Literal
@@ -28,6 +29,13 @@ class Estimator(InMemory):
     def _check_estimator(cls, given: Any) -> Any:
         if not (hasattr(given, "fit") and hasattr(given, "get_params")):
             raise ValueError("give a scikit-learn estimator. Only `run` in Python can pass one.")
+        try:
+            pickle.dumps(given)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            raise ValueError(
+                "it holds a lambda or a local function, which cannot be stored or sent to a "
+                "worker. Use a scikit-learn class in its place."
+            ) from None
         return given
 
     @field_serializer("estimator", when_used="json")
@@ -42,7 +50,10 @@ class Estimator(InMemory):
 
         model = clone(self.estimator)
         if not (data.is_regression or hasattr(model, "predict_proba")):
-            raise SpecError("model: it has no predict_proba. Wrap it in CalibratedClassifierCV.")
+            raise SpecError(
+                "model: it has no predict_proba. Give a classifier, wrapped in "
+                "CalibratedClassifierCV if need be."
+            )
         unseeded = [
             k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
         ]

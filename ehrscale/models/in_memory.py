@@ -14,6 +14,7 @@ from ehrscale.errors import SpecError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.preparation import Preparation
 from ehrscale.models.spec import Learner, Predictor, Size, Target
+from ehrscale.store.manifest import Rule
 
 Arrays = Mapping[str, Array]
 
@@ -72,6 +73,10 @@ class InMemory(Learner):
     def facts(cls, arrays: Arrays, rows: csr_matrix, labels: Array) -> dict[str, float]:
         return {}
 
+    @classmethod
+    def rules(cls, arrays: Arrays, columns: pl.DataFrame) -> list[Rule]:
+        return []
+
     @abstractmethod
     def fit(self, data: Prepared, share: int) -> Arrays: ...
 
@@ -117,6 +122,9 @@ class _Loaded(Predictor):
 
     def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
         return self.learner.facts(self.arrays, self._prepared(values), labels)
+
+    def rules(self, columns: pl.DataFrame) -> list[Rule]:
+        return self.learner.rules(self.arrays, columns)
 
     def _prepared(self, values: csr_matrix) -> csr_matrix:
         return Preparation(*(self.arrays[f"_{name}"] for name in Preparation._fields)).apply(values)

@@ -12,9 +12,10 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.errors import SpecError, StoreError, unknown
 from ehrscale.kernels.jit import Array
-from ehrscale.models.calibration import Method, Rule
+from ehrscale.models.calibration import Method, Optimum
 from ehrscale.schema import LabelType
 from ehrscale.spec import Seed, Spec, one_of, tagged_subclasses
+from ehrscale.store.manifest import Rule
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -61,6 +62,10 @@ class Predictor(ABC):
         """Numbers about the model, or about how it does on these rows."""
         return {}
 
+    def rules(self, columns: pl.DataFrame) -> list[Rule]:
+        """The model itself, if it is a few rules. The columns have their `words`."""
+        return []
+
     def contributions(self, values: csr_matrix) -> Array | None:
         """What each cell adds to its row's log-odds, if the model can say."""
         return None
@@ -71,12 +76,13 @@ class Learner(Spec):
 
     kind: str
     max_columns: Count = 5000
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Rule = 0.5
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.5
     calibrate: Method | None = None
     tune: Annotated[Tuning | None, BeforeValidator(_as_tuning)] = None
     seed: Seed = 0
 
     suffix: ClassVar[str]
+    is_rules: ClassVar[bool] = False  # Then with no columns it predicts the majority.
     label_types: ClassVar[tuple[LabelType, ...]] = (*CLASSES, "number")
     search_space: ClassVar[Mapping[str, Range]] = {}
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from ehrscale import durations, forests
 from ehrscale.errors import SpecError
 from ehrscale.kernels.jit import Array
-from ehrscale.models.calibration import Rule
+from ehrscale.models.calibration import Optimum
 from ehrscale.models.in_memory import Arrays, Prepared
 from ehrscale.models.spec import Count
 from ehrscale.models.trees import TreeModel
@@ -23,7 +23,7 @@ class WeightedForest(TreeModel, forests.Weighting):
     kind: Literal["weighted_forest"] = "weighted_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
     max_columns: Count = 200_000
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Rule = 0.5 + 1e-9  # A tie predicts no.
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.5 + 1e-9  # A tie predicts no.
 
     label_types = ("boolean",)
 

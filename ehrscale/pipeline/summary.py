@@ -48,6 +48,7 @@ def summarise(manifest: Manifest) -> Summary:
             "threshold": model.threshold,
             "calibrated": model.calibration is not None,
             "tuned": model.tuned,
+            "rules": [rule.model_dump() for rule in model.rules],
         },
         "is_study": manifest.study is not None,
         "held_out": held_out and held_out.model_dump(),
@@ -82,6 +83,9 @@ def _model_lines(model: Summary) -> Iterator[tuple[str, str]]:
     )
     calibration = ", calibrated" * model["calibrated"]
     yield "model", f"{model['kind']} on {counted(model['columns'], 'column')}{rounds}{calibration}"
+    for rule in model["rules"]:
+        test = f"if {' and '.join(rule['conditions'])}" if rule["conditions"] else "otherwise"
+        yield "", f"{test}: risk {rule['cases'] / rule['rows']:.0%} in {rule['rows']:,} rows"
     if tuned := model["tuned"]:
         each = (f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in tuned.items())
         yield "", f"tuned: {', '.join(each)}"

@@ -5,8 +5,15 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ehrscale.kernels.jit import Array
+
 HIDDEN = "hidden"
 OTHERS = "all rarer values"
+
+
+def subjects_in(rows: pl.DataFrame, chosen: pl.Series | Array) -> int:
+    """What a minimum is held against, since one subject may have many rows."""
+    return rows["subject_id"].filter(chosen).n_unique()
 
 
 @dataclass(frozen=True)

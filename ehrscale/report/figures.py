@@ -19,6 +19,7 @@ from ehrscale.studies.results import Tests
 Curves = Mapping[str, tuple[Array, Array, bool]]
 
 BLUE, GREY = "#1f5fa8", "#98a2ad"
+_LINES = [BLUE, "#d1762b", "#2e8b6b", "#8a5bb0", "#b8433f", "#555555"]
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "ehrscale",
@@ -30,7 +31,7 @@ _STYLE: Any = {
     "axes.titlesize": 10.5,
     "axes.titleweight": "bold",
     "axes.titlelocation": "left",
-    "axes.prop_cycle": f"cycler(color={[BLUE, '#d1762b', '#2e8b6b', '#8a5bb0', '#b8433f']})",
+    "axes.prop_cycle": f"cycler(color={_LINES})",
     "xtick.color": "#55606b",
     "ytick.color": "#55606b",
     "legend.frameon": False,

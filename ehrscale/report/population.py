@@ -14,7 +14,7 @@ from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.query.matrix import read_rows
 from ehrscale.report.content import Bar, Item, Table
-from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure
+from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure, subjects_in
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import CohortRecord, EventsRecord
 from ehrscale.store.parts import Parts
@@ -101,10 +101,13 @@ def attrition(cohort: CohortRecord, rules: Disclosure, title: str = "Selection")
     return Item(title, text, Table(["Step", "Left out", "Predictions", "Subjects"], rows))
 
 
-def splits(cohort: CohortRecord, rules: Disclosure) -> Item:
+def splits(cohort: CohortRecord, sample: pl.DataFrame, rules: Disclosure) -> Item:
     counts = {split: own for split, own in cohort.splits.items() if own.rows}
     sizes = [[getattr(own, name) for own in counts.values()] for name in ("subjects", "positives")]
-    shown = rules.parts(*sizes, [own.labelled - own.positives for own in counts.values()])
+    sizes.append([own.labelled - own.positives for own in counts.values()])
+    for outcome in _outcome_groups(sample).values() if cohort.label_type == "boolean" else ():
+        sizes.append([subjects_in(sample, outcome & sample["split"].eq_missing(s)) for s in counts])
+    shown = rules.parts(*sizes)
     rows: list[list[str | Bar]] = [
         [
             _SPLITS[split],
@@ -132,14 +135,17 @@ def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure)
             table.append(
                 [
                     "median (quartiles)",
-                    *(_quartiles(rows[AGE].filter(g), rules) for g in groups.values()),
+                    *(_quartiles(rows.filter(g).drop_nulls(AGE), rules) for g in groups.values()),
                 ]
             )
         names = levels.unique().sort().to_list()
         counts = [
             [int((levels.filter(g) == level).sum()) for level in names] for g in groups.values()
         ]
-        for place, (level, show) in enumerate(zip(names, rules.parts(*counts), strict=True)):
+        people = [
+            [subjects_in(rows, g & (levels == level)) for level in names] for g in groups.values()
+        ]
+        for place, (level, show) in enumerate(zip(names, rules.parts(*people), strict=True)):
             table.append([level, *(_both(show(own[place], sum(own))) for own in counts)])
     sample = f"In a sample of {MOST_ROWS:,} predictions." * (len(rows) == MOST_ROWS)
     yield Item("Baseline by outcome", sample, Table(["", *groups], table))
@@ -163,12 +169,10 @@ def _banded(numbers: pl.Series, cuts: list[float] | list[int], names: list[str])
     return levels.gather(np.where(numbers.is_null().to_numpy(), len(names), band))
 
 
-def _quartiles(numbers: pl.Series, rules: Disclosure) -> str:
-    if numbers.count() < rules.least:
+def _quartiles(rows: pl.DataFrame, rules: Disclosure) -> str:
+    if rows["subject_id"].n_unique() < rules.least:
         return HIDDEN
-    return "{1:.0f} ({0:.0f} to {2:.0f})".format(
-        *np.quantile(numbers.drop_nulls(), [0.25, 0.5, 0.75])
-    )
+    return "{1:.0f} ({0:.0f} to {2:.0f})".format(*np.quantile(rows[AGE], [0.25, 0.5, 0.75]))
 
 
 def _both(shown: tuple[str, str]) -> str:

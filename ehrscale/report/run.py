@@ -19,10 +19,10 @@ from ehrscale.query.matrix import StoredMatrix
 from ehrscale.query.model import Model
 from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
-from ehrscale.report.disclosure import HIDDEN, Disclosure
+from ehrscale.report.disclosure import HIDDEN, Disclosure, subjects_in
 from ehrscale.report.leading import leading_features
 from ehrscale.store.layout import read_state
-from ehrscale.store.manifest import Alerts, Evaluation, Manifest
+from ehrscale.store.manifest import Alerts, Evaluation, Manifest, Rule
 from ehrscale.store.parts import Parts
 
 _EXPLAINED_ROWS = 3000
@@ -53,7 +53,7 @@ def run_page(parts: Parts, manifest: Manifest, rules: Disclosure) -> Page:
     traits = population.traits(rows, cohort, rules)
     page.sections["Who was studied"] = [
         *([population.attrition(cohort, rules)] if cohort.attrition else []),
-        population.splits(cohort, rules),
+        population.splits(cohort, rows, rules),
         *population.baseline(rows, traits, rules),
     ]
     if manifest.model and manifest.held_out:
@@ -94,7 +94,8 @@ def _add_model(
     items = []
     if target.label_type == "boolean":
         positive = rows["label"].to_numpy()
-        if rules.is_small(*np.bincount(2 * positive + (scores >= model.threshold))):
+        cells = 2 * positive + (scores >= model.threshold)
+        if rules.is_small(*(subjects_in(rows, cells == cell) for cell in range(4))):
             shown["metrics"] = {k: v for k, v in found.metrics.items() if k not in _AT_A_THRESHOLD}
         _open_with(page, shown, model.threshold)
         curves = {"model": (positive, scores, True), **_comparator_curves(rows, found)}
@@ -105,7 +106,10 @@ def _add_model(
     sample = next(matrix.batches(chosen, _EXPLAINED_ROWS))
     page.sections = {
         "How well it predicts": items,
-        "What it relies on": list(leading_features(model, sample, rules)),
+        "What it relies on": [
+            *_rules(manifest.model.rules, rules),
+            *leading_features(model, sample, rules),
+        ],
         "For whom it works": list(subgroups),
         **page.sections,
     }
@@ -152,6 +156,24 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
     )
 
 
+def _rules(learned: list[Rule], rules: Disclosure) -> Iterator[Item]:
+    shown = rules.parts([rule.cases for rule in learned], [r.rows - r.cases for r in learned])
+    rows: list[list[str | Bar]] = [
+        [
+            " and ".join(rule.conditions) or "otherwise",
+            show(rule.rows, 1)[0],
+            show(rule.cases, rule.rows)[1],
+        ]
+        for rule, show in zip(learned, shown, strict=True)
+    ]
+    if rows:
+        yield Item(
+            "Rules",
+            "The first that applies gives the risk.",
+            Table(["If", "Training rows", "Risk"], rows),
+        )
+
+
 def _comparator_curves(rows: pl.DataFrame, found: Evaluation) -> figures.Curves:
     curves = {}
     for name in (name for name in found.comparators if name != ELAPSED):
@@ -188,7 +210,7 @@ def _comparisons(found: Evaluation, rules: Disclosure) -> Iterator[Item]:
         )
 
 
-def alerts(counts: dict[str, Alerts], rules: Disclosure) -> Item:
+def alerts(counts: dict[str, Alerts], rules: Disclosure, paced_by: str = "the model") -> Item:
     rows: list[list[str | Bar]] = []
     for name, own in counts.items():
         is_small = rules.is_small(own.caught, own.events - own.caught)
@@ -196,7 +218,8 @@ def alerts(counts: dict[str, Alerts], rules: Disclosure) -> Item:
         lead = f"{own.median_lead_hours:.1f} h" if own.caught >= rules.least else HIDDEN
         rows.append([name, caught, lead, f"{own.false_per_patient_day or 0:.2f}"])
     header = ["", "Events caught", "Median lead time", "False alerts per patient-day"]
-    text = "Elapsed time knows only how long the stay has lasted, and alerts about as often."
+    text = "Elapsed time knows only how long the stay has lasted, and "
+    text += f"alerts about as often as {paced_by}."
     return Item("Alerts during a stay", text, Table(header, rows))
 
 
@@ -220,7 +243,10 @@ def _subgroups(
             if is_boolean
             else sizes
         )
-        shown = rules.parts(cases, np.subtract(sizes, cases).tolist())
+        outcomes = [rows["label"].to_numpy() == v for v in (True, False)] if is_boolean else [True]
+        shown = rules.parts(
+            *([subjects_in(rows, own & o) for own in groups.values()] for o in outcomes)
+        )
         table.append([name.strip().replace("_", " ").capitalize()])
         for place, (level, own) in enumerate(groups.items()):
             cells = ["too few"] * len(metrics)

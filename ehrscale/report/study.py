@@ -17,30 +17,20 @@ _BESIDE = ("auroc", "auprc", "brier", "accuracy", "mae", "r2")
 
 
 def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
-    record, ranked, tests = study.record, study.ranked(), study.tests()
-    page, first = Page(), next(iter(ranked.values()))
+    page, record, ranked = Page(), study.record, study.ranked()
     repeats = f", repeated {record.repeats} times" * (record.repeats > 1)
     page.lead = (
         f"Each candidate was tested in {record.folds} folds{repeats}, and learned everything anew "
         f"in each. No {record.group_by or 'subject'} was on both sides of a fold."
     )
-    if tests.test:
-        best, *others = tests.ranks
-        worse = sum(tests.differ(best, other) for other in others)
-        page.lead += (
-            f" By {TITLES[tests.metric]}, “{best}” ranks first over {tests.blocks} {tests.over}. "
-            f"It is better than {worse or 'none'} of the other {len(others)} at the 5% level."
-        )
-    for result in first[:3] if len(ranked) == 1 else ():
-        value, _, ends = with_interval(result.evaluation.model_dump(), record.metric).partition(" ")
-        page.cards.append(Card(value, result.candidate, f"{TITLES[record.metric]} {ends}"))
-    page.sections = {
-        "Which predicts best": [i for n, r in ranked.items() for i in _results(study, n, r, rules)],
-        "Is the difference real": list(_tests(tests)),
-        "Who was studied": [],
-    }
-    for number, dataset in enumerate(record.datasets, 1):
-        name = "Selection" if len(record.datasets) == 1 else f"Selection, cohort {number}"
+    page.warnings = list(study.warnings())
+    if all(rules.has_enough(study.predictions(r[0].candidate, n)) for n, r in ranked.items()):
+        _add_results(page, study, rules)
+    else:
+        page.lead += " The subjects, or those with one of the outcomes, are too few to show more."
+    page.sections["Who was studied"] = []
+    for dataset in record.datasets:
+        name = "Selection" + f": {dataset.name}" * bool(dataset.name)
         page.sections["Who was studied"].append(population.attrition(dataset.cohort, rules, name))
     events, cohort = record.datasets[0].events, record.datasets[0].cohort
     if len(record.datasets) == 1:
@@ -50,10 +40,39 @@ def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
     return page
 
 
+def _add_results(page: Page, study: StudyResults, rules: Disclosure) -> None:
+    metric, ranked, tests = study.record.metric, study.ranked(), study.tests()
+    if tests.test:
+        best, *others = tests.ranks
+        worse = sum(tests.differ(best, other) for other in others)
+        page.lead += (
+            f" “{best}” has the best mean rank by {TITLES[metric]} "
+            f"over {tests.blocks} {tests.over}. "
+        )
+        page.lead += (
+            f"At the 5% level it beats {worse} of the other candidates."
+            if worse
+            else "At the 5% level it cannot be told apart from any other candidate."
+        )
+    whole = [result for results in ranked.values() for result in results if not result.is_partial]
+    for result in whole[:3] if len(ranked) == 1 else ():
+        value, _, ends = with_interval(result.evaluation.model_dump(), metric).partition(" ")
+        page.cards.append(Card(value, result.candidate, f"{TITLES[metric]} {ends}"))
+    page.sections = {
+        "Which predicts best": [i for n, r in ranked.items() for i in _results(study, n, r, rules)],
+        "Is the difference real": list(_tests(tests)),
+    }
+
+
 def _results(
     study: StudyResults, dataset: str, results: list[StudyResult], rules: Disclosure
 ) -> Iterator[Item]:
     metric = study.record.metric
+    results = [
+        r
+        for r in results
+        if not r.is_partial or rules.has_enough(study.predictions(r.candidate, dataset))
+    ]
     others = [name for name in _BESIDE if name != metric and name in results[0].evaluation.metrics]
     rows: list[list[str | Bar]] = []
     for place, result in enumerate(results):
@@ -75,7 +94,8 @@ def _results(
         (figures.intervals(ends, title(metric)),) if ends else (),
     )
     if counts := {r.candidate: r.evaluation.alerts for r in results if r.evaluation.alerts}:
-        yield alerts(counts, rules)
+        first = next(r.candidate for r in study.record.results if r.dataset == dataset)
+        yield alerts(counts, rules, f"“{first}”")
     curves = {}
     for result in results[:_CURVES] if "brier" in results[0].evaluation.metrics else ():
         own = study.predictions(result.candidate, dataset).filter(repeat=0)

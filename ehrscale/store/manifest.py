@@ -130,6 +130,12 @@ class BlockRecord(Record):
     parts: list[Part]
 
 
+class Rule(Record):
+    conditions: list[str]  # In words.
+    rows: int  # Of training, that no earlier rule takes.
+    cases: int
+
+
 class ModelRecord(Record):
     spec: dict[str, Any]
     label_type: LabelType
@@ -138,6 +144,7 @@ class ModelRecord(Record):
     stopped_on: str | None  # The rows that chose the rounds: "tuning", or "drawn" from training.
     columns: Part
     weights: Part
+    rules: list[Rule] = []
     tuned: dict[str, Any] = {}  # The settings that a search changed.
     calibration: dict[str, list[float]] | None = None
     chosen_threshold: float | None = None
@@ -168,6 +175,7 @@ class Evaluation(Record):
 
 
 class Dataset(Record):
+    name: str
     events: EventsRecord
     cohort: CohortRecord
     rows: int  # Those that could be in a fold.
@@ -181,6 +189,7 @@ class StudyResult(Record):
     evaluation: Evaluation
     facts: dict[str, float]  # Of its models, as means over the folds.
     predictions: list[Part]  # By repeat, and then by fold.
+    is_partial: bool  # A comparator that only some rows have. It takes no rank.
 
 
 class StudyRecord(Record):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ehrscale.errors import SpecError, StoreError, unknown
@@ -76,6 +77,8 @@ class StudyResults:
         metric, folds = metric or self.record.metric, self.folds()
         if metric not in folds or metric not in TITLES:
             raise SpecError(unknown("metric", metric, [name for name in TITLES if name in folds]))
+        unranked = [result.candidate for result in self.record.results if result.is_partial]
+        folds = folds.filter(~pl.col("candidate").is_in(unranked))
         over = "data sets" if folds["dataset"].n_unique() > 1 else "folds"
         block = pl.col("dataset") if over == "data sets" else pl.format("{} {}", "repeat", "fold")
         long = folds.group_by(block.alias("block"), "candidate", maintain_order=True).agg(
@@ -89,7 +92,7 @@ class StudyResults:
         ordered = long.sort("block", pl.col("candidate").cast(pl.Enum(names)))
         scores = goodness(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
         ranks = statistics.mean_ranks(scores)
-        by_rank = dict(sorted(zip(names, ranks.tolist(), strict=True), key=lambda item: item[1]))
+        by_rank = {names[i]: float(ranks[i]) for i in np.lexsort((-scores.mean(axis=0), ranks))}
         if len(names) == 2:
             test, correction = "Wilcoxon", None
             statistic, p = statistics.wilcoxon(scores[:, 0] - scores[:, 1])
@@ -110,42 +113,75 @@ class StudyResults:
         return {
             "name": self.manifest.name,
             "version": self.manifest.version,
+            "warnings": list(self.warnings()),
             "results": self.table().to_dicts(),
             "tests": vars(tests) | {"pairs": pairs, "anova": anova},
         }
 
     def ranked(self) -> dict[str, list[StudyResult]]:
-        """By data set, best first."""
+        """By data set, best first. Comparators that only some rows have come last."""
         table, metric = self.table(), self.record.metric
         merit = pl.Series(goodness(metric, table[metric].cast(pl.Float64).to_numpy())).fill_nan(
             None
         )
         order = merit.arg_sort(descending=True, nulls_last=True)
-        results = [self.record.results[position] for position in order]
+        results = sorted((self.record.results[i] for i in order), key=lambda r: r.is_partial)
         datasets = dict.fromkeys(result.dataset for result in self.record.results)
         return {name: [r for r in results if r.dataset == name] for name in datasets}
+
+    def warnings(self) -> Iterator[str]:
+        record, names = self.record, dict.fromkeys(r.dataset for r in self.record.results)
+        for name, area in self.giveaways().items():
+            yield f"{name} alone gives an AUROC of {area:.3f}. Was it known in time?"
+        if len(record.datasets) > len(names):
+            yield (
+                "The candidates have different cohorts, so a difference may lie in who was tested, "
+                "and one may learn from another's held-out subjects. Put cohorts under `across`."
+            )
+        lacking = (
+            self.folds()
+            .group_by("dataset", "candidate", maintain_order=True)
+            .agg(lacking=pl.col(record.metric).null_count())
+        )
+        total = record.folds * record.repeats
+        for dataset, candidate, count in lacking.filter(pl.col("lacking") > 0).rows():
+            yield (
+                f"{TITLES[record.metric]} is undefined in {count} of the {total} folds of "
+                f"{', '.join(filter(None, [dataset, candidate]))}, as when a fold has one "
+                "outcome. The mean leaves them out. Use fewer folds."
+            )
+        for name in dict.fromkeys(r.candidate for r in record.results if r.is_partial):
+            yield (
+                f"Only some rows have {name}, so it takes no rank. Its difference is from the best "
+                "candidate on those same rows."
+            )
+
+    def giveaways(self) -> dict[str, float]:
+        """Columns that nearly decide the label, by their own AUROC in one fold's training rows."""
+        return {n: v for r in self.record.results for n, v in r.evaluation.giveaways.items()}
 
     def lines(self) -> Iterator[tuple[str, str]]:
         record, metric = self.record, self.record.metric
         repeats = f", {record.repeats} times" * (record.repeats > 1)
         rows = sum(dataset.rows for dataset in record.datasets)
         grouping = f"grouped by {record.group_by or 'subject'}"
-        yield "study", f"{record.folds} stratified folds{repeats}, {grouping}, over {rows:,} rows"
+        over = f"{rows:,} rows" + f" in {len(record.datasets)} cohorts" * (len(record.datasets) > 1)
+        yield "study", f"{record.folds} stratified folds{repeats}, {grouping}, over {over}"
         if left_out := sum(dataset.left_out for dataset in record.datasets):
             yield "", f"{left_out:,} rows are left out, whose subject is in another fold's group"
         width = max(len(result.candidate) for result in record.results)
         for dataset, results in self.ranked().items():
-            yield (
-                TITLES[metric][:9],
-                f"{dataset}: " * bool(dataset) + "mean over folds (95% interval)",
-            )
+            means = f"{TITLES[metric]}, mean over folds (95% interval)"
+            yield "results", f"{dataset}: " * bool(dataset) + means
             for place, result in enumerate(results):
                 found = result.evaluation.model_dump()
                 behind = f"  against the best: {with_interval(found, 'behind_best')}" * bool(place)
+                behind += f" on its {found['rows']:,} rows" * result.is_partial
                 yield "", f"{result.candidate:<{width}}  {with_interval(found, metric)}{behind}"
                 if found["alerts"]:
                     yield "", f"{'':<{width}}  {alerts_in_words(found['alerts'])}"
         yield from _test_lines(self.tests())
+        yield from (("warning", warning) for warning in self.warnings())
 
     def _anova(self, long: pl.DataFrame) -> pl.DataFrame | None:
         levels = pl.DataFrame(

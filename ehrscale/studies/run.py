@@ -7,13 +7,13 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.engine.assessment import examples_for, find_comparators, find_facts
+from ehrscale.engine.assessment import examples_for, find_comparators, find_facts, giveaways_in
 from ehrscale.engine.cluster import Cluster, Inline
 from ehrscale.engine.context import Context, Workplace
 from ehrscale.engine.examples import Examples, Scored
 from ehrscale.engine.folds import Dealt, Fold, deal_folds
 from ehrscale.engine.materialise import Block, materialise, prepare_blocks
-from ehrscale.engine.training import train
+from ehrscale.engine.training import model_key, train
 from ehrscale.errors import DataError, SpecError
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.plan import make_plan
@@ -38,7 +38,7 @@ from ehrscale.studies.scoring import Entry, score_entries
 from ehrscale.studies.spec import Candidate, Study
 
 # Raise this when the same folds would give other predictions.
-_REVISION = 1
+_REVISION = 2
 # Up to here a fold is one task, and folds run side by side. Larger ones take the whole cluster.
 _MOST_ROWS_IN_ONE_TASK, _MOST_EVENTS_IN_ONE_TASK = 100_000, 30_000_000
 
@@ -48,6 +48,7 @@ class _Predicted(Record):
     classes: list[str]
     comparators: dict[str, Part]
     facts: dict[str, float]
+    giveaways: dict[str, float] = {}
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,11 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
             cohort = cohort_of(context, pipeline, planned[key], events)
             _check(study, cohort)
             data[key] = events, cohort, deal_folds(context, study.fold_settings, cohort)
+        if len(kinds := {str(cohort.label_type) for _, cohort, _ in data.values()}) > 1:
+            raise SpecError(
+                f"The cohorts have {' and '.join(sorted(kinds))} labels, which no metric compares. "
+                "Make a study for each."
+            )
         trials = [_prepare(context, each, *data[_data_of(each.pipeline)]) for each in candidates]
         entries = _run_folds(context, study, trials)
         metric = study.metric or ("rmse" if trials[0].cohort.label_type == "number" else "auroc")
@@ -85,8 +91,14 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
             repeats=study.repeats,
             group_by=study.group_by or trials[0].cohort.group_by,
             datasets=[
-                Dataset(events=events, cohort=cohort, rows=dealt.rows, left_out=dealt.left_out)
-                for events, cohort, dealt in data.values()
+                Dataset(
+                    name=_name_of(key, candidates),
+                    events=events,
+                    cohort=cohort,
+                    rows=dealt.rows,
+                    left_out=dealt.left_out,
+                )
+                for key, (events, cohort, dealt) in data.items()
             ],
             results=results,
             scores=scores,
@@ -100,6 +112,18 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
 
 def _data_of(pipeline: Pipeline) -> str:
     return fingerprint(pipeline.events, pipeline.cohort, pipeline.partitions)
+
+
+def _name_of(data: str, candidates: Sequence[Candidate]) -> str:
+    """The data set's name, and the levels that choose this cohort if the grid has several."""
+    own = [each for each in candidates if _data_of(each.pipeline) == data]
+    beside = [each for each in candidates if each.dataset == own[0].dataset]
+    levels = [
+        level
+        for factor, level in own[0].levels.items()
+        if len({c.levels[factor] for c in own}) == 1 < len({c.levels[factor] for c in beside})
+    ]
+    return ", ".join(filter(None, [own[0].dataset, *levels]))
 
 
 def _check(study: Study, cohort: CohortRecord) -> None:
@@ -126,7 +150,7 @@ def _prepare(
     blocks = prepare_blocks(context, pipeline.features, pipeline.events, pipeline.cohort, events)
     settings = [(name, block.family, block.extraction) for name, block in blocks.items()]
     data = content_of([events.partitions, cohort.parts, dealt.parts])
-    key = fingerprint(_REVISION, settings, pipeline.model, pipeline.comparators, data)
+    key = fingerprint(_REVISION, settings, model_key(pipeline.model), pipeline.comparators, data)
     return _Trial(candidate, events, cohort, dealt, blocks, key)
 
 
@@ -168,12 +192,14 @@ def _entries(runs: Sequence[tuple[_Trial, list[tuple[Fold, _Predicted]]]]) -> li
         assert label_type
         entry = partial(Entry, candidate.dataset, label_type)
         own = [(f.repeat, f.number, p.part, p.classes, p.facts) for f, p in folds]
-        entries.append(entry(candidate.name, candidate.levels, own))
+        entries.append(entry(candidate.name, candidate.levels, own, folds[0][1].giveaways))
+        rows = sum(p.part.rows for _, p in folds)
         for name in (
             n for n in folds[0][1].comparators if all(n in p.comparators for _, p in folds)
         ):
             own = [(f.repeat, f.number, p.comparators[name], [], {}) for f, p in folds]
-            others.setdefault((candidate.dataset, name), entry(name, {}, own))
+            is_partial = sum(fold[2].rows for fold in own) < rows
+            others.setdefault((candidate.dataset, name), entry(name, {}, own, {}, is_partial))
     return [*entries, *others.values()]
 
 
@@ -190,7 +216,11 @@ def _run_fold(place: Workplace, job: tuple[list[_Trial], Fold]) -> list[_Predict
         examples = examples_for(place, model, cohort, blocks)
         facts = {name: value for block in blocks.values() for name, value in block.facts.items()}
         keep = partial(_keep, examples, model, pipeline.comparators, facts)
-        return examples.scored(place.cluster, "", model, "held_out", keep)
+        predicted = examples.scored(place.cluster, "", model, "held_out", keep)
+        if fold.repeat or fold.number:
+            return predicted
+        found = place.cluster.call("", partial(giveaways_in, examples))
+        return predicted.model_copy(update={"giveaways": found})
 
     keys = [fingerprint("fold", t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
     return [

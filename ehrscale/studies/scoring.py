@@ -35,6 +35,8 @@ class Entry:
     levels: dict[str, str]
     # Each fold's repeat and number, predictions, classes, and facts about its model.
     folds: list[tuple[int, int, Part, list[str], dict[str, float]]]
+    giveaways: dict[str, float]
+    is_partial: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,21 +55,26 @@ def score_entries(
     scored, results = place.cluster.map("scoring", score, entries), []
     for entry, own in zip(entries, scored, strict=True):
         rivals = [
-            s.means[metric]
+            (e, s)
             for e, s in zip(entries, scored, strict=True)
-            if e.dataset == entry.dataset
+            if e.dataset == entry.dataset and not e.is_partial
         ]
-        best = max(
-            rivals, key=lambda values: np.nan_to_num(goodness(metric, values[:1]), nan=-np.inf)[0]
+        leader, best = max(
+            rivals,
+            key=lambda r: np.nan_to_num(goodness(metric, r[1].means[metric]), nan=-np.inf)[0],
         )
-        found = own.means | {"behind_best": own.means[metric] - best}
+        if entry.is_partial:
+            best = place.cluster.call("", partial(score, leader, entry))
+        found = own.means | {"behind_best": own.means[metric] - best.means[metric]}
         evaluation = summarised(found, sum(f[2].rows for f in entry.folds if not f[0]), {})
         results.append(
             StudyResult(
                 dataset=entry.dataset,
                 candidate=entry.name,
                 levels=entry.levels,
-                evaluation=evaluation.model_copy(update={"alerts": own.alerts}),
+                evaluation=evaluation.model_copy(
+                    update={"alerts": own.alerts, "giveaways": entry.giveaways}
+                ),
                 facts={
                     name: float(
                         np.mean([facts[name] for *_, facts in entry.folds if name in facts])
@@ -75,16 +82,24 @@ def score_entries(
                     for name in entry.folds[0][4]
                 },
                 predictions=[fold[2] for fold in entry.folds],
+                is_partial=entry.is_partial,
             )
         )
     table = pl.DataFrame([row for own in scored for row in own.by_fold], infer_schema_length=None)
     return results, place.storage.parts.write_frame("scores", table.fill_nan(None))
 
 
-def _score(parts: Parts, resamples: int, entry: Entry) -> _Scored:
+def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = None) -> _Scored:
+    """On all its rows, or on those that it shares with `within`."""
     each, by_fold, first_repeat = [], [], []
-    for repeat, number, part, classes, _ in entry.folds:
+    for position, (repeat, number, part, classes, _) in enumerate(entry.folds):
         rows = parts.read_frame(part)
+        if within:
+            shared, key = (
+                parts.read_frame(within.folds[position][2]),
+                ["subject_id", "prediction_time"],
+            )
+            rows = rows.join(shared, on=key, how="semi", maintain_order="left")
         scores = np.array(rows["score"].to_list()) if classes else rows["score"].to_numpy()
         threshold = rows["threshold"][0] if len(rows) else 0
         found = replicate(Target(entry.label_type, classes), rows, scores, threshold, resamples)

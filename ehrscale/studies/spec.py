@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, product
 from math import prod
 from typing import Annotated, Any, Self
 
@@ -78,6 +78,7 @@ class Study(Folds):
         found = []
         for datasets, changes in _combinations(self.across):
             for levels, more in _combinations(self.grid):
+                _check_overlaps([*changes, *more])
                 fields = overridden(base | {"name": self.name}, [*changes, *more])
                 named = ", ".join(f"{f}: {level}" for f, level in (datasets | levels).items())
                 pipeline = load_pipeline(
@@ -89,6 +90,15 @@ class Study(Folds):
                     )
                 found.append(Candidate(", ".join(datasets.values()), levels, pipeline))
         return found
+
+
+def _check_overlaps(changes: list[tuple[str, Any]]) -> None:
+    for (first, _), (later, _) in combinations(changes, 2):
+        if f"{first}.".startswith(f"{later}."):
+            raise SpecError(
+                f"One factor sets {first}, and a later one sets {later} over it, so the first "
+                "would do nothing. Let one factor set it, or put the wider key first."
+            )
 
 
 def _combinations(grid: Grid) -> list[tuple[dict[str, str], list[tuple[str, Any]]]]:
@@ -113,6 +123,8 @@ def _levels(factor: str, given: list[Any] | Mapping[Any, Any]) -> dict[str, Over
                 "needs a name and the keys that it sets, as in {short: {features.a.windows: 1d}}."
             )
         return {str(name): changes or {} for name, changes in given.items()}
+    if factor.endswith("path") and isinstance(given, list):  # File names stay out of reports.
+        given = {f"file {number}": path for number, path in enumerate(given, 1)}
     named = given if isinstance(given, Mapping) else {_name(value): value for value in given}
     if len(named) < len(given):
         raise ValueError(

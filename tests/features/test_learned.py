@@ -1,4 +1,4 @@
-"""What must hold of every family that learns."""
+"""What must hold of every family beyond the windows."""
 
 import polars as pl
 import pytest
@@ -6,7 +6,12 @@ import pytest
 import ehrscale
 from tests.support import Project
 
+STEPS = {"lookback": "48h", "step": "12h", "sample": 150}
 BLOCKS = {
+    "trend": {"kind": "trend", "step": "12h"},
+    "patterns": {"kind": "patterns", **STEPS, "keep": 50},
+    "ucpd": {"kind": "patterns", **STEPS, "discretiser": "ucpd", "selection": "jep", "keep": 20},
+    "intervals": {"kind": "intervals", **STEPS, "support": 0.3},
     "weighted": {"kind": "weighted", "weights": "learned", "trees": 30, "sample": 150},
     "by_type": {"kind": "weighted", "weights": "learned", "trees": 5, "granularity": "type"},
     "symbolic": {
@@ -91,4 +96,12 @@ def test_the_transformer_learns_what_a_run_does(first):
 
 def test_each_has_its_panels(first):
     page = first[2].store.report("p", min_count=3)
-    assert all(title in page for title in ("Weights by code and time", "The most telling shapes"))
+    assert all(
+        title in page
+        for title in (
+            "Weights by code and time",
+            "The most telling shapes",
+            "The shapes that fit",
+            "The most telling patterns",
+        )
+    )

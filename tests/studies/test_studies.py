@@ -147,7 +147,7 @@ def test_several_data_sets_are_the_blocks(project):
     )
     assert list(tests.ranks)[-1] == "naive_bayes"
     assert project.store.ls(subject=259)
-    assert "Selection, cohort 2" in project.store.report("s")
+    assert "Selection: 260" in project.store.report("s")
 
 
 def test_the_shipped_study_through_the_command_line(project):
@@ -174,3 +174,55 @@ def test_the_shipped_study_through_the_command_line(project):
 def test_a_wrong_study_is_named(project, study, message):
     with pytest.raises(SpecError, match=message):
         compare(project, synthetic(50, model=SMALL), **study)
+
+
+@pytest.fixture
+def wards(project):
+    """Six wards, a code that tells the label, and a perfect score that a third of rows have."""
+    subjects = np.arange(300)
+    label = np.random.default_rng(0).random(300) < 0.4
+    project.events(*[(s, day(1), "X", float(label[s]) + s % 7 / 100) for s in range(300)])
+    columns = {
+        "subject_id": subjects,
+        "prediction_time": day(2),
+        "split": "train",
+        "boolean_value": label,
+        "ward": (subjects % 6).astype(str),
+        "by_label": np.where(label, subjects % 2, subjects % 6).astype(str),
+        "score": [float(label[s]) if s < 100 else None for s in range(300)],
+    }
+    project.write("labels.parquet", pl.DataFrame(columns))
+    cohort = {"attributes": {name: name for name in ("ward", "by_label", "score")}}
+    return project.pipeline(windowed("all", ["last"]), cohort=cohort, model={"kind": "logistic"})
+
+
+def test_a_score_that_some_rows_lack_takes_no_rank(project, wards):
+    grid = {"model.kind": ["logistic", "naive_bayes"]}
+    study = compare(project, wards | {"comparators": ["score"]}, grid=grid)
+    assert set(study.tests().ranks) == {"logistic", "naive_bayes"}
+    assert "against the best: 0.000 (0.000 to 0.000) on its 100 rows" in str(study)
+
+
+def test_a_study_warns_of_a_giveaway_and_of_folds_with_one_outcome(project, wards):
+    study = compare(project, wards, group_by="by_label", folds=6)
+    giveaway, undefined = study.warnings()
+    assert "alone gives an AUROC of 1.000" in giveaway
+    assert "undefined in 4 of the 6 folds" in undefined
+    assert undefined in project.store.report("s")
+
+
+def test_a_few_groups_leave_rows_to_choose_a_threshold_on(project, wards):
+    wards["model"] = {"kind": "logistic", "threshold": "youden"}
+    study = compare(project, wards, group_by="ward", folds=6)
+    assert 0.5 not in study.predictions("s")["threshold"]
+
+
+def test_a_factor_that_changes_nothing_has_no_anova(project, wards):
+    study = compare(project, wards, grid={"model.seed": [0, 1], "model.max_columns": [5, 6]})
+    assert study.tests().anova.drop_nulls().is_empty()
+
+
+def test_one_factor_cannot_undo_another(project, wards):
+    grid = {"model.kind": ["logistic", "svm"], "model": {"tree": {"kind": "decision_tree"}}}
+    with pytest.raises(SpecError, match="sets model over it"):
+        compare(project, wards, grid=grid)

@@ -29,6 +29,7 @@ from ehrscale.spec import OneOrMore, Seed
 from ehrscale.subjects import subject_hashes
 
 Alphabet = Annotated[int, Field(ge=2, le=MOST_LEVELS)]
+_VALUES_PER_SEARCH = 1 << 18  # Each word has a distance to every candidate.
 _MOST_WORDS = 256
 _PIECES = {"code": pl.String, "when": pl.Float64, "alphabet": pl.Int64, "shapelet": pl.String}
 Drawn = tuple[pl.DataFrame, pl.DataFrame]
@@ -232,7 +233,7 @@ class Symbolic(OfSeries):
         counts = np.zeros((candidates["stop"][-1] + 1 if len(candidates) else 1, 2), np.int64)
         counts[-1] = np.bincount(sample.labels, minlength=2)
         chosen = self._for_kernel(candidates, history)
-        for _, found in self.series(history, state["codes"]["code"]):
+        for _, found in self.series(history, state["codes"]["code"], most=_VALUES_PER_SEARCH):
             spelt, labels = self._words(found, history, state), sample.labels[found.row]
             for alphabet, (own, rows) in chosen.items():
                 count_distances(spelt[alphabet], labels, own, np.array(rows["start"]), counts)

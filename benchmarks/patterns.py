@@ -1,0 +1,119 @@
+"""Mining against SPMF, and the rule learners against Weka, on set a of PhysioNet 2012.
+
+    python benchmarks/patterns.py mining DIR SPMF_JAR
+    python benchmarks/patterns.py rules DIR WEKA_JAR
+
+Each peer gets the sequences or the rows that ehrscale itself mines or learns from.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+from common import machine
+from sklearn.metrics import roc_auc_score
+
+import ehrscale
+from ehrscale.kernels import mining
+
+CODES = ["GCS", "Urine", "BUN", "HCO3", "pH", "Lactate", "HR", "Temp"]
+SUPPORTS = (0.12, 0.08, 0.06)
+WEKA = {
+    "ripper": ("weka.classifiers.rules.JRip", "-N"),
+    "c45": ("weka.classifiers.trees.J48", "-M"),
+}
+
+
+def pipeline(folder: str, **block: object) -> dict:
+    own = {"kind": "patterns", "codes": CODES, "lookback": "48h", "step": "8h", **block}
+    return {
+        "name": "patterns",
+        "events": {"format": "physionet2012", "path": folder, "sets": {"a": "train"}},
+        "cohort": {"kind": "labels"},
+        "features": {"p": own},
+    }
+
+
+def java(*arguments: object) -> str:
+    command = ["java", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def mined_bitmaps(folder: str, scratch: Path) -> np.ndarray:
+    seen, mine = [], mining.mine
+    mining.mine = lambda bitmaps, *rest: seen.append(bitmaps.bits) or mine(bitmaps, *rest)
+    ehrscale.run(pipeline(folder), store=scratch / "store", progress=False)
+    mining.mine = mine
+    return max(seen, key=np.size)
+
+
+def as_spmf_writes(tree: np.ndarray) -> set[str]:
+    names = []
+    for parent, item, is_same, *_ in tree.tolist():
+        names.append(f"{names[parent]}{' ' if is_same else ' -1 '}" * (parent >= 0) + str(item + 1))
+    return {f"{name} -1 #SUP: {n}" for name, n in zip(names, tree[:, 3].tolist(), strict=True)}
+
+
+def compare_mining(folder: str, jar: str, scratch: Path) -> None:
+    """All stays as one class, with no limit on length, on one thread."""
+    bits = mined_bitmaps(folder, scratch)
+    rows = np.unpackbits(bits.view(np.uint8), axis=2, bitorder="little").T
+    lines = [
+        "".join(" ".join(map(str, np.flatnonzero(step) + 1)) + " -1 " for step in row if step.any())
+        for row in rows[rows.any(axis=(1, 2))]
+    ]
+    (scratch / "in").write_text("".join(f"{line}-2\n" for line in lines))
+    bitmaps, firsts = mining.Bitmaps(bits, bits.shape[2]), np.ones(len(bits), np.bool_)
+    for support in SUPPORTS:
+        fewest, started = ceil(support * len(lines)), time.perf_counter()
+        tree = mining.mine(bitmaps, firsts, (fewest, len(lines) + 1), 100, 10**8)
+        ours, expected = time.perf_counter() - started, as_spmf_writes(tree)
+        print(f"support {support}: {len(tree):,} patterns of {len(lines):,} stays in {ours:.2f} s")
+        for name in ("CM-SPADE", "SPAM", "PrefixSpan"):
+            share = (fewest - 0.5) / len(lines)  # SPMF rounds it up.
+            said = java("-jar", jar, "run", name, scratch / "in", scratch / "out", share)
+            theirs = int(re.search(r"Total time ~ (\d+) ms", said)[1]) / 1000
+            found = {" ".join(line.split()) for line in (scratch / "out").read_text().splitlines()}
+            assert found == expected
+            print(f"  {name}: equal, {theirs:.1f} s, {theirs / ours:.0f} times as long", flush=True)
+
+
+def compare_rules(folder: str, jar: str, scratch: Path) -> None:
+    """Five random splits, with patterns mined anew in each."""
+    areas = {kind: [] for kind in WEKA}
+    for seed in range(5):
+        spec = pipeline(folder)
+        spec["cohort"] |= {"splits": {"train": 0.7, "held_out": 0.3}, "seed": seed}
+        for kind, (learner, option) in WEKA.items():
+            spec["model"] = {"kind": kind}
+            result = ehrscale.run(spec, store=scratch / "store", progress=False)
+            names, labels = result.features.columns["name"].to_list(), {}
+            for split in ("train", "held_out"):
+                rows = result.features.select(split=split).to_polars()
+                header = "".join(f"@attribute c{i} {{0,1}}\n" for i in range(len(names) + 1))
+                table = rows.select(*names, "label").cast(int).write_csv(include_header=False)
+                (scratch / f"{split}.arff").write_text(f"@relation r\n{header}@data\n{table}")
+                labels[split] = rows["label"]
+            files = "-t", scratch / "train.arff", "-T", scratch / "held_out.arff"
+            fewest = ceil(0.02 * len(labels["train"]))
+            said = java("-cp", jar, learner, option, fewest, *files, "-p", 0, "-distribution")
+            risks = [float(risk) for risk in re.findall(r",\*?([\d.]+) *$", said, re.MULTILINE)]
+            areas[kind].append((result.metrics["auroc"], roc_auc_score(labels["held_out"], risks)))
+    for kind, own in areas.items():
+        ours, theirs = np.mean(own, axis=0)
+        print(
+            f"{kind}: mean AUROC {ours:.3f}, Weka {theirs:.3f}; splits {np.round(own, 3).tolist()}"
+        )
+
+
+if __name__ == "__main__":
+    print(machine())
+    with tempfile.TemporaryDirectory() as temporary:
+        {"mining": compare_mining, "rules": compare_rules}[sys.argv[1]](
+            *sys.argv[2:], Path(temporary)
+        )

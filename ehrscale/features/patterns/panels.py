@@ -1,0 +1,53 @@
+"""Patterns in a report."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.patterns.odds import Interval, Odds
+
+_SHOWN = 15
+
+
+def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> Iterator[Panel]:
+    totals: tuple[int, int] = block.state["sizes"].select("positives", "negatives").row(0)
+    own = patterns.drop("description").join(block.columns, on="code").sort("code")
+    evidence = Odds.of(own["positives"].to_numpy(), own["negatives"].to_numpy(), *totals, ci).chi2
+    shown = own[np.argsort(-evidence, kind="stable")[:_SHOWN]]
+    held_out = block.held_out(shown["name"].to_list())
+    if "label" not in held_out:
+        held_out = held_out.with_columns(label=None)
+    cases, others = (held_out.filter(pl.col("label") == label) for label in (True, False))
+
+    def in_words(a: int, b: int, positives: int, negatives: int, ci: Interval) -> tuple[str, str]:
+        counts = a, b, positives - a, negatives - b
+        if not (positives and negatives) or any(0 < n < block.min_count for n in counts):
+            return "hidden", "hidden"
+        odds = Odds.of(np.array([a]), np.array([b]), positives, negatives, ci)
+        shares = f"{a / positives:.0%} / {b / negatives:.0%}"
+        return shares, f"{odds.ratio[0]:.2f} ({odds.low[0]:.2f} to {odds.high[0]:.2f})"
+
+    rows = [
+        (
+            words,
+            *in_words(a, b, *totals, ci),
+            *in_words(
+                int(cases[name].sum()), int(others[name].sum()), len(cases), len(others), "woolf"
+            ),
+        )
+        for words, name, a, b in shown.select(
+            "description", "name", "positives", "negatives"
+        ).rows()
+    ]
+    header = ["Pattern", "With / without", "Odds ratio", "Held out", "Held-out odds ratio"]
+    text = (
+        "How common each is with and without the outcome, in training and recounted in held-out "
+        "rows. Selection flatters the training figures, so go by the held-out ones, whose 95% "
+        "intervals are Woolf's."
+    )
+    text += " The training intervals are Miettinen's, which are too narrow for large effects." * (
+        ci != "woolf"
+    )
+    yield Panel("The most telling patterns", text, pl.DataFrame(rows, header, orient="row"))
