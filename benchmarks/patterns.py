@@ -15,6 +15,7 @@ from math import ceil
 from pathlib import Path
 
 import numpy as np
+import yaml
 from common import machine
 from sklearn.metrics import roc_auc_score
 
@@ -84,10 +85,24 @@ def compare_mining(folder: str, jar: str, scratch: Path) -> None:
 
 
 def compare_rules(folder: str, jar: str, scratch: Path) -> None:
+    study = Path(__file__).parents[1] / "pipelines/study_patterns_synthetic.yaml"
+    synthetic = yaml.safe_load(study.read_text())["pipeline"] | {"name": "patterns"}
+    # Few selected patterns foretell death more often than not, so all frequent ones are tried too.
+    frequent = pipeline(folder, selection="frequent", max_length=4, keep=300)
+    cohorts = {
+        "synthetic": synthetic,
+        "PhysioNet": pipeline(folder),
+        "PhysioNet, frequent": frequent,
+    }
+    for name, spec in cohorts.items():
+        print(name)
+        compare_on(spec, jar, scratch)
+
+
+def compare_on(spec: dict, jar: str, scratch: Path) -> None:
     """Five random splits, with patterns mined anew in each."""
     areas = {kind: [] for kind in WEKA}
     for seed in range(5):
-        spec = pipeline(folder)
         spec["cohort"] |= {"splits": {"train": 0.7, "held_out": 0.3}, "seed": seed}
         for kind, (learner, option) in WEKA.items():
             spec["model"] = {"kind": kind}
