@@ -10,7 +10,7 @@ import polars as pl
 
 from ehrscale.engine.cluster import Cluster, Threads
 from ehrscale.engine.progress import Bars, Progress
-from ehrscale.errors import SpecError
+from ehrscale.errors import SpecError, unknown
 from ehrscale.locations import absolute, store_url
 from ehrscale.pipeline.file import load_pipeline, load_spec
 from ehrscale.pipeline.run import Outcome, run_pipeline
@@ -24,6 +24,7 @@ from ehrscale.query.model import Model
 from ehrscale.sources.base import SET_ASIDE
 from ehrscale.sources.files import exists
 from ehrscale.store.jobs import Job
+from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.storage import Storage
 from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
@@ -64,6 +65,13 @@ class Store:
         from ehrscale.studies.results import StudyResults
 
         return StudyResults(self._storage.parts, self.manifest(name, version))
+
+    def learned(self, name: str, block: str) -> dict[str, pl.DataFrame]:
+        """The tables that a block has learned, such as its shapelets, weights or cuts."""
+        blocks = self.manifest(name).features
+        if block not in blocks:
+            raise SpecError(unknown("block", block, blocks))
+        return dict(read_state(self._storage.parts, blocks[block].state))
 
     def report(self, name: str, output: Path | None = None, *, min_count: int = 11) -> str:
         """One self-contained HTML page on a run or a study, also written to any `output`."""

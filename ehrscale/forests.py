@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import polars as pl
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 from scipy.sparse import csr_matrix
 
 from ehrscale import durations
@@ -18,23 +18,23 @@ from ehrscale.spec import Duration, OneOrMore, Spec
 
 TREES_PER_SHARE = 25
 Curve = Literal["reciprocal", "exponential", "linear", "uniform", "learned"]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_DAYS_OF_A_FUNCTION = 2000
+WeightTable = dict[Duration, Annotated[float, Field(ge=0, le=1e12)]]
 
 
 def _as_weights(given: Any) -> Any:
-    """A function of the age in days becomes a table, which can be stored."""
-    if callable(given):
-        return {f"{age}d": given(age) for age in range(1, _DAYS_OF_A_FUNCTION + 1)}
-    if isinstance(given, str) and given not in Curve.__args__:  # type: ignore[attr-defined]
-        raise ValueError("give reciprocal, exponential, linear, uniform, learned or {1d: 1, ...}.")
-    return given
+    try:
+        return TypeAdapter(Curve | WeightTable).validate_python(given)
+    except ValidationError:
+        raise ValueError(
+            "give reciprocal, exponential, linear, uniform, learned, or a table of ages and "
+            "weights from 0 to 1e12, as in {7d: 1, 30d: 0.5}."
+        ) from None
 
 
 class Weighting(Spec):
     """Weights by age, or learned at a granularity."""
 
-    weights: Annotated[Curve | dict[Duration, Weight], BeforeValidator(_as_weights)] = "reciprocal"
+    weights: Annotated[Curve | WeightTable, BeforeValidator(_as_weights)] = "reciprocal"
     half_life: Duration = "14d"
     granularity: Literal["all", "type", "time"] = "all"
     types: dict[str, OneOrMore[str]] = Field(default={})  # By default, a code's first part.

@@ -1,4 +1,4 @@
-# Casanova et al. (2017): which patterns make good rules? Death in hospital, on set a of
+# Casanova et al. (2022): which patterns make good rules? Death in hospital, on set a of
 # PhysioNet 2012, with six steps of 8 hours for the paper's five days.
 name: study_patterns_physionet
 pipeline:

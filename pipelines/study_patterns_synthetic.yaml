@@ -1,4 +1,4 @@
-# Casanova et al. (2017): which patterns make good rules? Death after two days of a synthetic stay,
+# Casanova et al. (2022): which patterns make good rules? Death after two days of a synthetic stay,
 # with a signal strong enough that a rule can be right more often than not.
 name: study_patterns_synthetic
 pipeline:

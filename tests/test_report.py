@@ -125,3 +125,22 @@ def test_many_rows_of_two_subjects_are_a_small_count(project):
     soup = BeautifulSoup(project.store.report("p"), "html.parser")
     cells = [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
     assert ["north", "hidden", "hidden"] in cells
+
+
+@pytest.mark.parametrize(
+    ("block", "model"),
+    [
+        ({"kind": "patterns", "selection": "frequent"}, {"kind": "c45"}),
+        ({"kind": "symbolic"}, {"kind": "ripper"}),
+        (windowed(["2d", "9d"]), {"kind": "weighted_forest", "weights": "learned", "trees": 10}),
+    ],
+)
+def test_a_code_of_two_subjects_with_many_rows_is_not_named(project, block, model):
+    project.events(*[(s, day(1), "SECRET" if s < 2 else "common", s % 3) for s in range(200)])
+    rows = [(s, day(2), "train" if s % 2 else "test", s % 5 == 0) for s in range(2, 200)]
+    project.labels(*rows, *[(s, day(2, h / 9), "train", True) for s in (0, 1) for h in range(90)])
+    project.run(block, model=model)
+    page = project.store.report("p")
+    assert "SECRET" not in page
+    assert ("Weights by code and time" in page) == ("trees" in model)
+    assert "common" in page

@@ -87,7 +87,8 @@ def _train(
     if columns.is_empty() and not spec.is_rules:
         raise SpecError(
             "No training row sees any event, so the model has no columns. Check the blocks' "
-            "codes and windows, and that prediction times lie after the events."
+            "codes and windows, and that prediction times lie after the events. Or else no "
+            "pattern was kept: lower `support`, or ease `selection`."
         )
     cells_per_row = max(float(columns["prevalence"].sum()), 1)
     rows = {split: max(counts.labelled, 1) for split, counts in cohort.splits.items()}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 from scipy.special import ndtri
 
 from ehrscale.errors import SpecError
@@ -28,7 +28,7 @@ class Discretiser(Spec):
     method: Literal["quantiles", "equal_width", "sax", "ucpd", "expert"] = "quantiles"
     levels: Annotated[int, Field(ge=2, le=MOST_LEVELS)] = 3
     cuts: dict[
-        str, Annotated[OneOrMore[float], Field(min_length=1, max_length=MOST_LEVELS - 1)]
+        str, Annotated[OneOrMore[FiniteFloat], Field(min_length=1, max_length=MOST_LEVELS - 1)]
     ] = Field(default={})
 
     @model_validator(mode="after")
@@ -40,11 +40,9 @@ class Discretiser(Spec):
     def fit(self, values: pl.DataFrame) -> pl.DataFrame:
         """Each code's cuts, from training rows of `code` and `value`, and for UCPD of `step`."""
         by_code = values.group_by("code").agg(pl.col("value").sort()).sort("code")
-        joint = _ucpd(values) if self.method == "ucpd" else {}
-        given = {glob: matches(by_code["code"], [glob, f"{glob}//*"]) for glob in self.cuts}
+        joint = _ucpd(values) if self.method == "ucpd" and len(values) else {}
         found = []
-        for place, (code, own) in enumerate(zip(*by_code, strict=True)):
-            cuts = next((np.array(self.cuts[g]) for g in given if given[g][place]), None)
+        for code, own, cuts in zip(*by_code, self.given(by_code["code"]), strict=True):
             if cuts is None and self.method != "expert":
                 numbers = own.to_numpy()
                 cuts = joint[code] if code in joint else self._cuts(numbers)
@@ -54,13 +52,24 @@ class Discretiser(Spec):
                 found.append((code, np.unique(cuts.astype(np.float32)).tolist()))
         return pl.DataFrame(found, CUTS, orient="row")
 
+    def given(self, codes: pl.Series) -> list[Array | None]:
+        """The expert's cuts of each code."""
+        fits = {glob: matches(codes, [glob, f"{glob}//*"]) for glob in self.cuts}
+        return [
+            next((np.array(self.cuts[glob]) for glob in fits if fits[glob][place]), None)
+            for place in range(len(codes))
+        ]
+
     def _cuts(self, ordered: Array) -> Array:
         shares = np.arange(1, self.levels) / self.levels
         if self.method == "sax":
             return np.asarray(ordered.mean() + ordered.std() * breakpoints(self.levels))
         if self.method == "equal_width":
             return np.asarray(ordered[0] + (ordered[-1] - ordered[0]) * shares)
-        return np.asarray(np.quantile(ordered, shares))
+        # Where most values are the least, as with a dose of 0, the cut goes just above that.
+        second = ordered[min(np.searchsorted(ordered, ordered[0], "right"), len(ordered) - 1)]
+        cuts = np.quantile(ordered, shares)
+        return np.where(cuts > ordered[0], cuts, second)
 
 
 def _as_discretiser(given: Any) -> Any:

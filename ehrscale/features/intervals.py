@@ -91,7 +91,7 @@ class Intervals(Itemised):
         return self.probe_items() | {"patterns": patterns}
 
     def in_words(self, column: Mapping[str, Any]) -> str:
-        return f"Duration of: {column['description']}"
+        return f"Steps of {self.step} spanned by: {column['description']}"
 
     def _count_slots(self, state: State, tree: kernel.Tree, sample: Sample) -> Array:
         counts = np.zeros((len(tree.child), 2), np.int32)

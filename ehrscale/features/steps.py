@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -25,7 +26,7 @@ from ehrscale.spec import Duration, Seed
 
 Summary = Literal["mean", "sum", "last", "present"]
 _SUMMARIES = ("mean", "sum", "last", "present")
-_LEVELS = {1: ["recorded"], 2: ["low", "high"], 3: ["low", "middling", "high"]}
+_LEVELS = {2: ["low", "high"], 3: ["low", "middling", "high"]}
 _LEVELS |= {4: ["very low", "low", "high", "very high"]}
 _LEVELS |= {5: ["very low", *_LEVELS[3], "very high"]}
 
@@ -92,9 +93,13 @@ class Itemised(Stepped):
         )
         is_frequent = (pl.col("false") >= fewest[0]) | (pl.col("true") >= fewest[1])
         items = counts.filter(pl.col("level") >= 0, is_frequent).join(codes, on="code", how="semi")
+        items = items.join(cuts, on="code", how="left").sort("code", "level")
+        is_given = (own is not None for own in self.discretiser.given(items["code"]))
+        named = map(_level_names, items["level"], items["cuts"].to_list(), is_given)
+        names = pl.DataFrame(list(named), {"name": pl.String, "words": pl.String}, orient="row")
         levels = (pl.col("cuts").list.len() + 1).fill_null(1)
-        items = items.join(cuts, on="code", how="left").select("code", "level", levels=levels)
-        return {"cuts": cuts, "items": items.sort("code", "level")}, totals
+        items = items.select("code", "level", levels=levels).hstack(names)
+        return {"cuts": cuts, "items": items}, totals
 
     def items_in(self, history: History, state: State) -> Iterator[Items]:
         """A batch has whole rows."""
@@ -114,7 +119,7 @@ class Itemised(Stepped):
         items = {"code": ["event", "value", "value"], "level": [0, 0, 1], "levels": [1, 2, 2]}
         return {
             "cuts": pl.DataFrame([("value", [0.0])], CUTS, orient="row"),
-            "items": pl.DataFrame(items),
+            "items": pl.DataFrame(items | {"name": ["", "low", "high"], "words": ""}),
         }
 
     def _summaries(self, history: History) -> Iterator[tuple[Cells, Array]]:
@@ -170,16 +175,24 @@ class Itemised(Stepped):
 
 
 def item_names(items: pl.DataFrame, stored: pl.DataFrame | None = None) -> list[str]:
-    """`pH[low]`; or, with the codes' descriptions, `pH low`."""
+    """`pH[low]`; or, with the codes' descriptions, `pH low (under 7.3)`."""
     meanings = (
         dict(stored.select("code", "description").drop_nulls().rows()) if stored is not None else {}
     )
-    names = []
-    for code, level, levels in items.select("code", "level", "levels").rows():
-        word = _LEVELS[levels][level] if levels in _LEVELS else f"level {level + 1} of {levels}"
-        plain = code if levels == 1 else f"{code}[{word}]"
-        names.append(plain if stored is None else f"{meanings.get(code, code)} {word}")
-    return names
+    rows = items.select("code", "name", "words").rows()
+    if stored is None:
+        return [f"{code}[{name}]" if name else code for code, name, _ in rows]
+    return [f"{meanings.get(code, code)} {words}" for code, _, words in rows]
+
+
+def _level_names(level: int, cuts: list[float] | None, is_given: bool) -> tuple[str, str]:
+    """A level's name, and its words. An expert's second level of four may well be normal."""
+    if not cuts:
+        return "", "recorded"
+    ends, count = [f"{cut:.{7 if is_given else 4}g}" for cut in cuts], len(cuts) + 1
+    spans = [f"under {ends[0]}", *map(" to ".join, pairwise(ends)), f"{ends[-1]} or more"]
+    word = _LEVELS[count][level] if count in _LEVELS else f"level {level + 1} of {count}"
+    return (spans[level], spans[level]) if is_given else (word, f"{word} ({spans[level]})")
 
 
 def _add_counts(parts: list[tuple[pl.DataFrame, Array]]) -> tuple[pl.DataFrame, Array]:

@@ -33,10 +33,13 @@ class Sample:
     labels: Array
     keys: Array  # A hash of each row's subject and time, from which to make seeded draws.
 
+    def draws(self, seed: int) -> Array:
+        """A number from 0 to 1 for each row."""
+        return hash_integers((self.keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
+
     def drawn(self, share: float, seed: int) -> "Sample":
         """About this share of the rows, whichever others there are."""
-        draws = hash_integers((self.keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
-        kept = np.flatnonzero(draws < share)
+        kept = np.flatnonzero(self.draws(seed) < share)
         rows = RowArrays(*(own[kept] if len(own) else own for own in self.history.rows))
         return Sample(replace(self.history, rows=rows), self.labels[kept], self.keys[kept])
 

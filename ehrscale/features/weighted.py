@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import polars as pl
@@ -14,20 +14,17 @@ from ehrscale.cells import Cells
 from ehrscale.features.aggregation import aggregate
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import FittedBlock, Panel, weights_panel
 from ehrscale.features.series import places_of
 from ehrscale.features.training import Sample, Training
 from ehrscale.features.windowed import MAX_WINDOWS
+from ehrscale.globs import require_matches
 from ehrscale.kernels import growth, weighting
 from ehrscale.kernels.jit import Array
 from ehrscale.spec import Duration, OneOrMore, Seed
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _DAY = durations.microseconds("1d")
 _ENTRIES_PER_BATCH = 1 << 18
-_CODES_SHOWN = 20
 # Some rows' counts by code and bin, the codes of their columns, and their labels.
 Counted = list[tuple[csr_matrix, pl.Series, Array]]
 
@@ -45,6 +42,15 @@ class Weighted(Family, forests.Weighting):
     takes_levels = True
     depends_on = (weighting.__name__, growth.__name__, forests.__name__)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tabulate(cls, given: Any) -> Any:
+        """A function of the age in days becomes a table, which can be stored."""
+        if not (isinstance(given, dict) and callable(curve := given.get("weights"))):
+            return given
+        lengths = cls.model_validate(given | {"weights": "uniform"}).lengths
+        return given | {"weights": {name: curve(age / _DAY) for name, age in lengths.items()}}
+
     @model_validator(mode="after")
     def _check_bins(self) -> Self:
         days = max(map(durations.microseconds, self.bins)) / _DAY
@@ -52,7 +58,14 @@ class Weighted(Family, forests.Weighting):
             raise ValueError(
                 f"`per_day` needs a last bin of whole days, and at most {MAX_WINDOWS:,}."
             )
+        if not self.by_age(np.array(list(self.lengths.values()))).any():
+            raise ValueError("every bin has the weight 0. Let `weights` cover the bins.")
         return self
+
+    def check_codes(self, codes: pl.Series, place: str) -> None:
+        super().check_codes(codes, place)
+        for name, globs in self.types.items():
+            require_matches(codes, globs, f"{place}.types.{name}", "codes")
 
     @cached_property
     def lengths(self) -> dict[str, int]:
@@ -118,26 +131,11 @@ class Weighted(Family, forests.Weighting):
         shown = np.flatnonzero(
             names.is_in(self.sharing(block.columns["code"]).implode()) | (names == "")
         )
-        shown = shown[np.argsort(-weights[shown].sum(axis=1), kind="stable")[:_CODES_SHOWN]]
-
-        def draw(figure: "Figure") -> None:
-            axes, every = figure.subplots(), max(len(self.lengths) // 15, 1)
-            figure.colorbar(axes.pcolormesh(weights[shown], vmin=0), label="Weight")
-            words = [block.in_words(name)[:45] or "all codes" for name in names.gather(shown)]
-            axes.set_yticks(np.arange(len(shown)) + 0.5, words)
-            axes.set_xticks(
-                np.arange(len(self.lengths))[::every] + 0.5, list(self.lengths)[::every]
-            )
-            axes.set(
-                xlabel="Before the prediction, up to",
-                xlim=(len(self.lengths), 0),
-                ylim=(len(shown), 0),
-            )
-
+        words = [block.in_words(name) or "all codes" for name in names.gather(shown)]
         text = (
             "As a forest learned them, for the weightiest." if self.learns else "As they were set."
         )
-        yield Panel("Weights by code and time", text, draw=draw, height=1.2 + 0.22 * len(shown))
+        yield weights_panel(words, list(self.lengths), weights[shown], text)
 
     def _table(self, state: State) -> tuple[pl.Series, Array]:
         """What the rows of weights belong to, and those rows."""

@@ -16,6 +16,7 @@ Fit = tuple[float, float, float, float]
 
 _RATES = 32  # Of each sign.
 _SPANS_REMEMBERED = 256
+_MOST_GROWTH = 70  # Past e to this power, the start of a rise would be 0 in float32.
 _GOLDEN = 0.3819660112501051
 
 
@@ -43,12 +44,12 @@ def find_trends(
             if local:
                 fit_shapes(counting[: len(values)], values, allowed, rates, lanes, centred, fits)
                 of_series[n], window[n] = number, own
-                _write_best(values, fits, bic, out, n)
+                _write_best(values, len(values) - 1, fits, bic, out, n)
                 n += 1
         if whole:
             fit_shapes(times[:filled], means[:filled], allowed, rates, lanes, centred, fits)
             of_series[n], window[n] = number, steps * local
-            _write_best(means[:filled], fits, bic, out, n)
+            _write_best(means[:filled], times[filled - 1], fits, bic, out, n)
             n += 1
     return of_series[:n], window[:n], out[:, :n].copy()
 
@@ -93,7 +94,7 @@ def fit_shapes(
 
 
 @inlined
-def _write_best(values: Array, fits: Array, bic: bool, out: Array, entry: int) -> None:
+def _write_best(values: Array, end: int, fits: Array, bic: bool, out: Array, entry: int) -> None:
     """The simplest shape that is as good as any, but for rounding; or that of least BIC."""
     n, largest = len(values), 0.0
     for value in values:
@@ -111,6 +112,9 @@ def _write_best(values: Array, fits: Array, bic: bool, out: Array, entry: int) -
             least = min(least, fits[shape, 0])
         while fits[best, 0] > least + slack:
             best += 1
+    if best == 2 and end * np.log(fits[2, 2]) > _MOST_GROWTH:
+        fits[2, 1] *= np.exp(end * np.log(fits[2, 2]) - _MOST_GROWTH)
+        fits[2, 2] = np.exp(_MOST_GROWTH / end)
     for parameter in range(3):
         out[parameter, entry] = min(max(fits[best, parameter + 1], -FLOAT32_MAX), FLOAT32_MAX)
     out[3, entry] = best + 1

@@ -126,6 +126,11 @@ class _Loaded(Predictor):
     def rules(self, columns: pl.DataFrame) -> list[Rule]:
         return self.learner.rules(self.arrays, columns)
 
+    def weights(self) -> Array | None:
+        """After the columns' own weights come those of their flags for missing values."""
+        found = self.arrays.get("by_column")
+        return None if found is None else found[: len(found) - len(self.arrays["_flagged"])]
+
     def _prepared(self, values: csr_matrix) -> csr_matrix:
         return Preparation(*(self.arrays[f"_{name}"] for name in Preparation._fields)).apply(values)
 

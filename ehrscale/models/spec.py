@@ -66,6 +66,10 @@ class Predictor(ABC):
         """The model itself, if it is a few rules. The columns have their `words`."""
         return []
 
+    def weights(self) -> Array | None:
+        """Each column's weight, if the model draws columns by weight."""
+        return None
+
     def contributions(self, values: csr_matrix) -> Array | None:
         """What each cell adds to its row's log-odds, if the model can say."""
         return None

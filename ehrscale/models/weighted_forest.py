@@ -23,7 +23,7 @@ class WeightedForest(TreeModel, forests.Weighting):
     kind: Literal["weighted_forest"] = "weighted_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
     max_columns: Count = 200_000
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.5 + 1e-9  # A tie predicts no.
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.500001  # A tie predicts no.
 
     label_types = ("boolean",)
 
@@ -43,7 +43,10 @@ class WeightedForest(TreeModel, forests.Weighting):
         # The pilot's trees have other seeds, or each would be fitted to its own importances.
         seed = 2 * self.seed + (self.has_pilot and weights is None)
         found = dict(forests.grow(data.rows, weights, seed, forests.shares_of(self.trees)[share]))
-        return found if weights is None else {k: v for k, v in found.items() if k != "importance"}
+        if weights is not None:
+            del found["importance"]
+            found["by_column"] = weights[:0] if share else weights
+        return found
 
     def hint(self, data: Prepared, shares: Sequence[Arrays]) -> Array:
         columns = data.sources

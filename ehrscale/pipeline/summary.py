@@ -68,7 +68,10 @@ def summary_lines(summary: Summary) -> Iterator[tuple[str, str]]:
             ("", f"{n}: {facts_in_words(b['facts'])}") for n, b in blocks.items() if b["facts"]
         )
         for name in (name for name, block in blocks.items() if not block["columns"]):
-            yield "", f"'{name}' has no columns, because no training row sees anything for it"
+            why = "no training row sees anything for it"
+            if "frequent_patterns" in blocks[name]["facts"]:
+                why = "no pattern was kept. Lower `support`, or for `patterns` ease `selection`"
+            yield "", f"'{name}' has no columns, because {why}"
     if summary["fitted"]:
         yield from _fitted_lines(summary)
     if model := summary["model"]:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ehrscale import durations
 from ehrscale.evaluation.comparators import ELAPSED
 from ehrscale.evaluation.metrics import TITLES, replicate, summarised
 from ehrscale.features.base import family_of
-from ehrscale.features.panels import FittedBlock
+from ehrscale.features.panels import FittedBlock, Panel, share_in_words, weights_panel
 from ehrscale.kernels.jit import Array
 from ehrscale.models.spec import Target
-from ehrscale.pipeline.summary import with_interval
+from ehrscale.pipeline.summary import facts_in_words, with_interval
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.matrix import StoredMatrix
 from ehrscale.query.model import Model
@@ -21,8 +22,9 @@ from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
 from ehrscale.report.disclosure import HIDDEN, Disclosure, subjects_in
 from ehrscale.report.leading import leading_features
+from ehrscale.report.support import common_columns, most_rows_of_a_subject
 from ehrscale.store.layout import read_state
-from ehrscale.store.manifest import Alerts, Evaluation, Manifest, Rule
+from ehrscale.store.manifest import Alerts, Evaluation, Manifest
 from ehrscale.store.parts import Parts
 
 _EXPLAINED_ROWS = 3000
@@ -76,9 +78,12 @@ def _add_model(
     model, found = Model(parts, manifest), manifest.held_out
     assert found
     assert manifest.model
+    suspects = model.columns.filter(pl.col("name").is_in(list(found.giveaways)))
+    named = common_columns(parts, manifest, suspects, rules.least)["name"]
     page.warnings += [
-        f"{name} alone separates the training outcomes (AUROC {area:.2f}). Check that it is known "
-        "before the prediction, and is no consequence of the outcome."
+        f"{name if name in named else 'A rare feature'} alone separates the training outcomes "
+        f"(AUROC {area:.2f}). Check that it is known before the prediction, and is no consequence "
+        "of the outcome."
         for name, area in found.giveaways.items()
     ]
     if not rules.has_enough(rows):
@@ -107,7 +112,8 @@ def _add_model(
     page.sections = {
         "How well it predicts": items,
         "What it relies on": [
-            *_rules(manifest.model.rules, rules),
+            *_rules(parts, model, rules),
+            *_weights(parts, model, rules),
             *leading_features(model, sample, rules),
         ],
         "For whom it works": list(subgroups),
@@ -151,27 +157,50 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
     text += f" A flag is a risk of {threshold:.1%} or more, which was fixed without these rows." * (
         "f1" in found.metrics
     )
+    text += f" Of the model: {facts_in_words(found.facts)}." * bool(found.facts)
     return Item(
         "Held-out metrics", text, Table(["Metric", "Value (95% interval)", "Meaning"], rows, (0, 2))
     )
 
 
-def _rules(learned: list[Rule], rules: Disclosure) -> Iterator[Item]:
-    shown = rules.parts([rule.cases for rule in learned], [r.rows - r.cases for r in learned])
+def _rules(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
+    manifest = model.manifest
+    if not (manifest.model and (learned := manifest.model.rules)):
+        return
+    counts = Disclosure(rules.least * most_rows_of_a_subject(parts, manifest))
+    is_vague = counts.is_small(*(n for r in learned for n in (r.rows, r.cases, r.rows - r.cases)))
+    common = common_columns(parts, manifest, model.columns, rules.least)
+    families = {name: family_of(block.spec) for name, block in manifest.features.items()}
+    named = [f"[{families[own['block']].in_words(own)}]" for own in common.to_dicts()]
     rows: list[list[str | Bar]] = [
         [
-            " and ".join(rule.conditions) or "otherwise",
-            show(rule.rows, 1)[0],
-            show(rule.cases, rule.rows)[1],
+            " and ".join(
+                test if any(words in test for words in named) else "a test of a rare feature"
+                for test in rule.conditions
+            )
+            or "otherwise",
+            (counts.rounded if is_vague else counts.count)(rule.rows),
+            share_in_words(rule.cases, rule.rows, counts.least),
         ]
-        for rule, show in zip(learned, shown, strict=True)
+        for rule in learned
     ]
-    if rows:
-        yield Item(
-            "Rules",
-            "The first that applies gives the risk.",
-            Table(["If", "Training rows", "Risk"], rows),
-        )
+    text = "The first that applies gives the risk."
+    yield Item("Rules", text, Table(["If", "Training rows", "Risk"], rows))
+
+
+def _weights(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
+    if (weights := model.predictor.weights()) is None:
+        return
+    columns = model.columns.with_columns(weight=weights)
+    columns = common_columns(parts, model.manifest, columns, rules.least).with_columns(
+        words=pl.coalesce("description", "code"), edge=pl.col("window").str.split("-").list.last()
+    )
+    ages = {e: durations.microseconds(e) for e in columns["edge"].unique() if e[0].isdigit()}
+    if ages:
+        edges = sorted(ages, key=ages.__getitem__)
+        grid = columns.pivot("edge", index="words", values="weight", aggregate_function="mean")
+        text = "How likely each is to be tried at a split, for the weightiest."
+        yield _item(weights_panel(grid["words"].to_list(), edges, grid[edges].to_numpy(), text))
 
 
 def _comparator_curves(rows: pl.DataFrame, found: Evaluation) -> figures.Curves:
@@ -267,26 +296,24 @@ def _subgroups(
 
 def _panels(parts: Parts, manifest: Manifest, name: str, rules: Disclosure) -> Iterator[Item]:
     record, features = manifest.features[name], FeatureSet.of(parts, manifest)
-    assert manifest.cohort
-    # A subject may have many rows, so a share of the rows is held against the subjects.
-    subjects = manifest.cohort.splits["train"].subjects
-    columns = features.columns.filter(
-        pl.col("block") == name, pl.col("prevalence") * subjects >= rules.least
-    )
-    state = read_state(parts, record.state)
-    block = FittedBlock(name, columns, state, rules.least, partial(_held_out, features))
-    for panel in family_of(record.spec).panels(block) if len(columns) else ():
-        table = None
-        if panel.table is not None:
-            cells = panel.table.cast(pl.String).fill_null("")
-            texts = [
-                i for i, c in enumerate(cells) if not c.str.contains(r"^(\W*\d|hidden|$)").all()
-            ]
-            table = Table(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
-        drawn = (figures.svg(panel.draw, 9, panel.height),) if panel.draw else ()
-        yield Item(panel.title, panel.text, table, drawn)
+    columns = common_columns(parts, manifest, features.columns.filter(block=name), rules.least)
+    state, held_out = read_state(parts, record.state), partial(_held_out, features)
+    min_rows = rules.least * most_rows_of_a_subject(parts, manifest)
+    block = FittedBlock(name, columns, state, rules.least, min_rows, held_out)
+    return map(_item, family_of(record.spec).panels(block) if len(columns) else ())
+
+
+def _item(panel: Panel) -> Item:
+    table = None
+    if panel.table is not None:
+        cells = panel.table.cast(pl.String).fill_null("")
+        is_number = r"^(\W*\d|hidden|under|over|$)"
+        texts = [i for i, c in enumerate(cells) if not c.str.contains(is_number).all()]
+        table = Table(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
+    drawn = (figures.svg(panel.draw, 9, panel.height),) if panel.draw else ()
+    return Item(panel.title, panel.text, table, drawn)
 
 
 def _held_out(features: FeatureSet, names: list[str]) -> pl.DataFrame:
     own = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
-    return own.select(split="held_out").to_polars()
+    return own.select(split="held_out").to_polars().filter(pl.col("subject_id").is_first_distinct())

@@ -23,7 +23,9 @@ def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
         f"Each candidate was tested in {record.folds} folds{repeats}, and learned everything anew "
         f"in each. No {record.group_by or 'subject'} was on both sides of a fold."
     )
-    page.warnings = list(study.warnings())
+    # With repeated rows, a code of two subjects can decide the label.
+    counts = [own for dataset in record.datasets for own in dataset.cohort.splits.values()]
+    page.warnings = list(study.warnings(name_columns=all(n.rows == n.subjects for n in counts)))
     if all(rules.has_enough(study.predictions(r[0].candidate, n)) for n, r in ranked.items()):
         _add_results(page, study, rules)
     else:

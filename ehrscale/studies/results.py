@@ -129,10 +129,11 @@ class StudyResults:
         datasets = dict.fromkeys(result.dataset for result in self.record.results)
         return {name: [r for r in results if r.dataset == name] for name in datasets}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, *, name_columns: bool = True) -> Iterator[str]:
         record, names = self.record, dict.fromkeys(r.dataset for r in self.record.results)
         for name, area in self.giveaways().items():
-            yield f"{name} alone gives an AUROC of {area:.3f}. Was it known in time?"
+            what = name if name_columns else "A feature"
+            yield f"{what} alone gives an AUROC of {area:.3f}. Was it known in time?"
         if len(record.datasets) > len(names):
             yield (
                 "The candidates have different cohorts, so a difference may lie in who was tested, "

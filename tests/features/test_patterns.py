@@ -194,12 +194,21 @@ def test_cuts_are_learned_from_training_rows_and_hold_as_typed(project):
         f"{project.store.url}/{result.manifest.features['w'].state['cuts'].path}"
     )
     assert cuts.row(0) == ("X", [2.5])
-    assert result.features.columns["description"].to_list() == ["X high", "X low", "pH middling"]
+    assert result.features.columns["description"].to_list() == [
+        "X high (2.5 or more)",
+        "X low (under 2.5)",
+        "pH 7.35 to 7.45",
+    ]
 
 
 @pytest.mark.parametrize(
     ("aggregation", "item"),
-    [("mean", "U[middling]"), ("sum", "U[high]"), ("last", "U[low]"), ("present", "U")],
+    [
+        ("mean", "U[20 to 100]"),
+        ("sum", "U[100 or more]"),
+        ("last", "U[under 20]"),
+        ("present", "U"),
+    ],
 )
 def test_what_a_step_holds(project, aggregation, item):
     project.events((0, day(9, -2), "U", 50), (0, day(9, -2), "U", 60), (0, day(9), "U", 10))
@@ -236,7 +245,9 @@ def test_the_planted_order_is_found_and_told_in_words(project, hospital):
     result = project.run_spec(hospital | {"model": {"kind": "logistic"}})
     assert result.metrics["auroc"] > 0.65
     page = project.store.report("p")
-    assert re.search(r"LAB//pH low, later LAB//lactate high</td>\s*<td[^>]*>\d+% / \d+%", page)
+    assert re.search(
+        r"LAB//pH low \(under [\d.]+\), later LAB//lactate high[^<]*</td>\s*<td[^>]*>\d+% / ", page
+    )
 
 
 def test_mining_inside_folds_finds_nothing_in_shuffled_labels(project, hospital):
@@ -266,3 +277,13 @@ def test_the_defaults_finish_on_icu_data(project, open_data):
     )
     assert result.summary()["features"]["patterns"]["facts"]["kept"] > 100
     assert len(result.features.select(features="trend/HR/*").columns) == 25 * 4
+
+
+def test_a_dose_that_is_mostly_zero_keeps_two_levels(project):
+    project.events(*[(s, day(1), "dose", 5.0 * (s < 4)) for s in range(20)])
+    project.labels(*[(s, day(2), "train", s % 2 == 0) for s in range(20)])
+    result = project.run({"kind": "patterns", "selection": "frequent", "max_length": 1})
+    assert result.features.columns["description"].to_list() == [
+        "dose high (5 or more)",
+        "dose low (under 5)",
+    ]

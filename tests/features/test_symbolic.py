@@ -192,3 +192,14 @@ def test_shapelets_need_labels(project, series):
     project.write("labels.csv", f"subject_id,prediction_time,split\n1,{day(9)},train\n")
     with pytest.raises(DataError, match="learns from training labels"):
         series()
+
+
+def test_a_rare_code_is_cut_by_its_own_values_whatever_the_sample(project):
+    rare = [(7, day(1, hour), "rare", hour) for hour in range(3)]
+    project.events(*[(s, day(1), "common", s) for s in range(200)], *rare)
+    project.labels(*[(s, day(2), "train", s % 2 == 0) for s in range(200)])
+    table = project.table(
+        {"kind": "symbolic", "scope": "code", "sample": 5, "shapelets": 0, "words": 1}
+    )
+    assert [table[f"w/rare/90d/word_{letter}"][7] for letter in "abc"] == [1, 1, 1]
+    assert "cuts" in project.store.learned("p", "w")

@@ -83,3 +83,11 @@ def test_no_fit_is_worse_than_nelder_meads_and_each_error_is_real(seed, size, wi
             error
             <= reference.nelder_mead(index, t, y, reference.guess(index, t, y)) + 1e-6 * fits[0, 0]
         )
+
+
+def test_a_jump_at_the_last_point_keeps_its_size(project):
+    project.events(*[(0, day(1, -i / 10), "X", 80 if i else 120) for i in range(8)])
+    project.labels((0, day(1)))
+    table = project.table({"kind": "trend", "trends": "local", "lookback": "2h"})
+    a, b, c = (table[f"w/X/0-2h/{name}"][0] for name in "abc")
+    assert [a * b**t + c for t in range(8)] == pytest.approx([80] * 7 + [120], abs=0.01)

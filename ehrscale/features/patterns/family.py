@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ehrscale.cells import Cells
 from ehrscale.errors import DataError, SpecError
@@ -42,6 +42,15 @@ class Patterns(Itemised, Selecting):
     most_steps = 64
     takes_levels = True
     depends_on = (mining.__name__, Items.__module__, Odds.__module__)
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.max_length == 1 and self.selection in ("both", "differential", "intervals"):
+            raise ValueError(
+                f"the selection '{self.selection}' compares a pattern with a longer one. Raise "
+                "`max_length`, or choose frequent, jep or threshold."
+            )
+        return self
 
     @property
     def window_names(self) -> Sequence[str]:

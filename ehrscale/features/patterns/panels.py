@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import FittedBlock, Panel, share_in_words
 from ehrscale.features.patterns.odds import Interval, Odds
 
 _SHOWN = 15
@@ -21,20 +21,22 @@ def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> 
         held_out = held_out.with_columns(label=None)
     cases, others = (held_out.filter(pl.col("label") == label) for label in (True, False))
 
-    def in_words(a: int, b: int, positives: int, negatives: int, ci: Interval) -> tuple[str, str]:
-        counts = a, b, positives - a, negatives - b
-        if not (positives and negatives) or any(0 < n < block.min_count for n in counts):
-            return "hidden", "hidden"
-        odds = Odds.of(np.array([a]), np.array([b]), positives, negatives, ci)
-        shares = f"{a / positives:.0%} / {b / negatives:.0%}"
+    def in_words(
+        a: int, b: int, sizes: tuple[int, int], least: int, ci: Interval
+    ) -> tuple[str, str]:
+        shares = f"{share_in_words(a, sizes[0], least)} / {share_in_words(b, sizes[1], least)}"
+        if min(sizes) < least or any(0 < n < least for n in (a, b, sizes[0] - a, sizes[1] - b)):
+            return shares, "hidden"
+        odds = Odds.of(np.array([a]), np.array([b]), *sizes, ci)
         return shares, f"{odds.ratio[0]:.2f} ({odds.low[0]:.2f} to {odds.high[0]:.2f})"
 
+    sizes = len(cases), len(others)
     rows = [
         (
             words,
-            *in_words(a, b, *totals, ci),
+            *in_words(a, b, totals, block.min_rows, ci),
             *in_words(
-                int(cases[name].sum()), int(others[name].sum()), len(cases), len(others), "woolf"
+                int(cases[name].sum()), int(others[name].sum()), sizes, block.min_count, "woolf"
             ),
         )
         for words, name, a, b in shown.select(
@@ -44,7 +46,7 @@ def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> 
     header = ["Pattern", "With / without", "Odds ratio", "Held out", "Held-out odds ratio"]
     text = (
         "How common each is with and without the outcome, in training and recounted in held-out "
-        "rows. Selection flatters the training figures, so go by the held-out ones, whose 95% "
+        "subjects. Selection flatters the training figures, so go by the held-out ones, whose 95% "
         "intervals are Woolf's."
     )
     text += " The training intervals are Miettinen's, which are too narrow for large effects." * (

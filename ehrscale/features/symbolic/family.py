@@ -84,7 +84,7 @@ class Symbolic(OfSeries):
     def fit(self, training: Training) -> State:
         state = {}
         if self.scope == "code":
-            values = training.reduce(partial(self._values, training.share(self.sample)), pl.concat)
+            values = training.reduce(self._values, self._sampled)
             cuts = {
                 a: Discretiser(method=self.discretiser, levels=a).fit(values)
                 for a in self._alphabets
@@ -188,13 +188,19 @@ class Symbolic(OfSeries):
             for a in set(self.alphabets)
         }
 
-    def _values(self, share: float, sample: Sample) -> pl.DataFrame:
-        history = sample.drawn(share, self.seed).history
-        frames = [pl.DataFrame(schema={"code": pl.String, "value": pl.Float64})]
+    def _values(self, sample: Sample) -> pl.DataFrame:
+        history, draws = sample.history, sample.draws(self.seed)
+        kept = pl.DataFrame(schema={"code": pl.String, "value": pl.Float64, "draw": pl.Float64})
         for _, found in self.series(history):
-            codes = history.codes.gather(np.repeat(found.code, np.diff(found.edges)))
-            frames.append(pl.DataFrame({"code": codes, "value": found.value}))
-        return pl.concat(frames)
+            series = np.repeat(np.arange(len(found.row)), np.diff(found.edges))
+            codes = history.codes.gather(found.code[series])
+            own = {"code": codes, "value": found.value, "draw": draws[found.row[series]]}
+            kept = self._sampled([kept, pl.DataFrame(own)])
+        return kept
+
+    def _sampled(self, values: list[pl.DataFrame]) -> pl.DataFrame:
+        """By code, so that a rare one keeps all its values."""
+        return pl.concat(values).filter(pl.col("draw").rank("min").over("code") <= self.sample)
 
     def _draw(self, state: State, sample: Sample) -> Drawn:
         """How many rows have each code, and pieces of words that may be candidates."""
