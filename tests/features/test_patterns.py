@@ -246,7 +246,7 @@ def test_the_planted_order_is_found_and_told_in_words(project, hospital):
     assert result.metrics["auroc"] > 0.65
     page = project.store.report("p")
     assert re.search(
-        r"LAB//pH low \(under [\d.]+\), later LAB//lactate high[^<]*</td>\s*<td[^>]*>\d+% / ", page
+        r"pH under 7.35, later LAB//lactate 2 or more</td>\s*<td[^>]*>\d+% / \d+%", page
     )
 
 
