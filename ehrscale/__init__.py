@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from ehrscale.features import Weighted as Weighted
     from ehrscale.features import Windowed as Windowed
     from ehrscale.models import C45 as C45
+    from ehrscale.models import Autoencoder as Autoencoder
     from ehrscale.models import DecisionTree as DecisionTree
     from ehrscale.models import Estimator as Estimator
     from ehrscale.models import Logistic as Logistic
     from ehrscale.models import NaiveBayes as NaiveBayes
     from ehrscale.models import NearestNeighbours as NearestNeighbours
+    from ehrscale.models import Network as Network
     from ehrscale.models import Perceptron as Perceptron
     from ehrscale.models import RandomForest as RandomForest
     from ehrscale.models import Ripper as Ripper
@@ -61,11 +63,13 @@ _MODULES = {
     ],
     "models": [
         "C45",
+        "Autoencoder",
         "DecisionTree",
         "Estimator",
         "Logistic",
         "NaiveBayes",
         "NearestNeighbours",
+        "Network",
         "Perceptron",
         "RandomForest",
         "Ripper",

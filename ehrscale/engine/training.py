@@ -156,7 +156,9 @@ class _Trainer:
         else:
             assert isinstance(spec, Streaming)
             member = partial(_member, spec, examples, roles, reserve if stops else None, self.size)
-            found = cluster.train(label, member, len(examples.labelled.cohort))
+            found = cluster.train(
+                label, member, len(examples.labelled.cohort) if spec.is_collective else 1
+            )
             assert found is not None
             weights = found
         model = ModelRecord(
@@ -243,8 +245,10 @@ def _member(
     resources: Resources,
     on_round: Advance,
 ) -> Part | None:
+    partitions = partitions if spec.is_collective else range(len(examples.labelled.cohort))
     trained = spec.train(
         examples.target,
+        examples.columns,
         replace(size, cells=size.cells / partitions.step),
         partial(examples.feed, roles, partitions),
         partial(examples.feed, [tuning], partitions) if tuning else None,

@@ -25,7 +25,7 @@ from ehrscale.kernels.simulation import (
     uniform,
 )
 
-HOSPITAL, ADVERSE_DRUG_EVENT = range(2)
+HOSPITAL, ADVERSE_DRUG_EVENT, IMPLANT = range(3)
 HOUR = 60 * MINUTE
 
 # These codes are numbered after those of `simulation`.
@@ -34,12 +34,14 @@ CODES = (
     *("VITAL//pulse", "VITAL//systolic", "VITAL//temperature"),
     *("LAB//creatinine", "LAB//urea", "LAB//pH", "LAB//lactate"),
     *("DIAGNOSIS//I95.2", "DIAGNOSIS//I95.0", "DIAGNOSIS//I95.1", "DIAGNOSIS//I95.9"),
+    "PROCEDURE//implant",
 )
 (
     OBSERVED_FROM, OBSERVED_TO, ADMISSION, DISCHARGE, PULSE, SYSTOLIC, TEMPERATURE,
     CREATININE, UREA, PH, LACTATE, TARGET, FIRST_SIBLING,
 ) = range(FIRST_LAB + PANELS * PANEL_SIZE, FIRST_LAB + PANELS * PANEL_SIZE + 13)  # fmt: skip
 CULPRIT_DRUG, PEAKING_LAB, ORDERED_LAB = FIRST_DRUG + 5, FIRST_LAB + 1, FIRST_LAB + 60
+IMPLANTED, LONG_TERM_DRUG, LATE_DIAGNOSIS = FIRST_SIBLING + 3, FIRST_DRUG + 40, FIRST_DIAGNOSIS + 12
 
 
 @kernel
@@ -59,6 +61,8 @@ def simulate_scenario(
         now, birth, end = be_born(stream, records, n)
         if scenario == HOSPITAL:
             end = _be_admitted(stream, signal, frequencies, records, end, now, birth)
+        elif scenario == IMPLANT:
+            end = _await_implant(stream, signal, frequencies, records, end, now)
         else:
             end = _react_to_drugs(stream, signal, frequencies, records, end, now)
         records.subject[n:end] = subjects[done]
@@ -187,6 +191,33 @@ def _react_to_drugs(
         n = record(records, record(records, n, index, OUTPATIENT, np.nan), index, code, np.nan)
         index += int(5 + 30 * uniform(stream)) * DAY
     return n
+
+
+@kernel
+def _await_implant(
+    stream: Array, signal: float, frequencies: Frequencies, records: Records, n: int, now: int
+) -> int:
+    """Two years of claims, an implant, and perhaps an admission in the year after it.
+
+    That is likelier with one drug's regular refills, or with one diagnosis in the last month.
+    """
+    n, index = record(records, n, now, OBSERVED_FROM, np.nan), now + 2 * YEAR
+    for _ in range(5 + int(35 * uniform(stream))):
+        clock = now + int(uniform(stream) * 730) * DAY
+        diagnosis, drug = rank(stream, frequencies.diagnoses), rank(stream, frequencies.drugs)
+        for code in (OUTPATIENT, FIRST_DIAGNOSIS + diagnosis, FIRST_DRUG + drug):
+            n = record(records, n, clock, code, np.nan)
+    refills, is_late = uniform(stream) < 0.3, uniform(stream) < 0.25
+    for month in range(24 * refills):
+        if uniform(stream) < 0.5:
+            n = record(records, n, now + (15 + 30 * month) * DAY, LONG_TERM_DRUG, np.nan)
+    # Those who lack the late diagnosis have it earlier, so a total count cannot tell.
+    age = 1 + 28 * uniform(stream) if is_late else 31 + 680 * uniform(stream)
+    n = record(records, n, index - int(age) * DAY, LATE_DIAGNOSIS, np.nan)
+    n = record(records, n, index, IMPLANTED, np.nan)
+    if _happens(stream, -0.4 + signal * (1.8 * refills + 1.8 * is_late - 1)):
+        n = record(records, n, index + int(1 + 360 * uniform(stream)) * DAY, ADMISSION, np.nan)
+    return record(records, n, index + 400 * DAY, OBSERVED_TO, np.nan)
 
 
 @kernel

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import polars as pl
 from pydantic import Field
 from scipy.sparse import csr_matrix, vstack
 
@@ -76,6 +77,7 @@ class XGBoost(Streaming):
     def train(
         self,
         target: Target,
+        columns: pl.DataFrame,
         size: Size,
         training: Feed,
         tuning: Feed | None,

@@ -8,7 +8,7 @@ from scipy.special import expit, logit
 from ehrscale.kernels.jit import Array
 
 Method = Literal["sigmoid", "isotonic"]
-Optimum = Literal["youden", "f1"]
+Optimum = Literal["youden", "f1", "gini"]
 # A slope and an intercept, or the corners `x` and `y` of a rising line.
 Calibration = dict[str, list[float]]
 
@@ -57,12 +57,19 @@ def calibrated(scores: Array, calibration: Calibration) -> Array:
 
 
 def best_threshold(optimum: Optimum, scores: Array, positive: Array) -> float:
-    """Midway below the lowest score that alerts, when sensitivity + specificity or F1 peaks."""
+    """Midway below the lowest score that alerts, at the best F1, Youden's index or purity."""
     distinct, rank = np.unique(scores.astype(np.float64), return_inverse=True)
     if not len(distinct):
         return np.inf
     hits, alerts = (np.bincount(rank, own)[::-1].cumsum()[::-1] for own in (positive, None))
     cases, others = hits[0], alerts[0] - hits[0]
+    if optimum == "gini":
+        if len(distinct) == 1:
+            return 0.0 if cases > others else 1.0
+        above, rest = (hits[1:], alerts[1:]), (cases - hits[1:], alerts[0] - alerts[1:])
+        impurity = sum(own * (rows - own) / rows for own, rows in (above, rest))
+        best = int(np.round(impurity, 9).argmin())
+        return float(distinct[best : best + 2].mean())
     merit = hits / (alerts + cases) if optimum == "f1" else hits * others - (alerts - hits) * cases
     best = int(merit.argmax())
     return float(distinct[max(best - 1, 0) : best + 1].mean())

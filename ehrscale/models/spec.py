@@ -74,6 +74,10 @@ class Predictor(ABC):
         """What each cell adds to its row's log-odds, if the model can say."""
         return None
 
+    def explanation(self) -> pl.DataFrame | None:
+        """What the model expects of each column in either class, if it can say."""
+        return None
+
 
 class Learner(Spec):
     """A subclass with a default for `kind` can be named in a pipeline."""
@@ -170,6 +174,8 @@ class Streaming(Learner):
 
     early_stopping: Count | None
 
+    is_collective: ClassVar[bool] = True  # Or else one worker reads every partition.
+
     @property
     def stops_early(self) -> bool:
         return self.early_stopping is not None
@@ -178,6 +184,7 @@ class Streaming(Learner):
     def train(
         self,
         target: "Target",
+        columns: pl.DataFrame,
         size: "Size",
         training: Feed,
         tuning: Feed | None,

@@ -2,25 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 from dask.system import CPU_COUNT
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import StoreError
+from ehrscale.errors import SpecError, StoreError, unknown
 from ehrscale.kernels.jit import Array
 from ehrscale.models.boosting import Boosted
 from ehrscale.models.calibration import calibrated
 from ehrscale.models.spec import Predictor, Target, learner_of
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.fresh import FreshFeatures
-from ehrscale.query.matrix import Batch
+from ehrscale.query.matrix import Batch, StoredMatrix, read_rows
 from ehrscale.query.requests import Moment
+from ehrscale.query.risks import count_risks, pathway_factors
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
 from ehrscale.store.manifest import Manifest, ModelRecord
 from ehrscale.store.parts import Parts
+
+_BATCH_ROWS = 8192
 
 
 class Scorer:
@@ -79,6 +82,45 @@ class Model:
     def scores(self, values: csr_matrix) -> Array:
         """Calibrated scores for sparse rows of `columns`."""
         return self._scorer.scores(values)
+
+    def explanation(self) -> pl.DataFrame:
+        """An autoencoder's `contrast` and `element` for each code and window, and their parts."""
+        if (found := self.predictor.explanation()) is None:
+            raise StoreError(
+                f"{self.manifest.reference} is no autoencoder, so it has no explanation or factors "
+                "of its own. For its relative risks, name the `features` to check."
+            )
+        return self.columns.drop("aggregation", "empty").hstack(found)
+
+    def relative_risks(
+        self,
+        features: Sequence[str] | None = None,
+        *,
+        by: Literal["contrast", "element"] = "contrast",
+    ) -> pl.DataFrame:
+        """Of the named features, or of an autoencoder's factors, on each held-out subject's first row."""
+        cohort, columns = self.manifest.cohort, self.columns
+        if not cohort or self._record.label_type != "boolean" or not self.manifest.held_out:
+            raise StoreError("Relative risks need held-out rows whose labels are true or false.")
+        if features is None:
+            factors = pathway_factors(self.explanation(), by)
+        else:
+            names = [features] if isinstance(features, str) else list(features)
+            for name in set(names) - set(columns["name"]):
+                raise SpecError(unknown("feature", name, columns["name"].to_list()))
+            places = pl.concat_list(pl.int_range(pl.len()))
+            factors = columns.with_columns(places=places).filter(pl.col("name").is_in(names))
+
+        def batches() -> Iterator[Batch]:
+            every = (read_rows(self._parts, part).filter(split="held_out") for part in cohort.parts)
+            first = (
+                r.drop_nulls("label").filter(pl.col("subject_id").is_first_distinct())
+                for r in every
+            )
+            matrix = StoredMatrix(self._parts, self.manifest.features, columns)
+            return matrix.batches(enumerate(first), _BATCH_ROWS)
+
+        return count_risks(factors, columns["empty"].to_numpy(), batches)
 
     def features(self) -> FeatureSet:
         """The stored features that the model reads."""

@@ -89,11 +89,15 @@ def performance(curves: Curves, least: int) -> tuple[Markup, ...]:
     return tuple(svg(draw, 3.2, 3.25) for draw in (roc, precision, calibration))
 
 
-def intervals(rows: Mapping[str, tuple[float, float, float]], label: str) -> Markup:
+def intervals(
+    rows: Mapping[str, tuple[float, float, float]], label: str, neutral: float | None = None
+) -> Markup:
     """A value and its interval on each line."""
 
     def draw(figure: Figure) -> None:
         axes, (value, low, high) = figure.subplots(), np.array(list(rows.values())).T
+        if neutral is not None:
+            axes.axvline(neutral, linestyle=":", color=GREY)
         axes.hlines(range(len(rows)), low, high, color=BLUE)
         axes.plot(value, range(len(rows)), "o", color=BLUE)
         axes.set_yticks(range(len(rows)), [name[:60] for name in rows])

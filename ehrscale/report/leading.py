@@ -13,6 +13,7 @@ from ehrscale.query.matrix import Batch
 from ehrscale.query.model import Model
 from ehrscale.report.content import Bar, Item, Table
 from ehrscale.report.disclosure import Disclosure
+from ehrscale.report.pathways import risk_items
 
 SHOWN = 15
 _CLEAR_TREND = 0.3
@@ -39,6 +40,7 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
     ranked = ranked.filter(pl.Series(seen) >= rules.least, pl.col("weight") > 0)
     ranked = ranked.sort("weight", descending=True, maintain_order=True)
     rows: list[list[str | Bar]] = []
+    named = {}
     for column in ranked.unique("code", keep="first", maintain_order=True).head(SHOWN).to_dicts():
         own = slice(*cells.indptr[column["place"] : column["place"] + 2])
         value = np.full(len(label), np.nan if column["empty"] is None else column["empty"])
@@ -48,8 +50,9 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
         if label.dtype != pl.Boolean:
             words = words.replace("risk", "prediction")
         family = family_of(model.manifest.features[column["block"]].spec)
+        named[column["name"]] = family.in_words(column)
         rows.append(
-            [family.in_words(column), words, Bar(column["weight"] / ranked["weight"][0], tone)]
+            [named[column["name"]], words, Bar(column["weight"] / ranked["weight"][0], tone)]
         )
     text += (
         " Each code is shown once, by its weightiest feature. These are associations, not causes."
@@ -58,6 +61,9 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
         yield Item(
             "Leading features", text, Table(["Feature", "Direction", "Weight"], rows, (0, 1, 2))
         )
+    if rows and label.dtype == pl.Boolean:
+        risks = model.relative_risks(list(named)).with_columns(words=pl.col("name").replace(named))
+        yield from risk_items("Their relative risks", risks, rules)
 
 
 def _direction(value: Array, effect: Array, clear: float) -> tuple[str, str]:

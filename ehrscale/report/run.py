@@ -22,6 +22,7 @@ from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
 from ehrscale.report.disclosure import HIDDEN, Disclosure, subjects_in
 from ehrscale.report.leading import leading_features
+from ehrscale.report.pathways import pathways
 from ehrscale.report.support import common_columns, most_rows_of_a_subject
 from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import Alerts, Evaluation, Manifest
@@ -114,7 +115,11 @@ def _add_model(
         "What it relies on": [
             *_rules(parts, model, rules),
             *_weights(parts, model, rules),
-            *leading_features(model, sample, rules),
+            *(
+                leading_features(model, sample, rules)
+                if model.predictor.explanation() is None
+                else pathways(parts, model, rules)
+            ),
         ],
         "For whom it works": list(subgroups),
         **page.sections,

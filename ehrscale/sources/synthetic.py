@@ -20,9 +20,13 @@ from ehrscale.spec import Seed
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import subject_hashes
 
-Scenario = Literal["outpatient", "hospital", "adverse_drug_event"]
+Scenario = Literal["outpatient", "hospital", "adverse_drug_event", "implant"]
 
-_SCENARIOS = {"hospital": scenarios.HOSPITAL, "adverse_drug_event": scenarios.ADVERSE_DRUG_EVENT}
+_SCENARIOS = {
+    "hospital": scenarios.HOSPITAL,
+    "adverse_drug_event": scenarios.ADVERSE_DRUG_EVENT,
+    "implant": scenarios.IMPLANT,
+}
 _SUBJECTS_PER_PIECE = 16_384
 _EVENTS_PER_BATCH = 1 << 20
 

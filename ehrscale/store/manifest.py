@@ -151,9 +151,8 @@ class ModelRecord(Record):
 
     @property
     def threshold(self) -> float:
-        return float(
-            self.spec["threshold"] if self.chosen_threshold is None else self.chosen_threshold
-        )
+        given = self.spec["threshold"] if self.chosen_threshold is None else self.chosen_threshold
+        return 0.5 if isinstance(given, str) else float(given)  # Too few rows to choose on.
 
 
 class Alerts(Record):
