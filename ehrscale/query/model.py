@@ -98,7 +98,7 @@ class Model:
         *,
         by: Literal["contrast", "element"] = "contrast",
     ) -> pl.DataFrame:
-        """Of the named features, or of an autoencoder's factors, on each held-out subject's first row."""
+        """Of these features, or an autoencoder's factors, by held-out subjects' first rows."""
         cohort, columns = self.manifest.cohort, self.columns
         if not cohort or self._record.label_type != "boolean" or not self.manifest.held_out:
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")

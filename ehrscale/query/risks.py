@@ -49,7 +49,8 @@ def count_risks(
 
     def amounts(values: csr_matrix) -> Array:
         filled = csr_matrix((np.ones(values.nnz), values.indices, values.indptr), values.shape)
-        return np.where((filled @ members).toarray(), (values @ members).toarray(), fill)
+        is_filled, sums = ((own @ members).toarray() for own in (filled, values))
+        return np.asarray(np.where(is_filled, sums, fill))
 
     sums, known, counts = (
         np.zeros(len(factors)),

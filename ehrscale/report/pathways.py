@@ -23,7 +23,8 @@ def pathways(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
     common = common_columns(parts, model.manifest, model.columns, rules.least)
     is_shown = pl.col("name").is_in(common["name"].implode())
     means = pl.selectors.float() - pl.selectors.by_name("prevalence")
-    cells = model.explanation().with_columns(pl.when(is_shown).then(means))
+    cells = model.explanation().with_columns(pl.col("contrast") - pl.median("contrast"))
+    cells = cells.with_columns(pl.when(is_shown).then(means))
     by_code = cells.group_by("block", "code", maintain_order=True).agg(
         means, "window", words=_WORDS.first(), peak=pl.max("contrast")
     )
@@ -89,14 +90,13 @@ def _means(top: pl.DataFrame, figure: Figure) -> None:
         rows, {"positive": "with", "negative": "without"}.items(), strict=True
     ):
         for axes, what in zip(row, ("input", "reconstruction"), strict=True):
-            _heat(axes, top, f"{what}_{label}", "Blues", (None, None))
+            both = _grid(pl.concat([top[f"{what}_positive"], top[f"{what}_negative"]]))
+            _heat(axes, top, f"{what}_{label}", "Blues", (np.nanmin(both), np.nanmax(both)))
             axes.set_title(f"{what.capitalize()}, {who} it")
             axes.label_outer()
 
 
-def _heat(
-    axes: Axes, top: pl.DataFrame, column: str, colours: str, ends: Sequence[float | None]
-) -> None:
+def _heat(axes: Axes, top: pl.DataFrame, column: str, colours: str, ends: Sequence[float]) -> None:
     edges = [window.partition("-")[2] for window in top["window"][0]]
     every = -(-len(edges) // _TICKS)
     mesh = axes.pcolormesh(_grid(top[column]), cmap=colours, vmin=ends[0], vmax=ends[1])

@@ -63,7 +63,7 @@ def example_one(seed, decoy=False, **settings):
 
 @pytest.mark.parametrize("objective", ["filter", "inverse"])
 @pytest.mark.parametrize(
-    ("variant", "seed"), [("plain", 0), ("denoising", 0), *(("variational", s) for s in range(5))]
+    ("variant", "seed"), [("variational", 0), ("denoising", 0), *(("plain", s) for s in range(5))]
 )
 def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
     area, leading = example_one(seed, objective=objective, variant=variant)
@@ -72,7 +72,8 @@ def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
 
 
 def test_a_common_code_does_not_mislead_the_contrast():
-    _, leading = example_one(0, decoy=True)
+    assert example_one(0, decoy=True)[1]["contrast"] == PLANTED
+    _, leading = example_one(0, decoy=True, objective="inverse")
     assert leading["contrast"] == PLANTED
     assert not leading["element"] & PLANTED
 
@@ -80,7 +81,7 @@ def test_a_common_code_does_not_mislead_the_contrast():
 @pytest.fixture(scope="module")
 def implant(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("implant"))
-    small = {"features.pathway.max_codes": 60, "features.pathway.hierarchy": [], "model.epochs": 40}
+    small = {"features.pathway.max_codes": 60, "features.pathway.hierarchy": [], "model.epochs": 10}
     return project, lambda **more: project.run_spec(IMPLANT, overrides=small | more)
 
 
@@ -88,6 +89,10 @@ def test_the_planted_factors_have_the_highest_relative_risks(implant):
     project, result = implant[0], implant[1]()
     assert result.metrics["auroc"] > 0.65
     assert result.metrics["observed_over_expected"] == pytest.approx(1, abs=0.2)
+    top = result.model.explanation().sort("contrast").unique("code", keep="last")
+    assert ("DIAGNOSIS//Y28.4", "0-30d") in top.top_k(2, by="contrast").select(
+        "code", "window"
+    ).rows()
     risks = result.model.relative_risks()
     assert set(risks.head(2).select("code", "period").rows()) == {
         ("DRUG//L14AA01", "recurrent"),
@@ -121,7 +126,7 @@ def test_a_new_process_predicts_the_same_with_no_pickle(implant):
 
 @pytest.mark.parametrize("layer", ["dense", "lstm", "bigru"])
 def test_the_networks_learn(implant, layer):
-    result = implant[1](model={"kind": "network", "layer": layer, "epochs": 12})
+    result = implant[1](model={"kind": "network", "layer": layer, "epochs": 6})
     assert result.metrics["auroc"] > 0.62
     with pytest.raises(StoreError, match="name the `features`"):
         result.model.relative_risks()

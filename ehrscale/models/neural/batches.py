@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -17,9 +17,9 @@ _FEWEST_ENTRIES = 1024
 class Batch(NamedTuple):
     """Entries are padded with zeros to a power of two, so that few shapes are compiled."""
 
-    slot: Array  # The row times the number of windows, plus the window. The oldest is 0.
-    code: Array
-    value: Array
+    slot: Any  # The row times the number of windows, plus the window. The oldest is 0.
+    code: Any
+    value: Any
     positive: Array  # Of each row.
 
 
@@ -42,10 +42,10 @@ class Pathways:
             code, age = np.divmod(own.indices, self.windows)
             last_slots = np.arange(1, self.rows + 1) * self.windows - 1
             slot = np.repeat(last_slots, np.diff(own.indptr)) - age
-            batch = Batch(*(np.zeros(room, t) for t in ("i4", "i4", "f4")), labels[chosen] > 0)
-            for padded, entries in zip(batch, (slot, code, self.scaled(own)), strict=False):
-                padded[: own.nnz] = entries
-            yield batch
+            padded = np.zeros(room, "i4"), np.zeros(room, "i4"), np.zeros(room, "f4")
+            for target, entries in zip(padded, (slot, code, self.scaled(own)), strict=True):
+                target[: own.nnz] = entries
+            yield Batch(*padded, labels[chosen] > 0)
 
 
 def remembered(feed: Feed) -> Feed:

@@ -67,8 +67,11 @@ class Coder(Module):
         """More entries, which turn some cells into 1 - x."""
         count = max(round(self.noise * x.size), 1)
         slot, code = (jax.random.randint(self.make_rng("noise"), (count,), 0, n) for n in x.shape)
-        more = slot, code, 1 - 2 * x[slot, code]
-        return jax.tree.map(jnp.append, batch, Batch(*more, batch.positive[:0]))  # type: ignore
+        return batch._replace(
+            slot=jnp.append(batch.slot, slot),
+            code=jnp.append(batch.code, code),
+            value=jnp.append(batch.value, 1 - 2 * x[slot, code]),
+        )
 
 
 class Classifier(Module):
@@ -77,7 +80,7 @@ class Classifier(Module):
 
     @nn.compact
     def __call__(self, batch: Batch, is_training: bool) -> Outputs:
-        def settled(hidden: jax.Array) -> jax.Array:
+        def settled(hidden: jax.Array) -> Any:
             hidden = nn.BatchNorm(not is_training, momentum=0.9)(hidden)
             return nn.Dropout(self.dropout, rng_collection="noise")(hidden, not is_training)
 

@@ -91,8 +91,8 @@ class Autoencoder(Neural):
     """It learns to give back a case's pathway, and to blank or invert anyone else's."""
 
     kind: Literal["autoencoder"] = "autoencoder"
-    variant: Literal["plain", "denoising", "variational"] = "variational"
-    objective: Literal["inverse", "filter"] = "inverse"
+    variant: Literal["plain", "denoising", "variational"] = "plain"
+    objective: Literal["inverse", "filter"] = "filter"
     latent: Annotated[int, Field(ge=1, le=4096)] = 8
     noise: Annotated[float, Field(gt=0, le=0.5)] = 0.001
     threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "gini"
