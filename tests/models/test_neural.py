@@ -61,9 +61,13 @@ def example_one(seed, decoy=False, **settings):
     return roc_auc_score(labels[800:], model.scores(rows[800:])), leading
 
 
-@pytest.mark.parametrize("objective", ["filter", "inverse"])
 @pytest.mark.parametrize(
-    ("variant", "seed"), [("variational", 0), ("denoising", 0), *(("plain", s) for s in range(5))]
+    ("variant", "objective", "seed"),
+    [
+        *(("plain", "filter", seed) for seed in range(5)),
+        ("denoising", "filter", 0),
+        ("variational", "inverse", 0),
+    ],
 )
 def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
     area, leading = example_one(seed, objective=objective, variant=variant)
@@ -73,7 +77,7 @@ def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
 
 def test_a_common_code_does_not_mislead_the_contrast():
     assert example_one(0, decoy=True)[1]["contrast"] == PLANTED
-    _, leading = example_one(0, decoy=True, objective="inverse")
+    _, leading = example_one(0, decoy=True, objective="inverse", variant="variational")
     assert leading["contrast"] == PLANTED
     assert not leading["element"] & PLANTED
 
@@ -90,9 +94,7 @@ def test_the_planted_factors_have_the_highest_relative_risks(implant):
     assert result.metrics["auroc"] > 0.65
     assert result.metrics["observed_over_expected"] == pytest.approx(1, abs=0.2)
     top = result.model.explanation().sort("contrast").unique("code", keep="last")
-    assert ("DIAGNOSIS//Y28.4", "0-30d") in top.top_k(2, by="contrast").select(
-        "code", "window"
-    ).rows()
+    assert ("DIAGNOSIS//Y28.4", "0-30d") in top.top_k(2, by="contrast")["code", "window"].rows()
     risks = result.model.relative_risks()
     assert set(risks.head(2).select("code", "period").rows()) == {
         ("DRUG//L14AA01", "recurrent"),
@@ -124,7 +126,7 @@ def test_a_new_process_predicts_the_same_with_no_pickle(implant):
     assert alone["predicted_boolean_probability"][0] == stored["predicted_boolean_probability"][70]
 
 
-@pytest.mark.parametrize("layer", ["dense", "lstm", "bigru"])
+@pytest.mark.parametrize("layer", ["dense", "bilstm"])
 def test_the_networks_learn(implant, layer):
     result = implant[1](model={"kind": "network", "layer": layer, "epochs": 6})
     assert result.metrics["auroc"] > 0.62

@@ -2,7 +2,8 @@ import pytest
 
 import ehrscale
 from ehrscale.errors import SpecError
-from ehrscale.pipeline.file import load_pipeline, parse_overrides
+from ehrscale.pipeline.file import load_pipeline, load_spec
+from ehrscale.studies.spec import Study, parse_overrides
 from tests.support import REPOSITORY, command, synthetic
 
 GOOD = """\
@@ -89,7 +90,10 @@ def test_typed_specs_equal_the_file(project):
 
 @pytest.mark.parametrize("path", sorted((REPOSITORY / "pipelines").glob("*.yaml")), ids=str)
 def test_shipped_pipelines_are_valid(path):
-    assert load_pipeline(path).name == path.stem
+    if path.stem.startswith("study_"):
+        assert {c.pipeline.name for c in load_spec(Study, path).candidates()} == {path.stem}
+    else:
+        assert load_pipeline(path).name == path.stem
 
 
 def test_one_spec_has_one_fingerprint_in_every_process(project):
