@@ -2,8 +2,8 @@ import pytest
 
 import ehrscale
 from ehrscale.errors import SpecError
-from ehrscale.pipeline.file import load_pipeline, load_spec
-from ehrscale.studies.spec import Study, parse_overrides
+from ehrscale.pipeline.file import load_pipeline, load_spec, parse_overrides
+from ehrscale.studies.spec import Study
 from tests.support import REPOSITORY, command, synthetic
 
 GOOD = """\
