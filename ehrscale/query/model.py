@@ -102,14 +102,18 @@ class Model:
         cohort, columns = self.manifest.cohort, self.columns
         if not cohort or self._record.label_type != "boolean" or not self.manifest.held_out:
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")
+        if by not in ("contrast", "element"):
+            raise SpecError(unknown("explanation", by, ["contrast", "element"]))
         if features is None:
             factors = pathway_factors(self.explanation(), by)
         else:
             names = [features] if isinstance(features, str) else list(features)
+            stored = FeatureSet.of(self._parts, self.manifest).columns
+            columns = stored.filter(pl.col("name").is_in(names))
             for name in set(names) - set(columns["name"]):
-                raise SpecError(unknown("feature", name, columns["name"].to_list()))
+                raise SpecError(unknown("feature", name, stored["name"].to_list()))
             places = pl.concat_list(pl.int_range(pl.len()))
-            factors = columns.with_columns(places=places).filter(pl.col("name").is_in(names))
+            factors = columns.with_columns(places=places)
 
         def batches() -> Iterator[Batch]:
             every = (read_rows(self._parts, part).filter(split="held_out") for part in cohort.parts)

@@ -25,12 +25,12 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
     effects, label = model.predictor.contributions(sample.values), sample.rows["label"]
     if effects is not None and effects.ndim == 2:
         weight = np.abs(effects).mean(axis=0)
-        text = "By each feature's mean share in a held-out prediction (XGBoost's SHAP values)."
+        text = "By each feature's mean share in a prediction (XGBoost's SHAP values)."
     elif label.dtype == pl.Boolean:
         effects, areas = None, single_areas(sample.values, columns, label.to_numpy())
         weight = np.abs(areas - 0.5)
         text = (
-            "By how well each alone separates the held-out outcomes: this model has no SHAP values."
+            "By how well each alone separates the training outcomes: this model has no SHAP values."
         )
     else:
         return

@@ -16,23 +16,32 @@ from ehrscale.report.support import common_columns
 from ehrscale.store.parts import Parts
 
 _CODES, _FACTORS, _TICKS = 20, 15, 6
-_WORDS = pl.coalesce("description", "code")
+_PLAIN = pl.coalesce("description", "code")
+# Two blocks or codes may share their words.
+_WORDS = (
+    pl.when(pl.struct("block", "code").n_unique().over(_PLAIN) > 1)
+    .then(pl.format("{}/{}", "block", "code"))
+    .otherwise(_PLAIN)
+)
 
 
 def pathways(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
-    common = common_columns(parts, model.manifest, model.columns, rules.least)
+    common = model.columns
+    for label in (True, False):
+        common = common_columns(parts, model.manifest, common, rules.least, label)
     is_shown = pl.col("name").is_in(common["name"].implode())
     means = pl.selectors.float() - pl.selectors.by_name("prevalence")
     cells = model.explanation().with_columns(pl.col("contrast") - pl.median("contrast"))
-    cells = cells.with_columns(pl.when(is_shown).then(means))
+    cells = cells.with_columns(pl.when(is_shown).then(means), words=_WORDS)
     by_code = cells.group_by("block", "code", maintain_order=True).agg(
-        means, "window", words=_WORDS.first(), peak=pl.max("contrast")
+        means, "window", words=pl.first("words"), peak=pl.max("contrast")
     )
     top = by_code.drop_nulls("peak").sort("peak", descending=True, maintain_order=True).head(_CODES)
     if len(top):
         text = (
             "Red marks what the autoencoder expects more in those with the outcome than in the "
-            "others, and blue less. Cells that few subjects fill are grey."
+            "others, beyond the median cell. Blue may also be a common code that it has not "
+            "learned. Cells that few subjects of either class fill are grey."
         )
         drawn = figures.svg(partial(_contrast, top), 9, 1.2 + 0.22 * len(top))
         yield Item("Which events matter, and when", text, figures=(drawn,))
@@ -48,16 +57,23 @@ def pathways(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
 
 def risk_items(title: str, risks: pl.DataFrame, rules: Disclosure) -> Iterator[Item]:
     """A forest plot, of factors that have their `words`."""
-    shown = [
-        risk
-        for risk in risks.drop_nulls("relative_risk").iter_rows(named=True)
-        if not rules.is_small(
-            *(risk["exposed_cases"], risk["exposed"] - risk["exposed_cases"]),
-            *(risk["other_cases"], risk["others"] - risk["other_cases"]),
-            *(risk["exposed"], risk["others"]),
-        )
-    ][:_FACTORS]
+    small = [
+        rules.is_small(a, exposed - a, c, others - c, exposed, others)
+        for a, exposed, c, others in risks[
+            "exposed_cases", "exposed", "other_cases", "others"
+        ].rows()
+    ]
+    withheld = (
+        f"Of the leading factors, {sum(small[:_FACTORS])} rest on small counts and are left out."
+    )
+    shown = (
+        risks.filter(~pl.Series(small, dtype=pl.Boolean))
+        .drop_nulls("relative_risk")
+        .head(_FACTORS)
+        .to_dicts()
+    )
     if not shown:
+        yield Item(title, withheld)
         return
     ends = [(risk["words"], (risk["relative_risk"], risk["low"], risk["high"])) for risk in shown]
     rows: list[list[str | Bar]] = [
@@ -72,10 +88,10 @@ def risk_items(title: str, risks: pl.DataFrame, rules: Disclosure) -> Iterator[I
     text = (
         "The outcome's rate among held-out subjects who are above the mean, over that among the "
         "rest, by the lower end of its 95% interval. Of many tried, some exclude 1 by chance. "
-        "Those that rest on small counts are left out."
-    )
+    ) + withheld * any(small[:_FACTORS])
     header = ["Factor", "Above", "Subjects", "Relative risk"]
-    drawn = figures.intervals(dict(ends), "Relative risk", neutral=1)
+    by_line = {f"{number}. {words}": own for number, (words, own) in enumerate(ends, 1)}
+    drawn = figures.intervals(by_line, "Relative risk", neutral=1)
     yield Item(title, text, Table(header, rows), (drawn,))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale import durations
+from ehrscale.engine.examples import Labelled
 from ehrscale.evaluation.comparators import ELAPSED
 from ehrscale.evaluation.metrics import TITLES, replicate, summarised
 from ehrscale.features.base import family_of
@@ -109,7 +110,10 @@ def _add_model(
         items.append(Item(text=text, figures=figures.performance(curves, rules.least)))
     items += [_metrics(shown, found, model.threshold), *_comparisons(found, rules)]
     subgroups = _subgroups(target, rows, scores, model.threshold, traits, rules)
-    sample = next(matrix.batches(chosen, _EXPLAINED_ROWS))
+    # Features are picked on training rows, so that held-out ones can check them.
+    assert manifest.cohort
+    training = Labelled(parts, manifest.cohort.parts).first("train", _EXPLAINED_ROWS)
+    sample = next(matrix.batches(training, _EXPLAINED_ROWS))
     page.sections = {
         "How well it predicts": items,
         "What it relies on": [

@@ -11,12 +11,12 @@ _SUBJECTS_LOOKED_AT, _BATCH_ROWS = 20_000, 4096
 
 
 def common_columns(
-    parts: Parts, manifest: Manifest, columns: pl.DataFrame, least: int
+    parts: Parts, manifest: Manifest, columns: pl.DataFrame, least: int, label: bool | None = None
 ) -> pl.DataFrame:
-    """Those that so many training subjects fill. With repeated rows, the first subjects decide."""
+    """Those that so many training subjects fill, perhaps with one label, among the first few."""
     assert manifest.cohort
     training = manifest.cohort.splits["train"]
-    if training.rows == training.subjects or columns.is_empty():
+    if (training.rows == training.subjects and label is None) or columns.is_empty():
         return columns.filter(pl.col("prevalence") * training.rows > least - 0.5)
     matrix, width = StoredMatrix(parts, manifest.features, columns), len(columns)
     subjects, last, looked_at = np.zeros(width, np.int64), np.full(width, -1), 0
@@ -24,6 +24,7 @@ def common_columns(
         if looked_at >= _SUBJECTS_LOOKED_AT:
             break
         rows = read_rows(parts, part).filter(split="train")
+        rows = rows if label is None else rows.filter(label=label)
         rows = rows.with_columns(_own=pl.col("subject_id").rle_id().cast(pl.Int64) + looked_at)
         looked_at += rows["subject_id"].n_unique()
         for batch in matrix.batches([(number, rows)], _BATCH_ROWS):

@@ -21,6 +21,7 @@ from ehrscale.models.neural.spec import Autoencoder, Neural
 from ehrscale.models.spec import Feed, Trained
 
 _MOST_EPOCHS_WITH_TUNING, _EPOCHS_WITHOUT_TUNING = 5000, 100
+_DIVERGED = "model: training diverged. Lower model.learning_rate."
 _ADAM = optax.scale_by_adam()
 
 
@@ -54,6 +55,8 @@ def fit(
             best, least, rounds = now, loss, epoch + 1
         elif epoch + 1 - rounds >= (spec.early_stopping or 0):
             break
+    if not rounds:
+        raise DataError(_DIVERGED)
     if isinstance(spec, Autoencoder):
         decoded = sum(best.decoded_by_class(*piece) for piece in training()) / sizes[:, None]
         best = replace(best, means=np.concatenate([inputs, decoded]).astype(np.float32))
@@ -103,7 +106,7 @@ def _link(fitted: Fitted, training: Feed) -> Array:
     pieces = [(fitted.of_rows("score", values, labels), labels) for values, labels in training()]
     scores, labels = (np.concatenate(own) for own in zip(*pieces, strict=True))
     if not np.isfinite(scores).all():
-        raise DataError("model: training diverged. Lower model.learning_rate.")
+        raise DataError(_DIVERGED)
     centre, spread = scores.mean(), scores.std() or 1
     standard = expit((scores - centre) / spread)
     slope, intercept = fit_calibration("sigmoid", standard, labels > 0)["sigmoid"]

@@ -110,4 +110,4 @@ def _are_bins(windows: pl.Series) -> bool:
 
 def _require_extra() -> None:
     if not all(map(find_spec, ("jax", "flax", "optax"))):
-        raise SpecError('This model needs JAX, Flax and Optax: pip install "ehrscale[neural]".')
+        raise SpecError("This model needs JAX, Flax and Optax. Install ehrscale[neural].")
