@@ -85,7 +85,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
     for days in range(1, 6):
         with monkeypatch.context() as patch:
-            patch.setattr(materialise._Fitter, "finish", die)
+            patch.setattr(materialise, "_finish", die)
             with pytest.raises(KeyboardInterrupt):
                 anywhere.run(windowed(f"{days}d"), partitions=4)
         finished.clear()
@@ -103,7 +103,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
 def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(project, monkeypatch):
     daily(project)
-    finish = materialise._Fitter.finish
+    finish = materialise._finish
 
     def after_a_long_sleep(*arguments):
         records = finish(*arguments)
@@ -113,7 +113,7 @@ def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(proje
         return records
 
     with monkeypatch.context() as patch:
-        patch.setattr(materialise._Fitter, "finish", after_a_long_sleep)
+        patch.setattr(materialise, "_finish", after_a_long_sleep)
         with pytest.raises(StoreError, match="before it could publish"):
             project.run()
     assert project.store.ls() == []
