@@ -56,7 +56,8 @@ def mined_bitmaps(folder: str, scratch: Path) -> np.ndarray:
 def as_spmf_writes(tree: np.ndarray) -> set[str]:
     names = []
     for parent, item, is_same, *_ in tree.tolist():
-        names.append(f"{names[parent]}{' ' if is_same else ' -1 '}" * (parent >= 0) + str(item + 1))
+        start = "" if parent < 0 else names[parent] + (" " if is_same else " -1 ")
+        names.append(f"{start}{item + 1}")
     return {f"{name} -1 #SUP: {n}" for name, n in zip(names, tree[:, 3].tolist(), strict=True)}
 
 

@@ -88,7 +88,8 @@ def test_the_images_install_command_gives_a_working_program(tmp_path):
             copy(REPOSITORY / name, tmp_path / name)
     (install,) = re.findall(r"^RUN uv (.*)", dockerfile, re.M)
     where = {"UV_PROJECT_ENVIRONMENT": str(tmp_path / "opt"), "UV_PYTHON": sys.executable}
-    subprocess.run([uv, *install.split()], cwd=tmp_path, env=os.environ | where, check=True)
+    arguments = install.replace("--compile-bytecode", "").split()  # That takes a minute.
+    subprocess.run([uv, *arguments], cwd=tmp_path, env=os.environ | where, check=True)
     shutil.rmtree(tmp_path / "ehrscale")
     subprocess.run([tmp_path / "opt/bin/ehrscale", "certificates", "c"], cwd=tmp_path, check=True)
     modules = "import ehrscale.pipeline.driver, s3fs, xgboost"
