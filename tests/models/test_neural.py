@@ -143,3 +143,11 @@ def test_without_the_extra_it_says_what_to_install(project, monkeypatch):
     monkeypatch.setattr(spec, "find_spec", lambda name: None)
     with pytest.raises(SpecError, match=r"ehrscale\[neural\]"):
         project.run_spec(synthetic(model={"kind": "autoencoder"}))
+
+
+def test_on_a_cluster_one_worker_trains_the_same_model(implant, tmp_path, scheduler):
+    small = {"events.subjects": 300, "features.pathway.max_codes": 5, "model.epochs": 1}
+    here = implant[0].run_spec(IMPLANT, overrides=small | {"partitions": 4})
+    spread = small | {"partitions": 2}
+    there = Project(tmp_path).run_spec(IMPLANT, overrides=spread, scheduler=scheduler)
+    assert there.model.predict().equals(here.model.predict())
