@@ -1,5 +1,4 @@
 import random
-import resource
 import subprocess
 import sys
 
@@ -75,11 +74,15 @@ def test_a_restored_part_is_trusted_again(project):
 def test_a_disk_that_refuses_more_is_named_and_publishes_nothing(project):
     expected = cells_of(project.run_spec(PIPELINE).features)
     larger = project.save(synthetic(2000))
+    # The child limits itself, since code between fork and exec can deadlock beside threads.
+    limited = (
+        "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)); "
+        "runpy.run_module('ehrscale', run_name='__main__')"
+    )
     done = subprocess.run(
-        [sys.executable, "-m", "ehrscale", "run", larger, "--store", project.store.url],
+        [sys.executable, "-c", limited, "run", larger, "--store", project.store.url],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000)),
     )
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert f"error: Cannot write {project.store.url}/parts/" in done.stderr
