@@ -28,7 +28,7 @@ class Comparator:
 
     @classmethod
     def of_attribute(cls, name: str, training: pl.DataFrame, rows: pl.DataFrame) -> "Comparator":
-        known, scores = _numbers(training[name]), _numbers(rows[name])
+        known, scores = as_scores(training[name]), as_scores(rows[name])
         has_known, has_score = ~np.isnan(known), ~np.isnan(scores)
         known = known[has_known]
         threshold = best_threshold("youden", known, training["label"].to_numpy()[has_known])
@@ -59,7 +59,7 @@ class Comparator:
         }
 
 
-def _numbers(cells: pl.Series) -> Array:
+def as_scores(cells: pl.Series) -> Array:
     numbers = cells.str.replace(",", ".").cast(pl.Float64, strict=False)
     if numbers.count() < cells.count():
         raise DataError(

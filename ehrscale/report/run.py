@@ -9,7 +9,7 @@ import polars as pl
 
 from ehrscale import durations
 from ehrscale.engine.examples import Labelled
-from ehrscale.evaluation.comparators import ELAPSED
+from ehrscale.evaluation.comparators import ELAPSED, as_scores
 from ehrscale.evaluation.metrics import TITLES, replicate, summarised
 from ehrscale.features.base import family_of
 from ehrscale.features.panels import FittedBlock, Panel, share_in_words, weights_panel
@@ -215,9 +215,7 @@ def _weights(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
 def _comparator_curves(rows: pl.DataFrame, found: Evaluation) -> figures.Curves:
     curves = {}
     for name in (name for name in found.comparators if name != ELAPSED):
-        own = rows.select(
-            "label", score=pl.col(name).str.replace(",", ".").cast(pl.Float64)
-        ).drop_nulls()
+        own = rows.select("label", score=pl.Series(as_scores(rows[name]))).drop_nans("score")
         if own["label"].n_unique() == 2:
             are_risks = found.comparators[name].metrics["brier"] is not None
             curves[name] = own["label"].to_numpy(), own["score"].to_numpy(), are_risks

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
@@ -28,8 +29,8 @@ class Schema(Mapped):
     skip_tables: OneOrMore[str] = ()
     ranges: Ranges = Field(default={})
 
-    def mapping_for(self, paths: dict[str, str]) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def mapping_for(self, paths: dict[str, str]) -> str: ...
 
     def range_globs(self) -> list[str]:
         return list(self.ranges)

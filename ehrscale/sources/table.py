@@ -1,5 +1,6 @@
 """Users' own tables, long or wide, mapped to events."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal, Self
@@ -98,8 +99,8 @@ class Mapped(Source):
 
     timezone: Timezone | None = None
 
-    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
-        raise NotImplementedError
+    @abstractmethod
+    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]: ...
 
     def event_tables(self, withheld: Withheld) -> list[Table]:
         tables = []
@@ -127,8 +128,8 @@ class Mapped(Source):
             if not matches(codes, [f"{glob}//*"]).any():
                 require_matches(codes, [glob], "events: ranges", "codes")
 
-    def range_globs(self) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def range_globs(self) -> list[str]: ...
 
     def local_timezone(self) -> str | None:
         return self.timezone
