@@ -1,6 +1,6 @@
 """An autoencoder's epoch at the paper's size, against the same network in plain PyTorch.
 
-    python benchmarks/autoencoder.py epoch PYTHON_WITH_TORCH
+    python benchmarks/autoencoder.py epoch
     python benchmarks/autoencoder.py memory
 
 The pathways are synthetic: 962 codes, with their ancestors, in 24 windows.
@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from environments import program
 from scipy import sparse
 
 SUBJECTS, CODES, WINDOWS, WIDTH, LATENT, EPOCHS = 18_678, 962, 24, 32, 8, 4
@@ -63,7 +64,7 @@ def in_torch(folder: Path) -> None:
     print(np.median(np.diff(ends)))
 
 
-def epoch(python: str, scratch: Path) -> None:
+def epoch(scratch: Path) -> None:
     import ehrscale
     from ehrscale.models.neural.fitting import fit
 
@@ -82,7 +83,7 @@ def epoch(python: str, scratch: Path) -> None:
     sparse.save_npz(scratch / "rows.npz", rows)
     np.save(scratch / "labels.npy", labels)
     ours = np.median(np.diff(ends))
-    theirs = float(subprocess.check_output([python, __file__, "torch", scratch]))
+    theirs = float(subprocess.check_output([program("torch"), __file__, "torch", scratch]))
     print(f"{rows.shape}, {rows.nnz / rows.shape[0]:.0f} filled cells a row")
     print(f"ehrscale {ours:.2f} s, PyTorch {theirs:.2f} s an epoch: {theirs / ours:.1f} times")
 
@@ -103,7 +104,7 @@ if __name__ == "__main__":
         match sys.argv[1:]:
             case ["torch", folder]:
                 in_torch(Path(folder))
-            case ["epoch", python]:
-                epoch(python, Path(temporary))
+            case ["epoch"]:
+                epoch(Path(temporary))
             case _:
                 memory(Path(temporary))

@@ -1,6 +1,6 @@
 """In-hospital mortality from synthetic stays, against ACES on the same MEDS files.
 
-python benchmarks/cohort.py --aces ENV/bin/aces-cli --subjects 100000
+python benchmarks/cohort.py --subjects 100000
 """
 
 import argparse
@@ -12,6 +12,7 @@ from pathlib import Path
 import polars as pl
 import yaml
 from common import machine, measure
+from environments import program
 
 import ehrscale
 
@@ -47,7 +48,7 @@ windows:
 KEYS = ["subject_id", "prediction_time"]
 
 
-def run_aces(command: str, meds: Path, folder: Path) -> tuple[float, pl.DataFrame]:
+def run_aces(command: Path, meds: Path, folder: Path) -> tuple[float, pl.DataFrame]:
     (folder / "task.yaml").write_text(TASK)
     shards = [str(p.relative_to(meds / "data"))[:-8] for p in (meds / "data").rglob("*.parquet")]
     arguments = ["-m", f"cohort_dir={folder}", "cohort_name=task", "data=sharded"]
@@ -61,7 +62,6 @@ def run_aces(command: str, meds: Path, folder: Path) -> tuple[float, pl.DataFram
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--aces", default="aces-cli")
     parser.add_argument("--subjects", type=int, default=100_000)
     parser.add_argument("--meds", type=Path, help="A MEDS data set to use instead.")
     options = parser.parse_args()
@@ -76,7 +76,7 @@ def main() -> None:
         (folder / "p.yaml").write_text(yaml.safe_dump(pipeline))
         command = "-m", "ehrscale", "run", folder / "p.yaml", "--store", folder / "store"
         ingest, cohort = measure(*command, "--until", "events"), measure(*command)
-        seconds, theirs = run_aces(options.aces, meds, folder)
+        seconds, theirs = run_aces(program("aces", "aces-cli"), meds, folder)
         record = ehrscale.Store(folder / "store").manifest("p").cohort
         ours = pl.read_parquet([folder / "store" / part.path for part in record.parts])
     print(machine(), cohort.output, sep="\n")

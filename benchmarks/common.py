@@ -1,5 +1,6 @@
 """What the benchmarks share: synthetic data on disk, and timing in a process of its own."""
 
+import multiprocessing
 import os
 import platform
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,19 +32,29 @@ class Measured:
     output: str
 
 
-def measure(*arguments: object) -> Measured:
+def measure(*arguments: object, python: object = sys.executable, quiet: bool = False) -> Measured:
     """Run Python with these arguments, from start-up to exit."""
     os.sync()  # Or an earlier run's writing would be charged to this one.
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        command = [str(python), *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=output, stderr=output if quiet else None)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
-        if status:
-            sys.exit(f"{arguments[0]} failed.")
         output.seek(0)
+        if status:
+            sys.exit(f"{output.read()}{arguments[0]} failed.")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
         return Measured(seconds, usage.ru_utime + usage.ru_stime, peak, output.read())
+
+
+def in_a_child(work: Callable[..., object], *arguments: object) -> None:
+    """A process inherits its parent's peak memory, so the one that measures must stay small."""
+    child = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+    child.start()
+    child.join()
+    if child.exitcode:
+        sys.exit(f"{work.__name__} failed.")
 
 
 def machine() -> str:
@@ -68,4 +80,6 @@ def write_meds(folder: Path, subjects: int, predictions: str, shard_subjects: in
     labels = pl.read_parquet([store / part.path for part in manifest.cohort.parts])
     labels = labels.select("subject_id", "prediction_time", boolean_value="label")
     labels.sort("subject_id", "prediction_time").write_parquet(folder / "labels.parquet")
+    (folder / "metadata").mkdir()
+    (folder / "metadata/dataset.json").write_text("{}")
     shutil.rmtree(store)

@@ -1,7 +1,7 @@
 """Ingest against its peers: an unsorted CSV against Polars, and MEDS against meds_reader.
 
     python benchmarks/ingest.py csv --rows 50000000
-    python benchmarks/ingest.py meds --meds-reader ENV/bin/meds_reader_convert
+    python benchmarks/ingest.py meds
 
 Each is timed as a whole process, on synthetic records.
 """
@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 
 import polars as pl
-from common import machine, measure, write_meds
+from common import in_a_child, machine, measure, write_meds
+from environments import program
 
 POLARS = """
 import sys, polars as pl
@@ -51,25 +52,28 @@ def write_csv(folder: Path, rows: int) -> None:
 
 def against_polars(folder: Path, rows: int, repeats: int) -> None:
     if not (folder / "events.csv").exists():
-        # In a process of its own, or its memory would count towards those that follow.
-        script = f"import ingest; ingest.write_csv(ingest.Path({str(folder)!r}), {rows})"
-        measure("-c", f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; {script}")
+        in_a_child(write_csv, folder, rows)
     own, rival = [], []
     for _ in range(repeats):
         own.append(ours(folder, "{format: table, tables: [{path: events.csv}]}"))
         for way, how in POLARS_WAYS.items():
             script = POLARS.replace("{how}", how)
-            run = measure("-c", script, folder / "events.csv", folder / "sorted.parquet")
+            run = measure(
+                "-c",
+                script,
+                folder / "events.csv",
+                folder / "sorted.parquet",
+                python=program("polars"),
+            )
             print(f"Polars, {way}: {run.seconds:.1f} s, peak {run.peak_gb:.2f} GB")
             rival.append(run.seconds)
     print(f"ehrscale takes {min(own) / min(rival):.2f} times as long as the faster Polars")
 
 
-def against_meds_reader(folder: Path, subjects: int, command: str, repeats: int) -> None:
+def against_meds_reader(folder: Path, subjects: int, repeats: int) -> None:
     if not (folder / "data").exists():
         write_meds(folder, subjects, "subject", 10_000)
-        (folder / "metadata").mkdir()
-        (folder / "metadata/dataset.json").write_text("{}")
+    command = program("femr", "meds_reader_convert")
     own, rival = [], []
     for _ in range(repeats):
         own.append(ours(folder, "{format: meds, path: .}"))
@@ -87,7 +91,6 @@ def main() -> None:
     parser.add_argument("job", choices=["csv", "meds"])
     parser.add_argument("--rows", type=int, default=50_000_000)
     parser.add_argument("--subjects", type=int, default=200_000)
-    parser.add_argument("--meds-reader", default="meds_reader_convert")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--folder", type=Path, help="Keep the generated data here.")
     options = parser.parse_args()
@@ -98,7 +101,7 @@ def main() -> None:
         if options.job == "csv":
             against_polars(folder, options.rows, options.repeats)
         else:
-            against_meds_reader(folder, options.subjects, options.meds_reader, options.repeats)
+            against_meds_reader(folder, options.subjects, options.repeats)
 
 
 if __name__ == "__main__":

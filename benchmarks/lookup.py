@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from common import machine
+from environments import program
 from polars.testing import assert_frame_equal
 
 import ehrscale
@@ -39,13 +40,12 @@ BLOCK = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--feast-python", required=True, help="The Python that has Feast.")
     parser.add_argument("--subjects", type=int, default=10_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     commands = {
         "ehrscale": [sys.executable, "-c", OURS],
-        "feast": [options.feast_python, Path(__file__).with_name("lookup_feast.py")],
+        "feast": [program("feast"), Path(__file__).parent / "peers/lookup_feast.py"],
     }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -1,11 +1,13 @@
 """Mining against SPMF, and the rule learners against Weka, on set a of PhysioNet 2012.
 
-    python benchmarks/patterns.py mining DIR SPMF_JAR
-    python benchmarks/patterns.py rules DIR WEKA_JAR
+    python benchmarks/patterns.py mining DIR
+    python benchmarks/patterns.py rules DIR
 
-Each peer gets the sequences or the rows that ehrscale itself mines or learns from.
+Each peer gets the sequences or the rows that ehrscale itself mines or learns from. Both need
+Java. Weka is Debian's package `weka`, or the jar that WEKA_JAR names.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 from common import machine
+from environments import environment
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
@@ -61,9 +64,9 @@ def as_spmf_writes(tree: np.ndarray) -> set[str]:
     return {f"{name} -1 #SUP: {n}" for name, n in zip(names, tree[:, 3].tolist(), strict=True)}
 
 
-def compare_mining(folder: str, jar: str, scratch: Path) -> None:
+def compare_mining(folder: str, scratch: Path) -> None:
     """All stays as one class, with no limit on length, on one thread."""
-    bits = mined_bitmaps(folder, scratch)
+    bits, jar = mined_bitmaps(folder, scratch), next(environment("spmf").rglob("spmf.jar"))
     rows = np.unpackbits(bits.view(np.uint8), axis=2, bitorder="little").T
     lines = [
         "".join(" ".join(map(str, np.flatnonzero(step) + 1)) + " -1 " for step in row if step.any())
@@ -85,7 +88,7 @@ def compare_mining(folder: str, jar: str, scratch: Path) -> None:
             print(f"  {name}: equal, {theirs:.1f} s, {theirs / ours:.0f} times as long", flush=True)
 
 
-def compare_rules(folder: str, jar: str, scratch: Path) -> None:
+def compare_rules(folder: str, scratch: Path) -> None:
     study = Path(__file__).parents[1] / "pipelines/study_patterns_synthetic.yaml"
     synthetic = yaml.safe_load(study.read_text())["pipeline"] | {"name": "patterns"}
     # Few selected patterns foretell death more often than not, so all frequent ones are tried too.
@@ -97,7 +100,7 @@ def compare_rules(folder: str, jar: str, scratch: Path) -> None:
     }
     for name, spec in cohorts.items():
         print(name)
-        compare_on(spec, jar, scratch)
+        compare_on(spec, os.environ.get("WEKA_JAR", "/usr/share/java/weka.jar"), scratch)
 
 
 def compare_on(spec: dict, jar: str, scratch: Path) -> None:

@@ -7,8 +7,8 @@ import pyarrow as pa
 from ehrscale.kernels.jit import Array
 
 
-def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: int) -> Array:
-    """Integers or times as a NumPy array, which may be read-only, with `fill` for null."""
+def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array:
+    """Numbers or times as a NumPy array, which may be read-only, with `fill` for null."""
     series = column if isinstance(column, pl.Series) else pl.Series(column)
     if not series.has_nulls():
         numbers = series.to_numpy()

@@ -63,7 +63,9 @@ def explain(fault: ErrorDetails) -> tuple[list[str], str]:
 class Spec(BaseModel, metaclass=_Explaining):
     """An immutable part of a pipeline, which refuses keys that it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

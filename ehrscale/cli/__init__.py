@@ -1,5 +1,7 @@
 """The command line. Commands import the API when they run, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -27,6 +29,10 @@ app.add_typer(jobs.app, name="jobs")
 
 
 def main() -> None:
+    # Imports make a million objects that stay. Searching those for garbage, as they come and
+    # again on exit, would take a fifth of a small job.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     logging.disable(logging.ERROR)  # Dask logs tracebacks of what the one message below explains.
     try:
         app(prog_name="ehrscale")

@@ -181,7 +181,7 @@ def _extract(
 
     @cache
     def history() -> History:
-        columns = max((block.family.event_columns for block in blocks.values()), key=len)
+        columns = sorted({name for b in blocks.values() for name in b.family.event_columns})
         return History.of(read_events(parts, job[0], columns), rows)
 
     written, usages = {}, {}

@@ -15,7 +15,7 @@ from pydantic import Field, SerializeAsAny, TypeAdapter
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
 from ehrscale.features.hierarchy import Hierarchy, expanded
-from ehrscale.features.history import HISTORY_COLUMNS, History
+from ehrscale.features.history import History
 from ehrscale.features.panels import FittedBlock, Panel
 from ehrscale.features.training import Training
 from ehrscale.globs import matches, require_matches
@@ -101,7 +101,9 @@ class Family(Spec):
 
     @property
     def event_columns(self) -> list[str]:
-        return [*HISTORY_COLUMNS, *["text_value"] * bool(self.needs_text or self.levels)]
+        values = ["numeric_value"] * bool(self.needs_values or self.levels)
+        texts = ["text_value"] * bool(self.needs_text or self.levels)
+        return ["time", "code", "known_time", *values, *texts]
 
     def cells(self, history: History, state: State) -> Iterator[Cells]:
         for first, seen in expanded(self, history, state.get("ancestry")):
@@ -132,6 +134,11 @@ class Family(Spec):
     def is_binned(self) -> bool:
         """Whether its windows are disjoint, nearest first."""
         return False
+
+    @property
+    def needs_values(self) -> bool:
+        """If not, it may be shown events with none, which are quicker to read."""
+        return True
 
     @property
     def needs_stays(self) -> bool:

@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
 from ehrscale.features.base import Family, State
-from ehrscale.kernels.cells import count_usage
+from ehrscale.kernels.cells import count_codes, count_surplus
 from ehrscale.kernels.jit import Array
 
 MAX_COLUMNS = 20_000_000
@@ -48,25 +48,29 @@ class UsageCounter:
                 previous and previous.codes == cells.codes and previous.windows == cells.windows
             ):
                 self._start(pl.Series(cells.codes), pl.Series(cells.windows))
-            _, _, rows_with, filled = self._tallies[-1]
-            entries = cells.row, cells.code, cells.window, cells.values
-            count_usage(*entries, self._is_training, rows_with, filled)
+            _, _, rows_with, surpluses = self._tallies[-1]
+            count_codes(cells.row, cells.code, self._is_training, rows_with)
+            entries, before = (cells.row, cells.code, cells.window), cells.values[0, :0]
+            for own, surplus in zip(cells.values, surpluses, strict=True):
+                count_surplus(*entries, own, before, self._is_training, surplus)
+                before = own
             previous = cells
             yield cells
 
     def usage(self) -> Usage:
         by_code, by_cell = [], []
-        for codes, windows, rows_with, filled in self._tallies:
+        for codes, windows, rows_with, surpluses in self._tallies:
             by_code.append(pl.DataFrame({"code": codes, "rows": rows_with}).filter(rows_with > 0))
-            code, window = np.nonzero(filled.any(axis=2))
-            counts = dict(zip(self._measures, filled[code, window].T, strict=True))
+            code, window = np.nonzero(surpluses.any(axis=0))
+            filled = surpluses[:, code, window].cumsum(axis=0, dtype=np.uint32)
+            counts = dict(zip(self._measures, filled, strict=True))
             keys = {"code": codes.gather(code), "window": windows.gather(window)}
             by_cell.append(pl.DataFrame(keys | counts))
         return Usage(pl.concat(by_code), pl.concat(by_cell))
 
     def _start(self, codes: pl.Series, windows: pl.Series) -> None:
-        filled = np.zeros((len(codes), len(windows), len(self._measures)), np.uint32)
-        self._tallies.append((codes, windows, np.zeros(len(codes), np.int64), filled))
+        surpluses = np.zeros((len(self._measures), len(codes), len(windows)), np.int32)
+        self._tallies.append((codes, windows, np.zeros(len(codes), np.int64), surpluses))
 
 
 def choose_columns(

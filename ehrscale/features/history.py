@@ -10,8 +10,6 @@ from ehrscale.arrays import filled
 from ehrscale.events import SortedEvents
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
 
-HISTORY_COLUMNS = ("time", "code", "numeric_value", "known_time")
-
 
 @dataclass(frozen=True)
 class History:
@@ -35,7 +33,9 @@ class History:
             time=filled(table["time"], NO_TIME),
             known_time=filled(table["known_time"], NO_TIME) if "known_time" in known else _NO_TIMES,
             code=pl.Series(code.indices).to_numpy(),
-            value=pl.Series(table["numeric_value"]).to_numpy(),
+            value=filled(table["numeric_value"], np.nan)
+            if "numeric_value" in known
+            else np.full(len(table), np.nan, np.float32),
         )
         # Subjects are sorted. One with no events has the same place from both sides.
         ids, edges = events.subjects["subject_id"], np.append(0, events.subjects["events"]).cumsum()

@@ -113,12 +113,15 @@ class Intervals(Itemised):
 
 def merged(items: Items) -> kernel.Intervals:
     """Adjacent steps with one item become an interval, whose end is the step after its last."""
-    order = np.lexsort((items.step, items.item, items.row))
+    steps, symbols = int(items.step.max(initial=0)) + 2, int(items.item.max(initial=0)) + 1
+    # One key sorts several times as fast as np.lexsort.
+    order = np.argsort((items.row.astype(np.int64) * symbols + items.item) * steps + items.step)
     row, item, step = items.row[order], items.item[order], items.step[order]
     opens = np.ones(len(row) + 1, np.bool_)
     opens[1:-1] = (np.diff(row) != 0) | (np.diff(item) != 0) | (np.diff(step) != 1)
     columns = row[opens[:-1]], step[opens[:-1]], step[opens[1:]] + 1, item[opens[:-1]]
-    order = np.lexsort(columns[::-1])
+    row, start, end, item = columns
+    order = np.argsort(((row.astype(np.int64) * steps + start) * steps + end) * symbols + item)
     return kernel.Intervals(*(column[order] for column in columns))
 
 

@@ -83,6 +83,10 @@ class Weighted(Family, forests.Weighting):
         return [Measure("weighted", 0, "events")]
 
     @property
+    def needs_values(self) -> bool:
+        return False
+
+    @property
     def learns(self) -> bool:
         return self.weights == "learned"
 

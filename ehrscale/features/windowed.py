@@ -127,6 +127,10 @@ class Windowed(Family):
         return [aggregation.AGGREGATIONS[name] for name in self.aggregations]
 
     @property
+    def needs_values(self) -> bool:
+        return any(measure.group == "values" for measure in self.measures)
+
+    @property
     def needs_stays(self) -> bool:
         return "stay" in self.lengths
 

@@ -7,24 +7,30 @@ from ehrscale.kernels.jit import Array, kernel
 
 
 @kernel
-def count_usage(
-    row: Array,
-    code: Array,
-    window: Array,
-    values: Array,
-    counted: Array,
-    seen: Array,
-    filled: Array,
-) -> None:
-    """Add up the counted rows that have each code, and that fill `[code, window, measure]`."""
+def count_codes(row: Array, code: Array, counted: Array, seen: Array) -> None:
+    """Add up the counted rows that have each code."""
     last_row = np.full(len(seen), -1, np.int32)
     for entry in range(len(row)):
-        if counted[np.uint32(row[entry])]:
-            entry_code, entry_window = np.uint32(code[entry]), np.uint32(window[entry])
-            seen[entry_code] += last_row[entry_code] != row[entry]
-            last_row[entry_code] = row[entry]
-            for measure in range(len(values)):
-                filled[entry_code, entry_window, measure] += not np.isnan(values[measure, entry])
+        own = np.uint32(code[entry])
+        seen[own] += (last_row[own] != row[entry]) & counted[np.uint32(row[entry])]
+        last_row[own] = row[entry]
+
+
+@kernel
+def count_surplus(
+    row: Array, code: Array, window: Array, own: Array, other: Array, counted: Array, surplus: Array
+) -> None:
+    """Add to `[code, window]` how many more counted rows fill one measure than another.
+
+    Measures are mostly filled together, and then there is nothing to add.
+    """
+    differ = not len(other)
+    for entry in range(len(other)):
+        differ |= np.isnan(own[entry]) != np.isnan(other[entry])
+    for entry in range(len(row) * differ):
+        more = np.int32(not len(other) or np.isnan(other[entry])) - np.isnan(own[entry])
+        more *= counted[np.uint32(row[entry])]
+        surplus[np.uint32(code[entry]), np.uint32(window[entry])] += more
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The one way in which kernels are compiled."""
+"""The ways in which kernels are compiled."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,3 +22,8 @@ def kernel(function: Function) -> Function:
 def inlined(function: Function) -> Function:
     """A helper of a hot loop: a real call would count references to each array passed."""
     return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+
+
+def borrowing(function: Function) -> Function:
+    """A larger helper that allocates nothing, and so need not count references at all."""
+    return cast(Function, numba.njit(_nrt=False, error_model="numpy")(function))

@@ -65,7 +65,11 @@ class Layout:
         for option, names in (("on", keys), ("where", rules.where)):
             parsed = templates.placeholders(tuple(names))
             wanted += [Column(each.key, each.name, not each.optional, option) for each in parsed]
-        wanted += [Column(key_of(name), name, option="recode") for name in rules.recode]
+        others = {column.role for column in wanted}  # An optional column stays so when recoded.
+        wanted += [
+            Column(key_of(name), name, key_of(name) not in others, "recode")
+            for name in rules.recode
+        ]
         for column in sorted(wanted, key=lambda column: not column.required):
             found.setdefault(column.role, column)
         return list(found.values())

@@ -14,7 +14,7 @@ PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     def stored_parts(self) -> Iterator["Part"]:
         """Every part that this record refers to, at any depth."""
