@@ -7,7 +7,7 @@ UV := .tools/uv/bin/uv
 install: .venv/installed
 
 demo: install
-	$(BIN)/ehrscale run pipelines/demo.yaml
+	$(BIN)/ehrscale demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -26,4 +26,5 @@ $(UV):
 .venv/installed: pyproject.toml uv.lock | $(UV)
 	UV_PROJECT_ENVIRONMENT=.venv $(UV) sync --quiet --frozen --all-extras --compile-bytecode \
 		--python "$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	$(BIN)/python -m compileall -q ehrscale
 	touch $@

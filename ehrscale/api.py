@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 
+DEMO = os.path.join(os.path.dirname(__file__), "demo.yaml")
+
 
 class Store:
     """A store at a path or an fsspec URL: `EHRSCALE_STORE` or `./ehrscale-store` by default.
@@ -100,7 +102,7 @@ class Store:
         for each in [versions.locate(name)[0]] if name else versions.names():
             tags = versions.tags(each)
             summaries += [
-                summarise(m) | {"tags": [tag for tag in tags if tags[tag] == m.version]}
+                _tagged(m, tags)
                 for m in reversed(list(versions.history(each)))
                 if subject is None or holds_subject(self._storage.parts, m, subject)
             ]
@@ -109,9 +111,7 @@ class Store:
     def describe(self, name: str, version: int | str | None = None) -> Summary:
         """A version's summary, with its tags, lineage, spec and library versions."""
         manifest = self.manifest(name, version)
-        tags = self._versions.tags(manifest.name)
-        return summarise(manifest) | {
-            "tags": [tag for tag in tags if tags[tag] == manifest.version],
+        return _tagged(manifest, self._versions.tags(manifest.name)) | {
             "lineage": lineage(manifest),
             "spec": manifest.spec,
             "libraries": manifest.libraries,
@@ -219,7 +219,7 @@ def run(
     It runs on `client`, or on the cluster at `scheduler`, or else on `workers` threads here.
     """
     spec = load_pipeline(pipeline, overrides).until(until)
-    store = store if isinstance(store, Store) else Store(store)
+    store = _opened(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
         outcome = run_pipeline(spec, Storage(store.url), cluster)
     return Result(**vars(outcome), store=store)
@@ -241,7 +241,7 @@ def compare(
     from ehrscale.studies.spec import Study
 
     spec = load_spec(Study, study, overrides)
-    store = store if isinstance(store, Store) else Store(store)
+    store = _opened(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
         manifest, _ = run_study(spec, Storage(store.url), cluster)
     return store.study(manifest.name, manifest.version)
@@ -261,7 +261,7 @@ def submit(
     from ehrscale.pipeline import driver
 
     spec = load_pipeline(pipeline, overrides).until(until)
-    store = store if isinstance(store, Store) else Store(store)
+    store = _opened(store)
     with _connected(client, scheduler, tls) as connected:
         return driver.submit(spec, Storage(store.url), connected)
 
@@ -277,6 +277,14 @@ def init(*files: Path, output: Path | None = None, expand: bool = False) -> str:
         with replacing(output) as file:
             file.write(text.encode())
     return text
+
+
+def _opened(store: Store | Path | None) -> Store:
+    return store if isinstance(store, Store) else Store(store)
+
+
+def _tagged(manifest: Manifest, tags: dict[str, int]) -> Summary:
+    return summarise(manifest) | {"tags": [tag for tag in tags if tags[tag] == manifest.version]}
 
 
 @contextmanager

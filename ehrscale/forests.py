@@ -35,9 +35,15 @@ class Weighting(Spec):
     """Weights by age, or learned at a granularity."""
 
     weights: Annotated[Curve | WeightTable, BeforeValidator(_as_weights)] = "reciprocal"
+    """`reciprocal`, `exponential`, `linear`, `uniform`, `learned`, or a table of ages such as `{7d:
+    1, 30d: 0.5}`."""
     half_life: Duration = "14d"
+    """Of `exponential` weights."""
     granularity: Literal["all", "type", "time"] = "all"
-    types: dict[str, OneOrMore[str]] = Field(default={})  # By default, a code's first part.
+    """Learned weights: one for each code and bin (`all`), for each `type` and bin, or for each bin
+    (`time`)."""
+    types: dict[str, OneOrMore[str]] = Field(default={})
+    """Names with their globs. By default, a type is a code's part before `//`."""
 
     def by_age(self, edges: Array) -> Array:
         """The weight of each bin, by its far edge. The nearest has 1."""

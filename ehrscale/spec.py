@@ -1,6 +1,9 @@
 """What the typed specs of a pipeline have in common."""
 
+import inspect
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import xxhash
@@ -10,18 +13,23 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     SerializerFunctionWrapHandler,
+    TypeAdapter,
     ValidationError,
     model_serializer,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticCustomError, to_jsonable_python
+from pydantic_core import ErrorDetails, PydanticCustomError, core_schema, to_jsonable_python
 
 from ehrscale import durations
-from ehrscale.errors import SpecError, unknown
+from ehrscale.errors import SpecError, StoreError, unknown
 from ehrscale.locations import absolute
+from ehrscale.plugins import LOADED_AT
 
 Item = TypeVar("Item")
+Part = TypeVar("Part", bound="Spec")
 
 
 if TYPE_CHECKING:
@@ -85,6 +93,10 @@ class Spec(BaseModel, metaclass=_Explaining):
         tags = {tag: getattr(self, tag) for tag in ("format", "kind") if hasattr(self, tag)}
         return tags | dump(self)
 
+    def part(self, kind: type[Part]) -> Part:
+        """Just the settings of one of its bases."""
+        return kind(**{name: getattr(self, name) for name in kind.model_fields})
+
 
 def plain_key(key: Any) -> str:
     """A key without the letter case and spacing in which people differ."""
@@ -107,12 +119,50 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def tagged_subclasses(base: type[Spec], tag: str) -> dict[str, type[Spec]]:
-    field = base.model_fields[tag]
-    found = {} if field.is_required() else {field.default: base}
-    for subclass in base.__subclasses__():
-        found = tagged_subclasses(subclass, tag) | found
-    return dict(sorted(found.items()))
+def subclasses(base: type[Part]) -> list[type[Part]]:
+    return [base, *(each for own in base.__subclasses__() for each in subclasses(own))]
+
+
+def tagged_subclasses(base: type[Part], tag: str) -> dict[str, type[Part]]:
+    """By their own default for `tag`. Of two, that of the plugin loaded last wins."""
+    named = [own for own in subclasses(base)[1:] if tag in inspect.get_annotations(own)]
+    named.sort(key=lambda own: LOADED_AT.get(own.__module__, 0))
+    return dict(sorted({own.model_fields[tag].default: own for own in named}.items()))
+
+
+def stored_kind(base: type[Part], kind: str) -> type[Part]:
+    if found := tagged_subclasses(base, "kind").get(kind):
+        return found
+    raise StoreError(
+        f"This version has the kind '{kind}', which is not built in. Load its file: with --plugin, "
+        "under `plugins` in a pipeline, or by ehrscale.load_plugin()."
+    )
+
+
+def short_for(key: str, short: Any) -> "Shorthand":
+    """A value that is no mapping stands for `{key: value}`."""
+    return Shorthand(
+        lambda given: given if isinstance(given, dict | Spec | None) else {key: given}, short=short
+    )
+
+
+@dataclass(frozen=True)
+class Shorthand:
+    """Expands a shorter way to write a value, and tells the JSON Schema its type."""
+
+    expand: Callable[[Any], Any]
+    short: Any = None  # By default, one item of the list.
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_before_validator_function(self.expand, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        whole = handler(schema)
+        if not self.short:
+            return {"anyOf": [whole["items"], whole]}
+        # The handler would skip what the outermost of this type's own annotations say.
+        wrapped = core_schema.list_schema(TypeAdapter(self.short).core_schema)
+        return {"anyOf": [handler(wrapped)["items"], whole]}
 
 
 def _at_key(key: Any, message: str) -> PydanticCustomError:
@@ -148,9 +198,11 @@ Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Duration = Annotated[Text, AfterValidator(durations.normalised)]
 Signed = Annotated[Text, AfterValidator(_signed)]
+Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Location = Annotated[str, BeforeValidator(absolute)]
-OneOrMore = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+OneOrMore = Annotated[tuple[Item, ...], Shorthand(_as_list)]
 
 
 def fingerprint(*values: Any) -> str:

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from ehrscale.cli import browse, diff, intake, jobs, read, run, upkeep
+from ehrscale.cli import browse, diff, jobs, read, run, start, upkeep
 from ehrscale.errors import EhrscaleError
 
 app = typer.Typer(
@@ -19,10 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(intake.init, run.run, run.submit, run.compare),
-    *(read.query, read.predict, read.report, intake.export),
+    *(start.demo, start.init, run.run, run.submit, run.compare),
+    *(read.query, read.predict, read.report, read.export),
     *(browse.ls, browse.describe, diff.diff),
-    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates),
+    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates, start.schema),
 ):
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")

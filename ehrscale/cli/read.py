@@ -1,4 +1,4 @@
-"""Commands that return rows."""
+"""Commands that take things out of a store."""
 
 import sys
 from typing import Annotated
@@ -71,8 +71,23 @@ def report(
     reference: Reference,
     output: Annotated[str, Option("--output", "-o", metavar="FILE.html")],
     min_count: Annotated[int, Option(min=1, help="Hide counts under this.")] = 11,
+    plugins: Annotated[
+        list[str] | None, Option("--plugin", metavar="FILE.py", help="A family of your own.")
+    ] = None,
     store: StoreUrl = None,
 ) -> None:
     """Write one self-contained HTML page on a run or a study."""
+    for plugin in plugins or ():
+        ehrscale.load_plugin(plugin)
     ehrscale.Store(store).report(reference, output, min_count=min_count)
     print(f"Wrote {output}", file=sys.stderr)
+
+
+def export(
+    reference: Reference,
+    meds: Annotated[str, Option(metavar="FOLDER", help="A new folder for the MEDS data set.")],
+    store: StoreUrl = None,
+) -> None:
+    """Export a version's events, codes, splits and labels as MEDS."""
+    count = ehrscale.Store(store).events(reference).to_meds(meds)
+    print(f"Wrote {count:,} events to {meds}", file=sys.stderr)

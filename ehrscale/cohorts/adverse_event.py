@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 import polars as pl
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from ehrscale import durations
 from ehrscale.cohorts.derived import Derived, index_rows
@@ -14,7 +14,7 @@ from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
 from ehrscale.errors import DataError, SpecError
 from ehrscale.globs import matches
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.spec import OneOrMore, Signed
+from ehrscale.spec import Count, OneOrMore, Signed
 from ehrscale.vocabularies import icd_of, split_code
 
 
@@ -29,10 +29,16 @@ class AdverseDrugEvent(Derived):
 
     kind: Literal["adverse_drug_event"] = "adverse_drug_event"
     target: Annotated[str, AfterValidator(_icd10)]
-    codes: OneOrMore[str] | None = None  # Where the diagnoses are, if their prefix does not say.
+    """An ICD-10 code, such as `I95.2`."""
+    codes: OneOrMore[str] | None = None
+    """Globs of the diagnoses. By default, those with no prefix or one that suggests ICD."""
     take: Literal["first", "earliest", "last"] = "first"
+    """The index. `first` is a positive's first target and a negative's first sibling; `earliest` is
+    the first code of the category for both, and `last`, the paper's, the last."""
     gap: Signed = "0"
-    min_positives: Annotated[int, Field(ge=1)] = 50
+    """The prediction is so long, and one microsecond, before the index or its day."""
+    min_positives: Count = 50
+    """Fewer stop the run."""
 
     def check(self, codes: pl.Series, positives: int | None) -> None:
         targets, category = self._starting(codes, self.target), self._category(codes)

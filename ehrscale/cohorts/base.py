@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 import polars as pl
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.schema import Split
@@ -13,7 +13,7 @@ from ehrscale.sources.labels import ATTRIBUTE, LabelReader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates
-from ehrscale.spec import Location, Name, OneOrMore, Seed, Spec, Text, one_of
+from ehrscale.spec import Location, Name, OneOrMore, Seed, Shorthand, Spec, Text, one_of
 
 _RESERVED = {
     "subject_id",
@@ -32,13 +32,20 @@ class AttributeTable(Rules):
     """From a table of its own: one value for each subject, or with `time` the latest."""
 
     path: Location
+    """A file, folder or glob."""
     subject: Templates = ("subject_id",)
+    """The subject's id."""
     time: Templates | None = None
+    """From when a value holds."""
     value: Templates
+    """The attribute's column."""
 
 
 class ColumnAttribute(Spec):
+    """An attribute from the label table. The column's name may stand alone."""
+
     column: Templates
+    """A column or a template."""
 
 
 def _as_attribute(given: Any) -> Any:
@@ -67,19 +74,28 @@ def _in_order(cuts: dict[Later, datetime]) -> dict[Later, datetime]:
     return cuts
 
 
-Attribute = Annotated[ColumnAttribute | AttributeTable | Selector, BeforeValidator(_as_attribute)]
+Attribute = Annotated[
+    ColumnAttribute | AttributeTable | Selector, Shorthand(_as_attribute, Templates)
+]
 
 
 class Cohort(Spec):
-    """Each of `splits`, `split_at` and `split_values` replaces any splits that are given."""
+    """Who is predicted when. Each of `splits`, `split_at` and `split_values` replaces any splits
+    that are given."""
 
     kind: str
     attributes: dict[Name, Attribute] = Field(default={})
+    """By name, what is known of a row and is never a feature."""
     splits: Annotated[dict[Split, float], AfterValidator(_adds_up)] | None = None
+    """Shares to draw, such as `{train: 0.8, held_out: 0.2}`."""
     split_at: Annotated[dict[Later, datetime], AfterValidator(_in_order)] | None = None
+    """Where periods begin: `{tuning: 2022-01-01, held_out: 2023-01-01}`."""
     split_values: dict[Later, OneOrMore[Text]] | None = None
+    """Values of `group_by`, such as `{held_out: [North, East]}`. All others train."""
     group_by: str | None = None
+    """An attribute whose rows stay together, in splits and in folds."""
     seed: Seed = 0
+    """Of drawn splits."""
 
     @model_validator(mode="after")
     def _check_splits(self) -> Self:
@@ -107,7 +123,8 @@ class Cohort(Spec):
             if isinstance(spec, AttributeTable):
                 place = f"cohort.attributes.{name}"
                 layout = Layout(
-                    spec.roles(["subject"], ["time"]) | {ATTRIBUTE + name: spec.value}, spec.rules
+                    spec.roles(["subject"], ["time"]) | {ATTRIBUTE + name: spec.value},
+                    spec.part(Rules),
                 )
                 pieces = layout.pieces(spec.path, f"{place}.path")
                 layout.header(pieces[0].url)

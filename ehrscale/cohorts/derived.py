@@ -23,8 +23,12 @@ _YEAR = durations.microseconds("365.25d")
 
 
 class Derived(Cohort):
+    """A cohort that is found in the events."""
+
     include: RuleList = ()
+    """A row must meet all of these."""
     exclude: RuleList = ()
+    """A row may meet none of these."""
 
     @model_validator(mode="after")
     def _check_attributes(self) -> Self:

@@ -30,13 +30,22 @@ class AcuteKidneyInjury(Derived):
 
     kind: Literal["acute_kidney_injury"] = "acute_kidney_injury"
     creatinine: Events
+    """Its readings."""
     unit: Literal["mg/dL", "umol/L"] = "mg/dL"
+    """`mg/dL`, or `umol/L` with limits of 26.5 and 353.6."""
     admission: Events | None = None
+    """What starts a stay. By default, the first clinical event."""
     discharge: Events | None = None
+    """What ends it. By default, the last."""
     take: Take = "every"
+    """`every` stay, or each subject's `first` or `last`."""
     offset: Duration = "48h"
+    """The prediction is so long after the admission."""
     baseline: Literal["preceding", "stay_min"] = "preceding"
-    end_stage: Events | None = None  # By default, its ICD-9 and ICD-10 codes.
+    """`preceding` is the lowest reading of the 7 days before. `stay_min` is the paper's, and takes
+    a falling creatinine for injury."""
+    end_stage: Events | None = None
+    """End-stage renal disease. By default, ICD N18.6 and 585.6."""
 
     @property
     def has_stays(self) -> bool:

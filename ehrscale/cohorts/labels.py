@@ -30,21 +30,41 @@ class Labels(Cohort, Rules):
 
     kind: Literal["labels"] = "labels"
     path: Location | None = None
+    """MEDS label files and ACES output need no other key."""
     subject: Templates = ("subject_id",)
+    """The subject's id."""
     time: Templates = ("prediction_time",)
+    """The prediction time. A date means the start of that day, and `time: 2024-01-01` is one time
+    for all."""
     at: Signed | None = None
+    """In place of `time`: so long after `origin`."""
     offset: Signed | None = None
+    """Predict so long after `time`."""
     label: Templates | None = None
+    """By default, the MEDS label column that has values. A column that gives the label gives no
+    events."""
     label_type: LabelType | None = None
+    """`boolean`, `class` or `number`. By default a MEDS column has its own type, and any other is
+    boolean, unless `values` shows otherwise."""
     values: dict[Text, Text | None] | None = None
+    """What each cell means, in any letter case. Any other is unknown."""
     per: Literal["row", "stay"] = "row"
+    """One prediction for each `row`; or for each `stay`, at its first time."""
     stay: Templates | None = None
+    """The column that tells a subject's stays apart."""
     combine: Literal["same", "any"] = "same"
+    """A stay's rows have the `same` label. With `any`, the first true row is an onset, and a stay
+    that has had it by the prediction time is left out."""
     split: Templates | None = ("split",)
+    """`train`, `tuning` (or `validation`) and `held_out` (or `test`). Used if present."""
     stay_start: Templates | None = ("stay_start",)
+    """Where the window `stay` begins. Used if present."""
     stay_end: Templates | None = None
+    """Rows whose stay has ended by their time are left out. For `per: stay`, the latest counts."""
     horizon: Duration | None = None
+    """How long after its time a label is settled. Only `split_at` uses it."""
     timezone: Timezone | None = None
+    """The zone of times that have no offset. By default, that of the events."""
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
@@ -73,6 +93,7 @@ class Labels(Cohort, Rules):
         present = {url: layout.present(url, header) for url, header in headers.items()}
         found = set().union(*present.values())
         for url, header in headers.items():
+            layout.require(url, header, ["subject", "time"])
             if "split" not in self.model_fields_set:
                 layout.refuse_lookalikes(url, header, _LOOKALIKES)
             # A file without a column that the others have would be treated differently, unseen.
@@ -153,7 +174,7 @@ class Labels(Cohort, Rules):
         for name, each in self.attributes.items():
             if isinstance(each, ColumnAttribute):
                 roles[ATTRIBUTE + name] = each.column
-        return Layout(roles, self.rules)
+        return Layout(roles, self.part(Rules))
 
 
 def _refuse_contradictions(rows: pl.DataFrame) -> None:

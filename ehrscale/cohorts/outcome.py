@@ -17,7 +17,7 @@ from ehrscale.globs import matches, require_matches
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.schema import DEATH_CODE, OBSERVATION_END, OBSERVATION_START
-from ehrscale.spec import Duration, Signed
+from ehrscale.spec import Duration, Signed, short_for
 
 _MOST_ROWS_PER_PARTITION = 50_000_000
 _DAY = durations.microseconds("1d")
@@ -36,30 +36,43 @@ def _as_follow_up(given: Any) -> Any:
         ) from None
 
 
-def _as_horizons(given: Any) -> Any:
-    return given if isinstance(given, dict | None) else {"*": given}
-
-
 FollowUp = Annotated[
     Literal["complete", "last_event"] | date | Selector | None, BeforeValidator(_as_follow_up)
 ]
 
 
 class Outcome(Derived):
-    """The prediction time is the index plus `offset`. `gap` and `horizon` count from there."""
+    """Whether an outcome follows an index event."""
 
     kind: Literal["outcome"] = "outcome"
     index: Events
+    """The events that give a row. One is never its own outcome."""
     outcome: Events
+    """The events that make it positive."""
     take: Take = "every"
+    """`every` index event, or each subject's `first` or `last`, chosen before any rule."""
     offset: Signed = "0"
+    """The prediction time t is so long after the index, and not before the index is known. `-1us`
+    hides an index that would give the answer away."""
     step: Duration | None = None
+    """Predict again every so often, until the stay ends."""
     gap: Signed = "0"
-    horizon: Annotated[dict[str, Duration] | None, BeforeValidator(_as_horizons)] = None
+    """Rows whose outcome, or end, comes within so long of t are left out."""
+    horizon: Annotated[dict[str, Duration] | None, short_for("*", Duration)] = None
+    """The outcome counts up to so long after t. By index code: `{"DRUG//A*": 90d, "*": 30d}`, where
+    the first match holds."""
     until: Events | None = None
+    """The first such event from the index on ends the stay, the search and follow-up. An outcome at
+    that instant counts. With `horizon`, the earlier end holds."""
     stay_start: Events | None = None
+    """The latest such event begins the window `stay`; with `until`, by default the index. For
+    readmission, it also tells a one-day stay's own admission from the next."""
     follow_up: FollowUp = None
+    """Where records end: a last day, `{codes: ...}`, `complete` if no outcome can be missed, or
+    `last_event`, which favours the sick. Required if there is neither `until` nor
+    `OBSERVATION_END`."""
     on_death: Literal["leave_out", "negative", "positive"] = "leave_out"
+    """`leave_out`, `negative` or `positive`, for a death before the horizon with no outcome."""
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:

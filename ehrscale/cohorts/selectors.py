@@ -1,20 +1,26 @@
 """Which events a cohort means, and the rules that its rows must meet."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from ehrscale import durations
 from ehrscale.kernels.jit import Array
-from ehrscale.spec import Duration, OneOrMore, Spec, Text
+from ehrscale.spec import Count, Duration, OneOrMore, Spec, Text, short_for
 
 
 class Bounds(Spec):
+    """Limits on a value. They hold as typed, though values are float32."""
+
     min: float | None = None
+    """At least."""
     max: float | None = None
+    """At most."""
     above: float | None = None
+    """More than."""
     below: float | None = None
+    """Less than."""
 
     def hold(self, values: Array) -> Array:
         """Limits are rounded as the values were, so that they hold as typed."""
@@ -33,11 +39,14 @@ class Bounds(Spec):
 
 
 class Selector(Bounds):
-    """Events by their code, and optionally by their number or their text."""
+    """Some events. A glob or a list of globs is short for `codes`."""
 
     codes: Annotated[OneOrMore[Text], Field(min_length=1)]
+    """Codes or globs."""
     text: OneOrMore[Text] = ()
+    """Globs for the text value, in any letter case."""
     descendants: bool = False
+    """Also the codes below these in the source's hierarchy."""
 
     @property
     def in_words(self) -> str:
@@ -45,11 +54,7 @@ class Selector(Bounds):
         return " ".join(filter(None, [named, " or ".join(self.text), super().in_words]))
 
 
-def _as_selector(given: Any) -> Any:
-    return given if isinstance(given, dict | Selector | None) else {"codes": given}
-
-
-Events = Annotated[Selector, BeforeValidator(_as_selector)]
+Events = Annotated[Selector, short_for("codes", OneOrMore[Text])]
 
 
 def _reach(text: str) -> str:
@@ -59,14 +64,20 @@ def _reach(text: str) -> str:
 
 
 class Rule(Selector):
-    """Something that is true of a row, judged by what is known at its prediction time."""
+    """One of `codes`, `events`, `age` and `history`, judged by what is known at a row's prediction
+    time."""
 
     codes: OneOrMore[Text] = ()
     within: Annotated[str, AfterValidator(_reach)] = "all"
-    count: Annotated[int, Field(ge=1)] = 1
-    events: Annotated[int, Field(ge=1)] | None = None
+    """A duration, `stay`, or `all`, which sees static facts too."""
+    count: Count = 1
+    """There are at least so many events of `codes`."""
+    events: Count | None = None
+    """There are at least so many clinical events. Static facts and the birth are none."""
     age: Bounds | None = None
+    """The age in whole years is known, and within these limits."""
     history: Duration | None = None
+    """The observation period, or else the first clinical event, began so long before."""
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
@@ -91,4 +102,4 @@ class Rule(Selector):
         return f"{f'{self.count} times ' * (self.count > 1)}{super().in_words}{within}"
 
 
-RuleList = OneOrMore[Annotated[Rule, BeforeValidator(_as_selector)]]
+RuleList = OneOrMore[Annotated[Rule, short_for("codes", OneOrMore[Text])]]

@@ -1,27 +1,46 @@
 """A `dask.distributed` cluster."""
 
 import asyncio
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dask.utils import key_split
-from distributed import Client, Future, KilledWorker, as_completed
+from distributed import Client, Future, KilledWorker, Worker, WorkerPlugin, as_completed
 from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
 
+from ehrscale import plugins
 from ehrscale.engine import collective, preflight
 from ehrscale.engine.cluster import Cluster, Graph, Key, Member, Result
 from ehrscale.engine.progress import Advance, Progress
-from ehrscale.errors import ClusterError, ClusterLostError
+from ehrscale.errors import ClusterError, ClusterLostError, SpecError
 from ehrscale.store.files import TEMPORARY, Files
 
 SECONDS_FOR_A_WORKER = 60
 _TRAINING_ATTEMPTS = 4
+
+
+@dataclass
+class _Plugin(WorkerPlugin):
+    """A user's file, which Dask also gives to the workers that join later."""
+
+    name: str
+    source: bytes
+    idempotent = True
+
+    def setup(self, worker: Worker | None = None) -> None:
+        if self.name not in plugins.SOURCES:
+            folder = tempfile.mkdtemp(dir=worker.local_directory if worker else None)
+            (path := Path(folder, "plugin.py")).write_bytes(self.source)
+            plugins.load_plugin(path)
 
 
 class Remote(Cluster):
@@ -62,6 +81,15 @@ class Remote(Cluster):
                 + "\nCheck the paths, which every worker must reach as they are written, and "
                 "that the same ehrscale is installed everywhere."
             )
+        for name, source in list(plugins.SOURCES.items()):
+            self._send(_Plugin(name, source))
+
+    def _send(self, plugin: "_Plugin") -> None:
+        try:
+            self.client.run_on_scheduler(plugin.setup)
+            self.client.register_plugin(plugin)
+        except SpecError as error:
+            raise ClusterError(f"On the cluster: {error}") from None
 
     def call_at_once(self, function: Callable[[], Result]) -> Result:
         with self._explained():

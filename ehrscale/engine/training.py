@@ -17,6 +17,7 @@ from ehrscale.evaluation.metrics import goodness, replicate
 from ehrscale.features.base import family_of
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
+from ehrscale.models.ensemble import Ensemble
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
 from ehrscale.models.spec import Learner, Resources, Size, Streaming, Target
 from ehrscale.models.tuning import search
@@ -142,25 +143,11 @@ class _Trainer:
 
     def fit(self, spec: Learner, label: str) -> ModelRecord:
         cluster, examples, target = self.place.cluster, self.examples, self.examples.target
-        stops = isinstance(spec, Streaming) and spec.stops_early
+        stops = spec.stops_early
         settles = bool({"calibrate", "threshold"} & {*spec.needs_reserve(target.label_type)})
         reserve = self.reserve if stops or settles or not label else None
         roles: list[Role] = ["train"] if reserve == "drawn" else ["train", "drawn"]
-        if isinstance(spec, InMemory):
-            load = partial(_prepare, spec, examples, roles, self.size)
-            if spec.has_pilot:
-                hint = cluster.fan_out(label, load, spec.fit, range(spec.shares), spec.hint)
-                load = partial(load, hint=hint)
-            store = partial(_store, spec, examples.labelled.parts)
-            weights = cluster.fan_out(label, load, spec.fit, range(spec.shares), store)
-        else:
-            assert isinstance(spec, Streaming)
-            member = partial(_member, spec, examples, roles, reserve if stops else None, self.size)
-            found = cluster.train(
-                label, member, len(examples.labelled.cohort) if spec.is_collective else 1
-            )
-            assert found is not None
-            weights = found
+        weights = self._weights(spec, label, roles, reserve)
         model = ModelRecord(
             spec=spec.model_dump(mode="json"),
             label_type=target.label_type,
@@ -173,6 +160,27 @@ class _Trainer:
         if reserve and settles and label:
             return examples.scored(cluster, "", model, reserve, partial(_settled, spec, model))
         return model
+
+    def _weights(self, spec: Learner, label: str, roles: list[Role], reserve: Role | None) -> Part:
+        cluster, examples, parts = self.place.cluster, self.examples, self.place.storage.parts
+        if isinstance(spec, Ensemble):
+            each = [self._weights(member, label, roles, reserve) for member in spec.members]
+            return cluster.call("", partial(_joined, spec, parts, each))
+        if isinstance(spec, InMemory):
+            load = partial(_prepare, spec, examples, roles, self.size)
+            if spec.has_pilot:
+                hint = cluster.fan_out(label, load, spec.fit, range(spec.shares), spec.hint)
+                load = partial(load, hint=hint)
+            store = partial(_store, spec, parts)
+            return cluster.fan_out(label, load, spec.fit, range(spec.shares), store)
+        assert isinstance(spec, Streaming)
+        tuning = reserve if spec.stops_early else None
+        member = partial(_member, spec, examples, roles, tuning, self.size)
+        found = cluster.train(
+            label, member, len(examples.labelled.cohort) if spec.is_collective else 1
+        )
+        assert found is not None
+        return found
 
     def merit(self, key: str, spec: Learner) -> float:
         """How well these settings do on the rows in reserve, or on each inner fold's."""
@@ -233,6 +241,11 @@ def _prepare(
 
 def _store(spec: InMemory, parts: Parts, data: Prepared, shares: Sequence[Arrays]) -> Part:
     return parts.write_bytes("models", spec.suffix, spec.pack(data, shares), rows=0)
+
+
+def _joined(spec: Ensemble, parts: Parts, members: Sequence[Part]) -> Part:
+    content = spec.pack([bytes(parts.open(part).read()) for part in members])
+    return parts.write_bytes("models", spec.suffix, content, rows=0)
 
 
 def _member(

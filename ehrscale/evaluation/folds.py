@@ -15,11 +15,19 @@ _STRATA_OF_A_NUMBER = 5
 
 
 class Folds(Spec):
+    """Folds that are stratified by the label, and the same for any partitioning."""
+
     folds: Annotated[int, Field(ge=2, le=1000)] = 10
+    """How many."""
     repeats: Annotated[int, Field(ge=1, le=100)] = 1
-    group_by: str | None = None  # By default the cohort's, or else the subject.
+    """How often they are dealt."""
+    group_by: str | None = None
+    """An attribute, such as hospital, that no fold divides. By default the cohort's, or else the
+    subject."""
     splits: Annotated[OneOrMore[Split], Field(min_length=1)] = ("train", "tuning")
+    """The rows that take part. `held_out` is left for the final test of whatever wins."""
     seed: Seed = 0
+    """Of the dealing."""
 
 
 def deal(spec: Folds, rows: pl.DataFrame, group_by: str | None) -> tuple[pl.DataFrame, int]:

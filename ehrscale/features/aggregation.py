@@ -4,20 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
-from ehrscale.cells import Cells
+from ehrscale.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.features.base import Measure
 from ehrscale.features.history import History
 from ehrscale.kernels import windows
 
-# A batch is one row group: large enough to write fast, small enough for a quick lookup.
-_ENTRIES_PER_BATCH = 1 << 18
-
 
 @dataclass(frozen=True)
 class Aggregation(Measure):
-    operation: int
+    operation: int = windows.COUNT
 
 
 AGGREGATIONS = {
@@ -58,14 +54,13 @@ def aggregate(
     rows = history.rows
     longest = int((rows.stop - rows.start).max(initial=0))
     most_per_row = min(len(plan.chosen) * len(lengths), longest * (1 if disjoint else len(lengths)))
-    room = min(_ENTRIES_PER_BATCH + most_per_row, len(rows.time) * most_per_row)
+    room = min(ENTRIES_PER_BATCH + most_per_row, len(rows.time) * most_per_row)
     # Every batch uses the same memory, which then stays in the processor's cache.
     row, code, window = np.empty((3, room), np.int32)
     out = windows.Output(row, code, window, np.empty((len(aggregations), room), np.float32))
-    code_names, window_names = history.codes.to_arrow(), pl.Series(list(lengths)).to_arrow()
     next_row = 0
     while next_row < len(rows.time):
         next_row, n = windows.aggregate_windows(
-            history.events, rows, plan, out, next_row, _ENTRIES_PER_BATCH
+            history.events, rows, plan, out, next_row, ENTRIES_PER_BATCH
         )
-        yield Cells(row[:n], code[:n], window[:n], out.values[:, :n], code_names, window_names)
+        yield Cells.of(row[:n], code[:n], out.values[:, :n], history.codes, [*lengths], window[:n])

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import polars as pl
-from pydantic import Field, SerializeAsAny, TypeAdapter
+from pydantic import Field, SerializeAsAny
 
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
@@ -19,9 +19,10 @@ from ehrscale.features.history import History
 from ehrscale.features.panels import FittedBlock, Panel
 from ehrscale.features.training import Training
 from ehrscale.globs import matches, require_matches
+from ehrscale.plugins import SOURCES
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.files import stamp
-from ehrscale.spec import OneOrMore, Spec, fingerprint, one_of
+from ehrscale.spec import Count, OneOrMore, Spec, fingerprint, one_of, stored_kind
 from ehrscale.vocabularies import fits_both_versions
 
 # The tables that a block needs besides the events.
@@ -33,23 +34,31 @@ class Measure:
     """One value per row, code and window."""
 
     name: str
-    empty: float | None  # What an empty cell stands for: 0, or missing.
+    empty: float | None = None  # What an empty cell stands for: 0, or missing.
     # A code gets a group's columns only if some training row fills one of them. That spares
     # a diagnosis its mean and its slope.
-    group: str
+    group: str = ""
 
 
 class Family(Spec):
-    """A subclass with a default for `kind` can be named in a pipeline."""
+    """Any block of features. `kind` names its family."""
 
     kind: str
     codes: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
+    """Codes or globs. Only `*` and `?` are special, and case matters."""
     exclude: OneOrMore[str] = ()
+    """Codes or globs to leave out."""
     groups: dict[str, Annotated[OneOrMore[str], Field(min_length=1)]] = Field(default={})
+    """Named lists of globs, each of which counts as one code."""
     hierarchy: OneOrMore[Hierarchy] = ()
-    levels: bool | None = None  # By default, as the source says.
+    """An event also counts under its ancestors in these: `icd`, `icd9`, `icd10`, `atc`, `source`,
+    or a table."""
+    levels: bool | None = None
+    """A short text value also counts under `code//text`. On by default, except for MEDS."""
     min_prevalence: Annotated[float, Field(ge=0, le=1)] = 0
-    max_codes: Annotated[int, Field(ge=1)] | None = None
+    """Keep the codes that at least this share of training rows sees."""
+    max_codes: Count | None = None
+    """Keep this many, the most prevalent first."""
 
     needs_text: ClassVar[bool] = False
     takes_levels: ClassVar[bool] = False
@@ -182,14 +191,19 @@ class Family(Spec):
 
 
 AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]
-_FAMILIES: TypeAdapter[Family] = TypeAdapter(AnyFamily)
 
 
 def family_of(spec: dict[str, Any]) -> Family:
     """The family of a stored block."""
-    return _FAMILIES.validate_python(spec)
+    return stored_kind(Family, spec["kind"]).model_validate(spec)
 
 
 @cache
 def _source_fingerprint(module: str) -> str:
-    return fingerprint(inspect.getsource(sys.modules[module]))
+    try:
+        return fingerprint(SOURCES.get(module, b"").hex() or inspect.getsource(sys.modules[module]))
+    except (OSError, TypeError):
+        raise SpecError(
+            "A family has no source file, so a change to it could go unnoticed and stale features "
+            "be reused. Move it to a .py file, and list that under `plugins`."
+        ) from None

@@ -1,19 +1,20 @@
 """Cutting values into levels. Level 0 is the lowest, and a value on a cut goes up."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
+from pydantic import Field, FiniteFloat, model_validator
 from scipy.special import ndtri
 
 from ehrscale.errors import SpecError
 from ehrscale.globs import matches
 from ehrscale.kernels.jit import Array
-from ehrscale.spec import OneOrMore, Spec
+from ehrscale.spec import OneOrMore, Spec, short_for
 
 CUTS = pl.Schema({"code": pl.String(), "cuts": pl.List(pl.Float64)})
 MOST_LEVELS = 26
+Method = Literal["quantiles", "equal_width", "sax", "ucpd", "expert"]
 _KEPT_VARIANCE, _FEWEST_CLUSTERS, _MOST_CLUSTERS, _NEIGHBOURS = 0.9, 3, 6, 10
 
 
@@ -23,13 +24,16 @@ def breakpoints(levels: int) -> Array:
 
 
 class Discretiser(Spec):
-    """`cuts` are an expert's, by code or glob. `method` cuts all other codes."""
+    """Cuts values into levels. A value on a cut goes up."""
 
-    method: Literal["quantiles", "equal_width", "sax", "ucpd", "expert"] = "quantiles"
+    method: Method = "quantiles"
+    """`quantiles`, `equal_width`, `sax`, `ucpd` or `expert`."""
     levels: Annotated[int, Field(ge=2, le=MOST_LEVELS)] = 3
+    """How many."""
     cuts: dict[
         str, Annotated[OneOrMore[FiniteFloat], Field(min_length=1, max_length=MOST_LEVELS - 1)]
     ] = Field(default={})
+    """An expert's, by code or glob. They come before the method."""
 
     @model_validator(mode="after")
     def _check_cuts(self) -> Self:
@@ -72,11 +76,7 @@ class Discretiser(Spec):
         return np.where(cuts > ordered[0], cuts, second)
 
 
-def _as_discretiser(given: Any) -> Any:
-    return {"method": given} if isinstance(given, str) else given
-
-
-AnyDiscretiser = Annotated[Discretiser, BeforeValidator(_as_discretiser)]
+AnyDiscretiser = Annotated[Discretiser, short_for("method", Method)]
 
 
 def cut_table(cuts: pl.DataFrame, codes: pl.Series) -> Array:

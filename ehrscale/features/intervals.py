@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from ehrscale.cells import Cells
+from ehrscale.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.errors import SpecError
 from ehrscale.features.base import Measure, State
 from ehrscale.features.discretisers import AnyDiscretiser, Discretiser
@@ -17,10 +17,9 @@ from ehrscale.features.steps import Itemised, Items, item_names
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels import intervals as kernel
 from ehrscale.kernels.jit import Array
-from ehrscale.spec import Duration
+from ehrscale.spec import Duration, Share
 
 _MOST_SLOTS = 30_000_000
-_ENTRIES_PER_BATCH = 1 << 18
 # `within` is a pattern's slot among those of its parent: its last symbol, and its relations.
 _PATTERNS = {"parent": pl.Int64, "within": pl.Int64, "length": pl.Int64}
 
@@ -32,14 +31,11 @@ class Intervals(Itemised):
     lookback: Duration = "48h"
     step: Duration = "2h"
     discretiser: AnyDiscretiser = Discretiser(method="sax", levels=4)
-    support: Annotated[float, Field(gt=0, le=1)] = 0.6
+    support: Share = 0.6
     max_length: Annotated[int, Field(ge=1, le=6)] = 3
+    """The most intervals in a pattern."""
 
     depends_on = (kernel.__name__, Items.__module__)
-
-    @property
-    def window_names(self) -> Sequence[str]:
-        return [self.lookback]
 
     @property
     def measures(self) -> Sequence[Measure]:
@@ -70,13 +66,10 @@ class Intervals(Itemised):
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
         tree = _tree(state["patterns"], len(state["items"]), self.max_length)
-        codes, window = (
-            pl.Series(_names(state), dtype=pl.String).to_arrow(),
-            pl.Series(self.window_names).to_arrow(),
-        )
+        codes = pl.Series(_names(state), dtype=pl.String)
         nothing = np.empty(0, np.bool_), np.empty((0, 2), np.int32)
         for row, code, means in self._visit(history, state, tree, *nothing):
-            yield Cells(row, code, np.zeros_like(row), means[None], codes, window)
+            yield Cells.of(row, code, means, codes, self.window_names)
 
     def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
         words = _names(state, super().known_codes(stored, state))
@@ -106,7 +99,7 @@ class Intervals(Itemised):
             intervals, entry = merged(items), 0
             while entry < len(intervals.row):
                 entry, *found = kernel.visit_instances(
-                    intervals, tree, labels, counts, entry, _ENTRIES_PER_BATCH
+                    intervals, tree, labels, counts, entry, ENTRIES_PER_BATCH
                 )
                 yield found
 

@@ -1,6 +1,6 @@
 """What the families that look at whole series share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,14 @@ _VALUES_PER_BATCH = 1 << 20
 
 
 class OfSeries(Family):
+    """A family that looks at each code's values in order of time."""
+
     lookback: Window
+    """A duration, `all` or `stay`."""
+
+    @property
+    def window_names(self) -> Sequence[str]:
+        return [self.lookback]
 
     @property
     def needs_stays(self) -> bool:
@@ -30,8 +37,8 @@ class OfSeries(Family):
         *,
         counted: bool = False,
         most: int = _VALUES_PER_BATCH,
-    ) -> Iterator[tuple[range, Series]]:
-        """Runs of rows and their series, of the chosen codes that are `among` these."""
+    ) -> Iterator[Series]:
+        """Batches of the series that rows can see, of the chosen codes that are `among` these."""
         chosen = (
             history.chosen
             if among is None
@@ -40,11 +47,10 @@ class OfSeries(Family):
         length = OPEN_ENDED.get(self.lookback) or durations.microseconds(self.lookback)
         flags, row = chosen.to_numpy(writable=True), 0
         while row < len(history.rows.time):
-            first = row
             row, found = kernel.gather_series(
                 history.events, history.rows, flags, length, counted, row, most
             )
-            yield range(first, row), found
+            yield found
 
 
 def places_of(codes: pl.Series, among: pl.Series) -> Array:

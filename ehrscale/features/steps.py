@@ -1,14 +1,14 @@
 """A lookback in equal steps, and what each step holds as items: a code, perhaps at a level."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from ehrscale.cells import Cells
 from ehrscale.features.aggregation import aggregate
@@ -22,7 +22,7 @@ from ehrscale.globs import matches, require_matches
 from ehrscale.kernels.cells import count_rows
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.words import to_levels
-from ehrscale.spec import Duration, Seed
+from ehrscale.spec import Count, Duration, Seed, Share, short_for
 
 Summary = Literal["mean", "sum", "last", "present"]
 _SUMMARIES = ("mean", "sum", "last", "present")
@@ -32,8 +32,12 @@ _LEVELS |= {5: ["very low", *_LEVELS[3], "very high"]}
 
 
 class Stepped(Family):
+    """A family that looks back in equal steps."""
+
     lookback: Duration
+    """How far back."""
     step: Duration
+    """The length of a step."""
 
     most_steps: ClassVar[int] = MAX_WINDOWS
 
@@ -57,20 +61,26 @@ class Items:
     step: Array  # 0 is the oldest.
 
 
-def _by_glob(given: Any) -> Any:
-    return {"*": given} if isinstance(given, str) else given
-
-
 class Itemised(Stepped):
     """A family whose columns are patterns of items, learned with the labels."""
 
-    aggregation: Annotated[dict[str, Summary], BeforeValidator(_by_glob)] = Field(default={})
+    aggregation: Annotated[dict[str, Summary], short_for("*", Summary)] = Field(default={})
+    """A step's value: `mean` (the default), `sum`, `last`, or `present` to ignore values. One for
+    all, or by glob."""
     discretiser: AnyDiscretiser = Discretiser()
-    support: Annotated[float, Field(gt=0, le=1)]
-    sample: Annotated[int, Field(ge=1)] = 20_000
+    """How values are cut into levels. A method's name may stand alone."""
+    support: Share
+    """The share of either class that must have a pattern."""
+    sample: Count = 20_000
+    """Cuts come from about so many training rows."""
     seed: Seed = 0
+    """Of that sample."""
 
     columns_are_codes = False
+
+    @property
+    def window_names(self) -> Sequence[str]:
+        return [self.lookback]
 
     def check_codes(self, codes: pl.Series, place: str) -> None:
         super().check_codes(codes, place)

@@ -8,7 +8,7 @@ import polars as pl
 from pydantic import Field
 
 from ehrscale import durations
-from ehrscale.cells import Cells
+from ehrscale.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.features.base import Measure, State
 from ehrscale.features.history import History
 from ehrscale.features.panels import FittedBlock, Panel
@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Shape = Literal["constant", "linear", "exponential", "sinusoidal", "triangular", "trapezoidal"]
-_VALUES_PER_BATCH = 1 << 18
 _CODES_SHOWN = 20
 
 
 class Trend(Stepped, OfSeries):
+    """The shape that best fits each code's values, and its parameters."""
+
     kind: Literal["trend"] = "trend"
     lookback: Duration = "48h"
     step: Duration = "2h"
@@ -34,8 +35,11 @@ class Trend(Stepped, OfSeries):
         "local",
         "global",
     )
+    """A `local` trend fits one step's values, and the `global` one the steps' means."""
     shapes: OneOrMore[Shape] = ("constant", "linear", "exponential", "sinusoidal", "triangular")
+    """These, and `trapezoidal`. The constant is always tried."""
     criterion: Literal["error", "bic"] = "error"
+    """The least squared `error`, with ties to the simpler shape; or `bic`."""
 
     depends_on = (Series.__module__, find_trends.__module__)
 
@@ -51,15 +55,15 @@ class Trend(Stepped, OfSeries):
         return [*(Measure(name, None, "values") for name in "abc"), Measure("shape", 0, "values")]
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        codes, windows = history.codes.to_arrow(), pl.Series(self.window_names).to_arrow()
         settings = (
             *(durations.microseconds(self.step), len(self.bins)),
             *("local" in self.trends, "global" in self.trends),
             *(np.isin(SHAPES, self.shapes), self.criterion == "bic"),
         )
-        for _, found in self.series(history, most=_VALUES_PER_BATCH):
+        for found in self.series(history, most=ENTRIES_PER_BATCH):
             number, window, values = find_trends(found, *settings)
-            yield Cells(found.row[number], found.code[number], window, values, codes, windows)
+            row, code = found.row[number], found.code[number]
+            yield Cells.of(row, code, values, history.codes, self.window_names, window)
 
     def in_words(self, column: Mapping[str, Any]) -> str:
         name, window = column["aggregation"], column["window"]

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from scipy.sparse import csr_matrix, vstack
 
 from ehrscale import durations, forests
-from ehrscale.cells import Cells
+from ehrscale.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.features.aggregation import aggregate
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
@@ -24,20 +24,27 @@ from ehrscale.kernels.jit import Array
 from ehrscale.spec import Duration, OneOrMore, Seed
 
 _DAY = durations.microseconds("1d")
-_ENTRIES_PER_BATCH = 1 << 18
 # Some rows' counts by code and bin, the codes of their columns, and their labels.
 Counted = list[tuple[csr_matrix, pl.Series, Array]]
 
 
 class Weighted(Family, forests.Weighting):
+    """Each code's counts in some bins, weighted and added up."""
+
     kind: Literal["weighted"] = "weighted"
     bins: Annotated[OneOrMore[Duration], Field(min_length=1, max_length=MAX_WINDOWS)] = tuple(
         f"{days}d" for days in (1, 2, 3, 4, 5, 6, 7, 14, 21, 30, 60, 90)
     )
+    """Their far edges."""
     per_day: bool = False
+    """One bin for each day, up to the last edge."""
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
+    """Of the forest that learns weights."""
     sample: Annotated[int, Field(ge=2)] = 20_000
+    """That forest sees about so many training rows. With `granularity: all`, a code that they lack
+    gets no column."""
     seed: Seed = 0
+    """Of the sample and the forest."""
 
     takes_levels = True
     depends_on = (weighting.__name__, growth.__name__, forests.__name__)
@@ -114,12 +121,12 @@ class Weighted(Family, forests.Weighting):
         names, weights = self._table(state)
         kind = places_of(self.sharing(history.codes), names) if self.learns else np.int32(0)
         kind = np.where(history.chosen.to_numpy(), kind, np.int32(-1))
-        codes, window, row = history.codes.to_arrow(), pl.Series(self.window_names).to_arrow(), 0
+        row = 0
         while row < len(history.rows.time):
             row, of_row, code, sums = weighting.weigh_events(
-                history.events, history.rows, kind, edges, weights, row, _ENTRIES_PER_BATCH
+                history.events, history.rows, kind, edges, weights, row, ENTRIES_PER_BATCH
             )
-            yield Cells(of_row, code, np.zeros_like(code), sums[None], codes, window)
+            yield Cells.of(of_row, code, sums, history.codes, self.window_names)
 
     def probe_state(self) -> State:
         ages = np.arange(len(self.lengths))

@@ -79,10 +79,16 @@ class Windowed(Family):
 
     kind: Literal["windowed"] = "windowed"
     windows: Windows | None = None
+    """Durations, `all` and `stay`. By default, `[1d, 7d, 30d, 365d, all]`."""
     bins: Windows | None = None
+    """The far edges of disjoint bins."""
     lookback: Duration | None = None
+    """With `step`: how far back equal bins go."""
     step: Duration | None = None
+    """Their length."""
     aggregations: Aggregations = ("count", "mean", "min", "max", "last")
+    """Of `count`, `present`, `value_count`, `sum`, `sum_squares`, `mean`, `std`, `min`, `max`,
+    `median`, `first`, `last`, `slope` and `recency`."""
 
     takes_levels = True
     depends_on = (kernel.__name__, aggregation.__name__, durations.__name__)

@@ -1,5 +1,5 @@
 """Serial numba loops over plain arrays. They know nothing of Arrow, Dask or files.
 
-A kernel calls helpers of its own file only: numba's disk cache does not notice
-a change in another file.
+Numba's disk cache does not notice a change to a helper in another file. After one, touch
+the files that call it.
 """

@@ -26,4 +26,5 @@ def inlined(function: Function) -> Function:
 
 def borrowing(function: Function) -> Function:
     """A larger helper that allocates nothing, and so need not count references at all."""
-    return cast(Function, numba.njit(_nrt=False, error_model="numpy")(function))
+    options: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))

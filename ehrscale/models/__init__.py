@@ -2,6 +2,7 @@
 
 from ehrscale.models.boosting import XGBoost
 from ehrscale.models.classic import Logistic, NaiveBayes, NearestNeighbours, Perceptron, Svm
+from ehrscale.models.ensemble import Ensemble
 from ehrscale.models.estimator import Estimator
 from ehrscale.models.neural import Autoencoder, Network
 from ehrscale.models.rules import C45, Ripper
@@ -13,6 +14,7 @@ __all__ = [
     "C45",
     "Autoencoder",
     "DecisionTree",
+    "Ensemble",
     "Estimator",
     "Learner",
     "Logistic",

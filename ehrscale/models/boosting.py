@@ -22,12 +22,12 @@ from ehrscale.models.spec import (
     Predictor,
     Range,
     Resources,
-    Share,
     Size,
     Streaming,
     Target,
     Trained,
 )
+from ehrscale.spec import Count, Share
 
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -49,21 +49,35 @@ class XGBoost(Streaming):
     """Shallow, slow, column-sampled trees. Classes are not reweighted, so risks stay calibrated."""
 
     kind: Literal["xgboost"] = "xgboost"
-    rounds: Annotated[int, Field(ge=1)] | None = None
-    early_stopping: Annotated[int, Field(ge=1)] | None = 50
+    rounds: Count | None = None
+    """The most trees. By default 2,000, or 200 without early stopping."""
+    early_stopping: Count | None = 50
     learning_rate: Share | None = None
+    """By default 0.05, rising from 100,000 training rows to 0.2 at 1.6M."""
     max_depth: Annotated[int, Field(ge=1, le=12)] = 4
+    """Of a tree."""
     min_child_weight: Penalty = 1
+    """The least hessian of a leaf."""
     subsample: Share = 0.8
+    """The share of rows that a tree sees."""
     colsample_bytree: Share | None = None
+    """The share of columns that a tree sees. By default 0.2, but at least 50 columns."""
     colsample_bynode: Share = 1
+    """The share of those that a split sees."""
     reg_lambda: Penalty = 10
+    """The L2 penalty on leaves."""
     reg_alpha: Penalty = 0
+    """The L1 penalty."""
     gamma: Penalty = 0
+    """The least gain of a split."""
     max_bin: Annotated[int, Field(ge=2, le=1024)] = 64
+    """The most bins of a column."""
     scale_pos_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The weight of a positive row."""
 
     on_disk: bool | None = None
+    """Keep the matrix in a temporary folder (`TMPDIR`, or a worker's local directory). By default,
+    if it needs over 35% of the memory limit."""
 
     suffix = "ubj"  # XGBoost's binary JSON.
     search_space = {

@@ -12,8 +12,8 @@ from ehrscale.errors import SpecError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import Method
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared, sparse_arrays, sparse_from
-from ehrscale.models.spec import CLASSES, Count, Positive, Range, Size
-from ehrscale.spec import OneOrMore
+from ehrscale.models.spec import CLASSES, Positive, Range, Size
+from ehrscale.spec import Count, OneOrMore
 
 _GRID = np.linspace(-6, 6, 121)  # Prepared values lie within it.
 _MOST_ROWS_FOR_PAIRS = 100_000
@@ -21,9 +21,13 @@ _ROWS_AT_ONCE = 512
 
 
 class Logistic(InMemory):
+    """Penalised logistic regression."""
+
     kind: Literal["logistic"] = "logistic"
-    c: Positive | None = None  # By default the more columns, the stronger the penalty.
+    c: Positive | None = None
+    """The inverse of the penalty. By default, 10 over the number of columns."""
     l1_ratio: Annotated[float, Field(ge=0, le=1)] = 0
+    """From ridge (0) to lasso (1)."""
 
     label_types = CLASSES
     search_space = {"c": Range(low=1e-4, high=10.0, log=True)}
@@ -51,7 +55,9 @@ class Svm(InMemory):
 
     kind: Literal["svm"] = "svm"
     kernel: Literal["rbf", "linear"] = "rbf"
+    """`rbf` or `linear`."""
     c: Positive | None = None
+    """The inverse of the penalty. By default 1, or for `linear` 1 over the number of columns."""
     calibrate: Method | None = "sigmoid"
 
     label_types = CLASSES
@@ -93,9 +99,13 @@ class Svm(InMemory):
 
 
 class NaiveBayes(InMemory):
+    """Each column's density in each class, as if columns were independent."""
+
     kind: Literal["naive_bayes"] = "naive_bayes"
     density: Literal["gaussian", "kernel"] = "gaussian"
-    smoothing: Positive = 0.05  # Added to each variance, which is about 1.
+    """`gaussian` or `kernel`."""
+    smoothing: Positive = 0.05
+    """Added to each variance, which is about 1."""
 
     label_types = CLASSES
     needs_dense = True
@@ -145,6 +155,7 @@ class NearestNeighbours(InMemory):
 
     kind: Literal["nearest_neighbours"] = "nearest_neighbours"
     neighbours: Count = 25
+    """How many vote."""
 
     search_space = {"neighbours": Range(low=3, high=200, log=True)}
 
@@ -171,11 +182,17 @@ class NearestNeighbours(InMemory):
 
 
 class Perceptron(InMemory):
+    """A dense network, from scikit-learn."""
+
     kind: Literal["perceptron"] = "perceptron"
     layers: Annotated[OneOrMore[Count], Field(min_length=1)] = (64,)
+    """The size of each hidden layer."""
     alpha: Positive = 1
+    """The L2 penalty."""
     learning_rate: Positive = 1e-3
+    """Adam's."""
     epochs: Count = 30
+    """The most."""
 
     search_space = {
         "alpha": Range(low=1e-3, high=30.0, log=True),

@@ -21,6 +21,7 @@ class Estimator(InMemory):
 
     kind: Literal["estimator"] = "estimator"
     estimator: Any
+    """Any scikit-learn estimator, from Python."""
 
     needs_dense = True
 

@@ -10,15 +10,13 @@ import polars as pl
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.errors import SpecError, unknown
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import Method, Optimum
 from ehrscale.schema import LabelType
-from ehrscale.spec import Seed, Spec, one_of, tagged_subclasses
+from ehrscale.spec import Count, Seed, Spec, one_of, short_for, stored_kind
 from ehrscale.store.manifest import Rule
 
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
 
@@ -26,9 +24,14 @@ CLASSES: tuple[LabelType, ...] = ("boolean", "class")
 
 
 class Range(Spec):
+    """The values that tuning draws from."""
+
     low: int | float
+    """The least."""
     high: int | float
+    """The greatest."""
     log: bool = False
+    """Draw on the log scale."""
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
@@ -42,15 +45,17 @@ def _as_values(given: Any) -> Any:
 
 
 class Tuning(Spec):
+    """A search with Optuna, which needs the `tune` extra. A number is short for `trials`."""
+
     trials: Count = 20
-    folds: Annotated[int, Field(ge=2, le=20)] | None = None  # By default, the tuning rows judge.
+    """How many settings to try."""
+    folds: Annotated[int, Field(ge=2, le=20)] | None = None
+    """Judge by so many folds of the training rows, and not by the tuning rows."""
     space: dict[str, Annotated[Range | tuple[Any, ...], BeforeValidator(_as_values)]] = Field(
         default={}
     )
-
-
-def _as_tuning(given: Any) -> Any:
-    return given if isinstance(given, dict | Tuning | None) else {"trials": given}
+    """By setting, a list or a range. By default, the learner's main settings that you have not
+    set."""
 
 
 class Predictor(ABC):
@@ -80,14 +85,20 @@ class Predictor(ABC):
 
 
 class Learner(Spec):
-    """A subclass with a default for `kind` can be named in a pipeline."""
+    """Any model. `kind` names its learner."""
 
     kind: str
     max_columns: Count = 5000
+    """Use so many of the columns that most training rows fill."""
     threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.5
+    """The risk from which `predicted_boolean_value` is true. `youden`, `f1` or `gini` chooses
+    it."""
     calibrate: Method | None = None
-    tune: Annotated[Tuning | None, BeforeValidator(_as_tuning)] = None
+    """`sigmoid` or `isotonic`."""
+    tune: Annotated[Tuning | None, short_for("trials", Count)] = None
+    """Search for better settings."""
     seed: Seed = 0
+    """Of all its draws."""
 
     suffix: ClassVar[str]
     is_rules: ClassVar[bool] = False  # Then with no columns it predicts the majority.
@@ -113,6 +124,10 @@ class Learner(Spec):
     @classmethod
     @abstractmethod
     def load(cls, content: bytes, threads: int) -> Predictor: ...
+
+    @property
+    def stops_early(self) -> bool:
+        return False
 
     @property
     def space(self) -> Mapping[str, Range | tuple[Any, ...]]:
@@ -157,10 +172,7 @@ AnyLearner = Annotated[SerializeAsAny[Learner], one_of(Learner, "kind")]
 
 def learner_of(kind: str) -> type[Learner]:
     """The class of a stored model."""
-    found = tagged_subclasses(Learner, "kind").get(kind)
-    if found is None or not issubclass(found, Learner):
-        raise StoreError(f"This ehrscale has no learner '{kind}'. Upgrade it, or import that one.")
-    return found
+    return stored_kind(Learner, kind)
 
 
 @dataclass(frozen=True)
@@ -173,6 +185,8 @@ class Streaming(Learner):
     """A learner that reads its rows in batches, as often as it needs."""
 
     early_stopping: Count | None
+    """Stop after so many rounds with no gain on the tuning rows, and keep the best. `null` turns it
+    off."""
 
     is_collective: ClassVar[bool] = True  # Or else one worker reads every partition.
 

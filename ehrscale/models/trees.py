@@ -11,7 +11,8 @@ from ehrscale.forests import shares_of
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.trees import Forest, find_leaves
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
-from ehrscale.models.spec import Count, Range, Share
+from ehrscale.models.spec import Range
+from ehrscale.spec import Count, Share
 
 
 class TreeModel(InMemory):
@@ -40,17 +41,24 @@ class TreeModel(InMemory):
         return find_leaves(forest, rows.indptr, rows.indices, rows.data, rows.shape[1])
 
 
-class _Grown(TreeModel):
+class Grown(TreeModel):
+    """Trees that scikit-learn grows."""
+
     criterion: Literal["gini", "entropy"] = "gini"
+    """`gini` or `entropy`."""
     max_depth: Count | None = None
+    """Of a tree."""
     min_samples_leaf: Count = 1
+    """The fewest rows in a leaf."""
 
     def settings(self, data: Prepared) -> dict[str, Any]:
         criterion = {} if data.is_regression else {"criterion": self.criterion}
         return {"max_depth": self.max_depth, "min_samples_leaf": self.min_samples_leaf, **criterion}
 
 
-class DecisionTree(_Grown):
+class DecisionTree(Grown):
+    """One tree."""
+
     kind: Literal["decision_tree"] = "decision_tree"
     max_depth: Count | None = 6
     min_samples_leaf: Count = 20
@@ -68,12 +76,16 @@ class DecisionTree(_Grown):
         return _as_arrays([tree])
 
 
-class RandomForest(_Grown):
+class RandomForest(Grown):
     """Its trees are grown in shares of a fixed size, so any number of workers gives the same."""
 
     kind: Literal["random_forest"] = "random_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 300
+    """How many."""
     max_features: Literal["sqrt"] | Share = "sqrt"
+    """The columns that a split tries: `sqrt`, or a share."""
+    cuts: Literal["best", "random"] = "best"
+    """With `random`, it tries one cut of each: these are extremely randomised trees."""
 
     search_space = {
         "min_samples_leaf": Range(low=1, high=50, log=True),
@@ -85,9 +97,10 @@ class RandomForest(_Grown):
         return len(shares_of(self.trees))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+        from sklearn import ensemble
 
-        forest = (RandomForestRegressor if data.is_regression else RandomForestClassifier)(
+        kind = "ExtraTrees" if self.cuts == "random" else "RandomForest"
+        forest = getattr(ensemble, kind + ("Regressor" if data.is_regression else "Classifier"))(
             len(shares_of(self.trees)[share]),
             max_features=self.max_features,
             random_state=np.random.SeedSequence([self.seed, share]).generate_state(1)[0],

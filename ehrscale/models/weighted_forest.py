@@ -13,15 +13,17 @@ from ehrscale.errors import SpecError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import Optimum
 from ehrscale.models.in_memory import Arrays, Prepared
-from ehrscale.models.spec import Count
 from ehrscale.models.trees import TreeModel
+from ehrscale.spec import Count
 
 
 class WeightedForest(TreeModel, forests.Weighting):
-    """A column's age is the far edge of its window or bin."""
+    """A forest that draws columns by weight. A column's age is the far edge of its window or
+    bin."""
 
     kind: Literal["weighted_forest"] = "weighted_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
+    """How many."""
     max_columns: Count = 200_000
     threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.500001  # A tie predicts no.
 

@@ -30,6 +30,7 @@ from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import run_pipeline
 from ehrscale.pipeline.spec import Pipeline
+from ehrscale.plugins import load_plugin
 from ehrscale.store.jobs import BEAT_SECONDS, Ending, Job, Step, Submission
 from ehrscale.store.storage import Storage
 
@@ -45,8 +46,9 @@ def submit(pipeline: Pipeline, storage: Storage, client: Client) -> Job:
     written = pipeline.model_dump(mode="json", exclude_unset=True)
     submission = Submission(name=pipeline.name, pipeline=written, submitted=datetime.now(UTC))
     job = Job.create(storage.files, submission)
+    modules = [load_plugin(plugin) for plugin in pipeline.plugins]
     # It jumps the queue, since it takes a task slot only for a moment.
-    driver = client.submit(drive, storage.files.url, job.id, key=_key(job), priority=100)
+    driver = client.submit(drive, storage.files.url, job.id, modules, key=_key(job), priority=100)
     fire_and_forget(driver)
     # The client may not leave before the scheduler has the job.
     while not (driver.done() or client.sync(_is_pending, client.scheduler, job)):
@@ -55,7 +57,8 @@ def submit(pipeline: Pipeline, storage: Storage, client: Client) -> Job:
     return job
 
 
-def drive(url: str, job_id: str) -> None:
+def drive(url: str, job_id: str, modules: list[str]) -> None:
+    """Which code to import comes from the client, and never from the store."""
     storage = Storage(url)
     job = Job(storage.files, job_id)
     # This gives up the task's slot, so even one single-threaded worker can do the work.
@@ -64,7 +67,8 @@ def drive(url: str, job_id: str) -> None:
             _count_restart(client, job)
             progress = _Recorded(job, client)
             progress.check(now=True)
-            pipeline = load_pipeline(job.submission.pipeline)
+            written = job.submission.pipeline
+            pipeline = load_pipeline(written, {"plugins": modules} if "plugins" in written else {})
             outcome = run_pipeline(pipeline, storage, Remote(progress, client))
             job.end(Ending(state="done", version=outcome.manifest.version, summary=str(outcome)))
         except _StoppedError:

@@ -1,5 +1,6 @@
 """Pipeline files: strict YAML, overrides, and errors that name the line."""
 
+import json
 import os
 import posixpath
 import re
@@ -19,6 +20,8 @@ from ehrscale.spec import Spec, explain, plain_key
 _MOST_BYTES = 1 << 22
 _MOST_VALUES = 500_000
 _DEEPEST = 20
+_NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
+_TAGS = ("str", "seq", "map", "null", "merge")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -62,8 +65,11 @@ def load_spec(
         if not isinstance(fields, dict):
             raise SpecError(f"{place} is no {what}: it needs keys such as `name`.")
         fields = _with_paths_from(posixpath.dirname(url), fields)
+    fields = overridden(fields, (overrides or {}).items())
+    if _NO_CHARACTER.search(json.dumps(fields, ensure_ascii=False, skipkeys=True, default=str)):
+        raise SpecError(f"{place} holds a byte that is no character. Retype that value or name.")
     try:
-        return kind.model_validate(overridden(fields, (overrides or {}).items()))
+        return kind.model_validate(fields)
     except ValidationError as error:
         lines = [_explained(e, place, root, list(overrides or {})) for e in error.errors()]
         raise SpecError("\n".join(lines[:10])) from None
@@ -133,6 +139,9 @@ def _check_nodes(root: yaml.Node, place: str) -> None:
         node, depth = waiting.pop()
         if depth > _DEEPEST:
             raise SpecError(f"{place} is nested more than {_DEEPEST} deep.")
+        if node.tag.removeprefix("tag:yaml.org,2002:") not in _TAGS:
+            line = f"{place}, line {node.start_mark.line + 1}"
+            raise SpecError(f"{line}: not valid YAML here: remove the tag that starts with !.")
         if isinstance(node, yaml.SequenceNode):
             waiting += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
@@ -144,13 +153,14 @@ def _check_nodes(root: yaml.Node, place: str) -> None:
                 if key.value in seen:
                     raise SpecError(f"{line}: '{key.value}' is given twice. Rename or remove one.")
                 seen.add(key.value)
-                waiting.append((value, depth + 1))
+                waiting += [(key, depth + 1), (value, depth + 1)]
     raise SpecError(f"{place} holds more than {_MOST_VALUES:,} values.")
 
 
 def _with_paths_from(folder: str, value: Any, key: str = "") -> Any:
     """In a study's grid, a key such as `events.path` has a list or a mapping of paths."""
     is_path = plain_key(key.rpartition(".")[2]) == "path"
+    is_path |= plain_key(key) == "plugins" and isinstance(value, str) and value.endswith(".py")
     if isinstance(value, list):
         return [_with_paths_from(folder, item, key) for item in value]
     if isinstance(value, dict):

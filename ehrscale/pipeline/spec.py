@@ -7,10 +7,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from ehrscale.cohorts.base import AnyCohort
 from ehrscale.errors import SpecError, unknown
 from ehrscale.features.base import AnyFamily
+from ehrscale.locations import absolute
 from ehrscale.models.spec import AnyLearner
+from ehrscale.plugins import load_plugin
 from ehrscale.schema import LabelType
 from ehrscale.sources.base import AnySource
-from ehrscale.spec import Name, OneOrMore, Spec
+from ehrscale.spec import Name, OneOrMore, Spec, short_for
 from ehrscale.subjects import BUCKETS
 
 Stage = Literal["events", "cohort", "features", "model"]
@@ -23,27 +25,44 @@ def _power_of_two(count: int) -> int:
     return count
 
 
+def _loaded(plugin: object) -> str:
+    """This key comes first, so that the others can name what its modules define."""
+    name = absolute(plugin) if str(plugin).endswith(".py") else str(plugin)
+    load_plugin(name)
+    return name
+
+
 class Fitted(Spec):
     """A stored version whose features and model are applied as they are."""
 
     version: str
-    # At another hospital, an id that the fit also had is somebody else.
+    """As `NAME`, `NAME@N` or `NAME@TAG`. It may stand alone, as in `fitted: NAME@3`."""
     other_subjects: bool = False
-
-
-def _as_fitted(given: object) -> object:
-    return {"version": given} if isinstance(given, str) else given
+    """Set it where an id that the fit also had is somebody else, as at another hospital."""
 
 
 class Pipeline(Spec):
+    """A pipeline file. A run ends at the last stage that it gives."""
+
     name: Name
+    """Versions are numbered under this name. Letters, digits, `_`, `-` and `.`."""
+    plugins: OneOrMore[Annotated[str, BeforeValidator(_loaded)]] = ()
+    """Python files or installed modules with families of your own. They are run."""
     events: AnySource
+    """Where the events come from."""
     cohort: AnyCohort | None = None
+    """Who is predicted when, with which label."""
     features: dict[Name, AnyFamily] = Field(default={})
+    """Blocks of features, by name."""
     model: AnyLearner | None = None
+    """What to train on them."""
     comparators: OneOrMore[str] = ()
-    fitted: Annotated[Fitted | None, BeforeValidator(_as_fitted)] = None
+    """Attributes of the cohort that hold existing scores, to set the model against."""
+    fitted: Annotated[Fitted | None, short_for("version", str)] = None
+    """In place of `features` and `model`: a stored version to apply to this data."""
     partitions: Annotated[int, Field(ge=1, le=BUCKETS), AfterValidator(_power_of_two)] | None = None
+    """A power of two. By default a partition holds up to about 3M events and 1M prediction rows. No
+    result depends on it."""
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:

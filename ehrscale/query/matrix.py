@@ -31,6 +31,12 @@ def read_rows(parts: Parts, cohort: Part, *, outcomes: bool = False) -> pl.DataF
     return rows if outcomes else rows.drop("outcome_time", strict=False)
 
 
+def first_rows(rows: pl.DataFrame) -> pl.DataFrame:
+    """Each subject's first that has a label, so that a count of rows is one of subjects."""
+    labelled = rows.drop_nulls("label") if "label" in rows else rows
+    return labelled.filter(pl.col("subject_id").is_first_distinct())
+
+
 def read_columns(parts: Parts, blocks: Mapping[str, BlockRecord]) -> pl.DataFrame:
     return pl.concat(parts.read_frame(block.columns) for block in blocks.values())
 

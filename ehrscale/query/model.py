@@ -16,7 +16,7 @@ from ehrscale.models.calibration import calibrated
 from ehrscale.models.spec import Predictor, Target, learner_of
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.fresh import FreshFeatures
-from ehrscale.query.matrix import Batch, StoredMatrix, read_rows
+from ehrscale.query.matrix import Batch, StoredMatrix, first_rows, read_rows
 from ehrscale.query.requests import Moment
 from ehrscale.query.risks import count_risks, pathway_factors
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
@@ -117,12 +117,8 @@ class Model:
 
         def batches() -> Iterator[Batch]:
             every = (read_rows(self._parts, part).filter(split="held_out") for part in cohort.parts)
-            first = (
-                r.drop_nulls("label").filter(pl.col("subject_id").is_first_distinct())
-                for r in every
-            )
             matrix = StoredMatrix(self._parts, self.manifest.features, columns)
-            return matrix.batches(enumerate(first), _BATCH_ROWS)
+            return matrix.batches(enumerate(map(first_rows, every)), _BATCH_ROWS)
 
         return count_risks(factors, columns["empty"].to_numpy(), batches)
 

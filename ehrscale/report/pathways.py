@@ -12,8 +12,7 @@ from ehrscale.query.model import Model
 from ehrscale.report import figures
 from ehrscale.report.content import Bar, Item, Table
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.support import common_columns
-from ehrscale.store.parts import Parts
+from ehrscale.report.support import Support
 
 _CODES, _FACTORS, _TICKS = 20, 15, 6
 _PLAIN = pl.coalesce("description", "code")
@@ -25,10 +24,8 @@ _WORDS = (
 )
 
 
-def pathways(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
-    common = model.columns
-    for label in (True, False):
-        common = common_columns(parts, model.manifest, common, rules.least, label)
+def pathways(model: Model, support: Support) -> Iterator[Item]:
+    common = support.common(support.common(model.columns, label=True), label=False)
     is_shown = pl.col("name").is_in(common["name"].implode())
     means = pl.selectors.float() - pl.selectors.by_name("prevalence")
     cells = model.explanation().with_columns(pl.col("contrast") - pl.median("contrast"))
@@ -52,7 +49,9 @@ def pathways(parts: Parts, model: Model, rules: Disclosure) -> Iterator[Item]:
     last = cells["window"][0].partition("-")[2]
     periods = {"recurrent": f"before the last {last}", "last window": f"in the last {last}"}
     for period, when in periods.items():
-        yield from risk_items(f"Relative risks: {when}", risks.filter(period=period), rules)
+        yield from risk_items(
+            f"Relative risks: {when}", risks.filter(period=period), Disclosure(support.least)
+        )
 
 
 def risk_items(title: str, risks: pl.DataFrame, rules: Disclosure) -> Iterator[Item]:

@@ -7,7 +7,7 @@ from ehrscale.pipeline.summary import with_interval
 from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.run import alerts, title
+from ehrscale.report.performance import alerts, title
 from ehrscale.store.manifest import StudyResult
 from ehrscale.store.parts import Parts
 from ehrscale.studies.results import StudyResults, Tests, p_in_words

@@ -144,11 +144,14 @@ class Table:
 
 
 class Source(Spec):
-    """Where events come from. Its methods list files and check headers, and read no rows."""
+    """Where events come from. `format` names the kind of source."""
 
     format: str
     max_bad_rows: Annotated[float, Field(ge=0)] = 0.01
+    """How many rows may be set aside: below 1 a share of each table, and otherwise a count."""
     repeated_rows: Literal["keep", "drop"] | None = None
+    """Whether to `keep` or `drop` a row that another file has too. Unset, a copy of a file or a new
+    overlap stops the run."""
 
     @abstractmethod
     def event_tables(self, withheld: Withheld) -> list[Table]: ...

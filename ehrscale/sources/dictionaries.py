@@ -12,18 +12,22 @@ from ehrscale.spec import Location, OneOrMore
 
 
 class Dictionary(Rules):
-    """It is streamed, and only the rows of codes that are asked for are kept."""
+    """A table about codes. Only the rows of stored codes are kept, so it may be of any size."""
 
     path: Location
+    """A file, folder or glob."""
     code: Templates = ("code",)
+    """Its column or template."""
     description: Templates | None = ("description",)
+    """What the code means. Used if present."""
     parent: Templates | None = ("parent",)
-    # For a table that serves several prefixes, which a parent then shares with its child.
+    """A code above it. Used if present."""
     under: OneOrMore[str] = ()
+    """Prefixes, such as `[DRUG, CONDITION]`, under each of which its codes stand."""
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.roles(["code"], ["description", "parent"]), self.rules)
+        return Layout(self.roles(["code"], ["description", "parent"]), self.part(Rules))
 
     def files(self, role: str | None = None) -> list[str]:
         """Those that have a description or a parent, if that is asked for."""

@@ -27,7 +27,7 @@ class Lookup:
     @classmethod
     def of(cls, join: Join) -> "Lookup":
         urls = tuple(find_files(join.path, TABLES, "join.path"))
-        return cls(join, urls, tuple(read_header(urls[0], _keys(join), join.spelling)))
+        return cls(join, urls, tuple(read_header(urls[0], _keys(join), join.part(Spelling))))
 
     def column_for(self, name: str) -> Column | None:
         own = plain(name).removeprefix(f"{plain(self.join.name)}." if self.join.name else "")
@@ -36,7 +36,9 @@ class Lookup:
 
     def add_to(self, batch: Batch, columns: Sequence[Column]) -> None:
         join, keys = self.join, _keys(self.join)
-        table = _load(self.urls, stamp(self.urls), keys, (*columns,), join.spelling, join.several)
+        table = _load(
+            self.urls, stamp(self.urls), keys, (*columns,), join.part(Spelling), join.several
+        )
         types = batch.rows.schema
         own = {k.role: _key(key_of(name), types) for k, name in zip(keys, join.on, strict=True)}
         rows = batch.rows.with_columns(**own).join(

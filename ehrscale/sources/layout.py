@@ -102,6 +102,14 @@ class Layout:
         types = dict.fromkeys([*keys, *places.from_path, COLUMN, CELL], pl.String())
         return {r for r, ts in self.roles.items() if templates.evaluate(ts, types) is not None}
 
+    def require(self, url: str, header: Sequence[str], roles: Sequence[str]) -> None:
+        """With all its columns optional and absent, a role would go unread without a word."""
+        present = self.present(url, header)
+        for role in (role for role in roles if role in self.roles and role not in present):
+            raise DataError(
+                f"{url} has none of the columns that `{role}` names. Name one that it has."
+            )
+
     def lookalikes(
         self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
     ) -> Iterator[tuple[str, str, str]]:
@@ -170,12 +178,12 @@ class Layout:
     def _header(self, url: str) -> list[str]:
         named = [Column(name, name, required=False) for name in self.wide]
         sought = [Column(c.role, c.name, required=False) for c in self.columns]
-        return read_header(url, sought + named, self.rules.spelling)
+        return read_header(url, sought + named, self.rules)
 
     def _read_files(self, piece: Piece) -> Iterator[tuple[Batch, _Places]]:
         for url in piece.files:
             places = self._places(url, self._header(url))
-            for batch in read_table(url, places.own, self.rules.spelling):
+            for batch in read_table(url, places.own, self.rules):
                 if url.lower().endswith(PARQUET):
                     batch.rows = self._trimmed(batch.rows)
                 if constants := {k: pl.lit(v, pl.String) for k, v in places.from_path.items()}:

@@ -20,8 +20,11 @@ class Meds(Source):
 
     format: Literal["meds"] = "meds"
     path: Location
+    """The data set, its folder of shards, or one shard."""
     timezone: Timezone | None = None
+    """The zone of times that have no offset, such as `Europe/Paris`."""
     unit: str | None = None
+    """A column whose value is appended to each code."""
 
     def event_readers(self) -> dict[str, EventReader]:
         reader = EventReader(

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 
 import polars as pl
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from ehrscale.errors import DataError
 from ehrscale.schema import EVENT_COLUMNS, TIME, Split, conform
@@ -21,7 +21,7 @@ from ehrscale.sources.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
 from ehrscale.sources.templates import fixed
-from ehrscale.spec import Location
+from ehrscale.spec import Location, OneOrMore, Shorthand
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
 
@@ -62,11 +62,16 @@ def _as_mapping(sets: object) -> object:
 
 
 class PhysioNet2012(Source):
-    """The folder that holds `set-a`, `Outcomes-a.txt` and so on, or one set within it."""
+    """The PhysioNet/Computing in Cardiology Challenge 2012."""
 
     format: Literal["physionet2012"] = "physionet2012"
     path: Location
-    sets: Annotated[dict[str, Split | None], BeforeValidator(_as_mapping)] = Field(default={})
+    """The folder that holds `set-a`, `Outcomes-a.txt` and so on, or one set within it."""
+    sets: Annotated[dict[str, Split | None], Shorthand(_as_mapping, OneOrMore[str])] = Field(
+        default={}
+    )
+    """The sets to read, as a list or with their splits: `{a: train, b: held_out}`. By default, all
+    that are found."""
 
     def event_tables(self, withheld: Withheld) -> list[Table]:
         return [

@@ -5,22 +5,28 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import polars as pl
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from ehrscale.globs import matching
 from ehrscale.sources.tabular import Spelling
-from ehrscale.sources.templates import Templates, optional
-from ehrscale.spec import Location, OneOrMore, Signed, Spec, Text
+from ehrscale.sources.templates import Template, Templates, optional
+from ehrscale.sources.times import formatted
+from ehrscale.spec import Location, OneOrMore, Shorthand, Signed, Spec, Text, short_for
 
 
 class Condition(Spec):
     """What a cell must be. Texts are globs, in any letter case."""
 
     one_of: OneOrMore[Text] = ()
+    """It matches one of these."""
     none_of: OneOrMore[Text] = ()
+    """It matches none of these."""
     min: float | None = None
+    """The least number."""
     max: float | None = None
+    """The greatest number."""
     empty: bool | None = None
+    """Whether it is empty."""
 
     def holds(self, text: pl.Expr) -> pl.Expr:
         word = text.str.to_lowercase().str.replace(r"^(-?\d+)\.0+$", "$1")
@@ -44,10 +50,6 @@ class Condition(Spec):
         return pl.all_horizontal(tests).fill_null(False)
 
 
-def _as_condition(given: Any) -> Any:
-    return given if isinstance(given, dict | Condition) else {"one_of": given}
-
-
 def _as_pairs(given: Any) -> Any:
     names = [given] if isinstance(given, str) else given
     return {name: name for name in names} if isinstance(names, list | tuple) else given
@@ -62,32 +64,61 @@ def _with_named_groups(pattern: str) -> str:
     raise ValueError(r"name at least one group, as in p(?P<patient>\d+).")
 
 
+def _readable(pattern: str) -> str:
+    try:
+        formatted(pl.Series(["x"]), pattern)
+    except pl.exceptions.PolarsError as error:
+        raise ValueError(f"{str(error).splitlines()[0].rstrip('.')}. Try %d/%m/%Y %H:%M.") from None
+    return pattern
+
+
 class Join(Spelling):
     """A table that lends its columns to the rows that match it. It is held in memory."""
 
     path: Location
-    on: Annotated[dict[str, str], BeforeValidator(_as_pairs), Field(min_length=1)]
-    name: str | None = None  # Its columns are then also known as `name.column`.
+    """A file, folder or glob."""
+    on: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[^{}]+$")], str],
+        Shorthand(_as_pairs, OneOrMore[str]),
+        Field(min_length=1),
+    ]
+    """A column, a list of them, or `{here: there}`."""
+    name: str | None = None
+    """With `name: stay`, `stay.time` is its column `time`."""
     several: Literal["refuse", "smallest"] = "refuse"
+    """What to do with a key whose rows differ: `refuse`, or take the `smallest`."""
     only_matched: bool = False
+    """Leave out the rows that have no match."""
 
 
 class Rules(Spelling):
-    join: OneOrMore[Join] = ()
-    from_path: Annotated[str, AfterValidator(_with_named_groups)] | None = None
-    integers: OneOrMore[str] = ()
-    recode: dict[str, dict[Text, Text | None]] = Field(default={})
-    missing: OneOrMore[Text] = ()
-    where: dict[str, Annotated[Condition, BeforeValidator(_as_condition)]] = Field(default={})
-    time_format: str | None = None
-    elapsed: Literal["ms", "s", "min", "h", "d", "y", "hh:mm"] | None = None
-    origin: Templates | None = None
-    shift: Signed | None = None
+    """What can be said of any table's rows. The steps apply in the order `from_path`, `integers`,
+    `recode`, `join`, `where`, `missing`, and then the times."""
 
-    @property
-    def rules(self) -> "Rules":
-        """Just these settings, of a spec that has more."""
-        return Rules(**{name: getattr(self, name) for name in Rules.model_fields})
+    join: OneOrMore[Join] = ()
+    """Other tables, whose columns are added."""
+    from_path: Annotated[str, AfterValidator(_with_named_groups)] | None = None
+    r"""A regular expression whose named groups become columns: `'p(?P<id>\d+)'`."""
+    integers: OneOrMore[str] = ()
+    """Globs of columns in which `17.0` is 17, as pandas writes ids with gaps."""
+    recode: dict[str, dict[Text, Text | None]] = Field(default={})
+    """As in `{age: {"> 89": 90, unknown: ""}}`. Other cells stay."""
+    missing: OneOrMore[Text] = ()
+    """Markers such as `[-1, "?"]`. A row with one as its value or code is left out; elsewhere it is
+    an empty cell."""
+    where: dict[Template, Annotated[Condition, short_for("one_of", OneOrMore[Text])]] = Field(
+        default={}
+    )
+    """`{column: condition}`, which a row must meet. A glob or a list is short for `one_of`."""
+    time_format: Annotated[str, AfterValidator(_readable)] | None = None
+    """A `strptime` pattern, for spellings such as `%d/%m/%y`, whose years lie in 1970 to 2069."""
+    elapsed: Literal["ms", "s", "min", "h", "d", "y", "hh:mm"] | None = None
+    """Times are numbers of `ms`, `s`, `min`, `h`, `d` or `y` (365.25 days), or `hh:mm`, since
+    `origin`. Whole days count as dates."""
+    origin: Templates | None = None
+    """A column or a date. By default, 1970-01-01."""
+    shift: Signed | None = None
+    """A duration to add to every time, such as the lag of claims."""
 
     def roles(self, required: Sequence[str], others: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """The templates of the fields so named. A file may lack a column that nobody named."""

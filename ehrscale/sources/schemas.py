@@ -22,12 +22,16 @@ from ehrscale.spec import Location, OneOrMore
 
 
 class Schema(Mapped):
-    """A folder or a .zip of tables, at any depth and in any letter case."""
+    """A known schema, whose tables are found at any depth and in any letter case."""
 
     path: Location
+    """A folder or a .zip."""
     tables: OneOrMore[str] = ()
+    """Read only these tables."""
     skip_tables: OneOrMore[str] = ()
+    """Tables to leave out."""
     ranges: Ranges = Field(default={})
+    """`{code glob: [low, high]}`. An event with a value outside is left out."""
 
     @abstractmethod
     def mapping_for(self, paths: dict[str, str]) -> str: ...
@@ -74,6 +78,7 @@ class Mimic(Schema):
 
     format: Literal["mimic"] = "mimic"
     version: Literal["3", "4", "iii", "iv", "III", "IV", 3, 4] | None = None
+    """`3` or `4`."""
 
     def mapping_for(self, paths: dict[str, str]) -> str:
         if self.version:

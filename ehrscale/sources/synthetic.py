@@ -36,10 +36,15 @@ class Synthetic(Source):
 
     format: Literal["synthetic"] = "synthetic"
     subjects: Annotated[int, Field(ge=1, le=10**9)] = 10_000
+    """How many."""
     seed: Seed = 0
+    """Another seed gives other records."""
     predictions: Literal["subject", "visit"] = "subject"
+    """The source's own labels: one for each `subject`, or for each `visit`."""
     scenario: Scenario = "outpatient"
+    """`outpatient`, `hospital`, `adverse_drug_event` or `implant`."""
     signal: Annotated[float, Field(ge=0, le=3)] = 1
+    """Scales what is planted in the last three scenarios. 0 plants nothing."""
 
     @model_validator(mode="after")
     def _check_signal(self) -> Self:

@@ -36,24 +36,44 @@ class TableMap(Rules):
     """A file, folder or glob, and how its rows become events. `null` switches a column off."""
 
     path: Location
+    """A file, folder or glob, also inside a .zip."""
     name: Name | None = None
+    """For summaries."""
     subject: Templates = ("subject_id",)
+    """The subject's id."""
     time: Templates = ("time",)
+    """When it happened."""
     code: Templates = ("code",)
+    """What happened. A list is joined with `//`."""
     code_otherwise: Templates | None = None
+    """The code where `code` is empty."""
     event: Annotated[str, Field(pattern=r"^[^{}]+$")] | None = None
+    """One code for every row, such as `MEDS_BIRTH`."""
     value: Templates | None = ("numeric_value",)
+    """Used if present. A value that is no finite number (`NEG`, `>6`) is kept as text."""
     text: Templates | None = ("text_value",)
+    """Used if present."""
     known_time: Templates | None = ("known_time",)
+    """When it was recorded. No earlier prediction sees it. Used if present."""
     unit: Templates | None = ("unit",)
+    """If you set this, its value joins the code: `TEMP//°C`. Otherwise a column named `unit` must
+    show one unit for each code."""
     columns: OneOrMore[str] = ()
+    """For a wide table: names or globs of the columns that are each a code."""
     skip_columns: OneOrMore[str] = ()
+    """What those globs are to pass over."""
     split: dict[str, Annotated[str, Field(min_length=1)]] = Field(default={})
+    """`{column: separator}`, for several codes in one cell."""
     static: bool = False
+    """Rows may lack a time, and are then static facts, which every prediction sees."""
     precision: Precision | None = None
+    """`date`, `time`, or `mixed`, where every midnight is a date. By default it is detected."""
     skip_empty: bool = False
+    """A row with no time or no code is no event, and not a fault."""
     bounded: bool = False
+    """`> 89` and `<0.5` also give their number."""
     ranges: Ranges = Field(default={})
+    """`{code glob: [low, high]}`. An event with a value outside is left out. `null` is no limit."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -63,6 +83,9 @@ class TableMap(Rules):
             raise ValueError("`origin` needs `elapsed`, the unit of the times that count from it.")
         if self.event == BIRTH_CODE and "%y" in (self.time_format or ""):
             raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
+        of_rows = placeholders(self.subject + self.time + (self.known_time or ()))
+        if self.columns and {"cell", "column"} & {plain(each.name) for each in of_rows}:
+            raise ValueError("{cell} and {column} give codes and values, and no subject or time.")
         used = {plain(each.name) for each in placeholders(self.code + (self.value or ()))}
         for name in (name for name in self.split if plain(name) not in used):
             raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
@@ -82,7 +105,7 @@ class TableMap(Rules):
             roles["value"] = ("{cell}",)
         roles["code"] = (fixed(self.event) if self.event else code, *(self.code_otherwise or ()))
         return EventReader(
-            Layout(roles, self.rules, self.columns, self.skip_columns),
+            Layout(roles, self.part(Rules), self.columns, self.skip_columns),
             timezone,
             self.precision,
             untimed_are_static=self.static,
@@ -98,6 +121,7 @@ class Mapped(Source):
     """A source that is read by table maps: the user's own, or those of a known schema."""
 
     timezone: Timezone | None = None
+    """The zone of times that have no offset, such as `Europe/Paris`. Stored times are then UTC."""
 
     @abstractmethod
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]: ...
@@ -111,6 +135,9 @@ class Mapped(Source):
             guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
             headers = {url: reader.layout.header(url) for piece in pieces for url in piece.files}
             for url, header in headers.items():
+                reader.layout.require(
+                    url, header, ["subject", "code", *["time"] * (not spec.static)]
+                )
                 reader.layout.refuse_lookalikes(url, header, guessed)
             reader = replace(reader, layout=reader.layout.spelt_alike(headers.values()))
             tables.append(Table(place, pieces, reader, self.max_bad_rows))
@@ -142,9 +169,13 @@ class Mapped(Source):
 
 
 class Tables(Mapped):
+    """Your own CSV files, Parquet files and workbooks."""
+
     format: Literal["table"] = "table"
     tables: Annotated[OneOrMore[TableMap], Field(min_length=1)]
+    """How each table's rows become events."""
     dictionaries: OneOrMore[Dictionary] = ()
+    """Tables of descriptions and parents of codes."""
 
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         return self.tables, self.dictionaries

@@ -25,8 +25,9 @@ _MISSING_MARKERS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "NULL",
 
 def _known_encoding(name: str) -> str:
     try:
+        "a".encode(name).decode(name, "replace")  # Codecs such as hex and idna are not for files.
         return codecs.lookup(name).name
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise ValueError(f"unknown encoding '{name}'. Try utf-8, cp1252 or utf-16.") from None
 
 
@@ -34,14 +35,13 @@ class Spelling(Spec):
     """How a text file spells things. Whatever is left out is taken from the file."""
 
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """Such as `utf-8`, `cp1252` or `utf-16`."""
     sheet: str | None = None
+    """Of a workbook in which several have cells."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark: `"."` or `","`."""
     day_first: bool | None = None
-
-    @property
-    def spelling(self) -> "Spelling":
-        """Just these settings, of a spec that has more."""
-        return Spelling(**{name: getattr(self, name) for name in Spelling.model_fields})
+    """Whether 01/02/2024 is in February."""
 
 
 def read_header(url: str, columns: Sequence[Column], spelling: Spelling) -> list[str]:

@@ -97,6 +97,11 @@ class Clock:
         return parts.select(instant).to_series(), zoned
 
 
+def formatted(cells: pl.Series, pattern: str) -> pl.Series:
+    has_clock = any(mark in pattern for mark in ("%H", "%I", "%T", "%R"))
+    return cells.cast(pl.String).str.strptime(TIME if has_clock else pl.Date, pattern, strict=False)
+
+
 def ambiguous_order(place: str) -> DataError:
     return DataError(
         f"{place} has dates written like 01/02/2024, and it is not clear whether the day or the "

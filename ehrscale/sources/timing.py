@@ -11,7 +11,7 @@ from ehrscale.sources import templates
 from ehrscale.sources.base import Batch
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
-from ehrscale.sources.times import Clock
+from ehrscale.sources.times import Clock, formatted
 
 _DAY = durations.microseconds("1d")
 # Ages are in years of the calendar's mean length.
@@ -75,12 +75,7 @@ class Timing:
 
     def _formatted(self, cells: pl.Series) -> pl.Series:
         pattern = self.layout.rules.time_format
-        if not pattern or cells.dtype.is_temporal():
-            return cells
-        has_clock = any(mark in pattern for mark in ("%H", "%I", "%T", "%R"))
-        return cells.cast(pl.String).str.strptime(
-            TIME if has_clock else pl.Date, pattern, strict=False
-        )
+        return cells if not pattern or cells.dtype.is_temporal() else formatted(cells, pattern)
 
 
 def origin_cells(layout: Layout, rows: pl.DataFrame) -> pl.Series | None:

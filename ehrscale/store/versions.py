@@ -85,7 +85,7 @@ class Versions:
             if fields.pop("checksum") != fingerprint(fields):
                 raise ValueError
             return Manifest.model_validate(fields)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise StoreError(
                 f"{url} is truncated or altered. Restore it from a backup, or give it up with "
                 f"`ehrscale drop {name}@{number}`."

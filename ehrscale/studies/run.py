@@ -15,6 +15,7 @@ from ehrscale.engine.folds import Dealt, Fold, deal_folds
 from ehrscale.engine.materialise import Block, materialise, prepare_blocks
 from ehrscale.engine.training import model_key, train
 from ehrscale.errors import DataError, SpecError
+from ehrscale.evaluation.folds import Folds
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import cohort_of, events_of
@@ -73,7 +74,7 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
             events = events_of(context, pipeline, planned[key], is_only_source=len(plans) == 1)
             cohort = cohort_of(context, pipeline, planned[key], events)
             _check(study, cohort)
-            data[key] = events, cohort, deal_folds(context, study.fold_settings, cohort)
+            data[key] = events, cohort, deal_folds(context, study.part(Folds), cohort)
         if len(kinds := {str(cohort.label_type) for _, cohort, _ in data.values()}) > 1:
             raise SpecError(
                 f"The cohorts have {' and '.join(sorted(kinds))} labels, which no metric compares. "

@@ -42,14 +42,20 @@ class Candidate:
 
 
 class Study(Folds):
-    """`grid` gives the candidates, and `across` the data sets on which each is tried."""
+    """A grid of pipelines, compared under the same folds."""
 
     name: Name
-    path: Location | None = None  # Of a pipeline file, whose keys `pipeline` replaces.
+    """Its results are versions under this name."""
+    path: Location | None = None
+    """A pipeline file."""
     pipeline: Pipeline | dict[str, Any] = Field(default={}, union_mode="left_to_right")
+    """A pipeline's keys, which replace those of that file."""
     grid: Grid = Field(default={})
+    """Factors. Every combination of their levels is a candidate."""
     across: Grid = Field(default={})
+    """Factors that make data sets, such as `cohort.target`. Each candidate is tried on each."""
     metric: Annotated[str, AfterValidator(_metric)] | None = None
+    """What ranks and is tested. By default `auroc`, or `rmse` for numbers."""
 
     @model_validator(mode="after")
     def _check_grids(self) -> Self:
@@ -64,10 +70,6 @@ class Study(Folds):
         for factor, given in (*self.grid.items(), *self.across.items()):
             _levels(factor, given)
         return self
-
-    @property
-    def fold_settings(self) -> Folds:
-        return Folds(**{name: getattr(self, name) for name in Folds.model_fields})
 
     def candidates(self) -> list[Candidate]:
         base = self.pipeline

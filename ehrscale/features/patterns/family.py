@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field, model_validator
 
-from ehrscale.cells import Cells
+from ehrscale.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.errors import DataError, SpecError
 from ehrscale.features.base import Measure, State
 from ehrscale.features.history import History
@@ -20,11 +20,10 @@ from ehrscale.features.training import Sample, Training
 from ehrscale.kernels import mining
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.mining import NEGATIVES, PARENT, POSITIVES, Bitmaps
-from ehrscale.spec import Duration
+from ehrscale.spec import Count, Duration, Share
 
 _SHARES = 8
 _MOST_BITMAP_BYTES = 500_000_000
-_ENTRIES_PER_BATCH = 1 << 18
 _TREE = ["parent", "item", "same_step", "positives", "negatives"]
 
 
@@ -34,10 +33,13 @@ class Patterns(Itemised, Selecting):
     kind: Literal["patterns"] = "patterns"
     lookback: Duration = "5d"
     step: Duration = "1d"
-    support: Annotated[float, Field(gt=0, le=1)] = 0.08
+    support: Share = 0.08
     max_length: Annotated[int, Field(ge=1, le=100)] = 3
+    """The most items in a pattern."""
     max_patterns: Annotated[int, Field(ge=1, le=10**9)] = 5_000_000
-    keep: Annotated[int, Field(ge=1)] | None = 1000
+    """With more frequent patterns, the search stops and says what to change."""
+    keep: Count | None = 1000
+    """The most columns, by χ². `null` keeps all that are selected."""
 
     most_steps = 64
     takes_levels = True
@@ -51,10 +53,6 @@ class Patterns(Itemised, Selecting):
                 "`max_length`, or choose frequent, jep or threshold."
             )
         return self
-
-    @property
-    def window_names(self) -> Sequence[str]:
-        return [self.lookback]
 
     @property
     def measures(self) -> Sequence[Measure]:
@@ -89,7 +87,7 @@ class Patterns(Itemised, Selecting):
         patterns, is_kept = state["patterns"], state["patterns"]["kept"].to_numpy()
         tree = np.ascontiguousarray(patterns.select(_TREE[:3]).to_numpy(), np.int32).copy()
         output = np.where(is_kept, is_kept.cumsum() - 1, -1).astype(np.int32)
-        codes, window = _names(state)["code"].to_arrow(), pl.Series(self.window_names).to_arrow()
+        codes = _names(state)["code"]
         for items in self.items_in(history, state):
             entry = 0
             while entry < len(items.row):
@@ -101,11 +99,9 @@ class Patterns(Itemised, Selecting):
                     tree,
                     output,
                     entry,
-                    _ENTRIES_PER_BATCH,
+                    ENTRIES_PER_BATCH,
                 )
-                yield Cells(
-                    row, code, np.zeros_like(row), np.ones((1, len(row)), np.float32), codes, window
-                )
+                yield Cells.of(row, code, np.ones(len(row), np.float32), codes, self.window_names)
 
     def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
         return _names(state, super().known_codes(stored, state)).select("code", "description")

@@ -43,16 +43,24 @@ class Odds:
 
 
 class Selecting(Spec):
-    """`both` is the paper's fourth strategy: `differential` and `intervals` together."""
+    """Which frequent patterns become columns."""
 
     selection: Literal["both", "differential", "intervals", "threshold", "jep", "frequent"] = "both"
+    """`frequent`, `jep`, `threshold`, `differential`, `intervals`, or `both` of the last two."""
     extensions: Literal["all", "best"] = "best"
+    """For the last three: keep each parent's `best` extension, or `all`."""
     keep_parents: bool = True
+    """And the parent too."""
     odds_above: Annotated[float, Field(gt=1)] = 16
+    """`threshold` keeps an odds ratio over this."""
     odds_below: Annotated[float, Field(gt=0, lt=1)] = 0.08
+    """It also keeps one under this."""
     risk_rise: Annotated[float, Field(ge=0, lt=1)] = 0.25
+    """`differential` keeps a risk that is over that of the parent by this."""
     protection_rise: Annotated[float, Field(ge=0, lt=1)] = 0.3
+    """It also keeps one that is under it by this."""
     ci: Interval = "miettinen"
+    """Intervals by `miettinen`, as in the paper, or the wider ones of `woolf`."""
 
     def selected(self, tree: Array, odds: Odds) -> Array:
         """Which patterns of a whole frequent tree. A parent's children lie in item order."""

@@ -25,7 +25,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.series import Series
 from ehrscale.kernels.shapelets import Shapelets, Words, count_distances, measure_distances
 from ehrscale.kernels.words import count_words, draw_pieces, reduce_series, to_levels
-from ehrscale.spec import OneOrMore, Seed
+from ehrscale.spec import Count, OneOrMore, Seed
 from ehrscale.subjects import subject_hashes
 
 Alphabet = Annotated[int, Field(ge=2, le=MOST_LEVELS)]
@@ -41,18 +41,33 @@ class Symbolic(OfSeries):
     kind: Literal["symbolic"] = "symbolic"
     lookback: Window = "90d"
     method: Literal["shapelet", "subsequence", "length"] = "shapelet"
+    """`shapelet`, or a baseline: `length`, the number of values, or `subsequence`, the distance to
+    the whole word, whose `strategy` is always `plain`."""
     strategy: Literal["lr", "plain", "mc"] = "lr"
+    """What a missing series counts as: `lr`, `plain` or `mc`."""
     alphabets: Annotated[OneOrMore[Alphabet], Field(min_length=1)] = (2, 3, 5)
+    """Each code takes the size with the greatest information gain."""
     candidates: Annotated[int, Field(ge=1, le=10_000)] = 100
+    """Random pieces of training words, for each code and alphabet."""
     shapelets: Annotated[int, Field(ge=0, le=100)] = 1
+    """How many to keep for each code."""
     max_sparsity: Annotated[float, Field(ge=0, le=1)] = 1
-    paa: Annotated[int, Field(ge=1)] | None = None
+    """Drop the codes that a greater share of training rows lacks."""
+    paa: Count | None = None
+    """Average longer series down to this many spans."""
     scope: Literal["series", "code"] = "series"
+    """Each `series` is normalised by itself, which erases its level. With `code`, cuts come from
+    the code's training values."""
     discretiser: Literal["sax", "quantiles", "equal_width"] = "sax"
-    words: Annotated[int, Field(ge=1)] | None = None
+    """With `scope: code`: `sax`, `quantiles` or `equal_width`."""
+    words: Count | None = None
+    """Also count each word of this length."""
     word_alphabet: Alphabet = 3
-    sample: Annotated[int, Field(ge=1)] = 20_000
+    """The size of those words' alphabet."""
+    sample: Count = 20_000
+    """Cuts come from about so many values of each code."""
     seed: Seed = 0
+    """Of the candidates and the sample."""
 
     depends_on = (Series.__module__, Words.__module__, to_levels.__module__, search.__name__)
 
@@ -65,10 +80,6 @@ class Symbolic(OfSeries):
         if not self.measures:
             raise ValueError("with `shapelets: 0`, give `words`.")
         return self
-
-    @property
-    def window_names(self) -> Sequence[str]:
-        return [self.lookback]
 
     @property
     def measures(self) -> Sequence[Measure]:
@@ -114,9 +125,8 @@ class Symbolic(OfSeries):
         return search.choose(candidates, counts[:-1], counts[-1], strategy, self.shapelets)
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        codes, window = history.codes.to_arrow(), pl.Series([self.lookback]).to_arrow()
         chosen = self._for_kernel(state["shapelets"], history) if self.needs_labels else {}
-        for _, found in self.series(history, state["codes"]["code"]):
+        for found in self.series(history, state["codes"]["code"]):
             spelt = self._words(found, history, state)
             values = np.full((len(self.measures), len(found.row)), np.nan, np.float32)
             if self.method == "length":
@@ -127,7 +137,7 @@ class Symbolic(OfSeries):
                 _, edges, symbols = spelt[self.word_alphabet]
                 counted = count_words(edges, symbols, self.word_alphabet, self.words)
                 values[-len(counted) :] = counted
-            yield Cells(found.row, found.code, np.zeros_like(found.row), values, codes, window)
+            yield Cells.of(found.row, found.code, values, history.codes, self.window_names)
 
     def finished(self, columns: pl.DataFrame, state: State) -> pl.DataFrame:
         """A missing series stands for its shapelet's fill."""
@@ -191,7 +201,7 @@ class Symbolic(OfSeries):
     def _values(self, sample: Sample) -> pl.DataFrame:
         history, draws = sample.history, sample.draws(self.seed)
         kept = pl.DataFrame(schema={"code": pl.String, "value": pl.Float64, "draw": pl.Float64})
-        for _, found in self.series(history):
+        for found in self.series(history):
             series = np.repeat(np.arange(len(found.row)), np.diff(found.edges))
             codes = history.codes.gather(found.code[series])
             own = {"code": codes, "value": found.value, "draw": draws[found.row[series]]}
@@ -210,7 +220,7 @@ class Symbolic(OfSeries):
             np.full(len(codes), np.inf if self.needs_labels else 0.0),
         )
         rows, longest, pieces = np.zeros(len(codes), np.int64), np.zeros(len(codes), np.int64), []
-        for _, found in self.series(history):
+        for found in self.series(history):
             spelt = self._words(found, history, state)
             edges = spelt[self.alphabets[0]].edges
             rows += np.bincount(found.code, minlength=len(codes))
@@ -239,7 +249,7 @@ class Symbolic(OfSeries):
         counts = np.zeros((candidates["stop"][-1] + 1 if len(candidates) else 1, 2), np.int64)
         counts[-1] = np.bincount(sample.labels, minlength=2)
         chosen = self._for_kernel(candidates, history)
-        for _, found in self.series(history, state["codes"]["code"], most=_VALUES_PER_SEARCH):
+        for found in self.series(history, state["codes"]["code"], most=_VALUES_PER_SEARCH):
             spelt, labels = self._words(found, history, state), sample.labels[found.row]
             for alphabet, (own, rows) in chosen.items():
                 count_distances(spelt[alphabet], labels, own, np.array(rows["start"]), counts)

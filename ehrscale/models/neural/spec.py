@@ -10,29 +10,34 @@ from pydantic import Field
 from ehrscale.errors import SpecError
 from ehrscale.models.calibration import Method, Optimum
 from ehrscale.models.spec import (
-    Count,
     Feed,
     Predictor,
     Range,
     Resources,
-    Share,
     Size,
     Streaming,
     Target,
     Trained,
 )
 from ehrscale.schema import LabelType
+from ehrscale.spec import Count, Share
 
 
 class Neural(Streaming):
-    """Its columns are whole codes, each with the same bins, nearest first."""
+    """A network on counts by code and time. It needs the `neural` extra."""
 
     max_columns: Count = 48_000
+    """Past so many columns, the rarest codes are left out."""
     scaling: Literal["max", "binary"] = "max"
+    """Counts are divided by the code's `max` in training, and cut off at 1. Or `binary`."""
     width: Annotated[int, Field(ge=1, le=4096)] = 32
+    """Of the hidden layers."""
     learning_rate: Share = 0.001
+    """Adam's. The paper's is 0.0001."""
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 64
+    """Rows in a step."""
     epochs: Count | None = None
+    """The most. By default 5,000, or 100 without early stopping."""
     early_stopping: Count | None = 25
     calibrate: Method | None = "sigmoid"
 
@@ -92,16 +97,24 @@ class Autoencoder(Neural):
 
     kind: Literal["autoencoder"] = "autoencoder"
     variant: Literal["plain", "denoising", "variational"] = "plain"
+    """`plain`, `variational` or `denoising`."""
     objective: Literal["inverse", "filter"] = "filter"
+    """`filter`, or `inverse`, which the paper prefers."""
     latent: Annotated[int, Field(ge=1, le=4096)] = 8
+    """The size of the latent layer."""
     noise: Annotated[float, Field(gt=0, le=0.5)] = 0.001
+    """The share of cells that `denoising` flips in training."""
     threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "gini"
 
 
 class Network(Neural):
+    """A dense or recurrent classifier, with batch normalisation."""
+
     kind: Literal["network"] = "network"
     layer: Literal["dense", "lstm", "gru", "bilstm", "bigru"] = "gru"
+    """`dense`, `lstm`, `gru`, `bilstm` or `bigru`."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The share of units that are dropped in training."""
 
 
 def _are_bins(windows: pl.Series) -> bool:

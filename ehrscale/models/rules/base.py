@@ -67,6 +67,7 @@ class RuleLearner(TreeModel):
     """The first rule that a row meets gives its risk: that of the training rows which it took."""
 
     min_coverage: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    """The least share of the training rows that a rule covers."""
 
     label_types = ("boolean",)
     needs_dense = True

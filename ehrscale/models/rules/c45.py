@@ -21,8 +21,11 @@ class _Split:
 
 
 class C45(RuleLearner):
+    """A pruned tree, whose leaves are its rules."""
+
     kind: Literal["c45"] = "c45"
     confidence: Annotated[float, Field(gt=0, le=0.5)] = 0.25
+    """The lower, the more is pruned."""
 
     search_space = {
         "confidence": Range(low=0.01, high=0.5, log=True),

@@ -16,8 +16,11 @@ _MOST_SURPLUS_BITS = 64
 
 
 class Ripper(RuleLearner):
+    """Rules for the rarer class."""
+
     kind: Literal["ripper"] = "ripper"
     optimisations: Annotated[int, Field(ge=0, le=20)] = 2
+    """How often the rules are revised."""
 
     search_space = {"min_coverage": Range(low=0.002, high=0.1, log=True)}
 

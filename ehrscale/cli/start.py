@@ -1,0 +1,64 @@
+"""Commands that help to start a pipeline."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import ehrscale
+from ehrscale.cli.options import AsJson, StoreUrl
+from ehrscale.cli.output import print_json
+from ehrscale.cli.run import Settings, run
+
+_NEXT = (
+    "query demo --features 'labs/*/last' --split held_out",
+    "predict demo --split held_out --output predictions.csv",
+    "report demo --output report.html",
+)
+
+
+def demo(
+    show: Annotated[bool, Option("--show", help="Print its pipeline, to adapt it.")] = False,
+    settings: Settings = None,
+    store: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the main job on synthetic records, from events to a scored model."""
+    if show:
+        print(Path(ehrscale.DEMO).read_text(), end="")
+        return
+    run(ehrscale.DEMO, settings=settings, store=store, as_json=as_json)
+    where = f" --store {shlex.quote(store)}" if store else ""
+    print("\nTry:", *(f"  ehrscale {line}{where}" for line in _NEXT), sep="\n", file=sys.stderr)
+
+
+def init(
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or a .zip.")],
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="A new file. Default: print it.")
+    ] = None,
+    expand: Annotated[
+        bool, Option("--expand", help="Write out MIMIC's or OMOP's tables, to adapt them.")
+    ] = False,
+) -> None:
+    """Draft a commented pipeline from your files."""
+    text = ehrscale.init(*files, output=output, expand=expand)
+    if output:
+        print(f"Wrote {output}. Read it through, then: ehrscale run {output}", file=sys.stderr)
+    else:
+        print(text, end="")
+
+
+def schema(
+    study: Annotated[bool, Option("--study", help="That of a study file.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Every key, as a page to read.")] = False,
+) -> None:
+    """Print the JSON Schema of a pipeline file, for editors."""
+    from ehrscale.reference import json_schema, reference_page
+
+    if markdown:
+        print(reference_page(), end="")
+    else:
+        print_json(json_schema(ehrscale.Study if study else ehrscale.Pipeline))

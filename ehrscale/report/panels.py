@@ -1,0 +1,39 @@
+"""What each family shows of itself."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import polars as pl
+
+from ehrscale.features.base import family_of
+from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.query.features import FeatureSet
+from ehrscale.query.matrix import first_rows
+from ehrscale.report import figures
+from ehrscale.report.content import Item, Table
+from ehrscale.report.support import Support
+from ehrscale.store.layout import read_state
+
+
+def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[Item]:
+    record = features.manifest.features[name]
+    columns = support.common(features.columns.filter(block=name))
+    state, held_out = read_state(support.parts, record.state), partial(_held_out, features)
+    block = FittedBlock(name, columns, state, support.least, support.least_rows, held_out)
+    return map(as_item, family_of(record.spec).panels(block) if len(columns) else ())
+
+
+def as_item(panel: Panel) -> Item:
+    table = None
+    if panel.table is not None:
+        cells = panel.table.cast(pl.String).fill_null("")
+        is_number = r"^(\W*\d|hidden|under|over|$)"
+        texts = [i for i, c in enumerate(cells) if not c.str.contains(is_number).all()]
+        table = Table(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
+    drawn = (figures.svg(panel.draw, 9, panel.height),) if panel.draw else ()
+    return Item(panel.title, panel.text, table, drawn)
+
+
+def _held_out(features: FeatureSet, names: list[str]) -> pl.DataFrame:
+    own = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
+    return first_rows(own.select(split="held_out").to_polars())
