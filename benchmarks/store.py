@@ -14,8 +14,6 @@ from common import WINDOWED, machine, measure
 
 import ehrscale
 
-DEMO = Path(__file__).parent.parent / "pipelines/demo.yaml"
-
 
 def median_seconds(action: Callable[[Any], object], arguments: Iterable[Any]) -> float:
     seconds = []
@@ -57,7 +55,7 @@ def at_size(folder: Path, subjects: int) -> dict[str, float]:
 
 
 def scoring(folder: Path) -> dict[str, float]:
-    result = ehrscale.run(DEMO, store=folder, progress=False)
+    result = ehrscale.run(ehrscale.DEMO, store=folder, progress=False)
     model = result.model
     events = pl.read_parquet(folder / result.manifest.events.partitions[0].events.path)
     patients = events.partition_by("subject_id")[:500]

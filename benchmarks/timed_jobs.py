@@ -150,6 +150,7 @@ def models() -> Iterator[Job]:
         ("random_forest", "icu", 100_000, {"trees": 50}),
         ("weighted_forest", "claims", 100_000, {"trees": 50}),
         ("perceptron", "icu", 100_000, {"epochs": 10}),
+        ("ensemble", "icu", 100_000, {"members": [{"kind": "logistic"}, {"kind": "naive_bayes"}]}),
         ("ripper", "icu", 100_000, {}),
         ("c45", "icu", 100_000, {}),
         ("autoencoder", "claims", 100_000, {"epochs": 2}),

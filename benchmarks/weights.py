@@ -1,7 +1,7 @@
 """The weighted forest against scikit-learn's, and pre-assigned weighting against Polars.
 
     python benchmarks/weights.py forest
-    python benchmarks/weights.py weighting --subjects 400000
+    python benchmarks/weights.py weighting
 
 The data is synthetic, and both sides use every core.
 """
@@ -98,7 +98,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=["forest", "weighting"])
     parser.add_argument("--trees", type=int, default=100)
-    parser.add_argument("--subjects", type=int, default=400_000)
+    parser.add_argument("--subjects", type=int, default=200_000)
     parser.add_argument("--predictions", choices=["subject", "visit"], default="subject")
     options = parser.parse_args()
     print(machine())

@@ -1,5 +1,5 @@
 # In-hospital death from the first 48 ICU hours, in the PhysioNet/CinC Challenge 2012.
-# benchmarks/physionet_selection.py chose these settings by cross-validation on set a alone.
+# Chosen on set a alone, by study_families_physionet.yaml and study_finalists_physionet.yaml.
 name: physionet2012_mortality
 events:
   format: physionet2012
@@ -10,15 +10,35 @@ features:
   who: {kind: demographics}
   stay:
     kind: windowed
-    windows: [all]
+    windows: all
     aggregations: [count, mean, min, max, last, std, median, first, slope, recency, sum]
-  bins: {kind: windowed, lookback: 48h, step: 12h, aggregations: [count, mean]}
+  recent: {kind: windowed, windows: [6h, 24h], aggregations: [mean, min, max, sum, slope]}
+  pressures:    # From a cuff or an arterial line, whichever there is.
+    kind: windowed
+    groups: {systolic: "*SysABP", mean: "*MAP", diastolic: "*DiasABP"}
+    windows: [12h, all]
+    aggregations: [mean, min, max, last, std, median, slope]
+  levels:       # How often a value lies in each fifth of the training values.
+    kind: symbolic
+    lookback: all
+    shapelets: 0
+    words: 1
+    word_alphabet: 5
+    scope: code
+    discretiser: quantiles
+  course:
+    kind: patterns
+    codes: [GCS, Urine, BUN, HCO3, pH, Lactate, HR, Temp]
+    aggregation: {Urine: sum}
+    lookback: 48h
+    step: 8h
+    keep: 200
 model:
   kind: xgboost
-  early_stopping: null    # Cross-validation chose the rounds, so all of set a trains.
-  rounds: 1000
+  early_stopping: null    # All of set a trains.
+  rounds: 1200
   learning_rate: 0.015
-  max_depth: 6
+  max_depth: 5
   min_child_weight: 3
   subsample: 0.7
-  colsample_bytree: 0.15
+  colsample_bytree: 0.06

@@ -1,5 +1,6 @@
 import io
 import json
+import shlex
 import socket
 import subprocess
 import sys
@@ -7,14 +8,13 @@ import sys
 import polars as pl
 import pytest
 
-from tests.support import REPOSITORY, Project
+from tests.support import REPOSITORY, Project, examples
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("cli"))
-    path = REPOSITORY / "pipelines/demo.yaml"
-    project.ran = project.cli("run", path, "--set", "events.subjects=1500", "--workers", 2)
+    project.ran = project.cli("demo", "--set", "events.subjects=1500")
     return project
 
 
@@ -72,5 +72,16 @@ def test_an_absent_scheduler_is_named(demo):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, ehrscale.cli; print({'polars', 'numba', 'dask'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    command = [sys.executable, "-X", "importtime", "-m", "ehrscale", "run", "--help"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "polars", "pyarrow", "numba", "dask", "scipy", "fsspec"}
+
+
+def test_the_readmes_commands_run(demo):
+    lines = examples("README.md", "sh")[0].splitlines()
+    for line in lines[lines.index(next(each for each in lines if "ehrscale demo" in each)) + 1 :]:
+        done = demo.cli(*shlex.split(line, comments=True)[1:])
+        assert done.returncode == 0, done.stderr
+    assert "AUROC" in (demo.folder / "report.html").read_text()

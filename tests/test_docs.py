@@ -1,5 +1,7 @@
 """The manual's Python examples run, on a small demo."""
 
+import re
+
 import pytest
 
 import ehrscale
@@ -37,3 +39,15 @@ def test_polars_alone_reads_the_same_features(folder, monkeypatch):
     assert "ehrscale" not in names
     expected = ehrscale.Store().features("demo").to_polars(long=True)
     assert names["features"].sort(expected.columns).equals(expected.sort(expected.columns))
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+    for page in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)

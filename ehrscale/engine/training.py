@@ -37,7 +37,7 @@ from ehrscale.store.manifest import (
 from ehrscale.store.parts import Parts
 
 # Raise this when the same rows and settings would give another model.
-_REVISION = 3
+_REVISION = 4
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
 _MOST_TUNING_CELLS = 20_000_000

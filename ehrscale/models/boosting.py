@@ -33,6 +33,8 @@ Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _MOST_ROUNDS_WITH_TUNING = 2000
 _ROUNDS_WITHOUT_TUNING = 200
+# Few rows gain from tiny steps. Many need none to keep from overfitting, and would take thousands.
+_RATE_BY_ROWS = (5000, 10_000, 100_000, 400_000, 1_600_000), (0.025, 0.05, 0.05, 0.1, 0.2)
 # Below this, threads mostly wait for each other, and on a busy machine they wait long.
 _CELLS_WORTH_THREADS = 300_000
 # XGBoost keeps a sparse matrix twice, by rows and by columns.
@@ -53,7 +55,7 @@ class XGBoost(Streaming):
     """The most trees. By default 2,000, or 200 without early stopping."""
     early_stopping: Count | None = 50
     learning_rate: Share | None = None
-    """By default 0.05, rising from 100,000 training rows to 0.2 at 1.6M."""
+    """By default 0.025 up to 5,000 training rows, 0.05 from 10,000 to 100,000, and 0.2 at 1.6M."""
     max_depth: Annotated[int, Field(ge=1, le=12)] = 4
     """Of a tree."""
     min_child_weight: Penalty = 1
@@ -167,8 +169,7 @@ class XGBoost(Streaming):
         del parameters["kind"]  # A spec always shows its tag.
         # Sampling pays among many alike columns. Among few, it hides the one that matters.
         parameters.setdefault("colsample_bytree", min(max(0.2, 50 / size.columns), 1))
-        # Many rows need no tiny steps to keep from overfitting, and would take thousands of them.
-        parameters.setdefault("learning_rate", min(max(0.05, (size.rows / 4e7) ** 0.5), 0.2))
+        parameters.setdefault("learning_rate", np.interp(size.rows, *_RATE_BY_ROWS).item())
         if target.label_type == "class":
             parameters["num_class"] = len(target.classes)
         return parameters | {"objective": _OBJECTIVES[target.label_type], "tree_method": "hist"}

@@ -192,7 +192,7 @@ class Perceptron(InMemory):
     learning_rate: Positive = 1e-3
     """Adam's."""
     epochs: Count = 30
-    """The most."""
+    """Passes over the training rows."""
 
     search_space = {
         "alpha": Range(low=1e-3, high=30.0, log=True),
@@ -206,15 +206,16 @@ class Perceptron(InMemory):
             hidden_layer_sizes=self.layers,
             alpha=self.alpha,
             learning_rate_init=self.learning_rate,
-            max_iter=self.epochs,
             batch_size=min(64, len(data.labels)),
-            random_state=self.seed,
+            random_state=np.random.RandomState(self.seed),  # A number would reseed each epoch.
         )
         labels, found = data.labels, dict[str, Array]()
         if data.is_regression:
             found["range"] = np.array([labels.mean(), labels.std() or 1])
             labels = (labels - found["range"][0]) / found["range"][1]
-        _fit_quietly(model, data.rows, labels)
+        classes = {} if data.is_regression else {"classes": np.unique(labels)}
+        for _ in range(self.epochs):
+            model.partial_fit(data.rows, labels, **classes)
         for layer, (weights, bias) in enumerate(zip(model.coefs_, model.intercepts_, strict=True)):
             found |= {f"weights_{layer}": weights, f"bias_{layer}": bias}
         return found

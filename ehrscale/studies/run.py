@@ -39,7 +39,7 @@ from ehrscale.studies.scoring import Entry, score_entries
 from ehrscale.studies.spec import Candidate, Study
 
 # Raise this when the same folds would give other predictions.
-_REVISION = 2
+_REVISION = 3
 # Up to here a fold is one task, and folds run side by side. Larger ones take the whole cluster.
 _MOST_ROWS_IN_ONE_TASK, _MOST_EVENTS_IN_ONE_TASK = 100_000, 30_000_000
 

@@ -99,7 +99,7 @@ def test_random_histories(events, rows, partitions, workers, shuffler):
 
 @pytest.mark.parametrize("name", reference.AGGREGATIONS)
 def test_an_aggregation_alone_and_across_row_groups(project, monkeypatch, name):
-    monkeypatch.setattr(aggregation, "_ENTRIES_PER_BATCH", 5)
+    monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 5)
     draw = random.Random(0)
     source = project.events(
         *[(i % 5, day(draw.randrange(9)), draw.choice("ABC"), draw.random()) for i in range(200)]
@@ -110,6 +110,28 @@ def test_an_aggregation_alone_and_across_row_groups(project, monkeypatch, name):
     cells = reference.windowed(*tables, {"3d": aged(ZERO, 72 * HOUR)})
     expected = {(s, t, f"w/{n}"): v for (s, t, n), v in cells.items() if n.endswith(f"/{name}")}
     assert_equal_cells(found, expected)
+
+
+@pytest.mark.parametrize("block", ["nested", "edges"])
+def test_long_histories_that_are_carried_from_row_to_row(project, block):
+    draw, (spec, windows) = random.Random(0), BLOCKS[block]
+
+    def event(subject):
+        time = day(1, draw.randrange(400) / 4)
+        known = draw.choice([None] * 50 + [time + HOUR, time + 30 * HOUR])
+        return subject, time, draw.choice("AB"), draw.choice([None, draw.gauss(80, 9)]), known
+
+    source = project.events(*(event(subject) for subject in (1, 2) for _ in range(3000)))
+    rows = [(s, day(1, h), day(1, 9 * (h > 80))) for s in (1, 2) for h in (20, 50, 51, 70, 90, 91)]
+    labels = pl.DataFrame(rows, ["subject_id", "prediction_time", "stay_start"], orient="row")
+    project.write("labels.parquet", labels.with_columns(split=pl.lit("train")))
+    whole = {"kind": "windowed", "aggregations": reference.AGGREGATIONS, **spec}
+    features, events = project.run(whole).features, pl.read_parquet(source)
+    cells = reference.windowed(events.to_dicts(), labels.to_dicts(), windows)
+    assert_equal_cells(cells_of(features), {(s, t, f"w/{n}"): v for (s, t, n), v in cells.items()})
+    # A row by itself gives the same bits.
+    alone = features.compute(events.filter(subject_id=2), rows[-1][1], stay_start=rows[-1][2])
+    assert alone.equals(features.to_polars().select(alone.columns).tail(1))
 
 
 def test_mimic_iv_meds_demo(project, open_data):

@@ -167,3 +167,25 @@ def test_the_transformer_equals_a_run_and_works_in_cross_validation(project):
     np.testing.assert_array_equal(transformer.transform(rows[::-1]), features.to_numpy()[::-1])
     steps = make_pipeline(transformer, ensemble.RandomForestClassifier(30, random_state=0))
     assert cross_val_score(steps, rows, rows.label, cv=2, scoring="roc_auc").mean() > 0.55
+
+
+def test_an_ensemble_is_the_weighted_mean_of_its_members(planted):
+    members = [{"kind": "logistic"}, {"kind": "random_forest", "trees": 9, "cuts": "random"}]
+    members.append({"kind": "xgboost", "rounds": 9})
+
+    def risks(model):
+        result = planted.run(VALUES, model=model)
+        return result.model.predict()["predicted_boolean_probability"].to_numpy()
+
+    expected = np.average([*map(risks, members)], axis=0, weights=[1, 2, 3])
+    found = risks({"kind": "ensemble", "members": members, "weights": [1, 2, 3]})
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("member", "message"),
+    [({"kind": "svm"}, "cannot be a member"), ({"kind": "c45", "tune": 3}, "whole ensemble")],
+)
+def test_an_ensemble_refuses_what_it_would_ignore(member, message):
+    with pytest.raises(SpecError, match=message):
+        ehrscale.Ensemble(members=[{"kind": "logistic"}, member])

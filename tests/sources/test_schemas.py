@@ -250,3 +250,11 @@ def test_text_ids_are_numbered_for_meds(project):
     key = pl.read_parquet(project.folder / "meds/metadata/subject_ids.parquet")
     events = pl.read_parquet(project.folder / "meds/data").join(key, on="subject_id")
     assert sorted(events.select("source_id", "code").rows()) == [("a", "A"), ("b", "B")]
+
+
+def test_omop_needs_no_month_or_day_of_birth(project):
+    header = "person_id,year_of_birth,gender_concept_id,race_concept_id,ethnicity_concept_id"
+    project.write("cdm/person.csv", f"{header}\n1,1970,8532,0,0\n")
+    source = {"format": "omop", "path": project.folder / "cdm"}
+    events = project.stored_events(project.run_spec({"name": "p", "events": source}))
+    assert str(events.filter(code="MEDS_BIRTH")["time"].item()) == "1970-07-01 00:00:00"
