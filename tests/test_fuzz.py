@@ -25,8 +25,9 @@ ODD_TEXTS = [
     *("{", "{}", "{?}", "{|}", "{|x}", "{?gone}", "{cell}", "{column}", "{file}", "{id}{id}", "$"),
     *("%", "%Y", "%z", "%s", "%H", "%Y %q", "%d/%m/%y %H:%M %z", "%%", "all", "stay", "1us"),
     *("1000y", "-1000y", "2024-01-01", "hex", "idna", "utf-32", "(?P<id>)", "(?P<at>x)?", "y"),
-    *("d", "hh:mm", "s3://", "x://y", "~x", "/", "a.b", "id", "at", "what", "number", "file", "line", "row"),
-]  # fmt: skip
+    *("d", "hh:mm", "s3://", "x://y", "~x", "/", "a.b", "id", "at", "what", "number", "file"),
+    *("line", "row"),
+]
 KEYS = sorted({key for spec in subclasses(Spec) for key in spec.model_fields} - {"plugins"})
 SCALARS = st.sampled_from([*ODD_TEXTS, None, True, 0, -1, 2, 0.5, 10**30, float("inf")])
 FILES = sorted((REPOSITORY / "pipelines").glob("*.yaml"))
