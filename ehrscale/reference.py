@@ -12,14 +12,18 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import to_jsonable_python
 
 from ehrscale.cohorts import Cohort
+from ehrscale.cohorts.selectors import Bounds, Selector
 from ehrscale.features import Family
 from ehrscale.models import Learner
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources import Source
-from ehrscale.spec import Spec, subclasses, tagged_subclasses
+from ehrscale.sources.rules import Rules
+from ehrscale.sources.tabular import Spelling
+from ehrscale.spec import Spec, is_built_in, subclasses, tagged_subclasses
 from ehrscale.studies.spec import Study
 
 _TAGS: dict[type[Spec], str] = {Source: "format", Cohort: "kind", Family: "kind", Learner: "kind"}
+_SHARED = (*_TAGS, Rules, Spelling, Selector, Bounds)
 _CHAPTERS = {
     "Pipelines": ("pipeline",),
     "Sources": ("sources",),
@@ -79,7 +83,7 @@ def reference_page() -> str:
     for chapter, packages in _CHAPTERS.items():
         lines.append(f"## {chapter}\n")
         for spec in _specs():
-            if spec.__module__.split(".")[1] in packages and _own_keys(spec):
+            if spec.__module__.split(".")[1] in packages and _has_section(spec):
                 lines += _section(spec)
     return "\n".join(lines)
 
@@ -87,19 +91,26 @@ def reference_page() -> str:
 @cache
 def _specs() -> list[type[Spec]]:
     """Bases first, and else in the order of the source."""
-    own = {spec for spec in subclasses(Spec)[1:] if spec.__module__.startswith("ehrscale.")}
+    own = {spec for spec in subclasses(Spec)[1:] if is_built_in(spec)}
     first = (Pipeline, Study, *_TAGS)
     return sorted(own, key=lambda s: (s not in first, s.__module__, inspect.getsourcelines(s)[1]))
 
 
+def _has_section(spec: type[Spec]) -> bool:
+    return spec in _SHARED or not any(map(is_built_in, spec.__subclasses__()))
+
+
 def _own_keys(spec: type[Spec]) -> list[str]:
-    return [key for key in inspect.get_annotations(spec) if key in spec.model_fields]
+    """With those of the bases that have no section."""
+    bases = [base for base in spec.__mro__ if base is spec or base not in _SHARED]
+    keys = [key for base in bases if base in _specs() for key in inspect.get_annotations(base)]
+    return [key for key in dict.fromkeys(keys) if key in spec.model_fields]
 
 
 def _section(spec: type[Spec]) -> list[str]:
     tags = [key for key in _own_keys(spec) if key in _TAGS.values()]
     named = [f"`{t}: {spec.model_fields[t].default}`." for t in tags if spec not in _TAGS]
-    bases = [_link(base) for base in spec.__mro__[1:] if base in _specs() and _own_keys(base)]
+    bases = [_link(base) for base in spec.__mro__[1:] if base in _SHARED]
     also = [f"It also takes the keys of {', '.join(bases)}."] if bases else []
     rows = [
         f"| `{key}` | {_default(spec, key)} | {_in_a_cell(spec, key)} |"

@@ -93,6 +93,13 @@ class Spec(BaseModel, metaclass=_Explaining):
         tags = {tag: getattr(self, tag) for tag in ("format", "kind") if hasattr(self, tag)}
         return tags | dump(self)
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        if not is_built_in(cls) and "kind" in inspect.get_annotations(cls):
+            kind = cls.model_fields["kind"].default
+            if is_built_in(tagged_subclasses(Spec, "kind").get(kind, cls)):
+                raise SpecError(f"{cls.__name__}: the kind '{kind}' is built in. Choose another.")
+
     def part(self, kind: type[Part]) -> Part:
         """Just the settings of one of its bases."""
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
@@ -113,10 +120,17 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
         if (key := next((key for key in given if plain_key(key) == tag), None)) is None:
             raise ValueError(f"'{tag}' is missing. Choose from: {', '.join(classes)}.")
         if (name := plain_key(given[key])) not in classes:
-            raise _at_key(key, unknown(tag, str(given[key]), classes))
+            hint = f' A class of your own needs {tag}: Literal["{name}"] = "{name}".'
+            raise _at_key(key, unknown(tag, str(given[key]), classes) + hint * bool(LOADED_AT))
+        if lacking := sorted(classes[name].__abstractmethods__):
+            raise _at_key(key, f"the class {classes[name].__name__} lacks {' and '.join(lacking)}.")
         return classes[name].model_validate(given | {key: name})
 
     return BeforeValidator(choose)
+
+
+def is_built_in(spec: type[Spec]) -> bool:
+    return spec.__module__.startswith("ehrscale.")
 
 
 def subclasses(base: type[Part]) -> list[type[Part]]:
@@ -124,10 +138,13 @@ def subclasses(base: type[Part]) -> list[type[Part]]:
 
 
 def tagged_subclasses(base: type[Part], tag: str) -> dict[str, type[Part]]:
-    """By their own default for `tag`. Of two, that of the plugin loaded last wins."""
+    """By their own default for `tag`. Of two plugins, the one loaded last wins."""
     named = [own for own in subclasses(base)[1:] if tag in inspect.get_annotations(own)]
-    named.sort(key=lambda own: LOADED_AT.get(own.__module__, 0))
-    return dict(sorted({own.model_fields[tag].default: own for own in named}.items()))
+    named.sort(key=lambda own: (is_built_in(own), LOADED_AT.get(own.__module__, 0)))
+    fields = {own: own.model_fields[tag] for own in named}
+    return dict(
+        sorted({f.default: own for own, f in fields.items() if not f.is_required()}.items())
+    )
 
 
 def stored_kind(base: type[Part], kind: str) -> type[Part]:

@@ -82,7 +82,7 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
                 raise SpecError(f"features.{name} has the window `stay`. Give X a `stay_start`.")
             if family.learns:
                 labelled = _with_labels(name, rows, y) if family.needs_labels else rows
-                state |= family.fit(_Given(self.source_, family, state, labelled, len(labelled)))
+                state |= family.fitted(_Given(self.source_, family, state, labelled, len(labelled)))
             usage = Usage.merge(self.source_.map(partial(_count, family, state), family, rows))
             columns = choose_columns(name, family, usage, len(rows), codes, state)
             self.blocks_.append((family, state, columns))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ehrscale
-from ehrscale.errors import SpecError
+from ehrscale.errors import SpecError, StoreError
 from tests.support import REPOSITORY, cells_of, day, examples
 
 EXAMPLE = REPOSITORY / "examples/jumps.py"
@@ -26,28 +26,7 @@ class Careless(Family):
         counts = history.rows.stop - history.rows.start
         yield Cells.of(rows, rows * 0, counts, history.codes, self.window_names)
 """
-LEARNING = """
-from typing import Literal
-import polars as pl
-from ehrscale.features import Cells, Measure, OfSeries, Window
-
-def training_values(family, sample):
-    return pl.concat(pl.Series(series.value) for series in family.series(sample.history))
-
-class Centred(OfSeries):
-    kind: Literal["centred"] = "centred"
-    lookback: Window = "all"
-    measures = property(lambda self: [Measure("last")])
-
-    def fit(self, training):
-        values = training.reduce(lambda sample: training_values(self, sample), pl.concat)
-        return {"mean": values.to_frame().mean()}
-
-    def extract(self, history, state):
-        for series in self.series(history):
-            last = series.value[series.edges[1:] - 1] - state["mean"].item()
-            yield Cells.of(series.row, series.code, last, history.codes, self.window_names)
-"""
+LEARNING = REPOSITORY / "examples/centred.py"
 
 
 @pytest.fixture
@@ -60,7 +39,7 @@ def patients(project):
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    assert examples("docs/own-family.md", "py") == [EXAMPLE.read_text()]
+    assert examples("docs/own-family.md", "py") == [EXAMPLE.read_text(), LEARNING.read_text()]
 
 
 def test_values_by_hand_and_an_edit_is_noticed(patients):
@@ -73,6 +52,8 @@ def test_values_by_hand_and_an_edit_is_noticed(patients):
     assert rise_and_fall() == ([2, None, None], [4.5, None, None])
     patients.write("jumps.py", EXAMPLE.read_text().replace("steps.max(), 0", "steps.max(), 3"))
     assert rise_and_fall()[0][0] == 3
+    with pytest.raises(StoreError, match="has changed since p@1"):
+        patients.store.features("p@1").compute([{"time": day(0), "code": "K"}], day(1))
     shutil.copy(EXAMPLE, patients.folder)
     assert rise_and_fall()[0][0] == 2
 
@@ -84,7 +65,7 @@ def test_through_the_cli(project):
     # A store never makes a command run code.
     assert "--plugin" in project.cli("report", "jumps", "-o", "page.html").stderr
     assert project.cli("predict", "jumps").stdout.count("\n") == 401
-    project.cli("report", "jumps", "-o", "page.html", "--plugin", EXAMPLE)
+    project.cli("report", "jumps", "-o", "page.html", "--plugin", EXAMPLE, "--min-count", 1)
     assert ": rise, all" in (project.folder / "page.html").read_text()
 
 
@@ -97,7 +78,7 @@ def test_it_travels_to_a_cluster(project, scheduler):
 
 
 def test_a_family_that_learns_sees_only_training_rows(patients):
-    result = patients.run({"kind": "centred"}, plugins=patients.write("c.py", LEARNING))
+    result = patients.run({"kind": "centred"}, plugins=LEARNING)
     mean = (4 + 6 + 5.5 + 1 + 3) / 5
     assert result.features.to_numpy().ravel() == pytest.approx([1 - mean, 3 - mean, 1000 - mean])
     fresh = result.features.compute([{"time": day(0), "code": "K", "numeric_value": 10}], day(1))
@@ -105,7 +86,7 @@ def test_a_family_that_learns_sees_only_training_rows(patients):
 
 
 def test_a_family_that_reads_the_future_is_refused(patients):
-    with pytest.raises(SpecError, match=r"features\.w: .* events after the prediction time"):
+    with pytest.raises(SpecError, match="change with events after the prediction time"):
         patients.run({"kind": "careless"}, plugins=patients.write("c.py", CARELESS))
 
 
@@ -117,3 +98,40 @@ def test_a_plugin_that_does_not_load(patients, name, message, monkeypatch):
     monkeypatch.chdir(patients.write("c.py", "\nundefined").parent)
     with pytest.raises(SpecError, match=message):
         patients.run(plugins=name)
+
+
+YIELD = "yield Cells.of(series.row, series.code, values, history.codes, self.window_names)"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("series.code, values,", "series.code, values[:1],", r"shape \(1, 3\) for 2 measures"),
+        ("series.row, series.code", "series.row + 1, series.code", "a row outside 0 to 2"),
+        ("series.row, series.code", "series.row * 0, series.code", "twice"),
+        (YIELD, f"{YIELD}; {YIELD}", "goes back to an earlier row"),
+        ("series.code, values,", "series.code, values * np.inf,", "infinite"),
+        (YIELD, "yield values", "must yield `Cells"),
+        ("series.edges,", "series.edge,", r"c\.py, line 22: AttributeError"),
+        ("    @property\n", "", "put @property above"),
+        ('Measure("fall")', '"fall"', "list of Measure"),
+        ("def extract", "def extracts", "lacks extract"),
+        ('Literal["slip"] = "slip"', "str", "A class of your own needs kind"),
+        ('"slip"', '"windowed"', "is built in"),
+    ],
+)
+def test_a_slip_in_a_family_is_named(patients, old, new, message):
+    source = EXAMPLE.read_text().replace("@numba.njit(nogil=True)", "").replace('"jumps"', '"slip"')
+    kind = f"slip{len(old)}_{len(new)}"  # An earlier case's class must not stand in.
+    path = patients.write("c.py", source.replace(old, new).replace('"slip"', f'"{kind}"'))
+    with pytest.raises(SpecError, match=message):
+        patients.run({"kind": kind}, plugins=path)
+
+
+def test_entries_may_come_in_any_order(patients):
+    expected = cells_of(patients.run({"kind": "centred"}, plugins=LEARNING).features)
+    backwards = "series.row[::-1], series.code[::-1], last[::-1]"
+    source = LEARNING.read_text().replace("series.row, series.code, last", backwards)
+    assert backwards in source
+    found = patients.run({"kind": "centred"}, plugins=patients.write("c.py", source))
+    assert cells_of(found.features) == expected

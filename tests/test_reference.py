@@ -62,7 +62,7 @@ def test_the_manuals_yaml_is_valid(editors, page, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "block", [{"kind": "windowed", "windws": "7d"}, {"kind": "trend", "criterion": "aic"}, {}]
+    "block", [{"kind": "windowed", "windws": "7d"}, {"kind": "windowed", "aggregations": "avg"}, {}]
 )
 def test_editors_mark_a_slip(editors, block):
     pipeline = {"name": "p", "events": {"format": "synthetic"}, "features": {"w": block}}

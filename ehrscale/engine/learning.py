@@ -49,7 +49,7 @@ def learn(
     def fit() -> _State:
         counts = cohort.splits["train"]
         rows = counts.labelled if family.needs_labels else counts.rows
-        learned = family.fit(_Stored(place, f"fitting {name}", family, state, jobs, rows))
+        learned = family.fitted(_Stored(place, f"fitting {name}", family, state, jobs, rows))
         parts = place.storage.parts
         return _State(parts={key: parts.write_frame("state", t) for key, t in learned.items()})
 

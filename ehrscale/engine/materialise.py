@@ -15,7 +15,7 @@ from ehrscale.errors import SpecError
 from ehrscale.features import Family
 from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
 from ehrscale.features.history import History
-from ehrscale.features.probe import behaviour, refuse_foresight
+from ehrscale.features.probe import behaviour
 from ehrscale.globs import matches
 from ehrscale.sources.base import Source
 from ehrscale.sources.units import units_by_code
@@ -64,7 +64,6 @@ def prepare_blocks(
         levels = source.has_levels() if family.levels is None else family.levels
         settled = {"exclude": (*family.exclude, *barred), "levels": levels and family.takes_levels}
         family = family.model_copy(update=settled)
-        refuse_foresight(family, f"features.{name}")
         state = {}
         if family.hierarchy:
             state["ancestry"] = ancestry(context, family, source, events)

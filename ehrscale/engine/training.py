@@ -164,7 +164,7 @@ class _Trainer:
     def _weights(self, spec: Learner, label: str, roles: list[Role], reserve: Role | None) -> Part:
         cluster, examples, parts = self.place.cluster, self.examples, self.place.storage.parts
         if isinstance(spec, Ensemble):
-            each = [self._weights(member, label, roles, reserve) for member in spec.members]
+            each = [self._weights(member, label, roles, reserve) for member in spec.seeded]
             return cluster.call("", partial(_joined, spec, parts, each))
         if isinstance(spec, InMemory):
             load = partial(_prepare, spec, examples, roles, self.size)

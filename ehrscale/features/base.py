@@ -5,15 +5,16 @@ import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Annotated, Any, ClassVar
+from functools import cache, partial
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
-from pydantic import Field, SerializeAsAny
+from pydantic import Field, SerializeAsAny, model_validator
 
 from ehrscale.cells import Cells
 from ehrscale.errors import SpecError
+from ehrscale.features.guard import explained, guarded_cells
 from ehrscale.features.hierarchy import Hierarchy, expanded
 from ehrscale.features.history import History
 from ehrscale.features.panels import FittedBlock, Panel
@@ -22,7 +23,7 @@ from ehrscale.globs import matches, require_matches
 from ehrscale.plugins import SOURCES
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.files import stamp
-from ehrscale.spec import Count, OneOrMore, Spec, fingerprint, one_of, stored_kind
+from ehrscale.spec import Count, OneOrMore, Spec, fingerprint, is_built_in, one_of, stored_kind
 from ehrscale.vocabularies import fits_both_versions
 
 # The tables that a block needs besides the events.
@@ -66,6 +67,25 @@ class Family(Spec):
     # Modules, besides the family's own, whose code decides its values.
     depends_on: ClassVar[tuple[str, ...]] = ()
 
+    @model_validator(mode="after")
+    def _check_declarations(self) -> Self:
+        if self.is_built_in:
+            return self
+        windows, measures = self.window_names, self.measures
+        if callable(windows) or callable(measures):
+            raise ValueError("put @property above the class's `measures` and `window_names`.")
+        names = {each.name for each in measures if isinstance(each, Measure)}
+        if not names or len(names) < len(measures) or names & {"row", "code", "window"}:
+            raise ValueError(
+                "the class's `measures` must be a list of Measure(name), with names that differ "
+                "and are not row, code or window."
+            )
+        return self
+
+    @property
+    def is_built_in(self) -> bool:
+        return is_built_in(type(self))
+
     @property
     @abstractmethod
     def window_names(self) -> Sequence[str]: ...
@@ -90,6 +110,13 @@ class Family(Spec):
     def fit(self, training: Training) -> State:
         """Tables for `extract`, learned from training rows alone and again in each fold."""
         return {}
+
+    def fitted(self, training: Training) -> State:
+        with explained(self):
+            state = self.fit(training)
+        if isinstance(state, Mapping) and all(isinstance(t, pl.DataFrame) for t in state.values()):
+            return state
+        raise SpecError(f"The family '{self.kind}' must return a dict of Polars tables from `fit`.")
 
     def finished(self, columns: pl.DataFrame, state: State) -> pl.DataFrame:
         """Its table of columns, with whatever it has learned about them."""
@@ -116,7 +143,8 @@ class Family(Spec):
 
     def cells(self, history: History, state: State) -> Iterator[Cells]:
         for first, seen in expanded(self, history, state.get("ancestry")):
-            for cells in self.extract(seen, state):
+            extract = self.extract if self.is_built_in else partial(guarded_cells, self)
+            for cells in extract(seen, state):
                 yield replace(cells, row=cells.row + np.int32(first)) if first else cells
 
     def probe_state(self) -> State:
@@ -186,8 +214,13 @@ class Family(Spec):
     def extraction(self) -> str:
         """A fingerprint of all that decides the cells, the source of the kernels included."""
         settings = self.model_dump(mode="json", exclude={"min_prevalence", "max_codes"})
-        modules = (History.__module__, expanded.__module__, type(self).__module__, *self.depends_on)
-        return fingerprint(settings, [_source_fingerprint(module) for module in modules])
+        shared = [_source_fingerprint(own.__module__) for own in (History, expanded)]
+        return fingerprint(settings, shared, self.sources())
+
+    def sources(self, *, own: bool = False) -> list[str]:
+        """Fingerprints of its modules, or of just the user's `own`."""
+        modules = type(self).__module__, *self.depends_on
+        return [_source_fingerprint(m) for m in modules if not (own and m.startswith("ehrscale."))]
 
 
 AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]

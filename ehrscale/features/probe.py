@@ -1,4 +1,4 @@
-"""Whether a family still means what it meant when a block was fitted, and keeps to the past.
+"""Whether a family still means what it meant when a block was fitted.
 
 Source code changes for many reasons, so this compares values, on one made-up history.
 Stored versions hold its result: the history must never change.
@@ -6,7 +6,7 @@ Stored versions hold its result: the history must never change.
 
 import polars as pl
 
-from ehrscale.errors import SpecError, StoreError
+from ehrscale.errors import StoreError
 from ehrscale.events import EventSorter
 from ehrscale.features.base import Family, family_of
 from ehrscale.features.history import History
@@ -18,28 +18,8 @@ _HOUR = 3_600_000_000
 
 
 def behaviour(family: Family) -> str:
-    return fingerprint(_cells(family, _events())) if _can_be_probed(family) else family.extraction
-
-
-def refuse_foresight(family: Family, place: str) -> None:
-    """A family of the user's own gets all of a subject's events, and may forget the future ones."""
-    if type(family).__module__.startswith("ehrscale.") or not _can_be_probed(family):
-        return
-    events = _events()
-    known = events.filter(pl.max_horizontal(pl.col("time", "known_time").cast(pl.Int64), -1) < 0)
-    first_rows = ([cell for cell in _cells(family, own) if not cell[0]] for own in (events, known))
-    if next(first_rows) != next(first_rows):
-        raise SpecError(
-            f"{place}: the values of '{family.kind}' change with events after the prediction time, "
-            "or recorded after it. Read the events through `self.series(history)`."
-        )
-
-
-def _can_be_probed(family: Family) -> bool:
-    return not family.learns or bool(family.probe_state())
-
-
-def _events() -> pl.DataFrame:
+    if not family.is_built_in:  # Made-up codes and values may not touch what it depends on.
+        return fingerprint(family.sources(own=True))
     hours = [0, 0, 1, 2, 3, 6, 12, *(24 * days for days in (1, 1, 2, 7, 30, 90, 365, 730, 4000))]
     events = [(-h * _HOUR, "value", (i * 37 % 11) / 4 - 1, None, None) for i, h in enumerate(hours)]
     rows = [
@@ -51,11 +31,7 @@ def _events() -> pl.DataFrame:
         (None, "level", None, "high", None),
     ]
     frame = pl.DataFrame(rows, list(EVENT_COLUMNS), orient="row").with_columns(subject_id=0)
-    return conform(frame, EVENT_COLUMNS)
-
-
-def _cells(family: Family, events: pl.DataFrame) -> list[tuple[int, str, str, str]]:
-    history = EventSorter(events).sorted()
+    history = EventSorter(conform(frame, EVENT_COLUMNS)).sorted()
     times = pl.DataFrame({"prediction_time": [-1, 0, _HOUR], "stay_start": -48 * _HOUR}).cast(TIME)
     every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
     found = [
@@ -67,7 +43,7 @@ def _cells(family: Family, events: pl.DataFrame) -> list[tuple[int, str, str, st
             cells.row, cells.code, cells.window, cells.values.T, strict=True
         )
     ]
-    return sorted(found)
+    return fingerprint(sorted(found))
 
 
 def fitted_family(manifest: Manifest, block: str) -> Family:
@@ -75,6 +51,11 @@ def fitted_family(manifest: Manifest, block: str) -> Family:
     record = manifest.features[block]
     family = family_of(record.spec)
     if family.extraction != record.kernels and behaviour(family) != record.behaviour:
+        if not family.is_built_in:
+            raise StoreError(
+                f"The file of the family '{family.kind}' has changed since {manifest.reference} "
+                "was fitted. For new data, load the file as it was, or run the pipeline again."
+            )
         raise StoreError(
             f"This ehrscale computes the block '{block}' differently from the one that fitted "
             f"{manifest.reference} (ehrscale {manifest.libraries.get('ehrscale')}). Its stored "

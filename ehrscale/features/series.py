@@ -1,6 +1,7 @@
 """What the families that look at whole series share."""
 
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -21,6 +22,8 @@ class OfSeries(Family):
 
     lookback: Window
     """A duration, `all` or `stay`."""
+
+    depends_on: ClassVar[tuple[str, ...]] = (kernel.__name__,)
 
     @property
     def window_names(self) -> Sequence[str]:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 import polars as pl
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from ehrscale import durations
 from ehrscale.cells import Cells
@@ -70,7 +70,12 @@ Windows = Annotated[
     AfterValidator(_distinct),
 ]
 Aggregations = Annotated[
-    OneOrMore[Annotated[str, AfterValidator(_aggregation)]], AfterValidator(_distinct)
+    OneOrMore[
+        Annotated[
+            str, AfterValidator(_aggregation), WithJsonSchema({"enum": [*aggregation.AGGREGATIONS]})
+        ]
+    ],
+    AfterValidator(_distinct),
 ]
 
 

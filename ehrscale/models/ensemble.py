@@ -22,7 +22,8 @@ class Ensemble(Learner):
 
     kind: Literal["ensemble"] = "ensemble"
     members: Annotated[tuple[AnyLearner, ...], Field(min_length=2)]
-    """Any but the networks, `svm` and another ensemble."""
+    """Any but the networks, `svm` and another ensemble. They take no `max_columns`, `threshold`,
+    `calibrate` or `tune`, which belong to the whole."""
     weights: tuple[Positive, ...] | None = None
     """One for each member. By default they are equal."""
 
@@ -39,6 +40,16 @@ class Ensemble(Learner):
             for key in (key for key in _OF_THE_WHOLE if key in member.model_fields_set):
                 raise ValueError(f"`{key}` belongs to the whole ensemble, and not to a member.")
         return self
+
+    @property
+    def seeded(self) -> list[Learner]:
+        """Members of one kind draw differently."""
+        kinds = [member.kind for member in self.members]
+        return [
+            own.model_copy(update={"seed": own.seed + self.seed * len(kinds) + earlier})
+            for place, own in enumerate(self.members)
+            for earlier in [kinds[:place].count(own.kind)]
+        ]
 
     @property
     def stops_early(self) -> bool:

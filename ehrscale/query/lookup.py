@@ -29,7 +29,7 @@ def look_up(
     )
     asked = numbered.filter(pl.col("partition").is_in(list(partitions))).partition_by("partition")
     values = np.full((len(keys), len(columns)), np.nan, np.float32, order="F")
-    stored_time = np.full(len(keys), np.datetime64("NaT"), "datetime64[us]")
+    stored_time = np.full(len(keys), np.datetime64("NaT", "us"), "datetime64[us]")
 
     def answer(requests: pl.DataFrame) -> None:
         partition, rows = choose(requests["partition"][0])

@@ -50,10 +50,10 @@ def test_two_jobs_finish_on_one_thread(project, one_thread):
 
 def test_a_driver_is_safe_to_run_twice(project, one_thread):
     job = submit(project, one_thread, synthetic(model=MODEL, partitions=4))
-    twin = one_thread.client.submit(driver.drive, project.store.url, job.id, pure=False)
+    twin = one_thread.client.submit(driver.drive, project.store.url, job.id, [], pure=False)
     assert job.wait(120).version == 1
     twin.result()
-    one_thread.client.submit(driver.drive, project.store.url, job.id, pure=False).result()
+    one_thread.client.submit(driver.drive, project.store.url, job.id, [], pure=False).result()
     assert (len(project.store.ls()), job.status().state) == (1, "done")
     assert project.store.verify().faults == []
 

@@ -189,3 +189,11 @@ def test_an_ensemble_is_the_weighted_mean_of_its_members(planted):
 def test_an_ensemble_refuses_what_it_would_ignore(member, message):
     with pytest.raises(SpecError, match=message):
         ehrscale.Ensemble(members=[{"kind": "logistic"}, member])
+
+
+def test_an_ensembles_seed_reaches_each_member():
+    def seeds(seed):
+        own = ehrscale.Ensemble(members=[{"kind": "random_forest"}] * 2, seed=seed)
+        return {member.seed for member in own.seeded}
+
+    assert len(seeds(0) | seeds(1)) == 4

@@ -38,7 +38,7 @@ def test_time_range_and_block(visits):
 
 def test_a_query_reads_only_what_it_needs(project, monkeypatch):
     monkeypatch.setattr(parts, "_BLOCK", 4096)
-    monkeypatch.setattr(aggregation, "_ENTRIES_PER_BATCH", 10_000)
+    monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 10_000)
     block = windowed(["30d", "all"], ["count", "sum", "min", "max", "std"], codes="LAB*")
     result = project.run_spec(synthetic(4000, features={"a": block, "b": windowed()}, partitions=4))
     read, sizes = Files.read, {}
