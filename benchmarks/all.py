@@ -16,7 +16,7 @@ SCRIPTS = {
     "windowed-polars": "windowed.py polars",
     "windowed-polars-visits": "windowed.py polars --predictions visit "
     + SMALL.format(100000, 1000),
-    "windowed-duckdb": "windowed.py duckdb --repeats 1",
+    "windowed-duckdb": "windowed.py duckdb --subjects 100000",
     "windowed-femr": "windowed.py femr " + SMALL.format(20000, 10000),
     "windowed-temporian": "windowed.py temporian " + SMALL.format(4000, 500),
     "windowed-meds-tab": "windowed.py meds_tab " + SMALL.format(500, 250),

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import shapes
 from common import machine, measure
-from timed_jobs import JOBS, Job
+from timed_jobs import JOBS, MILLION, Job
 
 import ehrscale
 
@@ -42,14 +42,16 @@ def prepare(folder: Path, title: str, subjects: int) -> None:
         shapes.write(data, job.shape, job.form, subjects)
     stages = [stage for stage in STAGES if stage in pipeline]
     before = stages if job.call else stages[:-1]
+    if stages[-1] == "features" and not job.call:
+        before = ["events"]  # The cohort is part of the job, as in the windowed benchmark.
     shutil.rmtree(scratch := folder / "scratch", ignore_errors=True)
     scratch.mkdir()
     if before:
         with chdir(data):
-            ehrscale.run(pipeline, store="store", until=before[-1], progress=False)
+            kept = ehrscale.run(pipeline, store="store", until=before[-1], progress=False).version
         shutil.copytree(data / "store", scratch / "store", copy_function=os.link)
         store = ehrscale.Store(scratch / "store")  # Other jobs' results must not be reused.
-        store.drop(*(f"p@{older['version']}" for older in store.ls()[1:]))
+        store.drop(*(f"p@{own['version']}" for own in store.ls() if own["version"] != kept))
         store.gc()
     if job.command:
         with chdir(data):
@@ -72,11 +74,14 @@ def in_python(folder: Path, title: str, subjects: int) -> float:
         return time.perf_counter() - started
 
 
-def timed(folder: Path, job: Job, subjects: int, worker: ProcessPoolExecutor) -> dict[str, float]:
+def timed(
+    folder: Path, job: Job, subjects: int, worker: ProcessPoolExecutor, quick: bool
+) -> dict[str, float]:
     """Python's time is that of a call in a process that has made the same call before."""
-    if subjects == SMALLEST:
-        worker.submit(in_python, folder, job.title, subjects).result()
-    found = {"python": worker.submit(in_python, folder, job.title, subjects).result()}
+    found = {}
+    if not (quick and job.command and subjects == MILLION):
+        worker.submit(in_python, folder, job.title, SMALLEST).result()
+        found["python"] = worker.submit(in_python, folder, job.title, subjects).result()
     if job.command:
         worker.submit(prepare, folder, job.title, subjects).result()
         arguments = [word.format(scratch=folder / "scratch") for word in job.command.split()]
@@ -85,8 +90,11 @@ def timed(folder: Path, job: Job, subjects: int, worker: ProcessPoolExecutor) ->
     return found
 
 
-def sizes_of(job: Job) -> list[int]:
-    return sorted({SMALLEST, job.subjects // 10, job.subjects})
+def growth(small: dict[str, float], tenth: dict[str, float], full: dict[str, float]) -> list[str]:
+    """Of time without start-up, and of memory."""
+    seconds = full.get("python") or full["cli"] - (small["cli"] - small["python"])
+    memory = f"{full['gb'] / tenth['gb']:.1f}" if "gb" in full else ""
+    return [f"{seconds / tenth['python']:.1f}", memory]
 
 
 def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
@@ -94,17 +102,17 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         "| Job | 1,000: CLI | Python | Subjects | CLI | Python | Peak GB | Time x | Memory x |",
         "|---|---|---|---|---|---|---|---|---|",
     ]
-    for title, job in JOBS.items():
-        own = [results.get(title, {}).get(str(size), {}) for size in sizes_of(job)]
-        small, tenth, full = own[0], own[-2], own[-1]
-        growth = {key: full[key] / tenth[key] for key in full}
+    for title in filter(results.get, JOBS):
+        own = {int(size): figures for size, figures in results[title].items()}
+        most = max(own)
+        small, tenth, full = own[SMALLEST], own.get(most // 10), own[most]
         cells = [
             *(f"{small[key]:.2f}" if key in small else "" for key in ("cli", "python")),
-            f"{job.subjects:,}",
+            f"{most:,}",
             *(f"{full[key]:.1f}" if key in full else "" for key in ("cli", "python", "gb")),
-            *(f"{growth[key]:.1f}" if key in growth else "" for key in ("python", "gb")),
+            *(growth(small, tenth, full) if tenth else ["", ""]),
         ]
-        lines += [f"| {' | '.join([title, *cells])} |"] if small else []
+        lines.append(f"| {' | '.join([title, *cells])} |")
     return "\n".join(lines)
 
 
@@ -112,7 +120,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="For about 40 GB of data and stores.")
     parser.add_argument("--again", nargs="*", default=[], metavar="GLOB", help="Jobs to redo.")
-    parser.add_argument("--most", type=int, default=10**9, help="Leave out larger sizes.")
+    parser.add_argument("--only", nargs="*", default=["*"], metavar="GLOB", help="Jobs to run.")
+    parser.add_argument("--sizes", nargs="*", type=int, help="Of those up to each job's own.")
+    parser.add_argument("--quick", action="store_true", help="At 1M subjects, only the CLI.")
     options = parser.parse_args()
     folder = options.folder.resolve()
     folder.mkdir(exist_ok=True)
@@ -121,11 +131,12 @@ def main() -> None:
     results = {t: r for t, r in results.items() if not any(fnmatch(t, g) for g in options.again)}
     # The work is done in another process, whose memory the CLI's processes do not inherit.
     with ProcessPoolExecutor(1, get_context("spawn")) as worker:
-        for title, job in JOBS.items():
-            own = results.setdefault(title, {})
-            for subjects in sizes_of(job):
-                if subjects <= options.most and str(subjects) not in own:
-                    own[str(subjects)] = found = timed(folder, job, subjects, worker)
+        for title in (title for glob in options.only for title in JOBS if fnmatch(title, glob)):
+            job, own = JOBS[title], results.setdefault(title, {})
+            sizes = options.sizes or [job.subjects // 10, job.subjects]
+            for subjects in sorted({SMALLEST, *sizes}):
+                if subjects <= job.subjects and str(subjects) not in own:
+                    own[str(subjects)] = found = timed(folder, job, subjects, worker, options.quick)
                     kept.write_text(json.dumps(results))
                     figures = {key: round(figure, 2) for key, figure in found.items()}
                     print(title, subjects, figures, file=sys.stderr, flush=True)

@@ -117,6 +117,7 @@ def compare(store: ehrscale.Store, folder: Path, shard_subjects: int, slack: flo
     """Check every cell against the peer's, and count them."""
     features = store.features("windowed")
     columns = features.columns.with_row_index("column")
+    columns = columns.pivot("aggregation", index=["code", "window"], values="column")
     labels = pl.read_parquet(folder / "labels.parquet").with_row_index("row")
     cells = 0
     # Several shards at once, since any shard's subjects lie all over the store.
@@ -124,13 +125,12 @@ def compare(store: ehrscale.Store, folder: Path, shard_subjects: int, slack: flo
     first_row = pl.col("row").min().over("shard")
     for rows in by_shard.with_columns(group=first_row // 50_000).partition_by("group"):
         ours = features.select(subjects=rows["subject_id"]).to_scipy()
-        long = pl.concat(
-            peer_cells(folder / "peer" / f"{shard}-{window}.parquet", window)
+        placed = pl.concat(
+            peer_cells(folder / "peer" / f"{shard}-{window}.parquet", window, columns)
             for shard in rows["shard"].unique()
             for window in WINDOWED["windows"]
         )
-        placed = long.join(columns, on=["code", "window", "aggregation"])
-        assert len(placed) == len(long), "The peer has cells for which there is no column."
+        assert not placed["column"].has_nulls(), "The peer has cells for which there is no column."
         places = placed["row"] - rows["row"][0], placed["column"]
         theirs = csr_matrix((placed["value"], places), shape=ours.shape)
         assert np.array_equal(ours.indptr, theirs.indptr)
@@ -140,12 +140,14 @@ def compare(store: ehrscale.Store, folder: Path, shard_subjects: int, slack: flo
     return cells
 
 
-def peer_cells(path: Path, window: str) -> pl.DataFrame:
+def peer_cells(path: Path, window: str, columns: pl.DataFrame) -> pl.DataFrame:
     """Without the zeros that the peer writes for the sums of no values."""
-    table = pl.read_parquet(path).cast(dict.fromkeys(WINDOWED["aggregations"], pl.Float32))
-    of_values = pl.when(pl.col("value_count") > 0).then(pl.col(WINDOWED["aggregations"][1:]))
-    long = table.with_columns(of_values).unpivot(index=["row", "code"], variable_name="aggregation")
-    return long.drop_nulls().with_columns(pl.col("code").cast(pl.String), window=pl.lit(window))
+    names = WINDOWED["aggregations"]
+    table = pl.read_parquet(path).cast(dict.fromkeys(names, pl.Float32) | {"code": pl.String})
+    table = table.with_columns(pl.when(pl.col("value_count") > 0).then(pl.col(names[1:])))
+    table = table.join(columns.filter(window=window), on="code", how="left", suffix="_column")
+    cells = (table.select("row", column=f"{name}_column", value=name) for name in names)
+    return pl.concat(cells).drop_nulls("value")
 
 
 if __name__ == "__main__":
