@@ -10,7 +10,8 @@ large unsorted sources are first regrouped, into spills that each span few parti
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 import numpy as np
 import polars as pl
@@ -66,6 +67,13 @@ def read_spills(
 ) -> list[pl.DataFrame]:
     """The rows in these buckets, with their `origin`."""
     frames = []
+    # A query for each of many small spills would take longer than reading them.
+    for _, alike in groupby(_slices(parts, spills, buckets), key=lambda rows: rows.schema):
+        frames.append(conform(pl.concat(alike, rechunk=False), columns | ORIGIN))
+    return frames
+
+
+def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[pl.DataFrame]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     for spill in spills:
         first = bisect_left(spill.last_buckets, buckets.start)
@@ -75,11 +83,11 @@ def read_spills(
             blocks = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
             rows = pl.DataFrame(blocks.combine_chunks())
             start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
-            rows = rows[start:end]
+            rows = rows.slice(int(start), int(end - start))
             if spill.origin is not None:
-                rows = rows.with_columns(origin=pl.lit(spill.origin))
-            frames.append(conform(rows, columns | ORIGIN))
-    return frames
+                origin = np.full(len(rows), spill.origin, np.int32)
+                rows = rows.hstack([pl.Series("origin", origin)])
+            yield rows
 
 
 def joined(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
