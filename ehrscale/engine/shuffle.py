@@ -67,26 +67,26 @@ def read_spills(
 ) -> list[pl.DataFrame]:
     """The rows in these buckets, with their `origin`."""
     frames = []
-    # A query for each of many small spills would take longer than reading them.
+    # Converting each of many small spills would take longer than reading them.
     for _, alike in groupby(_slices(parts, spills, buckets), key=lambda rows: rows.schema):
-        frames.append(conform(pl.concat(alike, rechunk=False), columns | ORIGIN))
+        rows = pl.DataFrame(pa.concat_tables(alike).combine_chunks())
+        frames.append(conform(rows, columns | ORIGIN))
     return frames
 
 
-def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[pl.DataFrame]:
+def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[pa.Table]:
     options = pa.ipc.IpcReadOptions(use_threads=False)
     for spill in spills:
         first = bisect_left(spill.last_buckets, buckets.start)
         stop = bisect_left(spill.first_buckets, buckets.stop)
         if first < stop:
             file = pa.ipc.open_file(parts.open(spill.part), options=options)
-            blocks = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
-            rows = pl.DataFrame(blocks.combine_chunks())
+            rows = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
             start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
-            rows = rows.slice(int(start), int(end - start))
+            rows = rows.slice(start, end - start)
             if spill.origin is not None:
                 origin = np.full(len(rows), spill.origin, np.int32)
-                rows = rows.hstack([pl.Series("origin", origin)])
+                rows = rows.append_column("origin", pa.array(origin))
             yield rows
 
 
