@@ -67,6 +67,7 @@ def test_training_from_disk_across_workers(project, scheduler):
     assert there.metrics["auroc"] == pytest.approx(here.metrics["auroc"], abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_graph_for_ten_thousand_partitions_schedules(scheduler):
     with Client(scheduler, set_as_default=False) as client:
         results, total = Remote(Progress(), client).map_and_merge(
