@@ -76,6 +76,7 @@ def test_kubernetes_objects_are_valid():
     assert [port["port"] for port in spec["scheduler"]["service"]["ports"]] == [8786]
 
 
+@pytest.mark.slow
 def test_the_images_install_command_gives_a_working_program(tmp_path):
     uv = shutil.which("uv", path=f"{REPOSITORY}/.tools/uv/bin:{os.environ['PATH']}")
     if not uv:

@@ -137,6 +137,7 @@ def test_a_worker_killed_in_every_stage(tmp_path):
     assert there.store.verify().faults == []
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_losing_its_driver_says_so(project):
     with ProcessCluster(project.folder, workers=1) as cluster:
         job = submit(project, cluster, synthetic(model=ENDLESS))

@@ -269,6 +269,7 @@ def test_mining_inside_folds_finds_nothing_in_shuffled_labels(project, hospital)
     ] == pytest.approx(0.5, abs=0.05)
 
 
+@pytest.mark.slow
 def test_the_defaults_finish_on_icu_data(project, open_data):
     blocks = {kind: {"kind": kind} for kind in ("patterns", "trend")}
     overrides = {"events.path": open_data("physionet2012"), "features": blocks, "model": None}

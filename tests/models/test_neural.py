@@ -145,6 +145,7 @@ def test_without_the_extra_it_says_what_to_install(project, monkeypatch):
         project.run_spec(synthetic(model={"kind": "autoencoder"}))
 
 
+@pytest.mark.slow
 def test_on_a_cluster_one_worker_trains_the_same_model(implant, tmp_path, scheduler):
     small = {"events.subjects": 300, "features.pathway.max_codes": 5, "model.epochs": 1}
     here = implant[0].run_spec(IMPLANT, overrides=small | {"partitions": 4})
