@@ -6,17 +6,44 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ehrscale import durations
 from ehrscale.arrays import borrowed, filled
+from ehrscale.globs import matches
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ordering import order_by_subject
 from ehrscale.kernels.windows import NO_TIME
-from ehrscale.schema import EVENT_COLUMNS
+from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS
+
+_YEAR = durations.microseconds("366d")
 
 
 @dataclass(frozen=True)
 class SortedEvents:
     table: pa.Table  # `code` is a dictionary.
     subjects: pl.DataFrame  # `subject_id`, and its number of `events`, in the table's order.
+
+    def before_birth(self) -> Array:
+        """The positions of the events that lie over a year before their subject's birth.
+
+        They have placeholder dates, such as 1900-01-01, and are no history. The year allows for
+        births of which only the year or an age is known.
+        """
+        code = self.table["code"].combine_chunks()
+        is_birth = matches(pl.Series(code.dictionary).cast(pl.String), [BIRTH_CODE]).to_numpy()
+        if not is_birth.any():
+            return np.empty(0, np.int64)
+        time = filled(self.table["time"], NO_TIME)
+        births = np.flatnonzero(is_birth[pl.Series(code.indices).to_numpy()] & (time != NO_TIME))
+        edges = np.append(0, self.subjects["events"]).cumsum()
+        subject, first = np.unique(np.searchsorted(edges, births, "right") - 1, return_index=True)
+        births = births[first]
+        # Static facts come first, so most births follow one, or begin their subject's events.
+        is_preceded = (births > edges[subject]) & (time[births - 1] != NO_TIME)
+        starts, births = edges[subject[is_preceded]], births[is_preceded]
+        counts = births - starts
+        earlier = np.repeat(births - counts.cumsum(), counts) + np.arange(counts.sum())
+        cut = np.repeat(time[births] - _YEAR, counts)
+        return np.asarray(earlier[(time[earlier] != NO_TIME) & (time[earlier] < cut)])
 
 
 class EventSorter:

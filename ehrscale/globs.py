@@ -1,6 +1,7 @@
 """Globs over codes and feature names.
 
-Only `*` and `?` are special, because real codes hold brackets and slashes.
+Only `*` and `?` are special, because real codes hold brackets and slashes. MEDS lets a birth or a
+death say more after `//`, so those two codes also stand for their longer forms.
 """
 
 import operator
@@ -10,6 +11,9 @@ from functools import reduce
 import polars as pl
 
 from ehrscale.errors import SpecError, did_you_mean
+from ehrscale.schema import BIRTH_CODE, DEATH_CODE
+
+_LIFE_EVENTS = (BIRTH_CODE, DEATH_CODE)
 
 
 def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
@@ -41,8 +45,10 @@ def require_matches(texts: pl.Series, globs: Sequence[str], place: str, what: st
 
 
 def _has_wildcard(glob: str) -> bool:
-    return "*" in glob or "?" in glob
+    return "*" in glob or "?" in glob or glob in _LIFE_EVENTS
 
 
 def _regex(glob: str) -> str:
+    if glob in _LIFE_EVENTS:
+        return f"{glob}(?://.*)?"
     return pl.escape_regex(glob).replace(r"\*", ".*").replace(r"\?", ".")

@@ -1,6 +1,7 @@
 """An adverse drug event's ICD-10 code against its siblings (Bagattini et al. 2019)."""
 
 import re
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -8,13 +9,14 @@ import polars as pl
 from pydantic import AfterValidator
 
 from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, index_rows
+from ehrscale.cohorts.derived import Derived, Extract, index_rows
 from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
 from ehrscale.errors import DataError, SpecError
 from ehrscale.globs import matches
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.spec import Count, OneOrMore, Signed
+from ehrscale.store.manifest import Step
 from ehrscale.vocabularies import icd_of, split_code
 
 
@@ -33,14 +35,14 @@ class AdverseDrugEvent(Derived):
     codes: OneOrMore[str] | None = None
     """Globs of the diagnoses. By default, those with no prefix or one that suggests ICD."""
     take: Literal["first", "earliest", "last"] = "first"
-    """The index. `first` is a positive's first target and a negative's first sibling; `earliest` is
-    the first code of the category for both, and `last`, the paper's, the last."""
+    """Everybody's index is the `first` (or `earliest`) code of the category, or as in the paper
+    the `last`."""
     gap: Signed = "0"
     """The prediction is so long, and one microsecond, before the index or its day."""
     min_positives: Count = 50
     """Fewer stop the run."""
 
-    def check(self, codes: pl.Series, positives: int | None) -> None:
+    def check_codes(self, codes: pl.Series) -> None:
         targets, category = self._starting(codes, self.target), self._category(codes)
         if not targets.any() or not (category & ~targets).any():
             lacking = f"another code of {self.target[:3]}" if targets.any() else self.target
@@ -48,11 +50,16 @@ class AdverseDrugEvent(Derived):
                 f"cohort.target: no event has {lacking}. Check the code, and set `codes` to a glob "
                 "such as 'DX//*' if diagnoses have a prefix that does not suggest ICD."
             )
-        if positives is not None and positives < self.min_positives:
+
+    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+        if positives < self.min_positives:
             raise DataError(
                 f"The cohort has {positives:,} positives, too few to learn {self.target} from. "
                 f"Choose another target, or lower cohort.min_positives (now {self.min_positives})."
             )
+
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        return self.outcome_name or f"{self.target}, against other diagnoses of {self.target[:3]}"
 
     def defining(self, codes: pl.Series) -> list[str]:
         return [*super().defining(codes), *self.barred(codes)]
@@ -61,7 +68,7 @@ class AdverseDrugEvent(Derived):
         parts = map(split_code, codes.filter(self._category(codes)))
         return sorted({f"{prefix}{leaf[:3]}*" for prefix, leaf in parts})
 
-    def find(self, timeline: Timeline, followed: bool) -> Funnel:
+    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
         category = timeline.with_codes(self._category(timeline.codes))
         targets = timeline.with_codes(self._starting(timeline.codes, self.target))
         funnel = index_rows(
@@ -69,8 +76,6 @@ class AdverseDrugEvent(Derived):
         )
         first_target = targets.next_time(funnel["subject"], np.full(len(funnel.rows), ALWAYS))
         positive, index = first_target < NEVER, funnel["index"]
-        if self.take == "first":
-            index = np.where(positive, first_target, index)
         time = earliest(index) - 1 - abs(durations.signed(self.gap))
         funnel.add(time=time, label=positive, label_end=index)
         self.apply_rules(funnel, timeline)

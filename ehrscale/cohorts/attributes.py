@@ -56,12 +56,12 @@ def _from_table(
 
 
 def from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
-    """The latest event's number, else its text, else the rest of its code."""
+    """The latest known event's number, else its text, else the rest of its code."""
     events, subject = (
         timeline.select(selector, static=True),
         timeline.subjects_of(rows["subject_id"]),
     )
-    place = events.after(subject, filled(rows["prediction_time"], 0).copy()) - 1
+    place = events.latest_known(subject, filled(rows["prediction_time"], 0).copy())
     number = pl.Series(timeline.value[events.position], nan_to_null=True)
     code = timeline.codes.gather(timeline.code[events.position])
     cells = pl.select(

@@ -1,5 +1,6 @@
 """What every kind of cohort has: splits and attributes."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +14,18 @@ from ehrscale.sources.labels import ATTRIBUTE, LabelReader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates
-from ehrscale.spec import Location, Name, OneOrMore, Seed, Shorthand, Spec, Text, one_of
+from ehrscale.spec import (
+    STORED,
+    Location,
+    Name,
+    OneOrMore,
+    Seed,
+    Shorthand,
+    Spec,
+    Text,
+    one_of,
+    stored_kind,
+)
 
 _RESERVED = {
     "subject_id",
@@ -84,6 +96,9 @@ class Cohort(Spec):
     that are given."""
 
     kind: str
+    outcome_name: str | None = None
+    """What a report calls the outcome, as in `sepsis within six hours`. By default it is put
+    together from the cohort's settings."""
     attributes: dict[Name, Attribute] = Field(default={})
     """By name, what is known of a row and is never a feature."""
     splits: Annotated[dict[Split, float], AfterValidator(_adds_up)] | None = None
@@ -139,6 +154,14 @@ class Cohort(Spec):
         own = self.attributes.items()
         return {f"attributes.{name}": each for name, each in own if isinstance(each, Selector)}
 
+    def measured(self) -> dict[str, Selector]:
+        """Those of its selectors that compare values."""
+        return {key: each for key, each in self.selectors().items() if each.has_limits}
+
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        """What is predicted. `describe` gives the words for a code or a glob."""
+        return self.outcome_name or ""
+
     def defining(self, codes: pl.Series) -> list[str]:
         """The globs of the codes whose loss would change a row."""
         return [glob for each in self.selectors().values() for glob in each.codes if glob != "*"]
@@ -149,3 +172,8 @@ class Cohort(Spec):
 
 
 AnyCohort = Annotated[SerializeAsAny[Cohort], one_of(Cohort, "kind")]
+
+
+def cohort_of(spec: dict[str, Any]) -> Cohort:
+    """The cohort of a stored version."""
+    return stored_kind(Cohort, spec["kind"]).model_validate(spec, context=STORED)

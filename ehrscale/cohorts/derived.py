@@ -1,30 +1,55 @@
 """Cohorts that are found in the events, one partition at a time."""
 
 from abc import abstractmethod
-from typing import Literal, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Annotated, Literal, Self
 
 import numpy as np
 import polars as pl
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from ehrscale import durations
 from ehrscale.cohorts.base import Cohort, ColumnAttribute
 from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Rule, RuleList, Selector
 from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline
 from ehrscale.errors import DataError
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.schema import BIRTH_CODE, OBSERVATION_START, TIME
+from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, TIME
+from ehrscale.store.manifest import Step
 
 Take = Literal["first", "last", "every"]
 _COUNTING = {"codes", "count", "within"}
-_YEAR = durations.microseconds("365.25d")
+_DAY, _YEAR = durations.microseconds("1d"), durations.microseconds("365.25d")
+
+
+@dataclass(frozen=True)
+class Extract:
+    """What a cohort must know of the whole source before it looks at one partition."""
+
+    has_periods: bool  # Whether it has observation periods.
+    end: int  # The last time for which it has records, or NEVER.
+    stay_starts: Selector | None  # Where its codes show what starts the cohort's stays.
+
+
+def _first_day_first(days: tuple[date | None, date | None]) -> tuple[date | None, date | None]:
+    if days[0] and days[1] and days[0] > days[1]:
+        raise ValueError("give the earlier day first, as in [2015-01-01, 2020-12-31].")
+    return days
 
 
 class Derived(Cohort):
     """A cohort that is found in the events."""
 
+    index_between: Annotated[tuple[date | None, date | None], AfterValidator(_first_day_first)] = (
+        None,
+        None,
+    )
+    """The first and the last day of an index: `[2015-01-01, 2020-12-31]`. `null` is no limit."""
     include: RuleList = ()
     """A row must meet all of these."""
     exclude: RuleList = ()
@@ -40,14 +65,15 @@ class Derived(Cohort):
         return self
 
     @abstractmethod
-    def find(self, timeline: Timeline, followed: bool) -> Funnel:
-        """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`.
+    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+        """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`."""
 
-        `followed` says whether the source has observation periods.
-        """
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+        """`find_end` reads every partition, for the end of the extract by these ending events."""
+        return Extract(OBSERVATION_END in codes, NEVER, None)
 
-    def rows(self, timeline: Timeline, followed: bool) -> Funnel:
-        funnel = self.find(timeline, followed)
+    def rows(self, timeline: Timeline, extract: Extract) -> Funnel:
+        funnel = self.find(timeline, extract)
         times = [
             name for name in ("stay_start", "label_end", "outcome_time") if name in funnel.rows
         ]
@@ -64,8 +90,11 @@ class Derived(Cohort):
     def has_stays(self) -> bool:
         return False
 
-    def check(self, codes: pl.Series, positives: int | None) -> None:
-        """Refuse what the source's codes show to be wrong, and then what the count does."""
+    def check_codes(self, codes: pl.Series) -> None:
+        """Refuse what the source's codes show to be wrong."""
+
+    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+        """Refuse what the whole cohort's counts show to be wrong."""
 
     def selectors(self) -> dict[str, Selector]:
         rules = {f"include.{i}": rule for i, rule in enumerate(self.include)}
@@ -74,6 +103,11 @@ class Derived(Cohort):
         return own | {key: rule for key, rule in rules.items() if rule.codes} | super().selectors()
 
     def apply_rules(self, funnel: Funnel, timeline: Timeline) -> None:
+        first, last = self.index_between
+        if first:
+            funnel.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - _DAY)
+        if last:
+            funnel.drop(f"index after {last}", pl.col("index") > end_of_day(last))
         for rule in self.include:
             funnel.drop(f"not included: needs {rule.in_words}", ~_holds(rule, funnel, timeline))
         for rule in self.exclude:
@@ -94,24 +128,20 @@ def index_rows(name: str, index: Moments, take: Take) -> Funnel:
     return funnel
 
 
-def stay_ends(starts: Moments, ends: Moments, subject: Array, start: Array) -> Array:
-    """The first end at or after each start, but for one that closes the stay before."""
-    before = start - 1
-    started, ended = (m.after(subject, before) - m.edges[subject] for m in (starts, ends))
-    is_open = started - ended == 1
-    is_open &= starts.last_time(subject, before) >= ends.last_time(subject, before)
-    is_own = ends.count(subject, before, start) > is_open
-    return np.where(is_own, start, ends.next_time(subject, start))
+def end_of_day(day: date) -> int:
+    return ((day - date(1970, 1, 1)).days + 1) * _DAY - 1
 
 
 def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
     subject, time = funnel["subject"], funnel["time"]
     if rule.age:
-        return rule.age.hold(ages(timeline, subject, time))
+        age = ages(timeline, subject, time)
+        return rule.age.hold(age, age)
     if rule.history:
-        observed = timeline.select(OBSERVATION_START).last_time(subject, time)
+        observed = Periods(timeline).start(subject, time)
         first = timeline.clinical.next_time(subject, np.full(len(time), ALWAYS))
-        since = np.where(observed > ALWAYS, observed, first)
+        born = timeline.select(BIRTH_CODE).last_time(subject, np.full(len(time), NEVER))
+        since = np.maximum(np.where(observed > ALWAYS, observed, first), born)
         return np.asarray(since <= time - durations.microseconds(rule.history))
     if rule.within == "stay":
         if "stay_start" not in funnel.rows:

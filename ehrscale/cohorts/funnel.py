@@ -1,6 +1,7 @@
 """Candidate rows, and the count of what each rule leaves of them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import polars as pl
@@ -31,6 +32,10 @@ class Funnel:
     def note(self, rule: str) -> None:
         subjects = self.rows[self.subject].n_unique()
         self.steps.append(Step(rule=rule, rows=len(self.rows), subjects=subjects))
+
+
+def rows_lost(steps: Sequence[Step], rule: str) -> int:
+    return sum(before.rows - step.rows for before, step in pairwise(steps) if step.rule == rule)
 
 
 def attrition_lines(steps: Sequence[Mapping[str, Any]]) -> list[str]:

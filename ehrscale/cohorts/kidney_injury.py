@@ -1,15 +1,24 @@
 """Acute kidney injury by the creatinine criteria, as in Morid et al. 2020."""
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, Take, index_rows, stay_ends
+from ehrscale.cohorts.derived import Derived, Extract, Take, index_rows
 from ehrscale.cohorts.funnel import Funnel
-from ehrscale.cohorts.selectors import Events
+from ehrscale.cohorts.selectors import Events, Selector
+from ehrscale.cohorts.stays import (
+    drop_open_stays,
+    drop_unpaired_stays,
+    refuse_stays_ended_by_death,
+    starts_matching,
+    stay_ends,
+)
 from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline, earliest
 from ehrscale.errors import SpecError
 from ehrscale.globs import matches
@@ -17,6 +26,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, kidney_injuries
 from ehrscale.schema import DEATH_CODE
 from ehrscale.spec import Duration
+from ehrscale.store.manifest import Step
 from ehrscale.vocabularies import icd_of
 
 # The rise that is an injury, and the level at admission that is end-stage disease.
@@ -45,13 +55,13 @@ class AcuteKidneyInjury(Derived):
     """`preceding` is the lowest reading of the 7 days before. `stay_min` is the paper's, and takes
     a falling creatinine for injury."""
     end_stage: Events | None = None
-    """End-stage renal disease. By default, ICD N18.6 and 585.6."""
+    """End-stage renal disease, if known by the prediction. By default, ICD N18.6 and 585.6."""
 
     @property
     def has_stays(self) -> bool:
         return True
 
-    def check(self, codes: pl.Series, positives: int | None) -> None:
+    def check_codes(self, codes: pl.Series) -> None:
         if self.admission and not self.discharge:
             raise SpecError("cohort.discharge is missing: a stay that has a start needs an end.")
         other = _MOLAR if self.unit == "mg/dL" else _BY_MASS
@@ -61,14 +71,29 @@ class AcuteKidneyInjury(Derived):
                 "only the codes of one unit."
             )
 
-    def find(self, timeline: Timeline, followed: bool) -> Funnel:
-        funnel = self._stays(timeline)
+    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+        refuse_stays_ended_by_death(attrition, "discharge")
+
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        return self.outcome_name or f"acute kidney injury after the first {self.offset} of a stay"
+
+    def measured(self) -> dict[str, Selector]:
+        return super().measured() | {"creatinine": self.creatinine}
+
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+        starts = self.discharge and starts_matching(self.discharge, codes)
+        return replace(super().survey(codes, find_end), stay_starts=starts)
+
+    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+        funnel = self._stays(timeline, extract)
         self.apply_rules(funnel, timeline)
         died = timeline.select(DEATH_CODE).last_time(funnel["subject"], funnel["time"])
         funnel.drop(f"died in the first {self.offset}", died > ALWAYS)
         funnel.drop(f"left in the first {self.offset}", pl.col("end") <= pl.col("time"))
-        diagnosed = self._end_stage(timeline).last_time(funnel["subject"], funnel["end"])
-        funnel.drop("end-stage renal disease: diagnosed", diagnosed > ALWAYS)
+        # A later diagnosis, or a later reading, may be a consequence of the injury.
+        ever = np.full(len(funnel.rows), ALWAYS)
+        diagnosed = self._end_stage(timeline).has_known(funnel["subject"], ever, funnel["time"], 1)
+        funnel.drop("end-stage renal disease: diagnosed", diagnosed)
 
         readings, values = self._readings(timeline)
         subject, (rise, end_stage) = funnel["subject"], _LIMITS[self.unit]
@@ -80,20 +105,20 @@ class AcuteKidneyInjury(Derived):
         times = np.append(readings.time, NEVER)
         is_high = np.append(values, 0)[first].astype(np.float32) > np.float32(end_stage)
         funnel.add(
-            readings=stop - first,
-            high=is_high & (times[first] <= funnel["time"]),
+            measured=readings.has_known(subject, funnel["stay_start"] - 1, funnel["time"], 1),
+            high=is_high,
             label=onset >= 0,
-            onset=np.where(onset >= 0, earliest(times[onset]), NEVER),
+            outcome_time=np.where(onset >= 0, earliest(times[onset]), NEVER),
             label_end=funnel["end"],
         )
-        funnel.drop("fewer than two creatinine readings", pl.col("readings") < 2)
+        funnel.drop(f"no creatinine reading in the first {self.offset}", ~pl.col("measured"))
         funnel.drop(
             f"end-stage renal disease: over {end_stage:g} {self.unit} at first", pl.col("high")
         )
-        funnel.drop(f"injury in the first {self.offset}", pl.col("onset") <= pl.col("time"))
+        funnel.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
         return funnel
 
-    def _stays(self, timeline: Timeline) -> Funnel:
+    def _stays(self, timeline: Timeline, extract: Extract) -> Funnel:
         if self.admission:
             starts = timeline.select(self.admission)
         else:
@@ -102,11 +127,13 @@ class AcuteKidneyInjury(Derived):
         funnel = index_rows("stays", starts, self.take)
         subject, start = funnel["subject"], funnel["index"]
         if self.discharge:
+            starts = timeline.select(extract.stay_starts) if extract.stay_starts else starts
             end = stay_ends(starts, timeline.select(self.discharge), subject, start)
         else:
             end = timeline.clinical.last_time(subject, np.full(len(start), NEVER))
         funnel.add(stay_start=start, time=start + durations.microseconds(self.offset), end=end)
-        funnel.drop("its stay has no end", pl.col("end") == NEVER)
+        drop_unpaired_stays(funnel)
+        drop_open_stays(funnel, timeline)
         return funnel
 
     def _end_stage(self, timeline: Timeline) -> Moments:
@@ -117,10 +144,13 @@ class AcuteKidneyInjury(Derived):
         return timeline.with_codes(timeline.codes.is_in(found))
 
     def _readings(self, timeline: Timeline) -> tuple[Moments, Array]:
-        """Those at one instant count as their mean."""
+        """Those at one instant count as their mean, and a bound such as `>15` as its number."""
         every = timeline.select(self.creatinine)
+        least, greatest = timeline.possible_values(every.position)
         columns = {"subject": every.subject, "time": every.time, "position": every.position}
-        rows = pl.DataFrame(columns | {"value": timeline.value[every.position].astype(np.float64)})
+        rows = pl.DataFrame(
+            columns | {"value": np.where(np.isfinite(least), least, greatest).astype(np.float64)}
+        )
         rows = rows.filter(pl.col("value").is_not_nan(), pl.col("value") > 0)
         means = rows.group_by("subject", "time", maintain_order=True).agg(
             pl.col("position").first(), pl.col("value").mean()

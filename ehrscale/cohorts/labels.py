@@ -1,6 +1,7 @@
 """Cohorts that are given as a table: a file of labels, or any column of a source's own table."""
 
 import re
+from collections.abc import Callable
 from typing import Literal, Self
 
 import polars as pl
@@ -13,6 +14,7 @@ from ehrscale.cohorts.matching import first_place
 from ehrscale.errors import DataError, SpecError
 from ehrscale.schema import ROW_KEYS, LabelType
 from ehrscale.sources.base import Source, Table, Withheld
+from ehrscale.sources.columns import columns_in_words
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
 from ehrscale.sources.layout import Layout
@@ -61,6 +63,15 @@ class Labels(Cohort, Rules):
     """Where the window `stay` begins. Used if present."""
     stay_end: Templates | None = None
     """Rows whose stay has ended by their time are left out. For `per: stay`, the latest counts."""
+    onset: Templates | None = None
+    """When the outcome began, where rows are repeated through a stay. Only an earlier alert catches
+    it, and lead time runs up to it."""
+    onset_after: Signed | None = None
+    """In place of `onset`: it is so long after a stay's first true row, as in `6h` for labels that
+    turn true six hours ahead."""
+    repeated_rows: Literal["keep", "drop"] | None = None
+    """Whether to `keep` or `drop` a row that another label file has too. Unset, it stops the
+    run."""
     horizon: Duration | None = None
     """How long after its time a label is settled. Only `split_at` uses it."""
     timezone: Timezone | None = None
@@ -75,6 +86,8 @@ class Labels(Cohort, Rules):
             raise ValueError("`stay` and `combine` belong to `per: stay`.")
         if self.combine == "any" and self.label_type not in (None, "boolean"):
             raise ValueError("`combine: any` needs labels that are true or false.")
+        if self.onset and self.onset_after:
+            raise ValueError("give `onset` or `onset_after`, and not both.")
         if self.values is not None and not self.label:
             raise ValueError("`values` maps the column that `label` names. Give `label`.")
         return self
@@ -82,7 +95,13 @@ class Labels(Cohort, Rules):
     def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
         if self.path is None:
             columns = [n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)]
-            unused = self.model_fields_set - {"path", "offset", "horizon", *Cohort.model_fields}
+            unused = self.model_fields_set - {
+                "path",
+                "offset",
+                "horizon",
+                "onset_after",
+                *Cohort.model_fields,
+            }
             for key in [*sorted(unused), *(f"attributes.{name}" for name in columns)]:
                 raise SpecError(f"cohort.{key} describes a label file. Give cohort.path.")
             return source.label_tables(), super().tables(source, needs_label=needs_label)[1]
@@ -103,7 +122,7 @@ class Labels(Cohort, Rules):
             url = pieces[0].url
             raise DataError(
                 f"{url} has no label for the model to learn: none of "
-                f"{', '.join(MEDS_LABEL_TYPES)}. Its columns are: {', '.join(headers[url])}. "
+                f"{', '.join(MEDS_LABEL_TYPES)}. {columns_in_words(url, headers[url])} "
                 "Name the right one with the option `label`."
             )
         mapped_to_classes = self.values and not are_booleans(self.values.values())
@@ -117,7 +136,7 @@ class Labels(Cohort, Rules):
         if self.path is None:
             return Withheld()
         paths = [self.path, *(join.path for join in self.join)]
-        others = [self.split, self.stay, self.stay_start, self.stay_end]
+        others = [self.split, self.stay, self.stay_start, self.stay_end, self.onset]
         for each in self.attributes.values():
             others.append(each.column if isinstance(each, ColumnAttribute) else None)
             if isinstance(each, AttributeTable):
@@ -132,21 +151,68 @@ class Labels(Cohort, Rules):
     def rows(self, labels: pl.DataFrame) -> Funnel:
         """One partition's prediction rows. `labels` has a column `label`."""
         funnel, time = Funnel("rows of labels", labels), pl.col("prediction_time")
+        self._settle_repeats(funnel)
+        self._add_outcome_times(funnel)
         if self.per == "stay":
-            funnel.rows = self._by_stay(labels)
+            funnel.rows = self._by_stay(funnel.rows)
             funnel.note("one row for each stay")
         _refuse_contradictions(funnel.rows)
         if self.offset:
             later = time + pl.duration(microseconds=durations.signed(self.offset))
             funnel.rows = funnel.rows.with_columns(later)
         if self.combine == "any":
-            funnel.drop("not at risk: positive by then", pl.col("onset") <= time)
+            funnel.drop("not at risk: positive by then", pl.col("first_true") <= time)
         if self.stay_end:
             funnel.drop("not at risk: its stay had ended", pl.col("stay_end") <= time)
         horizon = pl.duration(microseconds=durations.signed(self.horizon or "0"))
         end = time + horizon if self.horizon else pl.coalesce("stay_end", time)
         funnel.rows = funnel.rows.with_columns(label_end=end)
         return funnel
+
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        column = " ".join(each.name for each in placeholders(self.label or ()))
+        cases = [cell for cell, meant in (self.values or {}).items() if meant == "true"]
+        if column and cases:
+            column += f" = {' or '.join(cases)}"
+        return self.outcome_name or column
+
+    def _settle_repeats(self, funnel: Funnel) -> None:
+        rows = funnel.rows
+        if self.repeated_rows == "keep" or rows["file"].n_unique() < 2:
+            return
+        twins = rows.with_row_index().filter(rows.select(ROW_KEYS).is_duplicated())
+        # As with events, a row's second copy in one file matches only a second copy in another.
+        same = [*_identity(rows), "label"]
+        twins = twins.sort("file", "line").with_columns(
+            copy=pl.int_range(pl.len()).over(*same, "file")
+        )
+        repeats = twins.filter(~pl.struct(*same, "copy").is_first_distinct())
+        if self.repeated_rows == "drop":
+            is_repeat = pl.int_range(pl.len()).is_in(repeats["index"].implode())
+            funnel.drop("a repeat of another file's row", is_repeat)
+        elif len(repeats):
+            raise DataError(
+                f"{first_place(repeats)}: another label file has this row too, so it would count "
+                "twice. Remove the copy, or set cohort.repeated_rows to `drop` or `keep`."
+            )
+
+    def _add_outcome_times(self, funnel: Funnel) -> None:
+        if not (self.onset or self.onset_after):
+            return
+        if funnel.rows["label"].dtype != pl.Boolean:
+            raise SpecError("cohort: an onset needs labels that are true or false. Remove it.")
+        onset = pl.col("onset")
+        if self.onset_after:
+            first_true = pl.when("label").then("prediction_time").min()
+            onset = first_true + pl.duration(microseconds=durations.signed(self.onset_after))
+        # A table may give the onset on just one of a stay's rows.
+        of_stay = onset.min().over("subject_id", "stay", "stay_start")
+        funnel.rows = funnel.rows.with_columns(outcome_time=pl.coalesce("onset", of_stay))
+        if len(untimed := funnel.rows.filter("label", pl.col("outcome_time").is_null())):
+            raise DataError(
+                f"{first_place(untimed)}: the label is true, and no row of its stay has an onset. "
+                "Fill that in, or remove cohort.onset."
+            )
 
     def _by_stay(self, labels: pl.DataFrame) -> pl.DataFrame:
         keys, label = ["subject_id", "stay"], pl.col("label")
@@ -163,11 +229,13 @@ class Labels(Cohort, Rules):
             pl.exclude(*keys, "label", "stay_end").drop_nulls().first(),
             label.max() if self.label_type or labels["label"].count() else label.first(),
             pl.col("stay_end").max(),
-            onset=pl.when(is_true).then("prediction_time").min(),
+            first_true=pl.when(is_true).then("prediction_time").min(),
         )
 
     def _layout(self) -> Layout:
-        others = ["label", "stay", "stay_start", "stay_end", *["split"] * (not self.makes_splits)]
+        others = ["label", "stay", "stay_start", "stay_end", "onset"]
+        if not self.makes_splits:
+            others.append("split")
         roles = self.roles(["subject"] if self.at else ["subject", "time"], others)
         if self.label is None:
             roles |= {name: (optional(name),) for name in MEDS_LABEL_TYPES}
@@ -177,8 +245,13 @@ class Labels(Cohort, Rules):
         return Layout(roles, self.part(Rules))
 
 
+def _identity(rows: pl.DataFrame) -> list[str]:
+    """The columns that tell two predictions apart."""
+    return [*ROW_KEYS, "stay_start", "stay", *(c for c in rows.columns if c.startswith(ATTRIBUTE))]
+
+
 def _refuse_contradictions(rows: pl.DataFrame) -> None:
-    same = [*ROW_KEYS, "stay_start", "stay", *(c for c in rows.columns if c.startswith(ATTRIBUTE))]
+    same = _identity(rows)
     twins = rows.filter(rows.select(ROW_KEYS).is_duplicated()).drop_nulls("label")
     if len(torn := twins.filter(pl.col("label").n_unique().over(same) > 1)):
         raise DataError(

@@ -1,5 +1,6 @@
 """Will an outcome follow an index event, within a horizon or before an ending event?"""
 
+from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Annotated, Any, Literal, Self
 
@@ -8,16 +9,26 @@ import polars as pl
 from pydantic import BeforeValidator, model_validator
 
 from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, Take, index_rows, stay_ends
+from ehrscale.cohorts.derived import Derived, Extract, Take, end_of_day, index_rows
 from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Events, Selector
+from ehrscale.cohorts.stays import (
+    drop_open_stays,
+    drop_unpaired_stays,
+    is_mostly_unpaired,
+    refuse_stays_ended_by_death,
+    starts_matching,
+    stay_ends,
+)
 from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
-from ehrscale.errors import SpecError
+from ehrscale.errors import DataError, SpecError
 from ehrscale.globs import matches, require_matches
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.schema import DEATH_CODE, OBSERVATION_END, OBSERVATION_START
+from ehrscale.schema import DEATH_CODE, OBSERVATION_END
 from ehrscale.spec import Duration, Signed, short_for
+from ehrscale.store.manifest import Step
 
 _MOST_ROWS_PER_PARTITION = 50_000_000
 _DAY = durations.microseconds("1d")
@@ -62,8 +73,11 @@ class Outcome(Derived):
     """The outcome counts up to so long after t. By index code: `{"DRUG//A*": 90d, "*": 30d}`, where
     the first match holds."""
     until: Events | None = None
-    """The first such event from the index on ends the stay, the search and follow-up. An outcome at
-    that instant counts. With `horizon`, the earlier end holds."""
+    """What ends the index's stay, and with it the search and follow-up. An outcome at that instant
+    counts. With `horizon`, the earlier end holds."""
+    index_starts_stay: bool = True
+    """Set it to `false` if a stay holds several index events, such as each lactate, and no event
+    marks its start. Each then ends with the next `until`."""
     stay_start: Events | None = None
     """The latest such event begins the window `stay`; with `until`, by default the index. For
     readmission, it also tells a one-day stay's own admission from the next."""
@@ -71,8 +85,9 @@ class Outcome(Derived):
     """Where records end: a last day, `{codes: ...}`, `complete` if no outcome can be missed, or
     `last_event`, which favours the sick. Required if there is neither `until` nor
     `OBSERVATION_END`."""
-    on_death: Literal["leave_out", "negative", "positive"] = "leave_out"
-    """`leave_out`, `negative` or `positive`, for a death before the horizon with no outcome."""
+    on_death: Literal["negative", "positive", "leave_out"] = "negative"
+    """A death in the window, with no outcome before it, is `negative`, or counts as `positive`.
+    `leave_out` keeps only the survivors, whether or not the others had the outcome first."""
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:
@@ -80,6 +95,8 @@ class Outcome(Derived):
             raise ValueError("say how long to look for the outcome: give `horizon` or `until`.")
         if self.step and not self.until:
             raise ValueError("`step` goes through a stay, so it needs `until`, which ends it.")
+        if not (self.index_starts_stay or self.until):
+            raise ValueError("`index_starts_stay` has no effect without `until`. Remove it.")
         gap, horizons = durations.signed(self.gap), (self.horizon or {}).values()
         if gap < 0 or any(durations.microseconds(horizon) <= gap for horizon in horizons):
             raise ValueError(
@@ -91,7 +108,7 @@ class Outcome(Derived):
     def has_stays(self) -> bool:
         return bool(self.stay_start or self.until)
 
-    def check(self, codes: pl.Series, positives: int | None) -> None:
+    def check_codes(self, codes: pl.Series) -> None:
         require_matches(codes, list(self.horizon or ()), "cohort.horizon", "codes")
         if not (self.until or self.follow_up or OBSERVATION_END in codes):
             raise SpecError(
@@ -101,14 +118,54 @@ class Outcome(Derived):
                 "would have been recorded. `last_event` is a guess that favours the sick."
             )
 
-    def find(self, timeline: Timeline, followed: bool) -> Funnel:
-        funnel = self._candidates(timeline)
+    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+        refuse_stays_ended_by_death(attrition, "until")
+        if is_mostly_unpaired(attrition):
+            raise DataError(
+                "cohort.until: over a third of the stays start again before they end. If a stay "
+                "holds several index events, name the event that starts it with `stay_start`, or "
+                "if there is none set `index_starts_stay: false`. If stays overlap, narrow `index` "
+                "and `until` to one kind of stay."
+            )
+
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        horizons = " or ".join(dict.fromkeys((self.horizon or {}).values()))
+        limits = [f"within {horizons}"] if horizons else []
+        if self.until:
+            limits.append("before the stay ends")
+        words = f"{self.outcome.described(describe)} {' and '.join(limits)}"
+        return self.outcome_name or (f"death or {words}" if self.on_death == "positive" else words)
+
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+        has_periods = OBSERVATION_END in codes
+        if isinstance(self.follow_up, date):
+            end = end_of_day(self.follow_up)
+        elif isinstance(self.follow_up, Selector):
+            end = find_end(self.follow_up)
+        elif self.follow_up == "last_event":
+            end = find_end(None)
+        elif has_periods and not self.follow_up:
+            end = find_end(Selector(codes=OBSERVATION_END))
+        else:
+            end = NEVER
+        return Extract(has_periods, end, self._stay_starts(codes))
+
+    def _stay_starts(self, codes: pl.Series) -> Selector | None:
+        if not self.until:
+            return None
+        if not self.index_starts_stay:
+            return self.stay_start
+        return starts_matching(self.until, codes) or self.stay_start or self.index
+
+    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+        funnel = self._candidates(timeline, extract)
         self.apply_rules(funnel, timeline)
+        self._drop_those_past_the_extract(funnel, extract)
         self._drop_those_not_at_risk(funnel, timeline)
-        self._label(funnel, timeline, followed)
+        self._label(funnel, timeline, extract)
         return funnel
 
-    def _candidates(self, timeline: Timeline) -> Funnel:
+    def _candidates(self, timeline: Timeline, extract: Extract) -> Funnel:
         index, offset = timeline.select(self.index), durations.signed(self.offset)
         funnel = index_rows(f"index events: {self.index.in_words}", index, self.take)
         subject, start = funnel["subject"], funnel["index"]
@@ -118,10 +175,16 @@ class Outcome(Derived):
         )
         end = np.full(len(start), NEVER)
         if self.until:
-            end = stay_ends(index, timeline.select(self.until), subject, start)
+            starts = timeline.select(extract.stay_starts) if extract.stay_starts else None
+            end = stay_ends(starts, timeline.select(self.until), subject, start)
         funnel.add(time=time, end=end, horizon=self._horizons(timeline, funnel["position"]))
         if self.horizon:
             funnel.drop("no horizon is given for its code", pl.col("horizon") == NEVER)
+        if self.until:
+            drop_unpaired_stays(funnel)
+            # A stay that goes on has a label only if its subject is followed to a horizon.
+            if self.step or not (self.horizon and (self.follow_up or extract.has_periods)):
+                drop_open_stays(funnel, timeline)
         if self.step:
             self._step_through(funnel, durations.microseconds(self.step))
         if self.stay_start:
@@ -139,7 +202,6 @@ class Outcome(Derived):
         return np.take(by_code, timeline.code[position])
 
     def _step_through(self, funnel: Funnel, step: int) -> None:
-        funnel.drop("its stay has no end", pl.col("end") == NEVER)
         count = ((pl.col("end") - pl.col("time") + step - 1) // step).clip(1)
         if funnel.rows.select(count.sum()).item() > _MOST_ROWS_PER_PARTITION:
             raise SpecError(
@@ -150,6 +212,15 @@ class Outcome(Derived):
         steps = steps.with_columns(pl.col("time") + pl.col("step") * step)
         funnel.rows = steps.unique(["subject", "time"], keep="last", maintain_order=True)
         funnel.note(f"a prediction every {self.step}")
+
+    def _drop_those_past_the_extract(self, funnel: Funnel, extract: Extract) -> None:
+        """Only cases could be labelled there, so the calendar would predict the outcome."""
+        if extract.end == NEVER:
+            return
+        # With a horizon the stay's end plays no part, since the outcome may be what ends it.
+        closes = pl.col("time") + pl.col("horizon") if self.horizon else pl.col("end")
+        last_day = np.datetime64(extract.end, "us").astype("datetime64[D]")
+        funnel.drop(f"its window runs past the extract's end, {last_day}", closes > extract.end)
 
     def _drop_those_not_at_risk(self, funnel: Funnel, timeline: Timeline) -> None:
         outcomes, gap = timeline.select(self.outcome), durations.signed(self.gap)
@@ -177,11 +248,11 @@ class Outcome(Derived):
             own = np.where(all_ended, outcomes.count(subject, index - 1, index), own)
         return own
 
-    def _label(self, funnel: Funnel, timeline: Timeline, followed: bool) -> None:
+    def _label(self, funnel: Funnel, timeline: Timeline, extract: Extract) -> None:
         subject, time = funnel["subject"], funnel["time"]
         opens = time + durations.signed(self.gap)
         closes = np.minimum(funnel["end"], time + funnel["horizon"])
-        last_seen = self._last_seen(timeline, subject, time, followed)
+        last_seen = self._last_seen(timeline, subject, time, extract)
         outcomes, index = timeline.select(self.outcome), funnel["index"]
         outcome = outcomes.next_time(subject, opens)
         only_own = outcomes.count(subject, index - 1, index) == self._own(timeline, subject, index)
@@ -189,38 +260,38 @@ class Outcome(Derived):
             (outcome == index) & only_own, outcomes.next_time(subject, index), outcome
         )
         soonest = np.where(outcome < NEVER, earliest(outcome), NEVER)
+        seen_until = np.minimum(closes, last_seen)
+        positive = soonest <= seen_until
         death = timeline.select(DEATH_CODE).next_time(subject, time)
-        positive = soonest <= np.minimum(np.minimum(closes, last_seen), NEVER - 1)
-        dies = ~positive & (death <= np.minimum(np.minimum(closes, last_seen), NEVER - 1))
+        # Observation often ends on the day of a death, at an earlier hour.
+        dies = death <= np.minimum(closes, last_seen + _DAY)
+        undecided = timeline.undecided(self.outcome).count(subject, time, seen_until) > 0
         funnel.add(
             label=positive | (dies & (self.on_death == "positive")),
-            label_end=np.where(closes < NEVER, closes, np.minimum(outcome, death)),
+            label_end=closes,
             unsure=soonest <= opens,
-            outcome_time=np.where(positive, outcome, np.where(dies, death, NEVER)),
-            dies=dies,
-            censored=~(positive | dies) & ((closes > last_seen) | (closes >= NEVER)),
+            undecided=undecided & ~positive,
+            outcome_time=np.where(positive, soonest, np.where(dies, earliest(death), NEVER)),
+            dies=dies & ~(positive & (outcome >= death)),  # A death that is the outcome stays.
+            censored=~(positive | dies) & (closes > last_seen),
             unobserved=last_seen < time,
         )
-        if self.follow_up or followed:
+        if self.follow_up or extract.has_periods:
             funnel.drop("outside follow-up", pl.col("unobserved"))
         funnel.drop("an outcome's date lies on both sides of the prediction", pl.col("unsure"))
+        funnel.drop("a result is only a bound, which leaves the outcome open", pl.col("undecided"))
         if self.on_death == "leave_out":
             funnel.drop("died before the horizon", pl.col("dies"))
         funnel.drop("censored: follow-up ended before the horizon", pl.col("censored"))
 
-    def _last_seen(self, timeline: Timeline, subject: Array, time: Array, followed: bool) -> Array:
-        end = self.follow_up
-        if isinstance(end, Selector):
-            return timeline.select(end).next_time(subject, np.full(len(time), ALWAYS))
-        if isinstance(end, date):
-            return np.full(len(time), ((end - date(1970, 1, 1)).days + 1) * _DAY - 1)
-        if end == "last_event":
+    def _last_seen(
+        self, timeline: Timeline, subject: Array, time: Array, extract: Extract
+    ) -> Array:
+        """Where each subject's own follow-up ends."""
+        if isinstance(self.follow_up, Selector):
+            return timeline.select(self.follow_up).next_time(subject, np.full(len(time), ALWAYS))
+        if self.follow_up == "last_event":
             return timeline.clinical.last_time(subject, np.full(len(time), NEVER))
-        if end == "complete" or not followed:
-            return np.full(len(time), NEVER)
-        starts, ends = timeline.select(OBSERVATION_START), timeline.select(OBSERVATION_END)
-        period_end = ends.next_time(subject, time - 1)
-        # A period that begins before the next end has not begun yet.
-        begun = starts.last_time(subject, time) > ends.last_time(subject, time - 1)
-        is_inside = (period_end < NEVER) & (begun | (starts.next_time(subject, time) > period_end))
-        return np.where(is_inside, period_end, ALWAYS)
+        if extract.has_periods and not self.follow_up:
+            return Periods(timeline).end(subject, time)
+        return np.full(len(time), NEVER)

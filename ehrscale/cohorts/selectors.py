@@ -1,5 +1,6 @@
 """Which events a cohort means, and the rules that its rows must meet."""
 
+from collections.abc import Callable
 from typing import Annotated, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from ehrscale.spec import Count, Duration, OneOrMore, Spec, Text, short_for
 
 
 class Bounds(Spec):
-    """Limits on a value. They hold as typed, though values are float32."""
+    """Limits on a value. They hold as typed. A result such as `>10` meets them if it has to."""
 
     min: float | None = None
     """At least."""
@@ -22,12 +23,23 @@ class Bounds(Spec):
     below: float | None = None
     """Less than."""
 
-    def hold(self, values: Array) -> Array:
-        """Limits are rounded as the values were, so that they hold as typed."""
-        tests = {"min": np.greater_equal, "max": np.less_equal, "above": np.greater}
-        holds = np.ones(len(values), np.bool_)
-        for name, test in (tests | {"below": np.less}).items():
-            if (limit := getattr(self, name)) is not None:
+    @property
+    def has_limits(self) -> bool:
+        return any(limit is not None for limit in (self.min, self.max, self.above, self.below))
+
+    def hold(self, least: Array, greatest: Array) -> Array:
+        """Whether `least` meets the lower limits, and `greatest` the upper ones.
+
+        Limits are rounded as the values were, so that they hold as typed.
+        """
+        holds = np.ones(len(least), np.bool_)
+        for limit, test, values in (
+            (self.min, np.greater_equal, least),
+            (self.above, np.greater, least),
+            (self.max, np.less_equal, greatest),
+            (self.below, np.less, greatest),
+        ):
+            if limit is not None:
                 holds &= test(values, values.dtype.type(limit))
         return holds
 
@@ -50,8 +62,15 @@ class Selector(Bounds):
 
     @property
     def in_words(self) -> str:
-        named = " or ".join([*self.codes[:3], *["..."] * (len(self.codes) > 3)])
-        return " ".join(filter(None, [named, " or ".join(self.text), super().in_words]))
+        return self.described(str)
+
+    def described(self, describe: Callable[[str], str]) -> str:
+        """In words, with each code or glob as `describe` gives it."""
+        names = [describe(glob) for glob in self.codes[:3]]
+        if len(self.codes) > 3:
+            names.append("...")
+        parts = " or ".join(names), " or ".join(self.text), super().in_words
+        return " ".join(filter(None, parts))
 
 
 Events = Annotated[Selector, short_for("codes", OneOrMore[Text])]
@@ -77,7 +96,8 @@ class Rule(Selector):
     age: Bounds | None = None
     """The age in whole years is known, and within these limits."""
     history: Duration | None = None
-    """The observation period, or else the first clinical event, began so long before."""
+    """The observation period, or else the first clinical event, began so long before, and not
+    before the birth."""
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:

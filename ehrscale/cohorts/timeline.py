@@ -9,6 +9,7 @@ import polars as pl
 
 from ehrscale import durations
 from ehrscale.arrays import filled
+from ehrscale.cohorts.results import possible_values
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.events import SortedEvents
 from ehrscale.globs import matches, matching
@@ -52,6 +53,24 @@ class Moments:
     def count(self, subject: Array, after: Array, until: Array) -> Array:
         return np.asarray(self.after(subject, until) - self.after(subject, after)).clip(0)
 
+    def count_by(self, subject: Array, until: Array) -> Array:
+        return np.asarray(self.after(subject, until) - self.edges[subject])
+
+    def where(self, is_kept: Array) -> "Moments":
+        kept = np.flatnonzero(is_kept)
+        columns = self.position, self.subject, self.time, self.known
+        position, subject, time, known = (column[kept] for column in columns)
+        return Moments(position, subject, time, known, np.searchsorted(kept, self.edges))
+
+    def latest_known(self, subject: Array, moment: Array) -> Array:
+        """The place of the latest that is known by each moment, or one before the subject's own."""
+        place, first = self.after(subject, moment) - 1, self.edges[subject]
+        waiting = np.flatnonzero(place >= first)
+        while len(waiting := waiting[self.known[place[waiting]] > moment[waiting]]):
+            place[waiting] -= 1
+            waiting = waiting[place[waiting] >= first[waiting]]
+        return place
+
     def has_known(self, subject: Array, after: Array, until: Array, needed: int) -> Array:
         first, stop = self.after(subject, after), self.after(subject, until)
         return enough_known(self.known, first, stop, until, needed)
@@ -71,6 +90,9 @@ class Timeline:
         code = events.table["code"].combine_chunks()
         self.codes, self.code = pl.Series(code.dictionary), pl.Series(code.indices).to_numpy()
         self._time = filled(events.table["time"], NO_TIME)
+        # An enrolment "since 1900" still holds from the birth on.
+        unborn = events.before_birth()
+        self._unborn = unborn[(self.codes != OBSERVATION_START).to_numpy()[self.code[unborn]]]
 
     @cached_property
     def value(self) -> Array:
@@ -92,14 +114,29 @@ class Timeline:
         return self._selected[selector, static]
 
     def _select(self, selector: Selector, static: bool) -> Moments:
+        position = self._candidates(selector, static)
+        if selector.has_limits:
+            position = position[selector.hold(*self.possible_values(position))]
+        return self.at(position)
+
+    def undecided(self, selector: Selector) -> Moments:
+        """The results that are a bound, such as `>4`, and may or may not meet the limits."""
+        if not selector.has_limits:
+            return self.at(np.empty(0, np.int64))
+        position = self._candidates(selector, static=False)
+        least, greatest = self.possible_values(position)
+        return self.at(position[selector.hold(greatest, least) & ~selector.hold(least, greatest)])
+
+    def possible_values(self, position: Array) -> tuple[Array, Array]:
+        return possible_values(self.value[position], self.texts(position))
+
+    def _candidates(self, selector: Selector, static: bool) -> Array:
         position = self._positions(self.chosen_codes(selector), static)
-        if selector.model_fields_set & {"min", "max", "above", "below"}:
-            position = position[selector.hold(self.value[position])]
         if selector.text:
             globs, text = [glob.lower() for glob in selector.text], self.texts(position)
             is_chosen = pl.select(matching(pl.lit(text).str.to_lowercase(), globs).fill_null(False))
             position = position[is_chosen.to_series().to_numpy()]
-        return self.at(position)
+        return position
 
     def with_codes(self, chosen: pl.Series) -> Moments:
         return self.at(self._positions(chosen, static=False))
@@ -107,13 +144,19 @@ class Timeline:
     @cached_property
     def clinical(self) -> Moments:
         """All but static facts, the birth and the ends of observation."""
-        return self.with_codes(~self.codes.is_in([BIRTH_CODE, OBSERVATION_START, OBSERVATION_END]))
+        return self.with_codes(
+            ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
+        )
 
     def texts(self, position: Array) -> pl.Series:
-        table = self._read(["text_value"]).table
-        if not table.num_columns:
+        if self._texts is None:
             return pl.Series(dtype=pl.String).clear(len(position))
-        return pl.Series(table[0]).gather(position)
+        return self._texts.gather(position)
+
+    @cached_property
+    def _texts(self) -> pl.Series | None:
+        table = self._read(["text_value"]).table
+        return pl.Series(table[0]) if table.num_columns else None
 
     def at(self, position: Array) -> Moments:
         edges = np.append(np.searchsorted(position, self._edges), len(position))
@@ -129,4 +172,6 @@ class Timeline:
 
     def _positions(self, chosen: pl.Series, static: bool) -> Array:
         position = positions_of(self.code, chosen.to_numpy(writable=True))
+        if len(self._unborn):
+            position = np.setdiff1d(position, self._unborn, assume_unique=True)
         return position if static else position[self._time[position] != NO_TIME]

@@ -8,9 +8,10 @@ import polars as pl
 
 from ehrscale.cohorts import Cohort, Labels
 from ehrscale.cohorts.attributes import with_attributes
-from ehrscale.cohorts.derived import Derived
+from ehrscale.cohorts.derived import Derived, Extract
 from ehrscale.cohorts.funnel import Funnel, attrition_lines
 from ehrscale.cohorts.matching import matched_ids
+from ehrscale.cohorts.observation import count_last_days, end_of_extract, merge_last_days
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import assign_splits, check_groups
 from ehrscale.cohorts.timeline import Timeline
@@ -20,10 +21,11 @@ from ehrscale.engine.intake import identify, take_in
 from ehrscale.engine.shuffle import Spill, joined, read_spills
 from ehrscale.engine.vocabulary import descendants_of
 from ehrscale.errors import DataError
-from ehrscale.globs import require_matches
-from ehrscale.schema import LABEL_COLUMNS, OBSERVATION_END, SPLITS, LabelType, Split
+from ehrscale.globs import matches, require_matches
+from ehrscale.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
 from ehrscale.sources.base import Source, Table
 from ehrscale.sources.labels import ATTRIBUTE, LABEL_ROW
+from ehrscale.sources.units import refuse_several_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import (
@@ -40,7 +42,7 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import partition_buckets, subject_hashes
 
 # Raise this when the same labels or events would give other rows.
-_REVISION = 3
+_REVISION = 4
 
 
 def build_cohort(
@@ -72,13 +74,14 @@ def build_cohort(
         if label_tables and not any(taken.spills for taken in intake.taken[:label_inputs]):
             raise DataError(f"{sources[0].url} has no rows, so the cohort is empty.")
         has_stays = any("stay_start" in source.filled for source in sources)
+        find_end = partial(_find_end, context, events, descendants)
         builder = _PartitionBuilder(
             storage=storage,
             key=key,
             spec=spec,
             label_type="boolean" if isinstance(spec, Derived) else _label_type(sources),
             has_stays=spec.has_stays if isinstance(spec, Derived) else has_stays,
-            followed=OBSERVATION_END in codes,
+            extract=spec.survey(codes, find_end) if isinstance(spec, Derived) else None,
             descendants=descendants,
             count=len(events.partitions),
             label_inputs=label_inputs,
@@ -92,7 +95,7 @@ def build_cohort(
             builder.check_groups,
         )
         cohort = builder.record(built, sources)
-        _refuse_useless(cohort, spec, events, codes)
+        _refuse_useless(cohort, spec, events)
         return storage.receipts.record(key, cohort)
 
 
@@ -110,20 +113,44 @@ def _checked_codes(
         if not selector.descendants:
             require_matches(codes, selector.codes, f"cohort.{place}", "codes")
     if isinstance(spec, Derived):
-        spec.check(codes, None)
+        spec.check_codes(codes)
+    for place, selector in spec.measured().items():
+        chosen = codes.filter(matches(codes, [*selector.codes, *descendants.get(selector, [])]))
+        refuse_several_units(events.sources, chosen, f"cohort.{place}")
     return descendants
 
 
-def _refuse_useless(
-    cohort: CohortRecord, spec: Cohort, events: EventsRecord, codes: pl.Series
-) -> None:
+def _find_end(
+    context: Context,
+    events: EventsRecord,
+    descendants: Mapping[Selector, list[str]],
+    ends: Selector | None,
+) -> int:
+    count = partial(_count_last_days, context.storage, descendants, ends)
+    _, end = context.cluster.map_and_merge(
+        "", count, events.partitions, merge_last_days, end_of_extract
+    )
+    return int(end)
+
+
+def _count_last_days(
+    storage: Storage,
+    descendants: Mapping[Selector, list[str]],
+    ends: Selector | None,
+    partition: EventPartition,
+) -> tuple[None, pl.DataFrame]:
+    timeline = Timeline(partial(read_events, storage.parts, partition), descendants)
+    return None, count_last_days(timeline, timeline.select(ends) if ends else None)
+
+
+def _refuse_useless(cohort: CohortRecord, spec: Cohort, events: EventsRecord) -> None:
     if not cohort.rows:
         lines = attrition_lines([step.model_dump() for step in cohort.attrition])
         raise DataError(
             "\n  ".join(["The cohort is empty. These rows are left by each rule:", *lines])
         )
     if isinstance(spec, Derived):
-        spec.check(codes, sum(counts.positives for counts in cohort.splits.values()))
+        spec.check_counts(cohort.attrition, sum(own.positives for own in cohort.splits.values()))
     # A few matches among many misses, on both sides, are chance.
     matched = cohort.rows - cohort.rows_without_events
     if not matched or (
@@ -152,7 +179,7 @@ class _PartitionBuilder:
     spec: Cohort
     label_type: LabelType | None
     has_stays: bool
-    followed: bool
+    extract: Extract | None
     descendants: Mapping[Selector, list[str]]
     count: int
     label_inputs: int  # The origins from this one on are other tables.
@@ -234,8 +261,8 @@ class _PartitionBuilder:
     def _candidates(
         self, labels: pl.DataFrame, subjects: pl.Series, timeline: Timeline | None
     ) -> Funnel:
-        if isinstance(self.spec, Derived) and timeline:
-            return self.spec.rows(timeline, self.followed)
+        if isinstance(self.spec, Derived) and timeline and self.extract:
+            return self.spec.rows(timeline, self.extract)
         assert isinstance(self.spec, Labels)
         label = pl.col(LABEL_COLUMNS[self.label_type or "boolean"])
         return self.spec.rows(labels.with_columns(matched_ids(labels, subjects), label=label))

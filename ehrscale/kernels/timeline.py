@@ -73,3 +73,29 @@ def kidney_injuries(
                 onsets[stay] = now
                 break
     return onsets
+
+
+@kernel
+def count_known(
+    edges: Array, times: Array, known: Array, subject: Array, moment: Array
+) -> tuple[Array, Array]:
+    """For each row, how many events are known by its moment, and the time of the first of those.
+
+    A subject's rows lie together, in order of time.
+    """
+    counts, firsts = np.zeros(len(subject), np.int64), np.full(len(subject), NEVER, np.int64)
+    start = 0
+    while start < len(subject):
+        stop = start + 1
+        while stop < len(subject) and subject[stop] == subject[start]:
+            stop += 1
+        for event in range(edges[subject[start]], edges[subject[start] + 1]):
+            row = start + np.searchsorted(moment[start:stop], known[event])
+            if row < stop:
+                counts[row] += 1
+                firsts[row] = min(firsts[row], times[event])
+        for row in range(start + 1, stop):
+            counts[row] += counts[row - 1]
+            firsts[row] = min(firsts[row], firsts[row - 1])
+        start = stop
+    return counts, firsts

@@ -65,9 +65,8 @@ def test_follow_up_that_ends_early(project):
     with pytest.raises(SpecError, match=r"cohort.follow_up: these records do not say"):
         labels(project, MONTH, *events)
     events += [(s, end, "OBSERVATION_END") for s, end in ((1, 11), (2, 7), (3, 61), (4, 9))]
-    assert labels(project, MONTH, *events) == {(2, 1): True, (3, 1): False}
+    assert labels(project, MONTH, *events) == {(2, 1): True, (3, 1): False, (4, 1): False}
     assert losses(build(project, MONTH, *events)) == {
-        "died before the horizon": 1,
         "censored: follow-up ended before the horizon": 1,
     }
     assert labels(project, MONTH | {"on_death": "positive"}, *events)[4, 1] is True

@@ -25,7 +25,7 @@ def test_the_target_against_its_siblings(project):
     assert result.features.to_polars().drop("split").rows(named=True) == [
         {"subject_id": s, "prediction_time": day(at) - before, "label": s == 1}
         | {"w/DX//I00-I99/all/count": 1, "w/DX//I10/all/count": 1}
-        for s, at in ((1, 5), (2, 3))
+        for s, at in ((1, 2), (2, 3))
     ]
     last = project.run_spec(project.pipeline() | {"cohort": ADE | {"take": "last", "gap": "1d"}})
     assert cohort_of(project, last)["prediction_time"].to_list() == [
@@ -85,8 +85,8 @@ def test_the_creatinine_criteria(project):
 def test_kidney_exclusions(project):
     others = [
         (1, day(2), "MEDS_DEATH"),
-        (2, day(9), "DIAGNOSIS//ICD//9//5856"),
-        (3, day(20), "N18.6"),
+        (2, day(2), "DIAGNOSIS//ICD//9//5856"),
+        (3, day(9), "N18.6"),  # At discharge, so it may be a consequence.
     ]
     assert injuries(project, [{0: 1, 12: 1}] * 3, *others) == [None, None, False]
 

@@ -8,11 +8,9 @@ def outcome_rows(events, offset, gap, horizon, last_day):
         now = index + offset
         outcomes = [time for time, code in events if code == "outcome" and time >= index]
         deaths = [time for time, code in events if code == "MEDS_DEATH"]
-        if now > last_day or any(t <= now for t in deaths) or any(t <= now + gap for t in outcomes):
+        if now + horizon > last_day:
             continue
-        end = min(now + horizon, last_day)
-        if any(time <= end for time in outcomes):
-            rows[now] = True
-        elif now + horizon <= last_day and not any(time <= end for time in deaths):
-            rows[now] = False
+        if any(time <= now for time in deaths) or any(time <= now + gap for time in outcomes):
+            continue
+        rows[now] = any(time <= now + horizon for time in outcomes)
     return rows

@@ -1,0 +1,72 @@
+"""Pairing the starts and ends of stays, by their times alone."""
+
+import numpy as np
+
+from ehrscale.kernels.jit import Array, kernel
+from ehrscale.kernels.timeline import NEVER
+
+UNPAIRED = -NEVER
+
+
+@kernel
+def order_marks(
+    subject: Array, time: Array, starts: Array, ends: Array
+) -> tuple[Array, Array, Array]:
+    """From the numbers of starts and ends at each instant, their most likely order.
+
+    Returns each mark's subject, its time, and whether it is a start. An instant has at most an
+    end, a start and another end.
+    """
+    instant = np.empty(3 * len(time), np.int64)
+    is_start = np.zeros(3 * len(time), np.bool_)
+    end_follows = np.zeros(len(time), np.bool_)  # Whether ends lead at the next uneven instant.
+    for now in range(len(time) - 2, -1, -1):
+        if subject[now + 1] == subject[now]:
+            surplus = ends[now + 1] - starts[now + 1]
+            end_follows[now] = surplus > 0 or (surplus == 0 and end_follows[now + 1])
+    count = 0
+    for now in range(len(time)):
+        is_open = count > 0 and is_start[count - 1] and subject[instant[count - 1]] == subject[now]
+        # One start and one end are a transfer if the new stay ends later, and else a day case.
+        is_day_case = starts[now] == ends[now] and not end_follows[now]
+        ends_left = ends[now]
+        if ends_left and (not starts[now] or (is_open and not is_day_case)):
+            instant[count] = now
+            count += 1
+            ends_left -= 1
+        if starts[now]:
+            instant[count] = now
+            is_start[count] = True
+            count += 1
+            if ends_left >= starts[now]:
+                instant[count] = now
+                count += 1
+    return subject[instant[:count]], time[instant[:count]], is_start[:count]
+
+
+@kernel
+def pair_marks(subject: Array, time: Array, is_start: Array) -> Array:
+    """For each start, the time of its end: NEVER if it is still open, or else UNPAIRED.
+
+    A run is some starts and the ends after them. Its last start takes its first end, unless
+    stays overlap, which shows as spare starts that are followed by spare ends.
+    """
+    paired = np.full(len(time), UNPAIRED, np.int64)
+    mark, with_spare_starts = 0, -1  # The last start of the run before, if that had several.
+    while mark < len(time):
+        first = mark
+        while mark < len(time) and subject[mark] == subject[first] and is_start[mark]:
+            mark += 1
+        first_end = mark
+        while mark < len(time) and subject[mark] == subject[first] and not is_start[mark]:
+            mark += 1
+        starts, ends = first_end - first, mark - first_end
+        follows_spare = with_spare_starts >= 0 and subject[with_spare_starts] == subject[first]
+        if ends > 1 and follows_spare:
+            paired[with_spare_starts] = UNPAIRED
+        elif starts and not ends:
+            paired[first_end - 1] = NEVER
+        elif starts == 1 or (starts and ends == 1):
+            paired[first_end - 1] = time[first_end]
+        with_spare_starts = first_end - 1 if starts > ends else -1
+    return paired
