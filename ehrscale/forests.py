@@ -45,6 +45,16 @@ class Weighting(Spec):
     types: dict[str, OneOrMore[str]] = Field(default={})
     """Names with their globs. By default, a type is a code's part before `//`."""
 
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.weights != "exponential":
+            idle["half_life"] = "`weights: exponential`"
+        if self.weights != "learned":
+            idle["granularity"] = "`weights: learned`"
+        if self.granularity != "type":
+            idle["types"] = "`granularity: type`"
+        return idle
+
     def by_age(self, edges: Array) -> Array:
         """The weight of each bin, by its far edge. The nearest has 1."""
         if isinstance(self.weights, dict):

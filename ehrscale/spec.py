@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
 import xxhash
 from pydantic import (
@@ -18,6 +18,7 @@ from pydantic import (
     SerializerFunctionWrapHandler,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
     model_serializer,
     model_validator,
 )
@@ -30,6 +31,7 @@ from ehrscale.plugins import LOADED_AT
 
 Item = TypeVar("Item")
 Part = TypeVar("Part", bound="Spec")
+STORED = {"stored": True}  # The context in which a spec is read from a version.
 
 
 if TYPE_CHECKING:
@@ -86,6 +88,20 @@ class Spec(BaseModel, metaclass=_Explaining):
         if len(fields := {plain_key(key): value for key, value in given.items()}) < len(given):
             raise ValueError("a key is given twice, in two spellings. Remove one.")
         return fields
+
+    @model_validator(mode="after")
+    def _refuse_idle_options(self, info: ValidationInfo) -> Self:
+        # A dump, or a stored spec, lists every key, whether it was given or not.
+        if info.context == STORED or self.model_fields_set == set(type(self).model_fields):
+            return self
+        for key, needs in self.idle_options().items():
+            if key in self.model_fields_set:
+                raise _at_key(key, f"this has no effect without {needs}. Remove it.")
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        """The keys that its other settings leave unused, each with what would make it count."""
+        return {}
 
     @model_serializer(mode="wrap")
     def _as_written(self, dump: SerializerFunctionWrapHandler) -> Any:

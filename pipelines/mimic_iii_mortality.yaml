@@ -4,6 +4,7 @@ name: mimic_iii_mortality
 events: {format: mimic, path: ../data/mimic-iii-demo}
 cohort:
   kind: outcome
+  outcome_name: death in hospital
   index: "HOSPITAL_ADMISSION//*"
   offset: 24h
   outcome: HOSPITAL_DEATH

@@ -6,19 +6,16 @@ events:
   path: ../data/mimic-iv-demo-meds
 cohort:
   kind: labels
+  outcome_name: death in intensive care
   path: ../data/mimic-iv-demo-meds/tasks/ICU Mortality first 24h.parquet
+# This form stamps results with their sample's time, and billed procedures with their own date, so
+# they would be seen too early. Only the codes below are stamped when they were known.
 features:
   who: {kind: demographics}
-  recent:
-    kind: windowed
-    codes: ["LAB//*"]
-    windows: [6h, 1d, all]
-    aggregations: [count, mean, min, max, last, slope]
-    min_prevalence: 0.2
   history:
     kind: windowed
-    exclude: ["LAB//*"]
+    codes: ["DIAGNOSIS//*", "HOSPITAL_*", "ICU_*"]
     windows: [1d, 365d, all]
-    aggregations: [count]
-    min_prevalence: 0.1
+    aggregations: [count, recency]
+    min_prevalence: 0.05
 model: {kind: xgboost}

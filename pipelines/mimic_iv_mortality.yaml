@@ -4,6 +4,7 @@ name: mimic_iv_mortality
 events: {format: mimic, path: ../data/mimic-iv-demo}
 cohort:
   kind: outcome
+  outcome_name: death in hospital
   index: "HOSPITAL_ADMISSION//*"
   offset: 24h
   outcome: HOSPITAL_DEATH

@@ -4,6 +4,7 @@ name: mimic_iv_readmission
 events: {format: mimic, path: ../data/mimic-iv-demo}
 cohort:
   kind: outcome
+  outcome_name: readmission within 30 days
   index: "HOSPITAL_DISCHARGE//*"
   outcome: "HOSPITAL_ADMISSION//*"
   horizon: 30d

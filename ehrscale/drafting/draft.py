@@ -12,7 +12,9 @@ from ehrscale.errors import DataError, SpecError
 from ehrscale.locations import absolute
 from ehrscale.sources import Mimic, Omop
 from ehrscale.sources.columns import plain
-from ehrscale.sources.files import TABLES, exists, find_files, stem
+from ehrscale.sources.files import PARQUET, TABLES, exists, find_files, stem
+from ehrscale.sources.layout import Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 
 _MOST_TABLES = 60
 _COHORTS = {
@@ -63,6 +65,8 @@ def draft(locations: Sequence[str | os.PathLike[str]], folder: str, *, expand: b
             f"  format: {known}",
             *_entry({"path": _relative_path(paths[0], folder)}),
         ]
+        if known == "meds" and _has_units(paths[0]):
+            events += _entry({"unit": ("unit", "Values in different units get different codes.")})
         cohort = _COHORTS.get(known, [])
     else:
         events, cohort = _from_tables(paths, folder)
@@ -105,7 +109,7 @@ def _from_tables(paths: Sequence[str], folder: str) -> tuple[list[str], list[str
             if not guess.rest or "prediction_time" in map(plain, guess.cells.columns):
                 continue
         for table in _maps(guess, stem(path).strip("*")):
-            lines = _entry(common | table, "      ")
+            lines = _entry(common | table | _unread_recording_times(guess, table), "      ")
             events += [f"    - {lines[0].lstrip()}", *lines[1:]]
         if unread := [c for c in guess.rest if guess.holds_times(c) or tells_of_the_end(c)]:
             events.append(
@@ -115,6 +119,23 @@ def _from_tables(paths: Sequence[str], folder: str) -> tuple[list[str], list[str
         notes = [line.strip().removeprefix("# ") for line in events[3:]]
         raise DataError("\n".join(["None of these files looks like a table of events.", *notes]))
     return events, cohort
+
+
+def _unread_recording_times(guess: Guess, table: dict[str, Any]) -> dict[str, Any]:
+    """A run would stop at these, so the draft decides, and says so."""
+    unread = [
+        name
+        for name in guess.cells.columns
+        if LOOKALIKES["known_time"].fullmatch(plain(name)) and name != table.get("time")
+    ]
+    if not unread or "known_time" in table or table.get("event") == "MEDS_BIRTH":
+        return {}
+    return {"known_time": (None, f"CHECK: does one say when a row was recorded? {_text(unread)}")}
+
+
+def _has_units(path: str) -> bool:
+    shard = find_files(f"{path}/data", PARQUET, "init")[0]
+    return "unit" in Layout({}).header(shard)
 
 
 def _tables_in(path: str) -> list[tuple[str, str]]:

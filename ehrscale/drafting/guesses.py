@@ -7,9 +7,9 @@ import polars as pl
 
 from ehrscale.sources.base import Piece
 from ehrscale.sources.columns import plain
-from ehrscale.sources.events import LOOKALIKES
 from ehrscale.sources.labels import are_booleans
 from ehrscale.sources.layout import WIDE, Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.templates import as_text
 from ehrscale.sources.times import parse_times
 

@@ -12,6 +12,7 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import loose_ids
 
 _BAD_ROWS_SHOWN = 5
+_ANSWER_IN_CODE = r"(?is)^(?:(.+)//(yes|no|true|false)|(sex|gender)//(.+))$"
 
 
 def refuse_bad_rows(
@@ -90,11 +91,10 @@ def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
         )
 
 
-def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
-    """Refuse a copy of a file, and new files that overlap what the pipeline already holds.
-
-    Other repeats stay, since the same rows in one file would: layout must not change features.
-    """
+def refuse_repeats(events: EventsRecord) -> None:
+    """Extracts that overlap would count their common rows twice."""
+    if not events.repeats:
+        return
     fix = (
         "Set events.repeated_rows to `drop` if these are the same records, or to `keep` if "
         "each is an event of its own."
@@ -104,12 +104,40 @@ def refuse_repeats(events: EventsRecord, previous: EventsRecord | None) -> None:
         first = first_with.setdefault((source.checksum, source.reader), source.url)
         if source.size and source.repeats and first != source.url:
             raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
-    # The same rows in another layout can have more repeats across files, but are no more rows.
-    if previous and events.repeats > previous.repeats and events.rows > previous.rows:
-        known = {source.checksum for source in previous.sources}
-        new = [source for source in events.sources if source.checksum not in known]
-        names = [s.url for s in [s for s in new if s.repeats] or new or events.sources]
+    names = [source.url for source in events.sources if source.repeats]
+    raise DataError(
+        f"{events.repeats:,} rows of {', '.join(names[:3])} are already stored from other files. "
+        f"{fix}"
+    )
+
+
+def find_torn_facts(events: pl.DataFrame) -> pl.DataFrame:
+    """The `code` and `origin` of each static fact for which its subject has another value too.
+
+    Every prediction sees a static fact, so it would see a later answer beside the earlier.
+    """
+    facts = events.filter(pl.col("time").is_null()) if events["time"].has_nulls() else events[:0]
+    facts = facts.cast({"code": pl.String})
+    # `SMOKER//yes` and `SMOKER//no` are one fact, and two allergies are not.
+    parts = pl.col("code").str.extract_groups(_ANSWER_IN_CODE).struct
+    answers = facts.with_columns(
+        fact=pl.coalesce(parts[0], parts[2], "code"),
+        text_value=pl.coalesce(parts[1], parts[3], "text_value").str.to_lowercase(),
+    )
+    value = ["numeric_value", "text_value"]
+    answers = answers.filter(pl.any_horizontal(pl.col(value).is_not_null()))
+    answers = answers.sort("origin", descending=True).unique(
+        ["subject_id", "fact", *value], keep="first"
+    )
+    torn = answers.filter(pl.struct("subject_id", "fact").is_duplicated())
+    return torn.select("origin", "code").unique().sort("origin", "code")
+
+
+def refuse_torn_facts(torn: pl.DataFrame, origins: Sequence[tuple[str, str]]) -> None:
+    if len(torn):
+        origin, code = torn.row(-1)
         raise DataError(
-            f"{events.repeats - previous.repeats:,} rows of {', '.join(names[:3])} are already "
-            f"stored from other files. {fix}"
+            f"{origins[origin][1]}: a subject has several values for the static fact '{code}'. A "
+            "fact that changes needs a time: give its table a `time` column, or keep one row with "
+            "`where`. For answers that hold together, put each into the code."
         )

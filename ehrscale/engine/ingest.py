@@ -10,10 +10,12 @@ import polars as pl
 import pyarrow as pa
 
 from ehrscale.engine.checks import (
+    find_torn_facts,
     refuse_bad_rows,
     refuse_mixed_zones,
     refuse_near_ids,
     refuse_repeats,
+    refuse_torn_facts,
 )
 from ehrscale.engine.context import Context
 from ehrscale.engine.intake import (
@@ -28,6 +30,7 @@ from ehrscale.errors import DataError
 from ehrscale.events import EventSorter
 from ehrscale.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
 from ehrscale.sources.base import Source, Table
+from ehrscale.sources.events import FILE_NUMBER
 from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_events, write_events
@@ -35,6 +38,7 @@ from ehrscale.store.manifest import EventPartition, EventsRecord, Part, Reading,
 from ehrscale.store.storage import Storage
 from ehrscale.subjects import BUCKETS, partition_buckets, subject_partitions
 
+_SPILLED = EVENT_COLUMNS | FILE_NUMBER
 _MOST_EVENTS_PER_PARTITION = 3_000_000
 _MOST_ROWS_PER_PARTITION = 1_000_000
 _FEWEST_EVENTS_PER_PARTITION = 500_000
@@ -88,7 +92,7 @@ def ingest(
     job.check(events.sources)
     source.check_codes(context.storage.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
-        refuse_repeats(events, previous)
+        refuse_repeats(events)
     return events
 
 
@@ -129,7 +133,7 @@ class _Ingest:
         refuse_mixed_zones(sources)
         if not any(source.kept for source in sources):
             raise DataError(f"There are no events in {sources[0].url}. Check events.path.")
-        if self.source.refuses_mixed_units() and (mixed := mixed_units(sources)):
+        if self.source.is_mapped() and (mixed := mixed_units(sources)):
             code, units = next(iter(mixed.items()))
             raise DataError(
                 f"The code '{code}' has values in several units ({', '.join(units[:5])}), which "
@@ -159,9 +163,10 @@ class _Ingest:
                 count=count,
                 id_type="text" if text_ids else "integer",
                 drops_repeats=self.drops_repeats,
+                is_mapped=self.source.is_mapped(),
                 base=base,
                 origins=[(item.table, item.piece.url) for item in new],
-                spills=intake.spills(count, EVENT_COLUMNS),
+                spills=intake.spills(count, _SPILLED),
             )
             built, codes = self.context.cluster.map_and_merge(
                 "storing events",
@@ -199,6 +204,7 @@ class _PartitionBuilder:
     count: int
     id_type: IdType
     drops_repeats: bool
+    is_mapped: bool
     base: EventsRecord | None
     spills: list[Spill]
     origins: list[tuple[str, str]]  # The table and the URL of each new input.
@@ -220,7 +226,7 @@ class _PartitionBuilder:
     def _build(self, number: int) -> tuple[_Built, pa.Table | None]:
         buckets = partition_buckets(number, self.count)
         parts = self.storage.parts
-        new = read_spills(parts, self.spills, buckets, EVENT_COLUMNS)
+        new = read_spills(parts, self.spills, buckets, _SPILLED)
         base = self.base
         if (
             base
@@ -229,15 +235,23 @@ class _PartitionBuilder:
         ):
             return _Built(stored=base.partitions[number], repeats={}), None
         old = self._stored_rows(base, number) if base else []
-        events = joined([*old, *new], EVENT_COLUMNS)
+        events = joined([*old, *new], _SPILLED)
         sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
         origin = events["origin"].to_numpy()
         if self.id_type == "text":
             refuse_near_ids(events.select("subject_id", "origin"), self.origins)
-        repeated = sorter.repeats_across(origin)
+        torn = find_torn_facts(events)
+        if self.is_mapped:
+            refuse_torn_facts(torn, self.origins)
+        file = origin
+        if events["file_number"].count():
+            file = (origin.astype(np.int64) << 16) + events["file_number"].fill_null(0).to_numpy()
+        repeated = sorter.repeats_across(file)
         ordered = sorter.sorted(repeated if self.drops_repeats else None)
         repeats = Counter(origin[repeated].tolist())
-        return _Built(stored=write_events(parts, ordered), repeats=repeats), ordered.table
+        stored = write_events(parts, ordered)
+        stored = stored.model_copy(update={"torn_facts": sorted(set(torn["code"]))})
+        return _Built(stored=stored, repeats=repeats), ordered.table
 
     def _stored_rows(self, base: EventsRecord, number: int) -> list[pl.DataFrame]:
         """This partition's share of the earlier ones, of which there may be more or fewer."""
@@ -247,7 +261,7 @@ class _PartitionBuilder:
             first : first + max(len(base.partitions) // self.count, 1)
         ]:
             table = read_events(self.storage.parts, partition, ["subject_id", *EVENT_COLUMNS]).table
-            rows = conform(pl.DataFrame(table).with_columns(origin=-1), EVENT_COLUMNS | ORIGIN)
+            rows = conform(pl.DataFrame(table).with_columns(origin=-1), _SPILLED | ORIGIN)
             frames.append(rows.filter(subject_partitions(rows["subject_id"], self.count) == number))
         return frames
 

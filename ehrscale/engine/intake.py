@@ -177,6 +177,7 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
     filled: Counter[str] = Counter()
     zoned: set[bool] = set()
     units: dict[str, set[str]] = defaultdict(set)
+    static_codes: set[str] = set()
     encodings: set[str] = set()
     text_ids, extra = False, 0
 
@@ -194,6 +195,7 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         left_out += batch.left_out
         filled += Counter({column.name: column.count() for column in batch.rows})
         zoned |= batch.zoned
+        static_codes |= batch.static_codes
         encodings |= batch.encodings
         extra += batch.extra
         text_ids |= len(batch.rows) > 0 and batch.rows["subject_id"].dtype == pl.String
@@ -219,6 +221,7 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         zoned=sorted(zoned),
         filled=filled,
         units={code: sorted(names) for code, names in units.items()},
+        static_codes=sorted(static_codes),
         set_aside_parts=aside_parts,
     )
     return Taken(source=source, spills=spills, text_ids=text_ids)

@@ -11,14 +11,15 @@ from ehrscale.cohorts import Cohort
 from ehrscale.engine.context import Workplace
 from ehrscale.engine.learning import learn
 from ehrscale.engine.vocabulary import find_ancestry
-from ehrscale.errors import SpecError
+from ehrscale.errors import DataError, SpecError
 from ehrscale.features import Family
 from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
 from ehrscale.features.history import History
 from ehrscale.features.probe import behaviour
 from ehrscale.globs import matches
+from ehrscale.schema import OBSERVATION_END
 from ehrscale.sources.base import Source
-from ehrscale.sources.units import units_by_code
+from ehrscale.sources.units import refuse_mixed_units, refuse_several_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_cells, read_events, read_state, write_cells
 from ehrscale.store.manifest import (
@@ -59,22 +60,41 @@ def prepare_blocks(
     codes = context.storage.parts.read_frame(events.codes, ["code"]).to_series()
     barred, blocks = cohort.barred(codes) if cohort else [], {}
     for name, family in families.items():
-        family.check_codes(codes, f"features.{name}")
-        _refuse_groups_of_several_units(family, events, f"features.{name}")
+        place = f"features.{name}"
+        family.check_icd_versions(codes, place)
+        if not family.hierarchy:
+            family.check_codes(codes, place)
+        _refuse_mixed_units(family, events, codes, place)
+        _refuse_torn_facts(family, events, place)
         levels = source.has_levels() if family.levels is None else family.levels
-        settled = {"exclude": (*family.exclude, *barred), "levels": levels and family.takes_levels}
+        settled = {
+            "levels": levels and family.takes_levels,
+            "descendants": bool(family.hierarchy) and family.descendants is not False,
+        }
         family = family.model_copy(update=settled)
+        hidden = [*barred, *_telling_of_the_future(family, codes)]
         state = {}
         if family.hierarchy:
-            state["ancestry"] = ancestry(context, family, source, events)
+            state["ancestry"] = ancestry(context, family, source, events, place=place)
             if not state["ancestry"].rows:
                 raise SpecError(
                     f"features.{name}.hierarchy: none of the block's codes has an ancestor in it. "
                     "Check that it writes codes as the events do. For ICD codes under a prefix of "
                     "your own, name them with `codes`."
                 )
-        blocks[name] = Block(family, state)
+        blocks[name] = Block(
+            family.model_copy(update={"exclude": (*family.exclude, *hidden)}), state
+        )
     return blocks
+
+
+def _telling_of_the_future(family: Family, codes: pl.Series) -> list[str]:
+    """An observation period often ends with the last record, which only hindsight shows."""
+    return (
+        [OBSERVATION_END]
+        if OBSERVATION_END in codes and OBSERVATION_END not in family.codes
+        else []
+    )
 
 
 def ancestry(
@@ -83,19 +103,25 @@ def ancestry(
     source: Source,
     events: EventsRecord,
     known: Part | None = None,
+    place: str | None = None,
 ) -> Part:
     """The ancestors of these events' codes, and those that are `known` from a fit elsewhere."""
     return context.cluster.call(
-        "", partial(_ancestry, context.storage, family, source, events, known)
+        "", partial(_ancestry, context.storage, family, source, events, known, place)
     )
 
 
 def _ancestry(
-    storage: Storage, family: Family, source: Source, events: EventsRecord, known: Part | None
+    storage: Storage,
+    family: Family,
+    source: Source,
+    events: EventsRecord,
+    known: Part | None,
+    place: str | None,
 ) -> Part:
     def find() -> _Ancestry:
         codes = storage.parts.read_frame(events.codes, ["code"]).to_series()
-        found = find_ancestry(family, source, codes)
+        found = find_ancestry(family, source, codes, place)
         if known:
             fitted = storage.parts.read_frame(known)
             found = pl.concat([fitted, found.join(fitted, on="code", how="anti")])
@@ -105,20 +131,27 @@ def _ancestry(
     return storage.receipts.once(fingerprint("ancestry", inputs), _Ancestry, find).part
 
 
-def _refuse_groups_of_several_units(family: Family, events: EventsRecord, place: str) -> None:
-    if not family.groups or all(measure.empty == 0 for measure in family.measures):
+def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, place: str) -> None:
+    if not family.needs_values:
         return
-    units = units_by_code(events.sources)
-    measured = pl.Series(list(units), dtype=pl.String)
+    used = codes.filter(family.chosen(codes))
+    if family.reads_only_facts:
+        used = used.filter(used.is_in({code for s in events.sources for code in s.static_codes}))
+    refuse_mixed_units(events.sources, used, place)
+    allowed = codes.filter(~matches(codes, family.exclude))
     for group, globs in family.groups.items():
-        found = {
-            u.lower() for code in measured.filter(matches(measured, globs)) for u in units[code]
-        }
-        if len(found) > 1:
-            raise SpecError(
-                f"{place}.groups.{group} has values in {' and '.join(sorted(found)[:5])}, which "
-                "must not be averaged. Name the codes of one unit, or only count them."
-            )
+        members = allowed.filter(matches(allowed, globs))
+        refuse_several_units(events.sources, members, f"{place}.groups.{group}")
+
+
+def _refuse_torn_facts(family: Family, events: EventsRecord, place: str) -> None:
+    torn = {code for partition in events.partitions for code in partition.torn_facts}
+    codes = pl.Series(sorted(torn), dtype=pl.String)
+    if family.reads_only_facts and len(used := codes.filter(family.chosen(codes))):
+        raise DataError(
+            f"{place}: a subject has several values for the static fact '{used[0]}'. A fact that "
+            "changes needs a time. Give it one in the source, or leave it out with `exclude`."
+        )
 
 
 def materialise(

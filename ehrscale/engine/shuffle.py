@@ -51,7 +51,7 @@ def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
     block = max(-(-len(rows) // _BLOCKS_PER_SPILL), _SMALLEST_BLOCK)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
-        parts.writing("spills", "arrow") as sink,
+        parts.writing("spills", "arrow", durable=False) as sink,
         pa.ipc.new_file(sink, table.schema, options=options) as writer,
     ):
         writer.write_table(table, max_chunksize=block)

@@ -6,10 +6,10 @@ import polars as pl
 
 from ehrscale.errors import SpecError
 from ehrscale.features import Family
-from ehrscale.features.hierarchy import ANCESTRY, structural_pairs
+from ehrscale.features.hierarchy import ANCESTRY, counted_pairs, structural_pairs
 from ehrscale.globs import matches, require_matches
 from ehrscale.sources.base import Source
-from ehrscale.sources.dictionaries import Dictionary
+from ehrscale.sources.dictionaries import Dictionary, parents_in
 from ehrscale.vocabularies import chapter_title
 
 
@@ -17,16 +17,32 @@ def descendants_of(source: Source, codes: pl.Series, globs: Sequence[str], place
     pairs = _closure(codes, [source])
     if pairs.is_empty():
         raise SpecError(f"{place}.descendants: the source has no hierarchy for any of its codes.")
-    require_matches(pl.concat([codes, pairs["parent"].unique()]), globs, place, "codes")
-    return pairs.filter(matches(pairs["parent"], globs))["code"].unique().sort().to_list()
+    stems = codes.str.extract(r"(?s)^(.*//.*)//").drop_nulls()
+    require_matches(pl.concat([codes, stems, pairs["parent"]]).unique(), globs, place, "codes")
+    below = pairs.filter(matches(pairs["parent"], globs))["code"]
+    with_units = codes.filter(matches(codes, [f"{glob}//*" for glob in globs]))
+    return pl.concat([below, with_units]).unique().sort().to_list()
 
 
-def find_ancestry(family: Family, source: Source, codes: pl.Series) -> pl.DataFrame:
-    """Each chosen code with each of its ancestors, and what that ancestor means."""
-    chosen = codes.filter(family.chosen(codes))
+def find_ancestry(
+    family: Family, source: Source, codes: pl.Series, place: str | None = None
+) -> pl.DataFrame:
+    """Each code with each ancestor that it counts under, and what that ancestor means.
+
+    With the block's `place` in a pipeline, its globs are checked against codes and ancestors.
+    """
     dictionaries = [each for each in family.hierarchy if isinstance(each, Dictionary)]
     tables: list[Source | Dictionary] = [*dictionaries, *[source] * ("source" in family.hierarchy)]
-    pairs = _closure(chosen, tables, family)
+    ancestors = [codes]
+
+    def ancestors_of(some: pl.Series) -> pl.DataFrame:
+        found = _closure(some, tables, family)
+        ancestors.append(found["parent"].unique())
+        return found
+
+    pairs = counted_pairs(family, codes, ancestors_of)
+    if place:
+        family.check_codes(pl.concat(ancestors).unique().sort(), place)
     parents = pairs["parent"].unique().sort()
     titles = pl.Series([chapter_title(code) for code in parents], dtype=pl.String)
     described = source.describe(parents).with_columns(pl.col("description").fill_null(titles))
@@ -43,7 +59,7 @@ def _closure(
     edges = pl.DataFrame(schema={"code": pl.String, "parent": pl.String})
     asked = new = codes.alias("code")
     while len(new):
-        found = [table.look_up(new, "parent") for table in tables]
+        found = [parents_in(table, new) for table in tables]
         # Structure gives every ancestor at once, and ATC's C07 must not then pass for ICD.
         by_structure = [structural_pairs(family, new)] if family else []
         edges = pl.concat([edges, *found, *by_structure]).unique()

@@ -23,7 +23,16 @@ from ehrscale.globs import matches, require_matches
 from ehrscale.plugins import SOURCES
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.files import stamp
-from ehrscale.spec import Count, OneOrMore, Spec, fingerprint, is_built_in, one_of, stored_kind
+from ehrscale.spec import (
+    STORED,
+    Count,
+    OneOrMore,
+    Spec,
+    fingerprint,
+    is_built_in,
+    one_of,
+    stored_kind,
+)
 from ehrscale.vocabularies import fits_both_versions
 
 # The tables that a block needs besides the events.
@@ -54,6 +63,9 @@ class Family(Spec):
     hierarchy: OneOrMore[Hierarchy] = ()
     """An event also counts under its ancestors in these: `icd`, `icd9`, `icd10`, `atc`, `source`,
     or a table."""
+    descendants: bool | None = None
+    """With `hierarchy`, an ancestor that `codes` or a group names takes in the codes below it. On
+    by default."""
     levels: bool | None = None
     """A short text value also counts under `code//text`. On by default, except for MEDS."""
     min_prevalence: Annotated[float, Field(ge=0, le=1)] = 0
@@ -62,6 +74,7 @@ class Family(Spec):
     """Keep this many, the most prevalent first."""
 
     needs_text: ClassVar[bool] = False
+    reads_only_facts: ClassVar[bool] = False  # Whether it sees no value that has a time.
     takes_levels: ClassVar[bool] = False
     columns_are_codes: ClassVar[bool] = True  # Else it makes its own, of the codes that it keeps.
     # Modules, besides the family's own, whose code decides its values.
@@ -81,6 +94,12 @@ class Family(Spec):
                 "and are not row, code or window."
             )
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if not self.hierarchy:
+            idle["descendants"] = "`hierarchy`"
+        return idle
 
     @property
     def is_built_in(self) -> bool:
@@ -201,14 +220,16 @@ class Family(Spec):
     def check_codes(self, codes: pl.Series, place: str) -> None:
         require_matches(codes, self.codes, f"{place}.codes", "codes")
         require_matches(codes, self.exclude, f"{place}.exclude", "codes")
+        for name, globs in self.groups.items():
+            require_matches(codes, globs, f"{place}.groups.{name}", "codes")
+
+    def check_icd_versions(self, codes: pl.Series, place: str) -> None:
         chosen = codes.filter(self.chosen(codes) & ("icd" in self.hierarchy))
         for code in filter(fits_both_versions, chosen):
             raise SpecError(
                 f"{place}.hierarchy: '{code}' could be ICD-9 or ICD-10. Name `icd9` or `icd10`, "
                 "or put the version into the codes, as in DX//ICD//9//V58."
             )
-        for name, globs in self.groups.items():
-            require_matches(codes, globs, f"{place}.groups.{name}", "codes")
 
     @property
     def extraction(self) -> str:
@@ -228,7 +249,7 @@ AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]
 
 def family_of(spec: dict[str, Any]) -> Family:
     """The family of a stored block."""
-    return stored_kind(Family, spec["kind"]).model_validate(spec)
+    return stored_kind(Family, spec["kind"]).model_validate(spec, context=STORED)
 
 
 @cache

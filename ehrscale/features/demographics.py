@@ -10,6 +10,7 @@ from ehrscale.cells import Cells
 from ehrscale.features import aggregation
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.history import History
+from ehrscale.globs import matches
 from ehrscale.kernels import windows as kernel
 from ehrscale.schema import BIRTH_CODE
 
@@ -24,6 +25,7 @@ class Demographics(Family):
     kind: Literal["demographics"] = "demographics"
 
     needs_text = True
+    reads_only_facts = True
     depends_on = (kernel.__name__, aggregation.__name__)
 
     @property
@@ -59,7 +61,7 @@ class Demographics(Family):
     def _facts(self, history: History) -> History:
         """The history cut down to births and static facts."""
         events, rows = history.events, history.rows
-        is_birth = (history.codes == BIRTH_CODE).to_numpy()[events.code]
+        is_birth = matches(history.codes, [BIRTH_CODE]).to_numpy()[events.code]
         kept = np.flatnonzero((events.time == kernel.NO_TIME) != is_birth)
         kept = kept[history.chosen.to_numpy()[events.code[kept]]]
         text = pl.Series(dtype=pl.String).clear(len(kept))
@@ -67,9 +69,10 @@ class Demographics(Family):
             text = pl.Series(history.text.take(pl.Series(kept).to_arrow()))
         text = text.str.replace_all("//", "/", literal=True)
         level = pl.when(pl.Series(np.isnan(events.value[kept]) & ~is_birth[kept])).then(text)
-        name = pl.concat_str(
-            history.codes.gather(events.code[kept]), level, separator="//", ignore_nulls=True
+        code = history.codes.gather(events.code[kept]).scatter(
+            np.flatnonzero(is_birth[kept]), BIRTH_CODE
         )
+        name = pl.concat_str(code, level, separator="//", ignore_nulls=True)
         names = pl.select(name).to_series().to_arrow().dictionary_encode()
         facts = kernel.EventArrays(
             time=np.maximum(events.time[kept], _LONG_AGO),

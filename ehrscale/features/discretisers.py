@@ -41,6 +41,9 @@ class Discretiser(Spec):
             raise ValueError("an expert's cuts go under `cuts`, as in {pH: [7.35, 7.45]}.")
         return self
 
+    def idle_options(self) -> dict[str, str]:
+        return {"levels": "a method that learns cuts"} if self.method == "expert" else {}
+
     def fit(self, values: pl.DataFrame) -> pl.DataFrame:
         """Each code's cuts, from training rows of `code` and `value`, and for UCPD of `step`."""
         by_code = values.group_by("code").agg(pl.col("value").sort()).sort("code")

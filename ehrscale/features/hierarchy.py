@@ -1,7 +1,8 @@
 """Counting an event also under its ancestors, its groups, and the level of its text."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
@@ -39,7 +40,7 @@ Hierarchy = Annotated[System | Literal["source"] | Dictionary, BeforeValidator(_
 
 
 def structural_pairs(family: "Family", codes: pl.Series) -> pl.DataFrame:
-    any_prefix = family.codes != ("*",)
+    any_prefix = family.codes != ("*",) or bool(family.descendants and family.groups)
     pairs = [
         (code, parent)
         for system in family.hierarchy
@@ -48,6 +49,30 @@ def structural_pairs(family: "Family", codes: pl.Series) -> pl.DataFrame:
         for parent in structural_ancestors(code, system, any_prefix)
     ]
     return pl.DataFrame(pairs, {"code": pl.String, "parent": pl.String}, orient="row")
+
+
+def counted_pairs(
+    family: "Family", codes: pl.Series, ancestors_of: Callable[[pl.Series], pl.DataFrame]
+) -> pl.DataFrame:
+    """Each `code` with each `parent`, an ancestor or a group, under which the block counts it.
+
+    `ancestors_of` gives every such pair that the hierarchy has for some codes.
+    """
+    if not family.descendants:
+        return ancestors_of(codes.filter(family.chosen(codes)))
+    pairs = ancestors_of(codes.filter(~matches(codes, family.exclude)))
+    of_chosen = pairs.filter(family.chosen(pairs["code"]))
+    # Below a chosen ancestor, a code counts under that and under all that lies above it.
+    others = pairs.filter(~family.chosen(pairs["code"]))
+    named = others.filter(family.chosen(others["parent"]))
+    above = ancestors_of(named["parent"].unique()).rename({"code": "parent", "parent": "above"})
+    inherited = named.join(above, on="parent").select("code", parent="above")
+    in_groups = [
+        pairs.filter(matches(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
+        for name, globs in family.groups.items()
+    ]
+    inherited = inherited.join(pairs, on=["code", "parent"], how="semi")
+    return pl.concat([of_chosen, named, inherited, *in_groups]).unique()
 
 
 def expanded(
@@ -97,14 +122,16 @@ def _targets(
     numbered = pl.DataFrame({"code": codes.cast(pl.String)}).with_row_index("number")
     own = numbered.filter(chosen)
     targets = [own.select("number", name="code", has_value=True)]
-    pairs = [structural_pairs(family, own["code"])] if family.hierarchy else []
-    for each in pairs + ([] if ancestry is None else [ancestry]):
-        above = own.join(each, on="code").select("number", name="parent", has_value=False)
-        targets.append(above.filter(~matches(above["name"], family.exclude)))
     allowed = numbered.filter(~matches(numbered["code"], family.exclude))
     for name, globs in family.groups.items():
         members = allowed.filter(matches(allowed["code"], globs))
         targets.append(members.select("number", name=pl.lit(name), has_value=True))
+    pairs = [] if ancestry is None else [ancestry]
+    if family.hierarchy:
+        pairs.append(counted_pairs(family, numbered["code"], partial(structural_pairs, family)))
+    for each in pairs:
+        above = allowed.join(each, on="code").select("number", name="parent", has_value=False)
+        targets.append(above.filter(~matches(above["name"], family.exclude)))
     return pl.concat(targets).unique(["number", "name"], keep="first").sort("number", "name")
 
 

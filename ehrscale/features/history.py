@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.arrays import filled
+from ehrscale.arrays import borrowed, filled
 from ehrscale.events import SortedEvents
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
 
@@ -27,6 +27,10 @@ class History:
     @classmethod
     def of(cls, events: SortedEvents, rows: pl.DataFrame) -> "History":
         table = events.table
+        edges = np.append(0, events.subjects["events"]).cumsum()
+        if len(unborn := events.before_birth()):
+            table = table.take(borrowed(np.delete(np.arange(len(table)), unborn)))
+            edges -= np.searchsorted(unborn, edges)
         code = table["code"].combine_chunks()
         known = table.column_names
         arrays = EventArrays(
@@ -38,7 +42,7 @@ class History:
             else np.full(len(table), np.nan, np.float32),
         )
         # Subjects are sorted. One with no events has the same place from both sides.
-        ids, edges = events.subjects["subject_id"], np.append(0, events.subjects["events"]).cumsum()
+        ids = events.subjects["subject_id"]
         first = ids.search_sorted(rows["subject_id"], "left")
         after = ids.search_sorted(rows["subject_id"], "right")
         row_arrays = RowArrays(

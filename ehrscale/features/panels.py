@@ -1,6 +1,7 @@
 """What a family shows of itself in a report."""
 
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ class FittedBlock:
     state: Mapping[str, pl.DataFrame]
     min_count: int  # Of subjects.
     min_rows: int  # So many rows are sure to come from that many subjects.
-    # The labels and the dense values of some columns, for each held-out subject's first row.
+    # The labels and the dense values of some columns, for one row drawn from each held-out subject.
     held_out: Callable[[list[str]], pl.DataFrame]
 
     def in_words(self, code: str) -> str:
@@ -50,15 +51,22 @@ def share_in_words(count: int, total: int, least: int) -> str:
     return f"over {100 - bound}%" if 0 < total - count < least else f"{count / total:.0%}"
 
 
+def wrapped(labels: Iterable[str], width: int = 48) -> tuple[list[str], float]:
+    """Labels on as many lines as they need, and the inches that a row of a plot then takes."""
+    lines = [textwrap.wrap(label, width) or [""] for label in labels]
+    return ["\n".join(own) for own in lines], 0.08 + 0.15 * max(map(len, lines), default=1)
+
+
 def weights_panel(names: Sequence[str], edges: Sequence[str], weights: Array, text: str) -> Panel:
     """A heat map of the weightiest rows. Edges are those of the columns, nearest first."""
     shown = np.argsort(-np.nansum(weights, axis=1), kind="stable")[:_CODES_SHOWN]
+    labels, height = wrapped(names[row] for row in shown)
 
     def draw(figure: "Figure") -> None:
         axes, every = figure.subplots(), max(len(edges) // 15, 1)
         figure.colorbar(axes.pcolormesh(weights[shown], vmin=0), label="Weight")
-        axes.set_yticks(np.arange(len(shown)) + 0.5, [names[row][:45] for row in shown])
+        axes.set_yticks(np.arange(len(shown)) + 0.5, labels)
         axes.set_xticks(np.arange(len(edges))[::every] + 0.5, edges[::every])
         axes.set(xlabel="Before the prediction, up to", xlim=(len(edges), 0), ylim=(len(shown), 0))
 
-    return Panel("Weights by code and time", text, draw=draw, height=1.2 + 0.22 * len(shown))
+    return Panel("Weights by code and time", text, draw=draw, height=1.2 + height * len(shown))

@@ -15,7 +15,7 @@ from ehrscale.spec import Spec, fingerprint, one_of
 from ehrscale.store.manifest import Reading
 
 # Raise this when the same file would give other rows. Stored events are then read again.
-READING_REVISION = 2
+READING_REVISION = 3
 SET_ASIDE = pl.Schema(
     {
         "file": pl.String,
@@ -63,8 +63,11 @@ class Batch:
     left_out: Counter[str] = field(default_factory=Counter)
     zoned: set[bool] = field(default_factory=set)
     units: set[tuple[str, str]] = field(default_factory=set)
+    static_codes: set[str] = field(default_factory=set)  # Of those that have units.
     extra: int = 0  # Events beyond the first, of rows that hold several.
     encodings: set[str] = field(default_factory=set)  # Those that were found, and are not UTF.
+    # For each column that came from a joined table, the column that says if a row had a match.
+    joined: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def concat(batches: Sequence["Batch"]) -> "Batch":
@@ -72,10 +75,11 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         return Batch(
-            pl.concat((batch.rows for batch in batches), rechunk=True),
+            pl.concat((batch.rows for batch in batches), how="diagonal_relaxed", rechunk=True),
             [frame for batch in batches for frame in batch.set_aside],
             sum((batch.left_out for batch in batches), Counter()),
             encodings={name for batch in batches for name in batch.encodings},
+            joined={key: name for batch in batches for key, name in batch.joined.items()},
         )
 
     @property
@@ -150,8 +154,7 @@ class Source(Spec):
     max_bad_rows: Annotated[float, Field(ge=0)] = 0.01
     """How many rows may be set aside: below 1 a share of each table, and otherwise a count."""
     repeated_rows: Literal["keep", "drop"] | None = None
-    """Whether to `keep` or `drop` a row that another file has too. Unset, a copy of a file or a new
-    overlap stops the run."""
+    """Whether to `keep` or `drop` a row that another file has too. Unset, it stops the run."""
 
     @abstractmethod
     def event_tables(self, withheld: Withheld) -> list[Table]: ...
@@ -172,6 +175,12 @@ class Source(Spec):
     def vocabulary_files(self) -> list[str]:
         """The files that `look_up` reads."""
         return []
+
+    def every_file(self) -> list[str]:
+        """The files that it would read now, joined tables and dictionaries included."""
+        tables = [*self.event_tables(Withheld()), *self.split_tables()]
+        read = [url for table in tables for piece in table.pieces for url in piece.read]
+        return [*read, *self.vocabulary_files()]
 
     def dictionary_settings(self) -> object:
         """Whatever else decides what `look_up` finds."""
@@ -206,8 +215,16 @@ class Source(Spec):
         """Whether its text values are answers such as NEG, and not free text."""
         return True
 
-    def refuses_mixed_units(self) -> bool:
-        return True
+    def is_mapped(self) -> bool:
+        """Whether a pipeline says how rows become events, and so can mend what is ambiguous.
+
+        If not, a code with several units or static values is refused only where it is used.
+        """
+        return False
+
+    def outcome_name(self) -> str:
+        """What its own labels say."""
+        return ""
 
 
 AnySource = Annotated[SerializeAsAny[Source], one_of(Source, "format")]

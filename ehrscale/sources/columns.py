@@ -1,5 +1,6 @@
 """Finding the columns that a pipeline names among those that a file has."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +10,13 @@ from functools import lru_cache
 import polars as pl
 
 from ehrscale.errors import DataError, did_you_mean
+from ehrscale.sources.files import PARQUET
+
+_HEADER_WORD = re.compile(
+    r"(.*_|patient.*|subject|person|item|stay|record|visit|p)?id|mrn|subject|patient|person"
+    r"|(.*_)?(name|label|value|code|date|time|datetime|timestamp)|.*offset|(chart|store)(date|time)"
+    r"|result|unit|test|split|parent|description|datum|zeit|wert"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,24 @@ def looks_like_names(cells: Sequence[str]) -> bool:
     return not any(re.search(r"^\W*\d|\b\d{4}|\w: \w", cell) for cell in cells)
 
 
+def columns_in_words(url: str, header: Sequence[str], wanted: Sequence[str] = ()) -> str:
+    """A sentence that lists a file's columns, unless its first line may be a patient's row."""
+    if names := _quotable(url, header, wanted):
+        return f"Its columns are: {', '.join(names[:40])}."
+    return "It has no header that shows itself to be one, so its first line is not quoted."
+
+
+def _quotable(url: str, header: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """A row of text alone can pass for names, so a header must show itself by its words."""
+    names = [name for name in header if name.strip()]
+    is_typed = url.lower().endswith(PARQUET) or not os.path.dirname(url)  # Or is in memory.
+    if is_typed or all(len(name) == 1 for name in names):
+        return names
+    known = set(map(plain, wanted))
+    telling = {n for n in map(plain, names) if n in known or _HEADER_WORD.fullmatch(n)}
+    return names if looks_like_names(names) and len(telling) >= min(2, len(names)) else []
+
+
 def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
     """The position of each column that the file has, by role."""
     positions, alike = {}, defaultdict(list)
@@ -42,12 +68,10 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
         if found:
             positions[column.role] = found[0]
         elif column.required:
-            # Without a header, the first line is patient data, which no message may quote.
-            is_header = looks_like_names(header)
-            names = [name for name in header if name.strip() and is_header]
-            has = f"Its columns are: {', '.join(names[:40])}." if names else "It has no header."
+            names = _quotable(url, header, [each.name for each in columns])
             raise DataError(
-                f"{url} has no column '{column.name}'.{did_you_mean(column.name, names)} {has} "
+                f"{url} has no column '{column.name}'.{did_you_mean(column.name, names)} "
+                f"{columns_in_words(url, header, [each.name for each in columns])} "
                 f"Name the right one with the option `{column.option}`."
             )
     return positions
@@ -56,6 +80,6 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
 def require_readable(url: str, columns: Sequence[Column], cells: pl.DataFrame) -> None:
     for column in (column for column in columns if column.role in cells):
         dtype = cells[column.role].dtype
-        is_time = column.option in ("time", "known_time", "stay_start", "stay_end")
+        is_time = column.option in ("time", "known_time", "stay_start", "stay_end", "onset")
         if dtype.is_nested() or dtype == pl.Binary or (dtype == pl.Duration and not is_time):
             raise DataError(f"{url}: column '{column.name}' holds {dtype}. Save it as text.")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import polars as pl
 
 from ehrscale.errors import DataError
+from ehrscale.sources.base import Source
+from ehrscale.sources.columns import columns_in_words
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates, as_text
@@ -36,8 +38,9 @@ class Dictionary(Rules):
             header = layout.header(piece.url)
             if len(present := layout.present(piece.url, header)) < 2:
                 raise DataError(
-                    f"{piece.url} has no column 'parent' or 'description'. Its columns are: "
-                    f"{', '.join(header[:40])}. Name the right one with the option of that name."
+                    f"{piece.url} has no column 'parent' or 'description'. "
+                    f"{columns_in_words(piece.url, header)} "
+                    "Name the right one with the option of that name."
                 )
             found += piece.read if role in (None, *present) else ()
         return found
@@ -52,7 +55,7 @@ class Dictionary(Rules):
             for prefix in [f"{name}//" for name in self.under] or [""]
         )
         layout, found = self.layout, [pl.DataFrame(schema={"code": pl.String, role: pl.String})]
-        for piece in layout.pieces(self.path, "path") if self.files(role) else ():
+        for piece in layout.pieces(self.path, "path") if len(asked) and self.files(role) else ():
             for batch in layout.read(piece):
                 rows = layout.with_roles(batch.rows, ["code", role])
                 rows = rows.select(as_text(name, rows[name].dtype) for name in ("code", role))
@@ -64,3 +67,21 @@ class Dictionary(Rules):
 def look_up(dictionaries: Sequence[Dictionary], codes: pl.Series, role: str) -> pl.DataFrame:
     empty = pl.DataFrame(schema={"code": pl.String, role: pl.String})
     return pl.concat([empty, *(each.look_up(codes, role) for each in dictionaries)])
+
+
+def parents_in(table: Source | Dictionary, codes: pl.Series) -> pl.DataFrame:
+    """Each `code` with each `parent`. `LAB//1//mg/dL` lies below a `LAB//1` that the table has."""
+    stems = codes.alias("code").to_frame()
+    stems = stems.with_columns(stem=pl.col("code").str.extract(r"(?s)^(.*)//")).drop_nulls()
+    found = table.look_up(pl.concat([codes.alias("code"), stems["stem"].alias("code")]), "parent")
+    stems = stems.join(found, on="code", how="anti")
+    described = table.look_up(stems["stem"].unique(), "description")
+    known = pl.concat([found["code"], found["parent"], described["code"]])
+    stems = stems.filter(pl.col("stem").is_in(known.implode()))
+    return pl.concat(
+        [
+            found.filter(pl.col("code").is_in(codes.implode())),
+            stems.rename({"stem": "parent"}),
+            stems.join(found, left_on="stem", right_on="code").drop("stem"),
+        ]
+    ).unique()

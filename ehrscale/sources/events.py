@@ -1,26 +1,25 @@
 """Rows into events: the reading that MEDS, users' tables, MIMIC and OMOP share."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
+from ehrscale import durations
 from ehrscale.globs import matching
-from ehrscale.schema import EVENT_COLUMNS, TIME, conform
+from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.sources.base import Batch, Piece, Reader
-from ehrscale.sources.joins import UNMATCHED
 from ehrscale.sources.layout import CELL, COLUMN, WIDE, Layout
-from ehrscale.sources.numbers import Notation
+from ehrscale.sources.numbers import Notation, split_bound
 from ehrscale.sources.survey import survey_table
 from ehrscale.sources.tabular import is_blank
-from ehrscale.sources.templates import as_text, key_of, optional
+from ehrscale.sources.templates import as_text, key_of, optional, placeholders
 from ehrscale.sources.times import Clock, Precision
 from ehrscale.sources.timing import Timing, for_survey
 from ehrscale.store.manifest import Reading
 from ehrscale.subjects import typed_ids
 
-MEDS_ROLES = {
+MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "subject": ("subject_id",),
     "time": ("time",),
     "code": ("code",),
@@ -29,17 +28,11 @@ MEDS_ROLES = {
     "known_time": (optional("known_time"),),
     "unit": (optional("unit"),),
 }
-# Unread columns with such names would silently cost values, mix units or leak the future.
-LOOKALIKES = {
-    "value": re.compile(
-        r"(numeric_?|lab_?|result_?)?(value|val|result|measurement|amount)(_?num|_as_number)?"
-    ),
-    "unit": re.compile(r"(value|result|lab|dose)?_?(units?|uom)|unit_(of_measure|source_value)"),
-    "known_time": re.compile(r"(store|known|recorded|result|reported|entry)_?(time|at|offset)"),
-}
 _TIME_ROLES = ("time", "known_time")
-_CELL_ROLES = ("code", "value", "text", "unit")
-_BOUND = r"^(?:[<>]=?|[≤≥])\s*"
+_CELL_ROLES = ("code", "value", "text", "unit", "bound")
+# Of rows that are read from several files at once, the position of their file among those.
+FILE_NUMBER: dict[str, pl.DataType] = {"file_number": pl.UInt16()}
+ONE_PER = "one_per "  # Starts the role of each column that tells events apart.
 
 
 @dataclass(frozen=True)
@@ -51,6 +44,7 @@ class EventReader(Reader):
     unit_in_code: bool = False
     skip_empty: bool = False
     bounded: bool = False
+    known_after: str | None = None
     split: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
 
@@ -64,19 +58,32 @@ class EventReader(Reader):
         return survey_table(pieces, self._samples, self.layout.rules, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
-        for batch in self.layout.read(piece):
-            yield self.tidy(batch, piece.url, reading)
+        batches: Iterable[Batch] = self.layout.read(piece)
+        if self.one_per and (batches := list(batches)):
+            batches = [Batch.concat(batches)]
+        for batch in batches:
+            yield self.tidy(batch, piece.url, reading, piece.files)
 
-    def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
-        """Turn what the layout has read into events."""
+    @property
+    def one_per(self) -> list[str]:
+        """The roles that tell events apart, where one event may have several rows."""
+        return [role for role in self.layout.roles if role.startswith(ONE_PER)]
+
+    def tidy(self, batch: Batch, url: str, reading: Reading, files: Sequence[str] = ()) -> Batch:
+        """Turn what the layout has read, perhaps from several `files`, into events."""
         notation = Notation(self.layout.rules.decimal, reading.decimal)
         is_several = bool(self.layout.wide or self.split)
-        roles = ["subject", *_TIME_ROLES, *([] if is_several else _CELL_ROLES)]
+        roles = ["subject", *_TIME_ROLES, *self.one_per, *([] if is_several else _CELL_ROLES)]
         batch.rows = self.layout.with_roles(batch.rows, roles)
         if "subject" not in batch.rows:  # One patient's events, given in memory.
             batch.rows = batch.rows.with_columns(subject=pl.lit(0, pl.Int64))
         self._leave_out_empty(batch)
         batch.put_aside(self._read_times(batch, url, reading, notation), self._codes)
+        if self.one_per:
+            self._keep_one_row_per_event(batch)
+        if len(files) > 1:
+            number = pl.col("file").cast(pl.String).cast(pl.Enum(files)).to_physical()
+            batch.rows = batch.rows.with_columns(file_number=number)
         frames = [batch.rows]
         if is_several:
             frames = self._spread(batch.rows.with_row_index("row"))
@@ -117,6 +124,24 @@ class EventReader(Reader):
             batch.rows = batch.rows.with_columns(others)
         for role in filter(types.get, ("time", "code") if self.skip_empty else ()):
             batch.leave_out(f"no {role}", is_blank(role, types[role]))
+        # As with a diagnosis that counts from a discharge which has not happened.
+        for role in (role for role in _TIME_ROLES if self._matches(batch, role)):
+            if role in types and not (role == "time" and self.untimed_are_static):
+                is_pending = pl.all_horizontal(self._matches(batch, role))
+                is_pending &= is_blank(role, types[role])
+                batch.leave_out(f"the joined table has no {role} for it yet", is_pending)
+
+    def _matches(self, batch: Batch, role: str) -> list[pl.Expr]:
+        """For each joined table from which a role is read, whether a row has a match there."""
+        named = placeholders(self.layout.roles.get(role, ()))
+        return [pl.col(batch.joined[each.key]) for each in named if each.key in batch.joined]
+
+    def _keep_one_row_per_event(self, batch: Batch) -> None:
+        """The row that is known first, and of several the least, so that order plays no part."""
+        event = [c for c in ("subject", "read_time", "code", *self.one_per) if c in batch.rows]
+        order = [c for c in ("read_known_time", *_CELL_ROLES) if c in batch.rows]
+        batch.rows = batch.rows.sort(order, nulls_last=True)
+        batch.leave_out("another row gives its event", ~pl.struct(event).is_first_distinct())
 
     def _read_times(
         self, batch: Batch, url: str, reading: Reading, notation: Notation
@@ -125,8 +150,11 @@ class EventReader(Reader):
         cells = batch.cell_types
         required = ["subject", "code", *([] if self.untimed_are_static else ["time"])]
         faults = {f"its {r} is empty": is_blank(r, cells[r]) for r in required if r in cells}
-        if UNMATCHED in cells:
-            is_lost = pl.col(UNMATCHED).is_not_null() & pl.any_horizontal(faults.values())
+        if batch.joined:
+            is_lost = ~pl.all_horizontal(set(batch.joined.values()))
+            is_lost &= pl.any_horizontal(faults.values())
+            for is_matched in self._matches(batch, "known_time") if "known_time" in cells else ():
+                is_lost |= ~is_matched & is_blank("known_time", cells["known_time"])
             faults = {"it has no match in the joined table": is_lost} | faults
         for role in _TIME_ROLES:
             times = pl.Series(dtype=TIME).clear(len(batch.rows))
@@ -135,10 +163,16 @@ class EventReader(Reader):
                 clock = Clock(reading.day_first, self.timezone, "latest", self.precision, dates)
                 timing = Timing(self.layout, clock, notation)
                 times = timing.read(batch, role, url)
+                if role == "time" and self.precision != "time":
+                    times = _with_early_births(times, timing, batch, url)
                 if times.has_nulls():
                     unread = ~is_blank(role, cells[role]) & pl.col(f"read_{role}").is_null()
                     faults[f"its {role} {timing.complaint}"] = unread
             batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
+        if self.known_after:
+            delay = pl.duration(microseconds=durations.microseconds(self.known_after))
+            known = pl.max_horizontal("read_known_time", pl.col("read_time") + delay)
+            batch.rows = batch.rows.with_columns(read_known_time=known)
         return faults
 
     def _spread(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
@@ -191,15 +225,18 @@ class EventReader(Reader):
             numeric_value=number,
             text_value=text,
             known_time="read_known_time",
+            **{name: name for name in FILE_NUMBER if name in rows},
         )
         if "unit" in rows:
-            pairs = rows.select(events["code"], _unit(rows)).filter(number.is_not_null())
-            batch.units |= set(pairs.drop_nulls().unique().rows())
+            measured = rows.select(events["code"], _unit(rows), events["time"].is_null())
+            measured = measured.filter(number.is_not_null()).drop_nulls().unique()
+            batch.units |= set(measured.drop("time").rows())
+            batch.static_codes |= set(measured.filter("time")["code"])
         if self.ranges:
             is_wild = events.select(self._is_implausible()).to_series().fill_null(False)
             batch.left_out["outside its plausible range"] += int(is_wild.sum())
             events = events.filter(~is_wild)
-        return conform(events, EVENT_COLUMNS)
+        return conform(events, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
 
     def _values(
         self, rows: pl.DataFrame, url: str, notation: Notation
@@ -215,12 +252,12 @@ class EventReader(Reader):
             word = pl.when(lower.is_in(["true", "false"])).then(lower).otherwise(written)
             unread = pl.lit(number).is_null() & ~is_blank("value", rows["value"].dtype)
             text = pl.coalesce(text, pl.when(unread).then(word))
+        if "bound" in rows and rows["bound"].count():
+            text = pl.coalesce(text, _bound_in_words(rows["bound"], number, notation, url))
         if self.bounded:
-            bounds = rows.select(pl.when(text.str.contains(_BOUND)).then(text)).to_series()
+            bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
             if bounds.count():
-                number = number.fill_null(
-                    notation.read(bounds.str.replace(_BOUND, ""), pl.Float32, url)
-                )
+                number = number.fill_null(notation.read(bounds, pl.Float32, url))
         return number, text
 
     def _is_implausible(self) -> pl.Expr:
@@ -231,6 +268,34 @@ class EventReader(Reader):
             above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
             tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
         return pl.any_horizontal(tests)
+
+
+def _with_early_births(times: pl.Series, timing: Timing, batch: Batch, url: str) -> pl.Series:
+    """A birth counts from the start of its day, or whatever is done that day would precede it."""
+    if "code" not in batch.rows:
+        return times
+    code = batch.rows["code"]
+    if code.dtype not in (pl.String, pl.Categorical):
+        return times
+    is_birth = code == BIRTH_CODE
+    is_birth |= (code.cat if code.dtype == pl.Categorical else code.str).starts_with(
+        f"{BIRTH_CODE}//"
+    )
+    if not is_birth.any():
+        return times
+    early = replace(timing, clock=replace(timing.clock, leaning="earliest"))
+    births = early.read(Batch(batch.rows.filter(is_birth)), "time", url)
+    return times.clone().scatter(is_birth.arg_true(), births)
+
+
+def _bound_in_words(cells: pl.Series, number: pl.Series, notation: Notation, url: str) -> pl.Expr:
+    """`<0.5`, from `<` beside that number, or from a remark that starts so and fits the number."""
+    parts = split_bound(cells.cast(pl.String))
+    stated = pl.lit(notation.read(parts["number"], pl.Float32, url))
+    operator, value = pl.lit(parts["operator"]), pl.lit(number)
+    fits = (stated == value).fill_null(True)
+    written = pl.coalesce(value, stated).cast(pl.String).str.strip_suffix(".0")
+    return pl.when(fits).then(operator + written)
 
 
 def _unit(rows: pl.DataFrame) -> pl.Expr:

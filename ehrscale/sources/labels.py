@@ -32,11 +32,17 @@ LABEL_ROW: dict[str, pl.DataType] = {
     "split": pl.String(),
     "stay_start": TIME,
     "stay_end": TIME,
+    "onset": TIME,
     "stay": pl.String(),
     "file": pl.Categorical(),
     "line": pl.Int64(),
 }
-_TIMES = {"time": "prediction_time", "stay_start": "stay_start", "stay_end": "stay_end"}
+_TIMES = {
+    "time": "prediction_time",
+    "stay_start": "stay_start",
+    "stay_end": "stay_end",
+    "onset": "onset",
+}
 _LABEL_ROLES = ("label", *MEDS_LABEL_TYPES)
 _BOOLEANS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
@@ -78,7 +84,7 @@ class LabelReader(Reader):
 
     def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
         """Turn what the layout has read into prediction rows."""
-        batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+        batch.rows = self._with_roles(batch.rows)
         notation = Notation(self.layout.rules.decimal, reading.decimal)
         cells = batch.cell_types
         faults = {"its subject is empty": is_blank("subject", cells["subject"])}
@@ -98,9 +104,15 @@ class LabelReader(Reader):
         batch.rows = conform(kept, LABEL_ROW | dict.fromkeys(texts, pl.String()))
         return batch
 
+    def _with_roles(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """A `missing` marker is an empty cell in every role but the subject's."""
+        others = [role for role in self.layout.roles if role != "subject"]
+        rows = self.layout.with_roles(rows, ["subject"])
+        return self.layout.with_roles(self.layout.without_markers(rows), others)
+
     def _samples(self, piece: Piece) -> Iterator[dict[str, pl.Series]]:
         for batch in self.layout.read(piece):
-            rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+            rows = self._with_roles(batch.rows)
             numbers = {f"number {role}": rows[role] for role in _LABEL_ROLES if role in rows}
             yield for_survey(self.layout, rows, list(_TIMES)) | numbers
 
@@ -116,7 +128,7 @@ class LabelReader(Reader):
         cells, read = batch.cell_types, dict[str, pl.Series | pl.Expr]()
         for role, column in ((r, c) for r, c in _TIMES.items() if r in cells):
             read[column], blank = timing.read(batch, role, url), is_blank(role, cells[role])
-            if role != "stay_end":
+            if role not in ("stay_end", "onset"):
                 faults[f"its {column} is empty"] = blank
             faults[f"its {column} {timing.complaint}"] = ~blank & pl.col(f"read_{column}").is_null()
         if self.at:
@@ -135,7 +147,7 @@ class LabelReader(Reader):
         read: dict[str, pl.Series | pl.Expr] = {}
         for role in roles:
             dtype = batch.rows[role].dtype
-            cell: pl.Expr = pl.when(~self.layout.is_missing(role, dtype)).then(role)
+            cell = pl.col(role)
             if self.values is not None:
                 word = as_text(role, dtype).str.to_lowercase().str.replace(r"^(\d+)\.0+$", "$1")
                 meanings = {given.lower(): meant for given, meant in self.values.items()}

@@ -16,7 +16,7 @@ from ehrscale.sources.base import Batch, Piece
 from ehrscale.sources.columns import Column, locate, plain, require_readable
 from ehrscale.sources.files import PARQUET, TABLES, find_files, stem
 from ehrscale.sources.joins import Lookup
-from ehrscale.sources.rules import Rules
+from ehrscale.sources.rules import Condition, Rules, Where
 from ehrscale.sources.tabular import read_header, read_table
 from ehrscale.sources.templates import as_text, key_of
 
@@ -61,8 +61,14 @@ class Layout:
             for each in templates.placeholders(given)
             if not (self.wide and each.key in (COLUMN, CELL))
         ]
-        keys = [name for join in rules.join for name in join.on]
-        for option, names in (("on", keys), ("where", rules.where)):
+        # A file in which no row is to be joined needs no key.
+        keys = [
+            templates.optional(name) if join.for_rows else name
+            for join in rules.join
+            for name in join.on
+        ]
+        tested = [name for join in rules.join for where in join.for_rows for name in where]
+        for option, names in (("on", keys), ("where", [*rules.where, *tested])):
             parsed = templates.placeholders(tuple(names))
             wanted += [Column(each.key, each.name, not each.optional, option) for each in parsed]
         others = {column.role for column in wanted}  # An optional column stays so when recoded.
@@ -74,11 +80,12 @@ class Layout:
             found.setdefault(column.role, column)
         return list(found.values())
 
-    def pieces(self, path: str, place: str) -> list[Piece]:
+    def pieces(self, path: str, place: str, *, together: bool = False) -> list[Piece]:
         """A piece changes with its joined tables. A file per patient is too small for a task."""
         urls = find_files(path, TABLES, place)
         joined = tuple(url for lookup in self._lookups for url in lookup.urls)
         size = _FILES_PER_PIECE if len(urls) > _FILES_PER_PIECE else 1
+        size = len(urls) if together else size
         groups = [tuple(urls[start : start + size]) for start in range(0, len(urls), size)]
         return [Piece(group[0], group, joined) for group in groups]
 
@@ -114,9 +121,12 @@ class Layout:
         self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
     ) -> Iterator[tuple[str, str, str]]:
         """Each role that a file lacks, its column's name, and an unread column that is like it."""
-        read = {plain(column.name) for column in self._places(url, header).own}
+        places = self._places(url, header)
+        named = {plain(column.name) for column in places.own if column.option != "columns"}
         for role, pattern in patterns.items():
             names = [each.name for each in templates.placeholders(self.roles.get(role, ()))]
+            # A wide table's glob would take a recording time for one more code.
+            read = named if role == "known_time" else {plain(each.name) for each in places.own}
             similar = [h for h in header if plain(h) not in read and pattern.fullmatch(plain(h))]
             if names and similar and role not in self.present(url, header):
                 yield role, names[0], similar[0]
@@ -128,6 +138,15 @@ class Layout:
             raise DataError(
                 f"{url} has no column '{name}', but it has '{similar}'. "
                 f"Set `{role}: {similar}` to use it, or `{role}: null` to go without."
+            )
+
+    def refuse_uneven(self, headers: Mapping[str, Sequence[str]], role: str) -> None:
+        """A file without a column that the others have would be treated differently, unseen."""
+        has_role = {url: role in self.present(url, header) for url, header in headers.items()}
+        if len(example := {has: url for url, has in has_role.items()}) > 1:
+            raise DataError(
+                f"{example[False]} has no column for `{role}`, and {example[True]} has one. "
+                "Add it, or give such files a table of their own."
             )
 
     def read(self, piece: Piece) -> Generator[Batch, None, None]:
@@ -170,6 +189,14 @@ class Layout:
         text = as_text(column, dtype).str.replace(r"^(-?\d+)[.,]0+$", "$1")
         markers = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", marker) for marker in self.rules.missing]
         return text.is_in(markers).fill_null(False)
+
+    def without_markers(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The rows, with an empty cell for each declared marker in a named column."""
+        named = [column for column in rows if self.rules.missing and column.name.startswith("$")]
+        return rows.with_columns(
+            pl.when(~self.is_missing(column.name, column.dtype)).then(column.name)
+            for column in named
+        )
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
@@ -216,7 +243,7 @@ class Layout:
                 if offer := next(((i, found) for i, found in offers if found), None):
                     lent.setdefault(offer[0], []).append(offer[1])
                 else:
-                    locate(url, [column], header)
+                    locate(url, [column, *map(_as_optional, self.columns)], header)
         if lent or any(join.only_matched for join in self.rules.join):
             places.joined.extend((each, lent.get(i, [])) for i, each in enumerate(self._lookups))
         places.own.extend(self._wide_columns(url, header))
@@ -253,13 +280,14 @@ class Layout:
         rules = self.rules
         self._recode(batch, list(batch.rows.columns))
         for lookup, columns in places.joined:
-            lookup.add_to(batch, columns)
+            is_wanted = pl.repeat(not lookup.join.for_rows, len(batch.rows), eager=True)
+            for where in lookup.join.for_rows:
+                is_wanted |= _meets(batch.rows, where)
+            lookup.add_to(batch, columns, is_wanted)
             self._recode(batch, [column.role for column in columns])
         for name, condition in rules.where.items():
-            if (cell := templates.evaluate((name,), batch.rows.schema)) is not None:
-                cells = batch.rows.select(cell=cell)
-                holds = cells.select(condition.holds(as_text("cell", cells.dtypes[0])))
-                batch.leave_out(f"filter on {name.strip('{?}')}", ~holds.to_series())
+            if (holds := _holds(batch.rows, name, condition)) is not None:
+                batch.leave_out(f"filter on {name.strip('{?}')}", ~holds)
         return batch
 
     def _recode(self, batch: Batch, keys: Sequence[str]) -> None:
@@ -279,3 +307,28 @@ class Layout:
             if name in maps:
                 changed[key] = text.replace({old: new or None for old, new in maps[name].items()})
         batch.rows = batch.rows.with_columns(**changed)
+
+
+def _as_optional(column: Column) -> Column:
+    return replace(column, required=False)
+
+
+def _holds(rows: pl.DataFrame, name: str, condition: Condition) -> pl.Series | None:
+    """None if the rows lack the column."""
+    if (cell := templates.evaluate((name,), rows.schema)) is None:
+        return None
+    cells = rows.with_columns(cell=cell).select("cell")
+    holds = condition.holds(as_text("cell", cells.dtypes[0]))
+    if not (condition.one_of or condition.none_of):
+        return cells.select(holds).to_series()
+    # Statuses and types have few values, and matching globs is slow.
+    meeting = cells.unique().filter(holds).to_series()
+    return cells.to_series().is_in(meeting.implode(), nulls_equal=True)
+
+
+def _meets(rows: pl.DataFrame, where: Where) -> pl.Series:
+    meets = pl.repeat(True, len(rows), eager=True)
+    for name, condition in where.items():
+        holds = _holds(rows, name, condition)
+        meets &= False if holds is None else holds
+    return meets

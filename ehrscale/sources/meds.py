@@ -10,6 +10,7 @@ from ehrscale.sources.events import MEDS_ROLES, EventReader
 from ehrscale.sources.files import PARQUET, exists, find_files, opened
 from ehrscale.sources.labels import LabelReader
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.tabular import Spelling, read_header
 from ehrscale.sources.times import Timezone
 from ehrscale.spec import Location
@@ -25,10 +26,17 @@ class Meds(Source):
     """The zone of times that have no offset, such as `Europe/Paris`."""
     unit: str | None = None
     """A column whose value is appended to each code."""
+    known_time: str | None = "known_time"
+    """A column that says when each event was recorded. Used if present."""
 
     def event_readers(self) -> dict[str, EventReader]:
+        roles = dict(MEDS_ROLES)
+        if self.unit:
+            roles["unit"] = (self.unit,)
+        if "known_time" in self.model_fields_set:
+            roles["known_time"] = (self.known_time,) if self.known_time else ()
         reader = EventReader(
-            Layout(MEDS_ROLES | ({"unit": (self.unit,)} if self.unit else {}), verbatim=True),
+            Layout(roles, verbatim=True),
             timezone=self.timezone,
             precision="time",
             untimed_are_static=True,
@@ -39,8 +47,10 @@ class Meds(Source):
     def event_tables(self, withheld: Withheld) -> list[Table]:
         data, reader = f"{self.path}/data", self.event_readers()["events"]
         urls = find_files(data if exists(data) else self.path, PARQUET, "events.path")
-        for url in urls:
-            reader.layout.header(url)
+        headers = {url: reader.layout.header(url) for url in urls}
+        for url, header in headers.items():
+            reader.layout.refuse_lookalikes(url, header, {"known_time": LOOKALIKES["known_time"]})
+        reader.layout.refuse_uneven(headers, "known_time")
         return [Table("events", [Piece.file(url) for url in urls], reader, self.max_bad_rows)]
 
     def split_tables(self) -> list[Table]:
@@ -74,6 +84,3 @@ class Meds(Source):
 
     def has_levels(self) -> bool:
         return False  # The standard puts a category into the code.
-
-    def refuses_mixed_units(self) -> bool:
-        return False  # The standard has no unit column: a code alone says what a value means.

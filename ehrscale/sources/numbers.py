@@ -15,6 +15,28 @@ _ONLY_WITH = {
     for mark, own, other in ((".", r"\.", ","), (",", ",", r"\."))
 }
 _WITH_COMMA = r"^[+-]?(?:\d*|\d{1,3}(?:[.,]\d{3})+),\d+(?:\.\d+)?$"
+_OPERATORS = {
+    "less than or equal to": "<=",
+    "<=": "<=",
+    "=<": "<=",
+    "≤": "<=",
+    "less than": "<",
+    "<": "<",
+    "greater than or equal to": ">=",
+    ">=": ">=",
+    "=>": ">=",
+    "≥": ">=",
+    "greater than": ">",
+    ">": ">",
+}
+_BOUND = rf"(?i)^({'|'.join(_OPERATORS)})\s*(-?\d*[.,]?\d+(?:[.,]\d+)*)?"
+
+
+def split_bound(texts: pl.Series) -> pl.DataFrame:
+    """The `operator` (<, <=, > or >=) and any `number` with which a text such as `>10` starts."""
+    written, number = texts.str.extract_groups(_BOUND).struct.unnest()
+    operator = written.str.to_lowercase().replace(_OPERATORS)
+    return pl.DataFrame({"operator": operator, "number": number})
 
 
 def decimal_marks(cells: pl.Series) -> list[str]:

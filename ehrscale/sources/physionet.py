@@ -111,6 +111,9 @@ class PhysioNet2012(Source):
             return super().look_up(codes, role)
         return pl.DataFrame(list(_MEANINGS.items()), ["code", role], orient="row")
 
+    def outcome_name(self) -> str:
+        return "death in hospital"
+
     def dictionary_settings(self) -> object:
         return _MEANINGS
 

@@ -72,6 +72,9 @@ def _readable(pattern: str) -> str:
     return pattern
 
 
+Where = dict[Template, Annotated[Condition, short_for("one_of", OneOrMore[Text])]]
+
+
 class Join(Spelling):
     """A table that lends its columns to the rows that match it. It is held in memory."""
 
@@ -89,6 +92,8 @@ class Join(Spelling):
     """What to do with a key whose rows differ: `refuse`, or take the `smallest`."""
     only_matched: bool = False
     """Leave out the rows that have no match."""
+    for_rows: OneOrMore[Where] = ()
+    """Join only the rows that meet one of these, each written as `where` is."""
 
 
 class Rules(Spelling):
@@ -106,9 +111,7 @@ class Rules(Spelling):
     missing: OneOrMore[Text] = ()
     """Markers such as `[-1, "?"]`. A row with one as its value or code is left out; elsewhere it is
     an empty cell."""
-    where: dict[Template, Annotated[Condition, short_for("one_of", OneOrMore[Text])]] = Field(
-        default={}
-    )
+    where: Where = Field(default={})
     """`{column: condition}`, which a row must meet. A glob or a list is short for `one_of`."""
     time_format: Annotated[str, AfterValidator(_readable)] | None = None
     """A `strptime` pattern, for spellings such as `%d/%m/%y`, whose years lie in 1970 to 2069."""

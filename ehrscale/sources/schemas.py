@@ -14,9 +14,9 @@ from pydantic import Field
 
 from ehrscale.errors import DataError, SpecError, unknown
 from ehrscale.sources.dictionaries import Dictionary
-from ehrscale.sources.events import LOOKALIKES
 from ehrscale.sources.files import TABLES, find_files, stem
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.table import Mapped, Ranges, TableMap
 from ehrscale.spec import Location, OneOrMore
 
@@ -56,11 +56,20 @@ class Schema(Mapped):
                 f"{self.format} extract. Give the folder that holds all the tables."
             )
         known = dict.fromkeys(e[key] for e in mapping["tables"] for key in ("path", "name"))
+        known |= dict.fromkeys(e["join"]["path"] for e in mapping["tables"] if "join" in e)
         for name in (name for name in self.tables + self.skip_tables if name.lower() not in known):
             raise SpecError(f"events: {unknown('table', name, known)}")
         chosen, skipped = ({name.lower() for name in n} for n in (self.tables, self.skip_tables))
         tables = []
         for entry in mapping["tables"]:
+            joined = entry.get("join", {}).get("path")
+            if (
+                joined
+                and joined not in mapping["required"]
+                and joined not in paths.keys() - skipped
+            ):
+                # All that such a table lends is the time at which a row was known.
+                entry = {k: v for k, v in entry.items() if k not in ("join", "known_time")}
             names = {entry["path"], entry["name"]}
             is_wanted = not chosen or names & chosen or entry["path"] in mapping["required"]
             if entry["path"] not in paths and names & chosen:
@@ -111,9 +120,10 @@ def _placed(entry: dict[str, Any], paths: dict[str, str]) -> dict[str, Any]:
 def _tables_under(folder: str) -> dict[str, str]:
     """By lower-case name: a table's file, or the folder or glob of its shards."""
     known = {
-        entry["path"]
+        table["path"]
         for name in ("mimic_iii", "mimic_iv", "omop")
         for entry in (*_mapping(name)["tables"], *_mapping(name)["dictionaries"])
+        for table in (entry, entry.get("join", entry))
     }
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for url in find_files(folder, TABLES, "events.path"):

@@ -63,6 +63,9 @@ class Synthetic(Source):
             )
         return [self._table(self.predictions)]
 
+    def outcome_name(self) -> str:
+        return "a synthetic outcome"
+
     def _table(self, rows: Literal["events", "subject", "visit"]) -> Table:
         # Pieces are cut as partitions are, so ingest has next to nothing to shuffle.
         count = 1 << ((self.subjects - 1) // _SUBJECTS_PER_PIECE).bit_length()

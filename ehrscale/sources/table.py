@@ -14,13 +14,14 @@ from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.base import Piece, Source, Table, Withheld
 from ehrscale.sources.columns import plain
 from ehrscale.sources.dictionaries import Dictionary, look_up
-from ehrscale.sources.events import LOOKALIKES, EventReader
+from ehrscale.sources.events import ONE_PER, EventReader
 from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates, braced, fixed, placeholders
 from ehrscale.sources.times import Precision, Timezone
-from ehrscale.spec import Location, Name, OneOrMore
+from ehrscale.spec import Duration, Location, Name, OneOrMore
 
 
 def _ascending(ends: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
@@ -55,6 +56,14 @@ class TableMap(Rules):
     """Used if present."""
     known_time: Templates | None = ("known_time",)
     """When it was recorded. No earlier prediction sees it. Used if present."""
+    known_after: Duration | None = None
+    """No prediction sees a row until so long after its time, as for results with no time of their
+    own. With `known_time`, the later holds."""
+    bound: Templates | None = None
+    """A column that may say that the value is only a bound: `<`, or a remark that starts `<0.5`."""
+    one_per: Templates | None = None
+    """Rows that agree in subject, time, code and these columns are one event, known with the first
+    of them. The table is then held in memory."""
     unit: Templates | None = ("unit",)
     """If you set this, its value joins the code: `TEMP//°C`. Otherwise a column named `unit` must
     show one unit for each code."""
@@ -83,6 +92,8 @@ class TableMap(Rules):
             raise ValueError("`origin` needs `elapsed`, the unit of the times that count from it.")
         if self.event == BIRTH_CODE and "%y" in (self.time_format or ""):
             raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
+        if self.one_per and (self.columns or self.split):
+            raise ValueError("`one_per` needs one event in a row. Remove `columns` and `split`.")
         of_rows = placeholders(self.subject + self.time + (self.known_time or ()))
         if self.columns and {"cell", "column"} & {plain(each.name) for each in of_rows}:
             raise ValueError("{cell} and {column} give codes and values, and no subject or time.")
@@ -93,7 +104,7 @@ class TableMap(Rules):
 
     def reader(self, timezone: str | None) -> EventReader:
         timed = [] if self.static else ["time"]
-        others = ["time", "value", "text", "known_time", "unit"]
+        others = ["time", "value", "text", "known_time", "unit", "bound"]
         if self.columns or self.event:  # Only a long table has columns by default.
             named = {"time", "known_time", *self.model_fields_set}
             others = [role for role in others if role in named]
@@ -104,6 +115,7 @@ class TableMap(Rules):
         if self.columns and "value" not in self.model_fields_set and "{cell}" not in code:
             roles["value"] = ("{cell}",)
         roles["code"] = (fixed(self.event) if self.event else code, *(self.code_otherwise or ()))
+        roles |= {f"{ONE_PER}{name}": (name,) for name in self.one_per or ()}
         return EventReader(
             Layout(roles, self.part(Rules), self.columns, self.skip_columns),
             timezone,
@@ -112,6 +124,7 @@ class TableMap(Rules):
             unit_in_code="unit" in self.model_fields_set,
             skip_empty=self.skip_empty,
             bounded=self.bounded,
+            known_after=self.known_after,
             split=self.split,
             ranges=self.ranges,
         )
@@ -130,15 +143,18 @@ class Mapped(Source):
         tables = []
         for place, spec in self._named(self.maps()[0]).items():
             reader = spec.reader(self.timezone)
-            pieces = reader.layout.pieces(spec.path, f"{place}.path")
+            pieces = reader.layout.pieces(spec.path, f"{place}.path", together=bool(spec.one_per))
             reader = _without_labels(place, reader, pieces, withheld)
             guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
+            if spec.event == BIRTH_CODE:  # It was known before any record was made.
+                guessed.pop("known_time", None)
             headers = {url: reader.layout.header(url) for piece in pieces for url in piece.files}
             for url, header in headers.items():
                 reader.layout.require(
                     url, header, ["subject", "code", *["time"] * (not spec.static)]
                 )
                 reader.layout.refuse_lookalikes(url, header, guessed)
+            reader.layout.refuse_uneven(headers, "known_time")
             reader = replace(reader, layout=reader.layout.spelt_alike(headers.values()))
             tables.append(Table(place, pieces, reader, self.max_bad_rows))
         _refuse_overlap(tables)
@@ -157,6 +173,9 @@ class Mapped(Source):
 
     @abstractmethod
     def range_globs(self) -> list[str]: ...
+
+    def is_mapped(self) -> bool:
+        return True
 
     def local_timezone(self) -> str | None:
         return self.timezone

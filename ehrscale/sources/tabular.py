@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow.parquet as pq
 from pydantic import AfterValidator
 
+from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import Column, locate, require_readable
 from ehrscale.sources.delimited import TextFile, find_header, read_delimited
@@ -46,6 +47,10 @@ class Spelling(Spec):
 
 def read_header(url: str, columns: Sequence[Column], spelling: Spelling) -> list[str]:
     """The file's column names, once the required ones are found among them."""
+    if spelling.sheet is not None and not url.lower().endswith(WORKBOOKS):
+        raise DataError(f"{url} is no workbook, so `sheet` would have no effect. Remove it.")
+    if spelling.encoding and url.lower().endswith(PARQUET + WORKBOOKS):
+        raise DataError(f"{url} is no text file, so `encoding` would have no effect. Remove it.")
     if url.lower().endswith(PARQUET):
         with opened(url) as file:
             names = list(pq.read_schema(file).names)

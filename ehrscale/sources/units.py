@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from ehrscale.errors import DataError
+from ehrscale.errors import DataError, SpecError
 from ehrscale.store.manifest import Manifest, SourceFile
 
 
@@ -16,7 +16,34 @@ def units_by_code(sources: Sequence[SourceFile]) -> dict[str, set[str]]:
 
 
 def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
-    return {code: sorted(names) for code, names in units_by_code(sources).items() if len(names) > 1}
+    """The codes that have several units, in more than their letter case."""
+    return {
+        code: sorted(names)
+        for code, names in units_by_code(sources).items()
+        if len({name.lower() for name in names}) > 1
+    }
+
+
+def refuse_mixed_units(sources: Sequence[SourceFile], codes: Iterable[str], place: str) -> None:
+    """Refuse to use the values of a code that has several units."""
+    mixed = mixed_units(sources)
+    for code in sorted(mixed.keys() & codes):
+        raise DataError(
+            f"{place}: the code '{code}' has values in several units "
+            f"({', '.join(mixed[code][:5])}), which must not be mixed. Set `unit: unit` under "
+            "`events` to make the unit part of each code, or leave this code out."
+        )
+
+
+def refuse_several_units(sources: Sequence[SourceFile], codes: Iterable[str], place: str) -> None:
+    """Refuse to take the values of these codes together, unless all have one unit."""
+    units = units_by_code(sources)
+    found = sorted({unit.lower() for code in units.keys() & codes for unit in units[code]})
+    if len(found) > 1:
+        raise SpecError(
+            f"{place} has values in {' and '.join(found[:5])}, which must not be averaged or held "
+            "to one limit. Name the codes of one unit. For MEDS, set `unit: unit` first."
+        )
 
 
 class FittedUnits:

@@ -83,6 +83,7 @@ def test_random_histories(events, rows, partitions, workers, shuffler):
         for project, count, threads in ((plain, 1, 1), (mixed, partitions, workers)):
             project.write("labels.parquet", labels.with_columns(split=pl.lit("train")))
             pipeline = project.pipeline(features=features, partitions=count)
+            pipeline["events"]["repeated_rows"] = "keep"
             found.append(cells_of(project.run_spec(pipeline, workers=threads).features))
             labels = labels.reverse()
 
@@ -137,8 +138,10 @@ def test_long_histories_that_are_carried_from_row_to_row(project, block):
 def test_mimic_iv_meds_demo(project, open_data):
     folder = open_data("mimic-iv-demo-meds")
     labels = next((folder / "tasks").iterdir())
-    columns = ["subject_id", "time", "code", "numeric_value"]
+    columns = ["subject_id", "time", "code", "numeric_value", "unit"]
     source = pl.read_parquet(folder / "data/*/*.parquet", columns=columns)
+    code = pl.concat_str("code", "unit", separator="//", ignore_nulls=True)
+    source = source.with_columns(code).drop("unit")
     rows = pl.read_parquet(labels)
     windows = {"6h": aged(ZERO, 6 * HOUR), "7d": aged(ZERO, 168 * HOUR), "all": aged(ZERO, None)}
     cells = reference.windowed(source.iter_rows(named=True), rows.to_dicts(), windows)
@@ -146,7 +149,9 @@ def test_mimic_iv_meds_demo(project, open_data):
     project.labels_path = labels
     options = {"cohort": {"splits": {"train": 1}}}
     block = windowed(list(windows), reference.AGGREGATIONS)
-    found = cells_of(project.run(block, events={"path": folder}, **options).features)
+    found = cells_of(
+        project.run(block, events={"path": folder, "unit": "unit"}, **options).features
+    )
     assert len(found) > 400_000
     assert_equal_cells(found, {(s, t, f"w/{name}"): v for (s, t, name), v in cells.items()})
 

@@ -94,14 +94,29 @@ def test_the_transformer_learns_what_a_run_does(first):
     assert found == pytest.approx(result.features.to_numpy(), nan_ok=True)
 
 
-def test_each_has_its_panels(first):
-    page = first[2].store.report("p", min_count=3)
-    assert all(
-        title in page
-        for title in (
-            "Weights by code and time",
-            "The most telling shapes",
-            "The shapes that fit",
-            "The most telling patterns",
-        )
-    )
+@pytest.mark.parametrize(
+    ("scenario", "cohort", "titles"),
+    [
+        (
+            "hospital",
+            COHORT,
+            {
+                "symbolic": "The most telling shapes",
+                "trend": "The shapes that fit",
+                "patterns": "The most telling patterns",
+            },
+        ),
+        (
+            "adverse_drug_event",
+            {"kind": "adverse_drug_event", "target": "I95.2"},
+            {"weighted": "Weights by code and time"},
+        ),
+    ],
+)
+def test_each_has_its_panels(project, scenario, cohort, titles):
+    # What is learned is shown only if held-out rows bear it out, so something must be planted.
+    source = {"format": "synthetic", "scenario": scenario, "subjects": 3000, "signal": 2}
+    blocks = {name: BLOCKS[name] for name in titles}
+    project.run_spec({"name": "p", "events": source, "cohort": cohort, "features": blocks})
+    page = project.store.report("p", min_count=3)
+    assert [title for title in titles.values() if title not in page] == []

@@ -120,17 +120,13 @@ def test_mortality_after_a_day(shared, shipped, admissions):
     assert labels_of(shared, shipped("mimic_iv_mortality", "cohort")) == expected
 
 
-def test_readmission(shared, shipped, admissions, open_data):
-    died = {
-        p["subject_id"]: p["dod"] for p in table(open_data("mimic-iv-demo/hosp/patients.csv.gz"))
-    }
+def test_readmission(shared, shipped, admissions):
     expected = {}
     for stay in (a for a in admissions if not a["deathtime"]):
         subject, left = stay["subject_id"], moment(stay["dischtime"])
         gaps = [moment(a["admittime"]) - left for a in admissions if a["subject_id"] == subject]
         is_back = any(timedelta(0) < gap <= timedelta(days=30) for gap in gaps)
-        dies = died[subject] and moment(died[subject]) + timedelta(1) <= left + timedelta(30)
-        if timedelta(0) not in gaps and (is_back or not dies):
+        if timedelta(0) not in gaps:
             expected[int(subject), left] = is_back
     assert labels_of(shared, shipped("mimic_iv_readmission", "cohort")) == expected
 
@@ -152,10 +148,14 @@ def test_the_celecoxib_cohort_reconciles(shipped, open_data):
     periods = table(folder / "OBSERVATION_PERIOD.csv.gz")
     ends = {p["person_id"]: date.fromisoformat(p["observation_period_end_date"]) for p in periods}
     followed = {person for person, day in started.items() if (ends[person] - day).days >= 365}
+    persons = {row["person_id"] for row in table(folder / "PERSON.csv.gz")}
+    last_day = sorted(ends[person] for person in persons)[-1 - len(persons) // 200]
+    in_time = {person for person, day in started.items() if (last_day - day).days >= 365}
     cohort = shipped("omop_celecoxib_bleeding", "cohort").summary()["cohort"]
     assert cohort["attrition"][0]["rows"] == len(started) == 1844
-    assert sum(split["positives"] for split in cohort["splits"].values()) == len(bled) == 355
-    assert cohort["rows"] == len(followed | bled)
+    assert len(bled) == 355
+    assert sum(split["positives"] for split in cohort["splits"].values()) == len(bled & in_time)
+    assert cohort["rows"] == len((followed | bled) & in_time)
 
 
 def test_omop_as_csv_and_as_parquet(shipped, open_data):

@@ -62,6 +62,18 @@ class Selecting(Spec):
     ci: Interval = "miettinen"
     """Intervals by `miettinen`, as in the paper, or the wider ones of `woolf`."""
 
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.selection != "threshold":
+            idle |= dict.fromkeys(["odds_above", "odds_below"], "`selection: threshold`")
+        if self.selection not in ("both", "differential"):
+            needs = "the selection `differential` or `both`"
+            idle |= dict.fromkeys(["risk_rise", "protection_rise"], needs)
+        if self.selection not in ("both", "differential", "intervals"):
+            needs = "a selection that compares a pattern with its parent"
+            idle |= dict.fromkeys(["extensions", "keep_parents"], needs)
+        return idle
+
     def selected(self, tree: Array, odds: Odds) -> Array:
         """Which patterns of a whole frequent tree. A parent's children lie in item order."""
         parent, support = tree[:, PARENT], tree[:, POSITIVES] + tree[:, NEGATIVES]

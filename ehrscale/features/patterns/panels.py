@@ -21,23 +21,19 @@ def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> 
         held_out = held_out.with_columns(label=None)
     cases, others = (held_out.filter(pl.col("label") == label) for label in (True, False))
 
-    def in_words(
-        a: int, b: int, sizes: tuple[int, int], least: int, ci: Interval
-    ) -> tuple[str, str]:
+    def in_words(a: int, b: int, sizes: tuple[int, int], least: int) -> tuple[str, str]:
         shares = f"{share_in_words(a, sizes[0], least)} / {share_in_words(b, sizes[1], least)}"
         if min(sizes) < least or any(0 < n < least for n in (a, b, sizes[0] - a, sizes[1] - b)):
             return shares, "hidden"
-        odds = Odds.of(np.array([a]), np.array([b]), *sizes, ci)
+        odds = Odds.of(np.array([a]), np.array([b]), *sizes, "woolf")
         return shares, f"{odds.ratio[0]:.2f} ({odds.low[0]:.2f} to {odds.high[0]:.2f})"
 
     sizes = len(cases), len(others)
     rows = [
         (
             words,
-            *in_words(a, b, totals, block.min_rows, ci),
-            *in_words(
-                int(cases[name].sum()), int(others[name].sum()), sizes, block.min_count, "woolf"
-            ),
+            *in_words(a, b, totals, block.min_rows),
+            *in_words(int(cases[name].sum()), int(others[name].sum()), sizes, block.min_count),
         )
         for words, name, a, b in shown.select(
             "description", "name", "positives", "negatives"
@@ -45,11 +41,8 @@ def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> 
     ]
     header = ["Pattern", "With / without", "Odds ratio", "Held out", "Held-out odds ratio"]
     text = (
-        "How common each is with and without the outcome, in training and recounted in held-out "
-        "subjects. Selection flatters the training figures, so go by the held-out ones, whose 95% "
-        "intervals are Woolf's."
-    )
-    text += " The training intervals are Miettinen's, which are too narrow for large effects." * (
-        ci != "woolf"
+        "How common each is with and without the outcome: in the training rows that chose it, and "
+        "in one prediction drawn at random from each held-out subject, which is the fair test. "
+        "Intervals are Woolf's, at 95%."
     )
     yield Panel("The most telling patterns", text, pl.DataFrame(rows, header, orient="row"))

@@ -81,6 +81,14 @@ class Symbolic(OfSeries):
             raise ValueError("with `shapelets: 0`, give `words`.")
         return self
 
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if not self.words:
+            idle["word_alphabet"] = "`words`"
+        if self.method != "shapelet" or not self.shapelets:
+            idle["strategy"] = "shapelets"
+        return idle
+
     @property
     def measures(self) -> Sequence[Measure]:
         names = ["length"] if self.method == "length" else map(self._name, range(self.shapelets))

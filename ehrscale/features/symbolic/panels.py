@@ -30,9 +30,7 @@ def shapelet_panels(block: FittedBlock) -> Iterator[Panel]:
             )
             axes.plot(levels, marker="o", markersize=3)
             side = "near" if own["fill"] < own["threshold"] else "far"
-            axes.set_title(
-                textwrap.shorten(block.in_words(own["code"]), 26, placeholder="..."), size=9.5
-            )
+            axes.set_title(textwrap.fill(block.in_words(own["code"]), 24), size=9.5)
             axes.set_xlabel(f"gain {own['gain']:.3f} bits\nno series counts as {side}")
             axes.set_yticks([0, own["alphabet"] - 1], ["low", "high"])
             axes.set(xticks=[], ylim=(-0.3, own["alphabet"] - 0.7))
@@ -50,7 +48,7 @@ def shapelet_panels(block: FittedBlock) -> Iterator[Panel]:
         axes.legend()
 
     text = "Each is a run of successive measurements. A feature is a series' distance from it."
-    yield Panel("The most telling shapes", text, draw=draw_shapes, height=1.9 * height)
+    yield Panel("The most telling shapes", text, draw=draw_shapes, height=2.1 * height)
     if best.filter(pl.col("sparsity") > 0).height:
         yield Panel(
             "What absence adds", "One pair of points for each code.", draw=draw_gains, height=2.8

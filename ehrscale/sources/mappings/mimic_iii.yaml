@@ -20,11 +20,12 @@ tables:
      code: "ADMITTED_WITH//{column}//{cell}"}
   # Some deaths are stamped hours after their discharge. Such a stay ends with the death.
   - {name: discharge, path: admissions, time: [deathtime, dischtime], precision: time,
-     code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}"}
+     code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}", skip_empty: true}
   - {name: hospital_death, path: admissions, event: HOSPITAL_DEATH, time: deathtime,
      precision: time, skip_empty: true}
-  - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime, precision: time,
-     skip_empty: true}
+  # Only those who are then admitted have this row, so it would foretell the admission.
+  - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime,
+     known_time: admittime, precision: time, skip_empty: true}
   # Billing codes are assigned after the stay, and here have no time of their own.
   - {name: diagnoses, path: diagnoses_icd, code: "DIAGNOSIS//ICD//9//{icd9_code}", skip_empty: true,
      time: [deathtime, dischtime], precision: time, join: {path: admissions, on: hadm_id}}
@@ -35,13 +36,14 @@ tables:
   - {name: cpt, path: cptevents, code: "CPT//{cpt_cd}",
      time: [deathtime, dischtime], precision: time, join: {path: admissions, on: hadm_id}}
   - {name: labs, path: labevents, code: "LAB//{itemid}", time: charttime, precision: time,
-     value: [valuenum, value], unit: valueuom}
+     value: [valuenum, value], bound: value, unit: valueuom}
+  # A sample has a row for each organism and antibiotic, so their number tells what will grow.
   - {name: cultures, path: microbiologyevents, code: "CULTURE//{spec_itemid}", skip_empty: true,
-     time: [charttime, chartdate], precision: mixed, where: {ab_itemid: {empty: true}}}
+     time: [charttime, chartdate], precision: mixed, one_per: spec_itemid}
   # What grew is known days after the sample, and the table does not say when.
   - {name: organisms, path: microbiologyevents, code: "ORGANISM//{org_itemid}", skip_empty: true,
-     time: [charttime, chartdate], known_time: [deathtime, dischtime], precision: mixed,
-     join: {path: admissions, on: hadm_id}}
+     time: [charttime, chartdate], known_time: [deathtime, dischtime], known_after: 3d,
+     precision: mixed, one_per: spec_itemid, join: {path: admissions, on: hadm_id}}
   - {name: prescriptions, path: prescriptions, code: "PRESCRIPTION//{drug}", time: startdate,
      precision: date, skip_empty: true}
   - {name: services, path: services, code: "SERVICE//{curr_service}", time: transfertime,
@@ -66,7 +68,7 @@ tables:
      known_time: storetime, precision: time, value: rate, unit: rateuom,
      where: {statusdescription: {none_of: Rewritten}}}
   - {name: inputs, path: inputevents_mv, code: "INPUT//{itemid}", time: endtime,
-     known_time: storetime, precision: time, value: amount, unit: amountuom,
+     known_time: storetime, precision: time, value: amount, unit: amountuom, skip_empty: true,
      where: {statusdescription: {none_of: Rewritten}}}
   - {name: outputs, path: outputevents, code: "OUTPUT//{itemid}", time: charttime,
      known_time: storetime, precision: time, value: value, unit: valueuom,

@@ -16,30 +16,37 @@ tables:
      columns: [insurance, language, marital_status, race], code: "ADMITTED_WITH//{column}//{cell}"}
   # Some deaths are stamped hours after their discharge. Such a stay ends with the death.
   - {name: discharge, path: admissions, time: [deathtime, dischtime], precision: time,
-     code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}"}
+     code: "HOSPITAL_DISCHARGE//{discharge_location|UNK}", skip_empty: true}
   - {name: hospital_death, path: admissions, event: HOSPITAL_DEATH, time: deathtime,
      precision: time, skip_empty: true}
-  - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime, precision: time,
-     skip_empty: true}
-  # Diagnoses are coded after the stay, so they count from its end.
+  # Only those who are then admitted have this row, so it would foretell the admission.
+  - {name: emergency, path: admissions, event: ED_REGISTRATION, time: edregtime,
+     known_time: admittime, precision: time, skip_empty: true}
+  # Billing codes are assigned after the stay, so they count from its end, whatever their date.
   - {name: diagnoses, path: diagnoses_icd, code: "DIAGNOSIS//ICD//{icd_version}//{icd_code}",
      time: [deathtime, dischtime], precision: time, join: {path: admissions, on: hadm_id}}
   - {name: procedures, path: procedures_icd, code: "PROCEDURE//ICD//{icd_version}//{icd_code}",
-     time: ["{?chartdate}", dischtime], precision: mixed, join: {path: admissions, on: hadm_id}}
+     time: ["{?chartdate}", dischtime], known_time: [deathtime, dischtime], precision: mixed,
+     join: {path: admissions, on: hadm_id}}
   - {name: drg, path: drgcodes, code: "DRG//{drg_type}//{drg_code}",
      time: [deathtime, dischtime], precision: time, join: {path: admissions, on: hadm_id}}
-  - {name: hcpcs, path: hcpcsevents, code: "HCPCS//{hcpcs_cd}", time: chartdate, precision: date}
+  - {name: hcpcs, path: hcpcsevents, code: "HCPCS//{hcpcs_cd}", time: chartdate, precision: mixed,
+     known_time: [deathtime, dischtime], join: {path: admissions, on: hadm_id}}
   - {name: labs, path: labevents, code: "LAB//{itemid}", time: charttime, known_time: storetime,
-     precision: time, value: [valuenum, value], unit: valueuom, recode: {value: {___: ""}}}
+     precision: time, value: [valuenum, value], bound: [value, "{?comments}"], unit: valueuom,
+     recode: {value: {___: ""}}}
+  # A sample has a row for each test, organism and antibiotic, so their number tells what will grow.
   - {name: cultures, path: microbiologyevents, code: "CULTURE//{spec_itemid}",
-     time: [charttime, chartdate], precision: mixed, where: {ab_itemid: {empty: true}}}
+     time: [charttime, chartdate], precision: mixed, one_per: "{?micro_specimen_id}"}
   - {name: organisms, path: microbiologyevents, code: "ORGANISM//{org_itemid}", skip_empty: true,
      time: [charttime, chartdate], known_time: [storetime, storedate, dischtime], precision: mixed,
-     join: {path: admissions, on: hadm_id}}
+     one_per: "{?micro_specimen_id}", join: {path: admissions, on: hadm_id}}
   - {name: outpatient, path: omr, code: "OMR//{result_name}", time: chartdate, precision: date,
      value: result_value}
+  # Some orders are entered hours after the start that they state.
   - {name: prescriptions, path: prescriptions, code: "PRESCRIPTION//{drug}", time: starttime,
-     precision: time, skip_empty: true}
+     known_time: entertime, precision: time, skip_empty: true,
+     join: {path: pharmacy, on: pharmacy_id, several: smallest}}
   - {name: administrations, path: emar, code: "MEDICATION//{medication}//{event_txt|UNK}",
      time: charttime, known_time: storetime, precision: time, skip_empty: true}
   - {name: services, path: services, code: "SERVICE//{curr_service}", time: transfertime,
@@ -58,7 +65,7 @@ tables:
      known_time: storetime, precision: time, value: rate, unit: rateuom,
      where: {statusdescription: {none_of: Rewritten}}}
   - {name: inputs, path: inputevents, code: "INPUT//{itemid}", time: endtime,
-     known_time: storetime, precision: time, value: amount, unit: amountuom,
+     known_time: storetime, precision: time, value: amount, unit: amountuom, skip_empty: true,
      where: {statusdescription: {none_of: Rewritten}}}
   - {name: outputs, path: outputevents, code: "OUTPUT//{itemid}", time: charttime,
      known_time: storetime, precision: time, value: value, unit: valueuom}

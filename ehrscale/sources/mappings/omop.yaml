@@ -47,7 +47,14 @@ tables:
     time: ["{?visit_start_datetime}", visit_start_date]
     code: "VISIT//{visit_concept_id}"
     code_otherwise: "VISIT//SOURCE//{?visit_source_value|UNK}"
-    recode: {visit_concept_id: {0: ""}}
+    # An emergency visit that ends in an admission (262) begins as any other (9203).
+    recode: {visit_concept_id: {0: "", 262: 9203}}
+  - name: emergency_admissions
+    path: visit_occurrence
+    time: ["{?visit_start_datetime}", visit_start_date]
+    event: VISIT//262
+    known_after: 1d
+    where: {visit_concept_id: 262}
   - name: visit_ends
     path: visit_occurrence
     time: ["{?visit_end_datetime}", visit_end_date]
@@ -65,24 +72,49 @@ tables:
     code: "CONDITION//{condition_concept_id}"
     code_otherwise: "CONDITION//SOURCE//{?condition_source_value|UNK}"
     recode: {condition_concept_id: {0: ""}}
+    # Claims, bills and discharge records are written after their visit, whatever their date.
+    known_time: &visit_end ["{?visit_end_datetime}", "{?visit_end_date}"]
+    join:
+      path: visit_occurrence
+      on: visit_occurrence_id
+      several: smallest
+      for_rows:
+        - "{?visit_occurrence_id}": &given {empty: false}
+          "{?condition_type_concept_id}": &billed [
+            32019, 32810, 32812, 32821, 32823, 32824, 32844, 32845, 32846, 32853, 32854, 32855,
+            32859, 32860, 32861, 32871, 32872, 32873, 38000183, 38000184, 38000185, 38000186,
+            38000187, 38000188, 38000189, "3800019?", "3800020?", "3800021?", "3800022?",
+            "3800023?", 38000248, 38000249, "3800025?", "3800026?", 44786627, 44786629, 44786630,
+            44786631]
+        - "{?visit_occurrence_id}": *given
+          "{?condition_status_concept_id}": [32896, 32903, 32909, 4230359]    # At discharge.
   - name: drugs
     path: drug_exposure
     time: ["{?drug_exposure_start_datetime}", drug_exposure_start_date]
     code: "DRUG//{drug_concept_id}"
     code_otherwise: "DRUG//SOURCE//{?drug_source_value|UNK}"
     recode: {drug_concept_id: {0: ""}}
+    known_time: *visit_end
+    join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
+           for_rows: {"{?visit_occurrence_id}": *given, "{?drug_type_concept_id}": *billed}}
   - name: procedures
     path: procedure_occurrence
     time: ["{?procedure_datetime}", procedure_date]
     code: "PROCEDURE//{procedure_concept_id}"
     code_otherwise: "PROCEDURE//SOURCE//{?procedure_source_value|UNK}"
     recode: {procedure_concept_id: {0: ""}}
+    known_time: *visit_end
+    join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
+           for_rows: {"{?visit_occurrence_id}": *given, "{?procedure_type_concept_id}": *billed}}
   - name: devices
     path: device_exposure
     time: ["{?device_exposure_start_datetime}", device_exposure_start_date]
     code: "DEVICE//{device_concept_id}"
     code_otherwise: "DEVICE//SOURCE//{?device_source_value|UNK}"
     recode: {device_concept_id: {0: ""}}
+    known_time: *visit_end
+    join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
+           for_rows: {"{?visit_occurrence_id}": *given, "{?device_type_concept_id}": *billed}}
   - name: specimens
     path: specimen
     time: ["{?specimen_datetime}", specimen_date]
@@ -94,9 +126,17 @@ tables:
     time: ["{?measurement_datetime}", measurement_date]
     code: "MEASUREMENT//{measurement_concept_id}"
     code_otherwise: "MEASUREMENT//SOURCE//{?measurement_source_value|UNK}"
-    recode: {measurement_concept_id: {0: ""}, value_as_concept_id: {0: ""}, unit_concept_id: {0: ""}}
+    recode:
+      measurement_concept_id: {0: ""}
+      value_as_concept_id: {0: ""}
+      unit_concept_id: {0: ""}
+      operator_concept_id: {4171756: "<", 4171754: "<=", 4172704: ">", 4171755: ">=", 0: ""}
+    bound: ["{?operator_concept_id}", "{?value_source_value}"]
     value: [value_as_number, "concept {value_as_concept_id}", "{?value_source_value}"]
     unit: ["{?unit_source_value}", unit_concept_id]
+    known_time: *visit_end
+    join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
+           for_rows: {"{?visit_occurrence_id}": *given, "{?measurement_type_concept_id}": *billed}}
   - name: observations
     path: observation
     time: ["{?observation_datetime}", observation_date]
@@ -105,6 +145,9 @@ tables:
     recode: {observation_concept_id: {0: ""}, value_as_concept_id: {0: ""}, unit_concept_id: {0: ""}}
     value: [value_as_number, "concept {value_as_concept_id}", "{?value_as_string}"]
     unit: ["{?unit_source_value}", unit_concept_id]
+    known_time: *visit_end
+    join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
+           for_rows: {"{?visit_occurrence_id}": *given, "{?observation_type_concept_id}": *billed}}
 dictionaries:
   - path: concept
     code: concept_id
