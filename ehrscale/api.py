@@ -21,6 +21,7 @@ from ehrscale.query.events import EventSet
 from ehrscale.query.export import replacing
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
+from ehrscale.query.protection import refuse_overwriting
 from ehrscale.sources.base import SET_ASIDE
 from ehrscale.sources.files import exists
 from ehrscale.store.jobs import Job
@@ -79,11 +80,17 @@ class Store:
         """One self-contained HTML page on a run or a study, also written to any `output`."""
         from ehrscale.report.page import render
 
+        if output:
+            self.check_output(name, output)
         page = render(self._storage.parts, self.manifest(name), min_count)
         if output:
             with replacing(output) as file:
                 file.write(page.encode())
         return page
+
+    def check_output(self, name: str, output: Path) -> None:
+        """Refuse to let an export of this version replace a source file, or a file of the store."""
+        refuse_overwriting(output, self._storage.files, self.manifest(name))
 
     def events(self, name: str, version: int | str | None = None) -> EventSet:
         return EventSet(self._storage.parts, self.manifest(name, version))

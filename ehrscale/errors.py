@@ -3,12 +3,24 @@
 Messages reach logs, so they point at a file and a line and never quote patient data.
 """
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# A terminal would obey these, and the last ones reverse the order of what it shows.
+CONTROL_CHARACTERS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+
+
+def printable(text: str) -> str:
+    """The text with each control character, but for tabs and line ends, spelt out as in `\\x1b`."""
+    return re.sub(CONTROL_CHARACTERS, lambda found: ascii(found[0])[1:-1], text)
 
 
 class EhrscaleError(Exception):
     """The CLI prints these without a traceback and exits with 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class SpecError(EhrscaleError):
@@ -21,6 +33,10 @@ class DataError(EhrscaleError):
 
 class StoreError(EhrscaleError):
     """The store lacks something, is damaged or busy, or cannot be written."""
+
+
+class DiskFullError(StoreError):
+    """The store's disk, or the user's quota on it, has no space left."""
 
 
 class ClusterError(EhrscaleError):

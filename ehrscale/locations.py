@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import fsspec
@@ -31,6 +32,15 @@ def absolute(location: Any, base: str | None = None) -> str:
         protocol, _, folder = base.partition("://")
         return f"{protocol}://{os.path.normpath(os.path.join(folder, path))}"
     return os.path.abspath(os.path.join(base or "", path))
+
+
+def paths_in(spec: Any) -> Iterator[str]:
+    """Each `path` of a spec that has been dumped, at any depth."""
+    if isinstance(spec, dict) and isinstance(spec.get("path"), str):
+        yield spec["path"]
+    if isinstance(spec, dict | list):
+        for value in spec.values() if isinstance(spec, dict) else spec:
+            yield from paths_in(value)
 
 
 def store_url(given: Any) -> str:

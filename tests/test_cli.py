@@ -22,7 +22,9 @@ def test_run_shows_progress_and_a_summary(demo):
     assert demo.ran.returncode == 0, demo.ran.stderr
     assert "computing features" in demo.ran.stderr
     headings = [line[:10].strip() for line in demo.ran.stdout.splitlines() if line[0] != " "]
-    assert headings == ["version", "events", "cohort", "features", "model", "held out", "seconds"]
+    assert headings == [
+        *("version", "events", "cohort", "features", "model", "held out", "alone", "seconds")
+    ]
     assert "synthetic rows" in demo.ran.stdout
 
 

@@ -49,6 +49,8 @@ def describe(
     opened = ehrscale.Store(store)
     if columns + codes + tables + set_aside > 1:
         raise SpecError("Give only one of --columns, --codes, --tables and --set-aside.")
+    if output:
+        opened.check_output(reference, output)
     if columns or codes or tables or set_aside or output:
         events = opened.events(reference)
         if codes or tables:
@@ -82,7 +84,7 @@ def describe(
 
 def _profile_line(code: dict[str, Any]) -> str:
     name = f"{code['code']} ({code['description']})" if code["description"] else code["code"]
-    values = f", values {code['min']:g} to {code['max']:g}" if code["values"] else ""
+    values = f", values {code['min']:g} to {code['max']:g}" if code["min"] is not None else ""
     return f"{name}: {code['events']:,} events in {code['prevalence']:.0%} of subjects{values}"
 
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ehrscale.errors import CONTROL_CHARACTERS, printable
+
 if TYPE_CHECKING:
     import polars as pl
 
@@ -20,7 +22,7 @@ def report(value: Any, text: str, as_json: bool) -> None:
     if as_json:
         print_json(value)
     else:
-        print(text)
+        print(printable(text))
 
 
 def headed(heading: str, texts: list[str], most: int | None = None) -> list[tuple[str, str]]:
@@ -31,6 +33,7 @@ def headed(heading: str, texts: list[str], most: int | None = None) -> list[tupl
 
 
 def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(
@@ -45,9 +48,19 @@ def emit(tables: Iterator["pl.DataFrame"], output: str | None, as_json: bool) ->
     if output:
         print(f"Wrote {write_tables(tables, output):,} rows to {output}", file=sys.stderr)
     elif sys.stdout.isatty() and not as_json:
-        _preview(tables)
-    elif not (write_json if as_json else write_csv)(tables, sys.stdout.buffer):
+        _preview(map(_printable, tables))
+    elif not (write_json if as_json else write_csv)(map(_printable, tables), sys.stdout.buffer):
         print("Nothing matches.", file=sys.stderr)
+
+
+def _printable(table: "pl.DataFrame") -> "pl.DataFrame":
+    """A pipe often ends at a terminal too. Only a file keeps control characters as they are."""
+    import polars as pl
+
+    for column in table.select(pl.col(pl.String)):
+        if len(odd := column.filter(column.str.contains(CONTROL_CHARACTERS)).unique()):
+            table = table.with_columns(column.replace(odd, [printable(text) for text in odd]))
+    return table.rename({name: printable(name) for name in table.columns})
 
 
 def _preview(tables: Iterator["pl.DataFrame"]) -> None:

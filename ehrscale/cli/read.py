@@ -1,5 +1,6 @@
 """Commands that take things out of a store."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -46,7 +47,12 @@ def query(
             "Give only one of --at, --long and --sparse, and no --output with --sparse."
         )
     ids = [one for some in (subjects or []) + (more_subjects or []) for one in some.split(",")]
-    chosen = ehrscale.Store(store).features(reference)
+    opened = ehrscale.Store(store)
+    if output:
+        opened.check_output(reference, output)
+    if output and at and os.path.realpath(output) == os.path.realpath(at):
+        raise SpecError(f"--output would replace {at}, which --at reads. Name another file.")
+    chosen = opened.features(reference)
     chosen = chosen.select(
         subjects=ids or None, split=split, start=start, end=end, blocks=blocks, features=features
     )
@@ -64,7 +70,10 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Print or export a model's predictions for its cohort."""
-    emit(ehrscale.Store(store).model(reference).prediction_tables(split=split), output, as_json)
+    opened = ehrscale.Store(store)
+    if output:
+        opened.check_output(reference, output)
+    emit(opened.model(reference).prediction_tables(split=split), output, as_json)
 
 
 def report(

@@ -1,19 +1,23 @@
 """The store's folder, with the one guarantee that all else rests on: create-if-absent."""
 
+import errno
 import os
 import posixpath
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 from typing import IO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ehrscale.errors import StoreError
+from ehrscale.errors import DiskFullError, StoreError
 from ehrscale.locations import cause_of, is_io_error, resolve
+from ehrscale.store.flushing import FlushedFile, flush_folder
 
 # Back ends whose `pipe_file(mode="create")` has exactly one winner.
 _EXCLUSIVE_PROTOCOLS = {"s3", "gs", "abfs", "memory"}
+_PROVED_EXCLUSIVE: set[str] = set()  # By this process, whose libraries take part in it.
 TEMPORARY = "temporary"
 
 
@@ -58,17 +62,45 @@ class Files:
             return float(self._fs.modified(self._full(path)).timestamp())
 
     @contextmanager
-    def writing(self, path: str) -> Iterator[IO[bytes]]:
+    def writing(self, path: str, *, durable: bool) -> Iterator[IO[bytes]]:
         """Write a file that nothing refers to yet. A failure leaves none of it."""
         try:
-            with self._explained("write", path), self._fs.open(self._prepared(path), "wb") as file:
+            with self._explained("write", path), self._open(path, durable) as file:
                 yield file
         except BaseException:
             with suppress(StoreError):
                 self.delete([path])
             raise
 
-    def create(self, path: str, content: bytes) -> bool:
+    def flush_names(self, paths: Iterable[str]) -> None:
+        """Put the names of these files on disk, and those of their folders."""
+        if self._local:
+            folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+            for folder in sorted(folders, reverse=True):
+                with self._explained("write", folder):
+                    flush_folder(self._full(folder))
+
+    def prove_exclusive(self) -> None:
+        """Some servers, and older clients, take a conditional write for a plain one."""
+        if self.url in _PROVED_EXCLUSIVE:
+            return
+        path = f"{TEMPORARY}/{uuid.uuid4().hex}"
+        try:
+            self.create(path, b"first")
+            self.create(path, b"second")
+            with self._explained("write", path):
+                is_exclusive = self.read(path) == b"first"
+        finally:
+            self.delete([path])
+        if not is_exclusive:
+            raise StoreError(
+                f"Cannot write to {self.url}: creating a file that exists replaced it, so two runs "
+                "could overwrite each other's versions. Upgrade fsspec and its driver, such as "
+                "s3fs, or use a server that honours conditional writes (If-None-Match)."
+            )
+        _PROVED_EXCLUSIVE.add(self.url)
+
+    def create(self, path: str, content: bytes, *, durable: bool = False) -> bool:
         """Write a whole file unless it exists. Returns whether it now holds this content."""
         if not self._local and not _EXCLUSIVE_PROTOCOLS & set(self._protocols()):
             raise StoreError(
@@ -79,7 +111,7 @@ class Files:
             try:
                 if self._local:
                     # Opening with "x" would show readers a half-written file.
-                    with self._staged(content) as staged:
+                    with self._staged(content, durable) as staged:
                         os.link(staged, self._prepared(path))
                 else:
                     self._fs.pipe_file(self._full(path), content, mode="create")
@@ -91,16 +123,33 @@ class Files:
                     if isinstance(error, FileExistsError):  # The winner's file is gone again.
                         return False
                     raise error from None
+        if durable:
+            self.flush_names([path])
         return True
 
-    def replace(self, path: str, content: bytes) -> None:
+    def replace(self, path: str, content: bytes, *, durable: bool = False) -> None:
         """Write a whole file, over any that is there."""
         with self._explained("write", path):
             if self._local:
-                with self._staged(content) as staged:
+                with self._staged(content, durable) as staged:
                     os.replace(staged, self._prepared(path))
             else:
                 self._fs.pipe_file(self._full(path), content)
+        if durable:
+            self.flush_names([path])
+
+    def overwrite(self, path: str, content: bytes) -> None:
+        """Write into the space that a local file has, as a full disk allows. It is not atomic."""
+        with self._explained("write", path):
+            file = os.open(self._prepared(path), os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                if content:
+                    os.write(file, content)
+                os.ftruncate(file, len(content))
+                os.fsync(file)
+            finally:
+                os.close(file)
+            os.utime(self._full(path))
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
@@ -108,10 +157,11 @@ class Files:
                 self._fs.rm_file(self._full(path))
 
     @contextmanager
-    def _staged(self, content: bytes) -> Iterator[str]:
+    def _staged(self, content: bytes, durable: bool) -> Iterator[str]:
         path = f"{TEMPORARY}/{uuid.uuid4().hex}"
         try:
-            self._fs.pipe_file(self._prepared(path), content)
+            with self._open(path, durable) as file:
+                file.write(content)
             yield self._full(path)
         finally:
             self.delete([path])
@@ -126,10 +176,17 @@ class Files:
             if not is_io_error(error):
                 raise
             cause = cause_of(error)
-            raise StoreError(
+            is_full = self._local and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            raise (DiskFullError if is_full else StoreError)(
                 f"Cannot {action} {self.url_of(path)}: {cause}. Check the store's address, "
                 "permissions and free space. Published versions are not affected."
             ) from error
+
+    def _open(self, path: str, durable: bool) -> IO[bytes]:
+        if self._local and durable:
+            return FlushedFile(self._prepared(path))
+        file: IO[bytes] = self._fs.open(self._prepared(path), "wb")
+        return file
 
     def _protocols(self) -> Sequence[str]:
         protocol = self._fs.protocol

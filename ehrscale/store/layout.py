@@ -30,7 +30,8 @@ def write_events(parts: Parts, events: SortedEvents) -> EventPartition:
         write_batch_size=1 << 16,
         max_rows_per_page=1 << 17,
     )
-    return EventPartition(events=part, subjects=parts.write_frame("subjects", events.subjects))
+    subjects = parts.write_frame("subjects", events.subjects)
+    return EventPartition(events=part, subjects=subjects, before_birth=len(events.before_birth()))
 
 
 def read_events(parts: Parts, partition: EventPartition, columns: Sequence[str]) -> SortedEvents:

@@ -17,7 +17,7 @@ from typing import Literal, Self
 
 import psutil
 
-from ehrscale.errors import StoreError
+from ehrscale.errors import DiskFullError, StoreError
 from ehrscale.store.files import Files
 
 LEASES = "leases"
@@ -63,12 +63,12 @@ class Lease:
             if path == self._path or not name.startswith(role):
                 continue
             with suppress(FileNotFoundError, ValueError):
-                holder = json.loads(self._files.read(path))
-                dead = holder["machine"] == _machine() and not _is_running(holder["pid"])
+                holder = json.loads(self._files.read(path) or "{}")
+                dead = holder.get("machine") == _machine() and not _is_running(holder["pid"])
                 if dead or now - self._files.modified(path) > LIFETIME_SECONDS:
                     self._files.delete([path])
                 else:
-                    purposes.append(holder["purpose"])
+                    purposes.append(holder.get("purpose", "a pipeline"))
         return purposes
 
     def renew(self) -> float:
@@ -86,7 +86,10 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> None:
-        self._files.replace(self._path, self._content)
+        try:
+            self._files.replace(self._path, self._content)
+        except DiskFullError:  # An empty file takes no space, and `gc` must be able to free some.
+            self._files.overwrite(self._path, b"")
         self._lapsed = not self.unbroken
         self._renewed = time.time()
 

@@ -53,6 +53,7 @@ class SourceFile(Record):
     zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
     filled: dict[str, int]  # Kept rows that have a value, by column.
     units: dict[str, list[str]] = {}  # By code.
+    static_codes: list[str] = []  # Those with a unit that are static facts.
     set_aside_parts: list[Part] = []
 
     @property
@@ -63,6 +64,8 @@ class SourceFile(Record):
 class EventPartition(Record):
     events: Part
     subjects: Part
+    before_birth: int = 0  # Events that are stored, and that no row sees.
+    torn_facts: list[str] = []  # Static codes for which some subject has several values.
 
 
 class EventsRecord(Record):
@@ -160,6 +163,7 @@ class Alerts(Record):
     caught: int
     median_lead_hours: float | None
     false_per_patient_day: float | None
+    has_onsets: bool = True  # Without them, an alert that counts as a catch may have come too late.
 
 
 class Evaluation(Record):
@@ -170,6 +174,7 @@ class Evaluation(Record):
     facts: dict[str, float] = {}  # Whatever else the learner reports.
     alerts: Alerts | None = None
     comparators: dict[str, "Evaluation"] = {}
+    shortcuts: dict[str, "Evaluation"] = {}  # What each predicts alone, and the model's gain.
     giveaways: dict[str, float] = {}  # Columns that nearly decide the label, by their own AUROC.
 
 
@@ -179,6 +184,7 @@ class Dataset(Record):
     cohort: CohortRecord
     rows: int  # Those that could be in a fold.
     left_out: int
+    shortcuts: dict[str, Evaluation] = {}  # What each predicts alone.
 
 
 class StudyResult(Record):

@@ -27,13 +27,14 @@ _DIGITS = 16
 
 class Parts:
     def __init__(self, files: Files) -> None:
-        self._files = files
+        self.files = files
 
     @contextmanager
-    def writing(self, kind: str, suffix: str) -> Iterator["PartWriter"]:
+    def writing(self, kind: str, suffix: str, *, durable: bool = True) -> Iterator["PartWriter"]:
+        """A durable part is on disk before any receipt or manifest can name it."""
         # A cancelled task can run on beside its replacement, so no two attempts share a name.
         path = f"{PARTS}/{kind}/{uuid.uuid4().hex}.{suffix}"
-        with self._files.writing(path) as file:
+        with self.files.writing(path, durable=durable) as file:
             yield PartWriter(path, file)
 
     def write_tables(
@@ -61,7 +62,7 @@ class Parts:
         return sink.part(rows)
 
     def open(self, part: Part) -> "PartReader":
-        return PartReader(self._files, part)
+        return PartReader(self.files, part)
 
     def open_parquet(self, part: Part, dictionaries: Sequence[str] = ()) -> pq.ParquetFile:
         # Read with `use_threads=False`: Dask owns the threads, and the reader has one position.
@@ -75,19 +76,19 @@ class Parts:
         reader = self.open(part)
         while reader.read(16 * _BLOCK):
             pass
-        if posixpath.basename(part.path) in self._files.names(DAMAGED):
+        if posixpath.basename(part.path) in self.files.names(DAMAGED):
             with suppress(StoreError):
-                self._files.delete([_damage_marker(part)])
+                self.files.delete([_damage_marker(part)])
 
     def intact(self, parts: Sequence[Part]) -> bool:
         """Whether all are there at their size, and none has failed a checksum. Reads none."""
         if not parts:
             return True
         try:
-            sizes = self._files.sizes([part.path for part in parts])
+            sizes = self.files.sizes([part.path for part in parts])
         except FileNotFoundError:
             return False
-        damaged = set(self._files.names(DAMAGED))
+        damaged = set(self.files.names(DAMAGED))
         return sizes == [part.size for part in parts] and not any(
             posixpath.basename(part.path) in damaged for part in parts
         )

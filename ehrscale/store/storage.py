@@ -43,8 +43,10 @@ class Storage:
             )
 
     def create(self) -> None:
-        if not self.exists():
-            self.files.create(_MARKER, json.dumps({"format": FORMAT}).encode())
+        is_there = self.exists()
+        self.files.prove_exclusive()
+        if not is_there:
+            self.files.create(_MARKER, json.dumps({"format": FORMAT}).encode(), durable=True)
 
     @contextmanager
     def running(self, purpose: str) -> Iterator[Lease]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 
-from ehrscale.errors import StoreError, did_you_mean
+from ehrscale.errors import DiskFullError, StoreError, did_you_mean
 from ehrscale.spec import check_name, fingerprint
 from ehrscale.store.files import Files
 from ehrscale.store.leases import editing
@@ -98,6 +98,7 @@ class Versions:
                 "Parts of this run were removed or damaged before it could publish. "
                 "Run it again to rebuild them."
             )
+        self._files.flush_names(part.path for part in contents.stored_parts())
         while True:
             numbers = self.numbers(name)
             latest = self.latest(name)
@@ -112,7 +113,7 @@ class Versions:
                 writer=uuid.uuid4().hex,
                 libraries=library_versions(),
             )
-            if self._files.create(_path(name, manifest.version), _sealed(manifest)):
+            if self._files.create(_path(name, manifest.version), _sealed(manifest), durable=True):
                 return manifest, True
 
     def tags(self, name: str) -> dict[str, int]:
@@ -138,7 +139,7 @@ class Versions:
             if held != manifest.version and not move:
                 raise StoreError(f"'{tag}' is on {manifest.name}@{held}. Use --move to move it.")
             content = json.dumps({"version": manifest.version}).encode()
-            self._files.replace(_tag_path(manifest.name, tag), content)
+            self._files.replace(_tag_path(manifest.name, tag), content, durable=True)
         return manifest
 
     def untag(self, reference: str, tag: str) -> None:
@@ -158,7 +159,11 @@ class Versions:
                             f"first: `ehrscale tag {name} {tag} --delete`."
                         )
             for name, number in versions:
-                self._files.replace(_path(name, number), json.dumps(_TOMBSTONE).encode())
+                path, tombstone = _path(name, number), json.dumps(_TOMBSTONE).encode()
+                try:
+                    self._files.replace(path, tombstone, durable=True)
+                except DiskFullError:  # Dropping is how space is freed.
+                    self._files.overwrite(path, tombstone)
 
     def _holds(self, manifest: Manifest, contents: Contents) -> bool:
         return (
