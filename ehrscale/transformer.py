@@ -119,7 +119,21 @@ class _Source:
             )
         if rows.is_empty():
             raise DataError("X has no rows.")
+        if not self._has_any_of(rows):
+            raise DataError(
+                "No subject of X has any events, so every feature would be empty. Check that X "
+                "and the events come from one extract, and write ids alike."
+            )
         return rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *ROW_KEYS, "line")
+
+    def _has_any_of(self, rows: pl.DataFrame) -> bool:
+        parts, partitions = Storage(self.url).parts, self.contents.events.partitions
+        numbers = subject_partitions(rows["subject_id"], len(partitions))
+        for number in np.unique(numbers):
+            stored = parts.read_frame(partitions[number].subjects)["subject_id"]
+            if matched_ids(rows.filter(numbers == number), stored).is_in(stored.implode()).any():
+                return True
+        return False
 
     def map(
         self,

@@ -59,12 +59,14 @@ def test_values_by_hand_and_an_edit_is_noticed(patients):
 
 
 def test_through_the_cli(project):
-    settings = [f"--set={key}={value}" for key, value in SMALL.items()]
+    # A report explains only a model that beats chance.
+    enough = SMALL | {"events.subjects": 3000, "features.who.kind": "demographics"}
+    settings = [f"--set={key}={value}" for key, value in enough.items()]
     ran = project.cli("run", EXAMPLE.with_suffix(".yaml"), *settings, "--json")
     assert json.loads(ran.stdout)["features"]["labs"]["columns"] > 10
     # A store never makes a command run code.
     assert "--plugin" in project.cli("report", "jumps", "-o", "page.html").stderr
-    assert project.cli("predict", "jumps").stdout.count("\n") == 401
+    assert project.cli("predict", "jumps").stdout.count("\n") == 3001
     project.cli("report", "jumps", "-o", "page.html", "--plugin", EXAMPLE, "--min-count", 1)
     assert ": rise, all" in (project.folder / "page.html").read_text()
 

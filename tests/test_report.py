@@ -85,7 +85,7 @@ def test_a_report_names_nobody_and_keeps_text_as_text(project, sensitive):
     assert not soup.select("script, img")
     rows = [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
     assert ["all rarer values", "hidden", "hidden"] in rows
-    assert ["Large", "about 100 (50%)", "about 100 (50%)"] in rows
+    assert ["Large", "100 (50.0%)", "100 (50.0%)"] in rows
     assert "Tiny" in project.store.report("p", min_count=1)
 
 
@@ -98,7 +98,7 @@ def test_a_studys_report(project, sensitive, browser):
     page = project.store.report("s", project.folder / "r.html")
     assert_opens_cleanly(browser, project.folder / "r.html")
     assert "MRN0" not in page
-    assert "Friedman test over 3 folds" in page
+    assert "Corrected t test over 3 folds" in page
     assert not browser.find_elements("css selector", "script, img")
 
 
@@ -136,11 +136,12 @@ def test_many_rows_of_two_subjects_are_a_small_count(project):
     ],
 )
 def test_a_code_of_two_subjects_with_many_rows_is_not_named(project, block, model):
-    project.events(*[(s, day(1), "SECRET" if s < 2 else "common", s % 3) for s in range(200)])
+    events = [(s, day(1), "SECRET" if s < 2 else "common", s % 3) for s in range(200)]
+    project.events(*events, *[(s, day(1), "telling", 1) for s in range(5, 200, 5)])
     rows = [(s, day(2), "train" if s % 2 else "test", s % 5 == 0) for s in range(2, 200)]
     project.labels(*rows, *[(s, day(2, h / 9), "train", True) for s in (0, 1) for h in range(90)])
     project.run(block, model=model)
     page = project.store.report("p")
     assert "SECRET" not in page
     assert ("Weights by code and time" in page) == ("trees" in model)
-    assert "common" in page
+    assert "telling" in page

@@ -7,19 +7,33 @@ import polars as pl
 
 from ehrscale.engine.context import Workplace
 from ehrscale.engine.examples import Examples, Labelled, Role, Scored
+from ehrscale.engine.shortcuts import shortcuts_held_out
 from ehrscale.engine.training import data_key
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.comparators import ELAPSED, Comparator
 from ehrscale.evaluation.giveaways import find_giveaways
-from ehrscale.evaluation.metrics import evaluate, replicate, resamples_for, summarised
+from ehrscale.evaluation.metrics import (
+    Replicates,
+    class_counts,
+    replicate,
+    resamples_for,
+    summarised,
+)
 from ehrscale.models.spec import Predictor, Target
 from ehrscale.query.matrix import Batch, StoredMatrix
 from ehrscale.query.model import Scorer
 from ehrscale.spec import fingerprint
-from ehrscale.store.manifest import BlockRecord, CohortRecord, Evaluation, ModelRecord, content_of
+from ehrscale.store.manifest import (
+    BlockRecord,
+    CohortRecord,
+    Evaluation,
+    EventsRecord,
+    ModelRecord,
+    content_of,
+)
 
 # Raise this when the same predictions would give another evaluation.
-_REVISION = 2
+_REVISION = 3
 _SAMPLED_ROWS, _SAMPLED_CELLS = 20_000, 2_000_000
 _ROWS_FOR_A_COMPARATOR = 1_000_000
 
@@ -36,6 +50,7 @@ def examples_for(
 def evaluate_held_out(
     place: Workplace,
     model: ModelRecord,
+    events: EventsRecord,
     cohort: CohortRecord,
     blocks: Mapping[str, BlockRecord],
     comparators: Sequence[str],
@@ -43,9 +58,12 @@ def evaluate_held_out(
     def compute() -> Evaluation:
         examples = examples_for(place, model, cohort, blocks)
         judge = partial(_judge, examples, model, comparators)
-        return examples.scored(place.cluster, "scoring held-out rows", model, "held_out", judge)
+        step = "scoring held-out rows"
+        evaluation, replicates = examples.scored(place.cluster, step, model, "held_out", judge)
+        shortcuts = shortcuts_held_out(place, events, cohort, examples.target, replicates)
+        return evaluation.model_copy(update={"shortcuts": shortcuts})
 
-    inputs = content_of(model), comparators, data_key(cohort, blocks)
+    inputs = content_of([model, events.partitions]), comparators, data_key(cohort, blocks)
     return place.storage.receipts.once(
         fingerprint("evaluation", _REVISION, inputs), Evaluation, compute
     )
@@ -68,12 +86,14 @@ def find_comparators(
 
 def _judge(
     examples: Examples, model: ModelRecord, names: Sequence[str], scored: Scored
-) -> Evaluation:
+) -> tuple[Evaluation, Replicates]:
     (rows, scores), target = scored, examples.target
-    evaluation = evaluate(target, rows, scores, model.threshold)
+    resamples = resamples_for(len(rows))
+    replicates = replicate(target, rows, scores, model.threshold, resamples)
+    evaluation = summarised(replicates, len(rows), class_counts(target, rows))
     if target.label_type != "boolean":
-        return evaluation
-    monitors, resamples, others = is_monitoring(rows), resamples_for(len(rows)), {}
+        return evaluation, replicates
+    monitors, others = is_monitoring(rows), {}
     for name, other in find_comparators(examples, model, names, rows).items():
         shared = rows.filter(other.has_score)
         theirs = other.replicate(rows, resamples)
@@ -86,7 +106,7 @@ def _judge(
     alerts = count_alerts(rows, scores >= model.threshold) if monitors else None
     found = {"alerts": alerts, "comparators": others, "giveaways": giveaways_in(examples)}
     found["facts"] = find_facts(examples, model)
-    return evaluation.model_copy(update=found)
+    return evaluation.model_copy(update=found), replicates
 
 
 def giveaways_in(examples: Examples) -> dict[str, float]:
@@ -105,4 +125,4 @@ def find_facts(examples: Examples, model: ModelRecord) -> dict[str, float]:
 def _sample(examples: Examples, role: Role = "train") -> Batch | None:
     fitting = _SAMPLED_CELLS / max(float(examples.columns["prevalence"].sum()), 1)
     count = int(min(max(fitting, 1000), _SAMPLED_ROWS))
-    return next(examples.matrix.batches(examples.labelled.first(role, count), count), None)
+    return next(examples.matrix.batches(examples.labelled.sample(role, count), count), None)

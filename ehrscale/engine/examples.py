@@ -19,6 +19,7 @@ from ehrscale.store.parts import Parts
 from ehrscale.subjects import group_keys, subject_draws
 
 # XGBoost's bins depend on where batches end, so that must not depend on the partitions.
+_POOLED_PER_ROW = 50
 _BATCH_ROWS = 16_384
 
 # A labelled row's role is its split, but some training subjects are "drawn" to tune in reserve.
@@ -60,6 +61,20 @@ class Labelled:
                 rows = self.rows(partition).filter(_role=role).head(count)
                 count -= len(rows)
                 yield partition, rows
+
+    def sample(self, role: Role, count: int) -> list[tuple[int, pl.DataFrame]]:
+        """At most so many rows, drawn from as many subjects, however many rows each has."""
+        pool, subjects = [], 0
+        for partition, rows in self.first(role, count * _POOLED_PER_ROW):
+            own = rows.filter(pl.col("subject_id").rle_id() < count - subjects)
+            pool.append((partition, own))
+            subjects += own["subject_id"].n_unique()
+            if subjects == count:
+                break
+        sizes = [len(rows) for _, rows in pool]
+        is_drawn = np.random.default_rng(0).permutation(sum(sizes)) < count
+        masks = np.split(is_drawn, np.cumsum(sizes)[:-1])
+        return [(number, rows.filter(own)) for (number, rows), own in zip(pool, masks, strict=True)]
 
 
 @dataclass(frozen=True)

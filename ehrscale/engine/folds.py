@@ -13,6 +13,9 @@ from ehrscale.spec import fingerprint
 from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts, content_of
 from ehrscale.store.parts import Parts
 
+# Raise this when the same rows would be dealt otherwise.
+_REVISION = 2
+
 
 class Dealt(Record):
     parts: list[Part]  # Each row's fold in each repeat, or null.
@@ -21,14 +24,14 @@ class Dealt(Record):
 
 
 def deal_folds(place: Workplace, spec: Folds, cohort: CohortRecord) -> Dealt:
-    key = fingerprint("folds", spec, cohort.group_by, content_of(cohort.parts))
+    key = fingerprint("folds", _REVISION, spec, cohort.group_by, content_of(cohort.parts))
     work = partial(_deal, place.storage.parts, spec, cohort)
     return place.storage.receipts.once(key, Dealt, partial(place.cluster.call, "", work))
 
 
 def _deal(parts: Parts, spec: Folds, cohort: CohortRecord) -> Dealt:
     rows = pl.concat(map(parts.read_frame, cohort.parts))
-    folds, usable = deal(spec, rows, spec.group_by or cohort.group_by)
+    folds, usable = deal(spec, rows, cohort.group_by)
     written, start = [], 0
     for part in cohort.parts:
         written.append(parts.write_frame("folds", folds.slice(start, part.rows)))

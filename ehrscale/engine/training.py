@@ -37,12 +37,13 @@ from ehrscale.store.manifest import (
 from ehrscale.store.parts import Parts
 
 # Raise this when the same rows and settings would give another model.
-_REVISION = 4
+_REVISION = 5
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
 _MOST_TUNING_CELLS = 20_000_000
 _TUNING_ROWS_ALWAYS_ALLOWED = 20_000
 _MOST_CLASSES = 200
+_ROWS_FOR_A_MEAN_RISK = 5000
 
 
 def train(
@@ -145,7 +146,9 @@ class _Trainer:
         cluster, examples, target = self.place.cluster, self.examples, self.examples.target
         stops = spec.stops_early
         settles = bool({"calibrate", "threshold"} & {*spec.needs_reserve(target.label_type)})
-        reserve = self.reserve if stops or settles or not label else None
+        # Rows are drawn from training only for what needs them more than a default threshold does.
+        is_needed = stops or not label or (settles and spec.takes_a_reserve)
+        reserve = self.reserve if is_needed or self.reserve == "tuning" else None
         roles: list[Role] = ["train"] if reserve == "drawn" else ["train", "drawn"]
         weights = self._weights(spec, label, roles, reserve)
         model = ModelRecord(
@@ -159,6 +162,9 @@ class _Trainer:
         )
         if reserve and settles and label:
             return examples.scored(cluster, "", model, reserve, partial(_settled, spec, model))
+        if settles and label and isinstance(spec.threshold, str):
+            threshold = cluster.call("", partial(_mean_risk, examples, model))
+            return model.model_copy(update={"chosen_threshold": threshold})
         return model
 
     def _weights(self, spec: Learner, label: str, roles: list[Role], reserve: Role | None) -> Part:
@@ -221,7 +227,20 @@ def _settled(spec: Learner, model: ModelRecord, scored: Scored) -> ModelRecord:
         scores = calibrated(scores, found["calibration"])
     if isinstance(spec.threshold, str):
         found["chosen_threshold"] = best_threshold(spec.threshold, scores, positive)
+        if spec.threshold == "youden" and (scores >= found["chosen_threshold"]).all():
+            # Flagging nobody does as well as flagging everybody, and costs no alert.
+            found["chosen_threshold"] = float(scores.max()) + 1e-6
     return model.model_copy(update=found)
+
+
+def _mean_risk(examples: Examples, model: ModelRecord) -> float:
+    """For calibrated risks, this threshold is the one that Youden's index would choose."""
+    rows = examples.labelled.first("train", _ROWS_FOR_A_MEAN_RISK)
+    scorer = Scorer(examples.labelled.parts, model, threads=1)
+    batches = examples.matrix.batches(rows, _ROWS_FOR_A_MEAN_RISK)
+    risks = np.concatenate([np.empty(0), *(scorer.scores(batch.values) for batch in batches)])
+    # Just above, so that a model that gives everyone one risk flags nobody.
+    return float(risks.mean()) + 1e-6 if len(risks) else 0.5
 
 
 def _choose_columns(spec: Learner, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:

@@ -3,6 +3,7 @@
 import polars as pl
 
 from ehrscale.kernels.jit import Array
+from ehrscale.schema import TIME
 from ehrscale.store.manifest import Alerts
 
 _HOUR = 3_600_000_000
@@ -23,17 +24,21 @@ def elapsed_hours(rows: pl.DataFrame) -> Array:
 
 
 def count_alerts(rows: pl.DataFrame, alert: Array) -> Alerts:
-    """An event is caught by an alert on a positive row, and any other alert is false."""
-    label, rings = pl.col("label"), pl.col("alert")
-    # Without its time, an outcome is at least as late as the last row that foresees it.
-    outcome = pl.col("outcome_time") if "outcome_time" in rows else _TIME
+    """An event is caught by an alert on a positive row, before its onset if that is known.
+
+    An alert on a negative row is false.
+    """
+    label, rings, has_onsets = pl.col("label"), pl.col("alert"), "outcome_time" in rows
+    onset = pl.col("outcome_time") if has_onsets else pl.lit(None, TIME)
+    catches = label & rings & (onset > _TIME).fill_null(not has_onsets)
     step = rows.select(_TIME.diff().over(_stay(rows)).dt.total_microseconds().median()).item() or 0
     stays = (
-        rows.with_columns(alert=pl.Series(alert))
+        rows.with_columns(alert=pl.Series(alert), outcome_time=onset)
         .group_by(_stay(rows))
         .agg(
             event=label.any(),
-            lead=(outcome.filter(label).max() - _TIME.filter(label & rings).min()),
+            caught=catches.any(),
+            lead=(pl.col("outcome_time") - _TIME).filter(catches).max(),
             false=(rings & ~label).sum(),
             span=(_TIME.max() - _TIME.min()).dt.total_microseconds() + step,
         )
@@ -42,7 +47,8 @@ def count_alerts(rows: pl.DataFrame, alert: Array) -> Alerts:
     days = float(stays["span"].sort().sum()) / (24 * _HOUR)
     return Alerts(
         events=int(stays["event"].sum()),
-        caught=stays["lead"].count(),
+        caught=int(stays["caught"].sum()),
+        has_onsets=has_onsets,
         median_lead_hours=lead.item(),
         false_per_patient_day=float(stays["false"].sum()) / days if days else None,
     )

@@ -22,18 +22,32 @@ class Folds(Spec):
     repeats: Annotated[int, Field(ge=1, le=100)] = 1
     """How often they are dealt."""
     group_by: str | None = None
-    """An attribute, such as hospital, that no fold divides. By default the cohort's, or else the
-    subject."""
+    """An attribute, such as hospital, that no fold divides. Nor does any divide a subject, or a
+    group of the cohort's own `group_by`."""
     splits: Annotated[OneOrMore[Split], Field(min_length=1)] = ("train", "tuning")
     """The rows that take part. `held_out` is left for the final test of whatever wins."""
     seed: Seed = 0
     """Of the dealing."""
 
 
-def deal(spec: Folds, rows: pl.DataFrame, group_by: str | None) -> tuple[pl.DataFrame, int]:
-    """A column of folds for each repeat, and how many rows could have had one."""
+def deal(spec: Folds, rows: pl.DataFrame, cohorts_group: str | None) -> tuple[pl.DataFrame, int]:
+    """A column of folds for each repeat, and how many rows could have had one.
+
+    Where the study and the cohort group by different attributes, the coarser is dealt. A subject,
+    or a group of the finer one, then keeps the fold of its first row and loses its other rows.
+    """
     is_usable = rows["split"].is_in(spec.splits) & rows["label"].is_not_null()
-    rows = rows.select("subject_id", "label", key=group_keys(rows, group_by), usable=is_usable)
+    named = [name for name in (spec.group_by, cohorts_group) if name]
+    named.sort(key=lambda name: group_keys(rows, name).n_unique())
+    group_by, finer = (named[0], named[-1]) if named else (None, None)
+    rows = rows.select(
+        "subject_id",
+        "prediction_time",
+        "label",
+        key=group_keys(rows, group_by),
+        finer=group_keys(rows, finer),
+        usable=is_usable,
+    )
     groups = _by_stratum(rows.filter("usable"))
     if len(groups) < spec.folds:
         what = f"values of {group_by}" if group_by else "subjects"
@@ -51,10 +65,13 @@ def deal(spec: Folds, rows: pl.DataFrame, group_by: str | None) -> tuple[pl.Data
         dealt = ordered.select(
             "key", fold=pl.col("draw").rank("ordinal").over(hand).cast(pl.Int16) - 1
         )
-        fold = pl.when("usable").then("fold")
-        is_whole = fold == fold.drop_nulls().first().over("subject_id")
         joined = rows.join(dealt, on="key", how="left", maintain_order="left")
-        columns[f"repeat {repeat}"] = joined.select(pl.when(is_whole).then(fold)).to_series()
+        joined = joined.with_columns(fold=pl.when("usable").then("fold"))
+        first = pl.col("fold").sort_by("prediction_time", maintain_order=True).drop_nulls().first()
+        for whole in ("subject_id", "finer") if finer != group_by else ("subject_id",):
+            is_with_first = pl.col("fold") == first.over(whole)
+            joined = joined.with_columns(fold=pl.when(is_with_first).then("fold"))
+        columns[f"repeat {repeat}"] = joined["fold"]
     return pl.DataFrame(columns), int(is_usable.sum())
 
 

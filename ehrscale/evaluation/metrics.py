@@ -34,6 +34,13 @@ TITLES = {
     "r2": "R2",
 }
 OF_RISKS = ("brier", "calibration_slope", "observed_over_expected")
+AT_A_THRESHOLD = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
+_LEAST_SPREAD = 0.01  # Of log odds. Risks that are all but equal have no calibration slope.
+
+
+def title(metric: str) -> str:
+    """Its name at the start of a line."""
+    return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
 def goodness(metric: str, values: Array) -> Array:
@@ -47,12 +54,10 @@ def resamples_for(rows: int) -> int:
     return 1000 if rows <= 20_000 else 200
 
 
-def evaluate(target: Target, rows: pl.DataFrame, scores: Array, threshold: float) -> Evaluation:
+def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
     labels = target.encode(rows["label"])
     names = ["false", "true"] if target.label_type == "boolean" else target.classes
-    counts = {name: int((labels == i).sum()) for i, name in enumerate(names)}
-    found = replicate(target, rows, scores, threshold, resamples_for(len(rows)))
-    return summarised(found, len(rows), counts)
+    return {name: int((labels == i).sum()) for i, name in enumerate(names)}
 
 
 def summarised(found: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:
@@ -100,6 +105,8 @@ def _of_risks(
 ) -> Replicates:
     alert, logit = risks >= threshold, logits(risks)
     slope, intercept = recalibration(logit, positive)
+    if len(logit) and logit.std() < _LEAST_SPREAD:
+        slope = np.nan
     fitted = expit(intercept + slope * logit)
     miss, spread = positive - fitted, fitted * (1 - fitted)
     auroc, auprc, n, cases, tp, fp, squared, expected, *newton = sums(

@@ -59,8 +59,28 @@ def pairwise(ranks: Array, blocks: int) -> dict[Pair, float]:
     return adjusted
 
 
-def repeated_measures(table: pl.DataFrame, factors: Sequence[str]) -> pl.DataFrame:
-    """ANOVA of `score` over `block`, for each factor and interaction."""
+def overlap_factor(blocks: int, folds: int) -> float:
+    """How much more a mean varies over folds that share training rows (Nadeau and Bengio)."""
+    return 1 + blocks / (folds - 1)
+
+
+def corrected_t(scores: Array, folds: int) -> tuple[float, dict[Pair, float]]:
+    """The greatest t over the pairs of methods, and each pair's p after Holm's correction."""
+    from statsmodels.stats.multitest import multipletests
+
+    blocks, methods = scores.shape
+    pairs = list(combinations(range(methods), 2))
+    differences = np.array([scores[:, i] - scores[:, j] for i, j in pairs]).round(_DIGITS)
+    variance = differences.var(axis=1, ddof=1) / blocks * overlap_factor(blocks, folds)
+    t = np.abs(differences.mean(axis=1)) / np.maximum(np.sqrt(variance), 10.0**-_DIGITS)
+    adjusted = multipletests(2 * stats.t.sf(t, blocks - 1), method="holm")[1]
+    return float(t.max()), dict(zip(pairs, map(float, adjusted), strict=True))
+
+
+def repeated_measures(
+    table: pl.DataFrame, factors: Sequence[str], overlap: float = 1
+) -> pl.DataFrame:
+    """ANOVA of `score` over `block`, for each factor and interaction. F is divided by `overlap`."""
     from statsmodels.stats.anova import AnovaRM
 
     # It builds a formula from the names, and users' names must stay text.
@@ -68,6 +88,8 @@ def repeated_measures(table: pl.DataFrame, factors: Sequence[str]) -> pl.DataFra
     frame = table.select("block", "score", **{n: pl.col(f) for n, f in names.items()}).to_pandas()
     with warnings.catch_warnings(action="ignore"):  # Of scores that do not vary.
         found = AnovaRM(frame, "score", "block", list(names)).fit().anova_table
+    found["F Value"] /= overlap
+    found["Pr > F"] = stats.f.sf(found["F Value"], found["Num DF"], found["Den DF"])
     # A factor that changes nothing has an F of 0 over 0, which rounding turns into any number.
     for name in names:
         others = frame.groupby(["block", *(other for other in names if other != name)])["score"]

@@ -2,7 +2,9 @@
 
 import pickle
 import sys
+from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +15,14 @@ from ehrscale.errors import SpecError, StoreError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.in_memory import Arrays, InMemory, Prepared
 
-_TRUSTED = {"sklearn", "numpy", "scipy", "xgboost"}
+_LEARNING_LIBRARIES = ("sklearn", "xgboost", "scipy")
+_MODULES_OF_PARTS = ("sklearn.", "xgboost.core", "scipy.interpolate.", "scipy.sparse.")
+_MODULES_THAT_RUN_OR_WRITE = ("sklearn.externals", "sklearn.utils.parallel", "sklearn.utils._test")
+_SCORING_MODULES = ("sklearn.feature_selection.", "sklearn.metrics.")
+_HARMLESS = {
+    f"numpy.{name}"
+    for name in ("dtype", "asarray", "clip", "nan_to_num", "max", "min", "mean", "median", "sum")
+}
 
 
 class Estimator(InMemory):
@@ -79,17 +88,27 @@ def _loaded(content: bytes) -> Any:
     types = skops.io.get_untrusted_types(data=content)
     for name in (name for name in types if not _is_trusted(name)):
         raise StoreError(
-            f"The model holds a {name}, which is neither part of scikit-learn nor an estimator "
-            "that this process has imported. Import its module first, or use another estimator."
+            f"The model holds a {name}, which could run any code: it is neither a class of "
+            "scikit-learn nor an estimator that this process has imported. Import its module "
+            "first, or use another estimator."
         )
     return skops.io.loads(content, trusted=types)
 
 
 def _is_trusted(name: str) -> bool:
+    """A stored model can call whatever it names, and NumPy has functions that run any code."""
     from sklearn.base import BaseEstimator
 
     module, _, leaf = name.rpartition(".")
-    if module.partition(".")[0] in _TRUSTED:
+    if name in _HARMLESS:
         return True
+    if module.partition(".")[0] in _LEARNING_LIBRARIES and "__" not in module:
+        with suppress(ImportError):
+            import_module(module)
     found = getattr(sys.modules.get(module), leaf, None)
-    return isinstance(found, type) and issubclass(found, BaseEstimator)
+    home = str(getattr(found, "__module__", ""))  # A library's module also holds what it imports.
+    if not isinstance(found, type):
+        return home.startswith(_SCORING_MODULES)
+    return issubclass(found, BaseEstimator) or (
+        home.startswith(_MODULES_OF_PARTS) and not home.startswith(_MODULES_THAT_RUN_OR_WRITE)
+    )

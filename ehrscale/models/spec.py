@@ -79,6 +79,10 @@ class Predictor(ABC):
         """What each cell adds to its row's log-odds, if the model can say."""
         return None
 
+    def inputs(self, values: csr_matrix) -> csr_matrix:
+        """The cells on the scale of its explanation."""
+        return values
+
     def explanation(self) -> pl.DataFrame | None:
         """What the model expects of each column in either class, if it can say."""
         return None
@@ -90,9 +94,10 @@ class Learner(Spec):
     kind: str
     max_columns: Count = 5000
     """Use so many of the columns that most training rows fill."""
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.5
-    """The risk from which `predicted_boolean_value` is true. `youden`, `f1` or `gini` chooses
-    it."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "youden"
+    """The risk from which `predicted_boolean_value` is true. Or it is chosen on the tuning rows:
+    for the best sum of sensitivity and specificity (`youden`), the best `f1`, or the least
+    impurity (`gini`)."""
     calibrate: Method | None = None
     """`sigmoid` or `isotonic`."""
     tune: Annotated[Tuning | None, short_for("trials", Count)] = None
@@ -157,6 +162,11 @@ class Learner(Spec):
         needs = needs if label_type == "boolean" else {}
         needs["tune"] = bool(self.tune and not self.tune.folds)
         return [k for k, v in needs.items() if v and (k in self.model_fields_set or not as_asked)]
+
+    @property
+    def takes_a_reserve(self) -> bool:
+        """Whether it is worth training on fewer rows to calibrate it or to choose its threshold."""
+        return bool(self.calibrate) or "threshold" in self.needs_reserve("boolean", as_asked=True)
 
     def choose_columns(self, columns: pl.DataFrame) -> pl.DataFrame:
         """The columns that most training rows fill, in their stored order.

@@ -11,7 +11,6 @@ from pydantic import Field
 from ehrscale import durations, forests
 from ehrscale.errors import SpecError
 from ehrscale.kernels.jit import Array
-from ehrscale.models.calibration import Optimum
 from ehrscale.models.in_memory import Arrays, Prepared
 from ehrscale.models.trees import TreeModel
 from ehrscale.spec import Count
@@ -25,7 +24,6 @@ class WeightedForest(TreeModel, forests.Weighting):
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
     """How many."""
     max_columns: Count = 200_000
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = 0.500001  # A tie predicts no.
 
     label_types = ("boolean",)
 

@@ -1,12 +1,11 @@
 """The files that a pipeline will read, listed and checked before the store is touched."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from ehrscale.cohorts import Cohort
 from ehrscale.engine.cluster import Cluster
+from ehrscale.locations import paths_in
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources.base import Table, Withheld
 from ehrscale.store.files import Files
@@ -25,7 +24,7 @@ class Plan:
 
 def make_plan(pipeline: Pipeline, files: Files, cluster: Cluster) -> Plan:
     """A worker lists the files, so a client needs no access to them."""
-    cluster.check(files, list(_paths(pipeline.model_dump(mode="json"))))
+    cluster.check(files, list(paths_in(pipeline.model_dump(mode="json"))))
     return cluster.call_at_once(partial(_plan, pipeline))
 
 
@@ -39,11 +38,3 @@ def _plan(pipeline: Pipeline) -> Plan:
     rows = sum(table.reader.estimate_rows(piece) for table in labels for piece in table.pieces)
     attributes = cohort.attribute_tables(source.local_timezone()) if cohort else []
     return Plan(events, source.vocabulary_files(), cohort, labels, splits, attributes, rows)
-
-
-def _paths(spec: Any) -> Iterator[str]:
-    if isinstance(spec, dict) and isinstance(spec.get("path"), str):
-        yield spec["path"]
-    if isinstance(spec, dict | list):
-        for value in spec.values() if isinstance(spec, dict) else spec:
-            yield from _paths(value)

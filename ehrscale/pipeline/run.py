@@ -75,7 +75,9 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
             with timed("model"):
                 model = train(context, pipeline.model, cohort, blocks) if pipeline.model else model
                 assert model
-                held_out = evaluate_held_out(context, model, cohort, blocks, pipeline.comparators)
+                held_out = evaluate_held_out(
+                    context, model, events, cohort, blocks, pipeline.comparators
+                )
         contents = Contents(
             spec=pipeline.model_dump(mode="json", exclude_unset=True),
             events=events,

@@ -5,10 +5,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ehrscale.cohorts.funnel import attrition_lines
+from ehrscale.errors import printable
+from ehrscale.evaluation.doubts import doubts
 from ehrscale.evaluation.metrics import OF_RISKS, TITLES
 from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
-from ehrscale.store.manifest import CohortRecord, EventsRecord, Manifest, SourceFile, content_of
+from ehrscale.store.manifest import (
+    CohortRecord,
+    Evaluation,
+    EventsRecord,
+    Manifest,
+    SourceFile,
+    content_of,
+)
 
 Summary = dict[str, Any]
 
@@ -116,8 +125,17 @@ def _held_out_lines(found: Summary, threshold: float) -> Iterator[tuple[str, str
         yield "against", f"{name}: {listed(other, ['auroc'])}; {gain}"
         if other["alerts"]:
             yield "", alerts_in_words(other["alerts"])
+    if found["shortcuts"]:
+        yield "alone", shortcuts_in_words(found["shortcuts"])
+    yield from (("warning", text) for text in doubts(Evaluation.model_validate(found)))
     for name, area in found["giveaways"].items():
         yield "warning", f"{name} alone gives an AUROC of {area:.3f}. Was it known in time?"
+
+
+def shortcuts_in_words(shortcuts: Summary) -> str:
+    metric = next(iter(next(iter(shortcuts.values()))["metrics"]))
+    each = (f"{name} {with_interval(own, metric)}" for name, own in shortcuts.items())
+    return f"{TITLES[metric]} of {', '.join(each)}"
 
 
 def with_interval(evaluation: Summary, metric: str) -> str:
@@ -137,7 +155,10 @@ def alerts_in_words(alerts: Summary) -> str:
     lead, false = alerts["median_lead_hours"], alerts["false_per_patient_day"]
     ahead = "" if lead is None else f", a median of {lead:.1f} h ahead"
     cost = "" if false is None else f", with {false:.2f} false alerts per patient-day"
-    return f"{alerts['caught']:,} of {counted(alerts['events'], 'event')} caught{ahead}{cost}"
+    events = f"{alerts['caught']:,} of {counted(alerts['events'], 'event')}"
+    if not alerts["has_onsets"]:
+        return f"{events} had an alert on a positive row{cost}; `cohort.onset` would show how early"
+    return f"{events} caught{ahead}{cost}"
 
 
 def _accounts(sources: Sequence[SourceFile]) -> Summary:
@@ -161,6 +182,7 @@ def _events(events: EventsRecord) -> Summary:
         "codes": events.codes.rows,
         "partitions": len(events.partitions),
         "repeats_kept": 0 if events.drops_repeats else events.repeats,
+        "before_birth": sum(partition.before_birth for partition in events.partitions),
         "codes_with_mixed_units": len(mixed_units(events.sources)),
         "encodings": sorted({name for source in events.sources for name in source.encodings}),
         "date_columns": [
@@ -216,9 +238,14 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
     if encodings := events["encodings"]:
         yield "", f"not UTF-8, so read as {', '.join(encodings)}; `encoding` names another"
     if repeats := events["repeats_kept"]:
-        yield "", f"{repeats:,} rows are in more than one file; `repeated_rows: drop` stores one"
+        yield "", f"{repeats:,} rows are in more than one file, and are kept"
+    if unborn := events["before_birth"]:
+        yield "", f"events long before their subject's birth, which no row sees: {unborn:,}"
     if mixed := events["codes_with_mixed_units"]:
-        yield "", f"{mixed:,} codes have values in several units; `unit: unit` keeps them apart"
+        yield (
+            "",
+            f"{mixed:,} codes have several units, so can only be counted; `unit: unit` parts them",
+        )
 
 
 def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
@@ -298,4 +325,4 @@ def lineage(manifest: Manifest) -> Summary:
 
 
 def as_text(lines: Sequence[tuple[str, str]]) -> str:
-    return "\n".join(f"{heading:<10}{text}" for heading, text in lines)
+    return "\n".join(f"{heading:<10}{printable(text)}" for heading, text in lines)

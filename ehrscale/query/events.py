@@ -16,10 +16,12 @@ from ehrscale.arrays import borrowed
 from ehrscale.errors import SpecError
 from ehrscale.locations import absolute
 from ehrscale.query.export import make_folder, replacing, write_tables
+from ehrscale.query.protection import refuse_overwriting
 from ehrscale.schema import EVENT_COLUMNS, LABEL_COLUMNS, conform
 from ehrscale.sources import source_of
+from ehrscale.sources.dictionaries import parents_in
 from ehrscale.sources.files import exists
-from ehrscale.sources.units import units_by_code
+from ehrscale.sources.units import mixed_units, units_by_code
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import EventPartition, Manifest
 from ehrscale.store.parts import Parts
@@ -80,6 +82,8 @@ class EventSet:
             code: ", ".join(sorted(u)) for code, u in units_by_code(self._record.sources).items()
         }
         profile = self._parts.read_frame(self._record.codes).join(merged[0], on="code")
+        has_one_unit = ~pl.col("code").is_in(list(mixed_units(self._record.sources)))
+        profile = profile.with_columns(pl.when(has_one_unit).then(pl.col("min", "max", "sum")))
         return profile.select(
             "code",
             "description",
@@ -99,6 +103,8 @@ class EventSet:
         url, record, cohort = absolute(folder), self._record, self.manifest.cohort
         if exists(f"{url}/data"):
             raise SpecError(f"{folder} holds a data set already. Name a new folder.")
+        for name in ("data/0", "metadata/codes", f"tasks/{self.manifest.name}"):
+            refuse_overwriting(f"{url}/{name}.parquet", self._parts.files, self.manifest)
         for name in ("data", "metadata", *["tasks"] * bool(cohort)):
             make_folder(f"{url}/{name}")
         ids = self._integer_ids(url)
@@ -167,7 +173,7 @@ class EventSet:
         path = self.manifest.spec["events"].get("path")
         if path and not exists(path):  # The store outlives its source.
             return codes.with_columns(parent_codes=pl.lit(None, pl.List(pl.String)))
-        parents = source.look_up(codes["code"], "parent").filter(pl.col("code") != pl.col("parent"))
+        parents = parents_in(source, codes["code"]).filter(pl.col("code") != pl.col("parent"))
         listed = parents.group_by("code").agg(parent_codes=pl.col("parent").sort())
         return codes.join(listed, on="code", how="left", maintain_order="left")
 

@@ -22,6 +22,7 @@ from ehrscale.query.export import make_folder, write_matrix_market, write_tables
 from ehrscale.query.fresh import FreshFeatures
 from ehrscale.query.lookup import look_up
 from ehrscale.query.matrix import Batch, Chosen, StoredMatrix, read_columns, read_rows, stacked
+from ehrscale.query.protection import refuse_overwriting
 from ehrscale.query.requests import Moment, Requests
 from ehrscale.query.tables import as_series
 from ehrscale.schema import ID_DTYPES, ROW_KEYS, SPLITS
@@ -108,7 +109,7 @@ class FeatureSet:
 
     def at(self, table: Any) -> pl.DataFrame:
         """For each `subject_id` and `time` of a table or file, the latest row at or before it."""
-        keys, count = Requests(self.manifest).keys(table), len(self._cohort.parts)
+        keys, count = Requests(self.manifest).keys(table, one_time=True), len(self._cohort.parts)
         return look_up(keys, self._matrix, self.columns, self._choose, self._partitions, count)
 
     def compute(
@@ -187,11 +188,15 @@ class FeatureSet:
 
     def write(self, location: str | os.PathLike[str], *, long: bool = False) -> int:
         """Stream to a Parquet or CSV file. Returns the rows written."""
+        refuse_overwriting(location, self._parts.files, self.manifest)
         return write_tables(self.tables(long=long), location)
 
     def write_sparse(self, folder: str | os.PathLike[str]) -> int:
         """Matrix Market files for R, with tables of their rows and columns. Returns the rows."""
-        whole, url = self._whole(), absolute(folder)
+        url = absolute(folder)
+        for name in ("values.mtx", "filled.mtx", "columns.csv", "rows.csv"):
+            refuse_overwriting(f"{url}/{name}", self._parts.files, self.manifest)
+        whole = self._whole()
         make_folder(url)
         write_matrix_market(whole.values, f"{url}/values.mtx")
         # R drops a stored zero at the slightest touch, so which cells are filled is kept apart.

@@ -19,8 +19,9 @@ from ehrscale.query.tables import as_frame
 from ehrscale.schema import EVENT_COLUMNS
 from ehrscale.sources import Source, source_of
 from ehrscale.sources.columns import plain
-from ehrscale.sources.events import LOOKALIKES, MEDS_ROLES, EventReader
+from ehrscale.sources.events import MEDS_ROLES, EventReader
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.templates import optional, placeholders
 from ehrscale.sources.units import FittedUnits
 from ehrscale.store.layout import read_state
@@ -38,6 +39,7 @@ class FreshFeatures:
         self._units = FittedUnits(manifest, columns["code"].unique())
         self._codes = {*parts.read_frame(manifest.events.codes, ["code"])["code"], *columns["code"]}
         self._requests = Requests(manifest)
+        self._has_known_times = any(s.filled.get("known_time") for s in manifest.events.sources)
         source: Source = source_of(manifest.spec["events"])
         self._own_tables = [
             (
@@ -120,7 +122,10 @@ class FreshFeatures:
         if not has_ids:  # One patient's events need no id.
             subject = (optional(ids[0].name if ids else "subject_id"),)
             layout = replace(layout, roles={**layout.roles, "subject": subject})
-        for _, name, similar in layout.lookalikes(place, frame.columns, _LOOKALIKES):
+        patterns = dict(_LOOKALIKES)
+        if reader is not self._any_table[0] and not self._has_known_times:
+            del patterns["known_time"]  # The fit read this very table without one.
+        for _, name, similar in layout.lookalikes(place, frame.columns, patterns):
             raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
         batch = replace(reader, layout=layout).tidy(layout.take(frame, place), place, reading)
         self._units.check(batch.units)

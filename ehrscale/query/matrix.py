@@ -9,10 +9,15 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
+from ehrscale.arrays import filled
 from ehrscale.features.picking import ColumnPicker
+from ehrscale.kernels.hashing import hash_integers
+from ehrscale.kernels.jit import Array
+from ehrscale.schema import Split
 from ehrscale.store.layout import read_cells
-from ehrscale.store.manifest import BlockRecord, Part
+from ehrscale.store.manifest import BlockRecord, CohortRecord, Part
 from ehrscale.store.parts import Parts
+from ehrscale.subjects import subject_hashes
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.
 Chosen = tuple[int, pl.DataFrame]
@@ -31,10 +36,18 @@ def read_rows(parts: Parts, cohort: Part, *, outcomes: bool = False) -> pl.DataF
     return rows if outcomes else rows.drop("outcome_time", strict=False)
 
 
-def first_rows(rows: pl.DataFrame) -> pl.DataFrame:
-    """Each subject's first that has a label, so that a count of rows is one of subjects."""
+def labelled_rows(parts: Parts, cohort: CohortRecord, split: Split) -> list[Chosen]:
+    rows = (read_rows(parts, part).filter(split=split).drop_nulls("label") for part in cohort.parts)
+    return list(enumerate(rows))
+
+
+def one_row_each(rows: pl.DataFrame) -> pl.DataFrame:
+    """One labelled row of each subject, drawn at random, so that rows count as subjects."""
     labelled = rows.drop_nulls("label") if "label" in rows else rows
-    return labelled.filter(pl.col("subject_id").is_first_distinct())
+    times = filled(labelled["prediction_time"], 0).view(np.uint64)
+    draw = pl.Series(hash_integers((subject_hashes(labelled["subject_id"]) ^ times).view(np.int64)))
+    drawn = labelled.with_columns(_draw=draw).sort("_draw").unique("subject_id", keep="first")
+    return drawn.drop("_draw")
 
 
 def read_columns(parts: Parts, blocks: Mapping[str, BlockRecord]) -> pl.DataFrame:
@@ -114,3 +127,25 @@ class _Cutter(Generic[Piece]):
             self._used += size
             count -= size
         return self._join(taken) if taken else None
+
+
+def by_whole_subjects(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """The same rows, cut so that no subject's lie in two batches."""
+    waiting = None
+    for batch in batches:
+        if waiting:
+            batch = Batch(
+                pl.concat([waiting.rows, batch.rows]), stacked([waiting.values, batch.values])
+            )
+        last = int(batch.rows["subject_id"].rle_id().arg_max() or 0)
+        if last:
+            yield Batch(batch.rows[:last], batch.values[:last])
+        waiting = Batch(batch.rows[last:], batch.values[last:])
+    if waiting:
+        yield waiting
+
+
+def subject_sums(rows: pl.DataFrame, weights: Array) -> sparse.csr_matrix:
+    """A matrix that adds up each subject's rows, each times its weight."""
+    subject = rows["subject_id"].rle_id().to_numpy()
+    return sparse.csr_matrix((weights, (subject, np.arange(len(rows)))))

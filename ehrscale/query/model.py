@@ -14,9 +14,10 @@ from ehrscale.kernels.jit import Array
 from ehrscale.models.boosting import Boosted
 from ehrscale.models.calibration import calibrated
 from ehrscale.models.spec import Predictor, Target, learner_of
+from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.fresh import FreshFeatures
-from ehrscale.query.matrix import Batch, StoredMatrix, first_rows, read_rows
+from ehrscale.query.matrix import Batch, StoredMatrix, labelled_rows
 from ehrscale.query.requests import Moment
 from ehrscale.query.risks import count_risks, pathway_factors
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
@@ -84,13 +85,26 @@ class Model:
         return self._scorer.scores(values)
 
     def explanation(self) -> pl.DataFrame:
-        """An autoencoder's `contrast` and `element` for each code and window, and their parts."""
+        """An autoencoder's `contrast` and `element` for each code and window, and their parts.
+
+        `stands_out` says whether a contrast is beyond chance. It is null for a version that only
+        applies a fit, and so lacks its training rows.
+        """
         if (found := self.predictor.explanation()) is None:
             raise StoreError(
                 f"{self.manifest.reference} is no autoencoder, so it has no explanation or factors "
                 "of its own. For its relative risks, name the `features` to check."
             )
-        return self.columns.drop("aggregation", "empty").hstack(found)
+        cells = self.columns.drop("aggregation", "empty").hstack(found)
+        return cells.with_columns(stands_out=self._standing_out)
+
+    @cached_property
+    def _standing_out(self) -> pl.Series:
+        if self.manifest.origin or not self.manifest.cohort:
+            return pl.Series(dtype=pl.Boolean).clear(len(self.columns))
+        matrix = StoredMatrix(self._parts, self.manifest.features, self.columns)
+        training = labelled_rows(self._parts, self.manifest.cohort, "train")
+        return pl.Series(standing_out(matrix, training, self.predictor.inputs))
 
     def relative_risks(
         self,
@@ -98,7 +112,7 @@ class Model:
         *,
         by: Literal["contrast", "element"] = "contrast",
     ) -> pl.DataFrame:
-        """Of these features, or an autoencoder's factors, by held-out subjects' first rows."""
+        """Of these features, or an autoencoder's factors, in the held-out rows."""
         cohort, columns = self.manifest.cohort, self.columns
         if not cohort or self._record.label_type != "boolean" or not self.manifest.held_out:
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")
@@ -116,9 +130,8 @@ class Model:
             factors = columns.with_columns(places=places)
 
         def batches() -> Iterator[Batch]:
-            every = (read_rows(self._parts, part).filter(split="held_out") for part in cohort.parts)
             matrix = StoredMatrix(self._parts, self.manifest.features, columns)
-            return matrix.batches(enumerate(map(first_rows, every)), _BATCH_ROWS)
+            return matrix.batches(labelled_rows(self._parts, cohort, "held_out"), _BATCH_ROWS)
 
         return count_risks(factors, columns["empty"].to_numpy(), batches)
 

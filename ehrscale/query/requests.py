@@ -42,16 +42,20 @@ class Requests:
         self._check_zones(zoned, what)
         return times.cast(TIME)
 
-    def keys(self, table: Any) -> pl.DataFrame:
-        """`subject_id`, `prediction_time`, `file` and `line`, from a table or from a file."""
+    def keys(self, table: Any, *, one_time: bool = False) -> pl.DataFrame:
+        """`subject_id`, `prediction_time`, `file` and `line`, from a table or from a file.
+
+        The time is that in `prediction_time`, or without such a column that in `time`. With
+        `one_time`, a table that has both is refused.
+        """
         if not isinstance(table, str | os.PathLike):
             frame = as_frame(table)
-            reader = self._key_reader(frame.columns)
+            reader = self._key_reader(frame.columns, one_time)
             batches = [reader.tidy(reader.layout.take(frame, "the table"), "the table", Reading())]
         else:
             batches = []
             for url in find_files(absolute(table), TABLES, "at"):
-                reader = self._key_reader(Layout.of(subject="subject_id").header(url))
+                reader = self._key_reader(Layout.of(subject="subject_id").header(url), one_time)
                 piece = Piece.file(url)
                 batches += reader.read(piece, reader.survey([piece], Reading()))
         empty = pl.DataFrame(schema={"subject_id": pl.Int64, **LABEL_ROW})
@@ -66,8 +70,13 @@ class Requests:
         self._check_zones(batch.zoned, "the rows given")
         return batch.rows
 
-    def _key_reader(self, header: list[str]) -> LabelReader:
-        time = "time" if "time" in map(plain, header) else "prediction_time"
+    def _key_reader(self, header: list[str], one_time: bool) -> LabelReader:
+        if one_time and {"time", "prediction_time"} <= set(map(plain, header)):
+            raise SpecError(
+                "at: the table has both `time` and `prediction_time`, and the wrong one could "
+                "show the future. Remove one."
+            )
+        time = "prediction_time" if "prediction_time" in map(plain, header) else "time"
         return LabelReader(Layout.of(subject="subject_id", time=time), self.timezone)
 
     def _check_zones(self, zoned: set[bool], what: str) -> None:

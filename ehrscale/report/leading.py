@@ -25,7 +25,10 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
     effects, label = model.predictor.contributions(sample.values), sample.rows["label"]
     if effects is not None and effects.ndim == 2:
         weight = np.abs(effects).mean(axis=0)
-        text = "By each feature's mean share in a prediction (XGBoost's SHAP values)."
+        text = (
+            "By each feature's mean share in a prediction (XGBoost's SHAP values). A direction is "
+            "the model's, given all other features, and may differ from that of the feature alone."
+        )
     elif label.dtype == pl.Boolean:
         effects, areas = None, single_areas(sample.values, columns, label.to_numpy())
         weight = np.abs(areas - 0.5)

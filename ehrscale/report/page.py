@@ -19,6 +19,7 @@ from ehrscale.studies.results import StudyResults
 _SHOWN_OF_A_COHORT = (
     *("kind", "index", "outcome", "take", "offset", "step", "gap", "horizon", "until"),
     *("follow_up", "on_death", "target", "creatinine", "baseline", "label", "group_by"),
+    *("index_between", "onset", "onset_after"),
 )
 
 
@@ -52,7 +53,14 @@ def render(parts: Parts, manifest: Manifest, min_count: int) -> str:
 def _lineage(manifest: Manifest, rules: Disclosure) -> Item:
     steps, spec, events = lineage(manifest), manifest.spec, manifest.events
     cohort = {key: value for key, value in spec["cohort"].items() if key in _SHOWN_OF_A_COHORT}
-    size = f"{rules.count(events.rows)} events of {rules.count(events.subjects)} subjects"
+    cohorts = [each.cohort for each in manifest.study.datasets] if manifest.study else []
+    others = [
+        count
+        for each in filter(None, [manifest.cohort, *cohorts])
+        for step in each.attrition
+        for count in (step.rows, step.subjects)
+    ]
+    size = f"{rules.count(events.rows)} events of {rules.beside(events.subjects, others)} subjects"
     rows: list[list[str | Bar]] = [
         ["Events", f"{spec['events']['format']}: {size}", steps["events"]["content"]],
         ["Cohort", _settings(cohort), steps["cohort"]["content"]],

@@ -7,8 +7,9 @@ import polars as pl
 
 from ehrscale.features.base import family_of
 from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
-from ehrscale.query.matrix import first_rows
+from ehrscale.query.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.report import figures
 from ehrscale.report.content import Item, Table
 from ehrscale.report.support import Support
@@ -20,7 +21,23 @@ def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[
     columns = support.common(features.columns.filter(block=name))
     state, held_out = read_state(support.parts, record.state), partial(_held_out, features)
     block = FittedBlock(name, columns, state, support.least, support.least_rows, held_out)
-    return map(as_item, family_of(record.spec).panels(block) if len(columns) else ())
+    family = family_of(record.spec)
+    if columns.is_empty():
+        return
+    if family.learns and family.needs_labels and _shows_only_noise(columns, support):
+        text = "What it learned is not shown: none of it stands out from chance in held-out rows."
+        yield Item(text=text)
+        return
+    yield from map(as_item, family.panels(block))
+
+
+def _shows_only_noise(columns: pl.DataFrame, support: Support) -> bool:
+    """Shapes, patterns and weights are found in any labels, so held-out rows must bear them out."""
+    cohort = support.cohort
+    if cohort.label_type != "boolean" or not cohort.splits["held_out"].labelled:
+        return False
+    matrix = StoredMatrix(support.parts, support.blocks, columns)
+    return not standing_out(matrix, labelled_rows(support.parts, cohort, "held_out")).any()
 
 
 def as_item(panel: Panel) -> Item:
@@ -36,4 +53,4 @@ def as_item(panel: Panel) -> Item:
 
 def _held_out(features: FeatureSet, names: list[str]) -> pl.DataFrame:
     own = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
-    return first_rows(own.select(split="held_out").to_polars())
+    return one_row_each(own.select(split="held_out").to_polars())

@@ -1,23 +1,29 @@
 """How well a model predicts its held-out rows, and for whom."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import polars as pl
 
 from ehrscale.evaluation.comparators import ELAPSED, as_scores
-from ehrscale.evaluation.metrics import TITLES, replicate, summarised
+from ehrscale.evaluation.metrics import (
+    AT_A_THRESHOLD,
+    TITLES,
+    replicate,
+    resamples_for,
+    summarised,
+    title,
+)
 from ehrscale.kernels.jit import Array
 from ehrscale.models.spec import Target
-from ehrscale.pipeline.summary import facts_in_words, with_interval
+from ehrscale.pipeline.summary import Summary, facts_in_words, with_interval
 from ehrscale.query.model import Model
 from ehrscale.report import figures
-from ehrscale.report.content import Bar, Card, Item, Page, Table
+from ehrscale.report.content import Bar, Item, Table
 from ehrscale.report.disclosure import HIDDEN, Disclosure, subjects_in
+from ehrscale.report.headline import percent
 from ehrscale.store.manifest import Alerts, Evaluation
 
-_RESAMPLES = 300
-_AT_A_THRESHOLD = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
 MEANINGS = {
     "auroc": "How often a case is ranked above a non-case. Chance is 0.5.",
     "auprc": "The mean share of flags that are right. Chance is the outcome's rate.",
@@ -36,46 +42,71 @@ MEANINGS = {
 }
 
 
+def shown_metrics(model: Model, rows: pl.DataFrame, scores: Array, rules: Disclosure) -> Summary:
+    """The held-out evaluation, less the metrics from which a small count could be worked out."""
+    assert model.manifest.held_out
+    assert model.manifest.model
+    shown, classes = model.manifest.held_out.model_dump(), model.manifest.model.classes
+    if rests_on_small_cell(rows, scores, model.threshold, classes, rules):
+        shown["metrics"] = {k: v for k, v in shown["metrics"].items() if k not in AT_A_THRESHOLD}
+    return shown
+
+
+def rests_on_small_cell(
+    rows: pl.DataFrame,
+    scores: Array,
+    threshold: float | Array,
+    classes: list[str],
+    rules: Disclosure,
+) -> bool:
+    if rows["label"].dtype == pl.Boolean:
+        return rules.has_small_cell(rows, scores >= threshold)
+    if not classes:
+        return False
+    predicted = pl.Series(classes).gather(scores.reshape(len(rows), -1).argmax(axis=1))
+    is_right = predicted == rows["label"]
+    return rules.is_small(subjects_in(rows, is_right), subjects_in(rows, ~is_right))
+
+
 def performance(
-    page: Page, model: Model, rows: pl.DataFrame, scores: Array, rules: Disclosure
+    model: Model, shown: Summary, rows: pl.DataFrame, scores: Array, rules: Disclosure
 ) -> list[Item]:
-    """Also gives the page its lead and its cards."""
     found, items = model.manifest.held_out, []
     assert found
-    shown = found.model_dump()
+    comparators = {
+        name: other
+        for name, other in found.comparators.items()
+        if name == ELAPSED or rules.has_enough(rows.drop_nulls(name))
+    }
     if rows["label"].dtype == pl.Boolean:
-        positive = rows["label"].to_numpy()
-        cells = 2 * positive + (scores >= model.threshold)
-        if rules.is_small(*(subjects_in(rows, cells == cell) for cell in range(4))):
-            shown["metrics"] = {k: v for k, v in found.metrics.items() if k not in _AT_A_THRESHOLD}
-        _open_with(page, shown, model.threshold)
-        curves = {"model": (positive, scores, True), **_comparator_curves(rows, found)}
+        curves = {"model": figures.Curve.of(rows, scores, are_risks=True)}
+        curves |= _comparator_curves(rows, comparators)
         text = "Dotted lines show chance, or perfect calibration. Bars are 95% intervals."
+        text += sample_note(rows, found)
         items.append(Item(text=text, figures=figures.performance(curves, rules.least)))
-    return [*items, _metrics(shown, found, model.threshold), *_comparisons(found, rules)]
+    items.append(_metrics(shown, found, model.threshold))
+    if found.shortcuts:
+        items.append(shortcuts(found.shortcuts, "On the same held-out predictions."))
+    return [*items, *_comparisons(found, comparators, rules)]
 
 
-def _open_with(page: Page, found: dict[str, Any], threshold: float) -> None:
-    metrics, cases, rows = found["metrics"], found["class_counts"]["true"], found["rows"]
-    page.lead = (
-        f"The model was tested on {rows:,} predictions for subjects that it had never seen. "
-        f"The outcome followed {cases / rows:.1%} of them. Given one with the outcome and one "
-        f"without, it ranks them correctly {metrics['auroc']:.0%} of the time."
+def sample_note(rows: pl.DataFrame, found: Evaluation) -> str:
+    return f" This is a sample of {len(rows):,} of them." if len(rows) < found.rows else ""
+
+
+def shortcuts(found: Mapping[str, Evaluation], where: str) -> Item:
+    names = list(next(iter(found.values())).metrics)
+    rows: list[list[str | Bar]] = [
+        [name.capitalize(), *(with_interval(own.model_dump(), metric) for metric in names)]
+        for name, own in found.items()
+    ]
+    header = ["Alone", f"Its {TITLES[names[0]]}", "The model's gain"][: len(names) + 1]
+    text = (
+        "None of these says what is wrong with a patient. Where one does about as well as a model, "
+        "the choice of the cohort may be what predicts. Where records have no dates, calendar time "
+        f"is the time since each began. {where}"
     )
-    if metrics.get("precision") is not None:
-        page.lead += (
-            f" Flagging every risk of {threshold:.0%} or more catches {metrics['sensitivity']:.0%} "
-            f"of the cases, and {metrics['precision']:.0%} of the flags are right."
-        )
-    for name in ("auroc", "auprc", "sensitivity", "precision", "calibration_slope"):
-        if metrics.get(name) is not None:
-            form = ".0%" if name in _AT_A_THRESHOLD else ".2f"
-            ends = " to ".join(format(end, form) for end in found["intervals"].get(name, ()))
-            page.cards.append(Card(format(metrics[name], form), title(name), ends))
-
-
-def title(metric: str) -> str:
-    return TITLES[metric][0].upper() + TITLES[metric][1:]
+    return Item("What the records' shape alone predicts", text, Table(header, rows))
 
 
 def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item:
@@ -88,8 +119,9 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
         for name in found.metrics
     ]
     text = "Intervals come from resampling subjects."
-    text += f" A flag is a risk of {threshold:.1%} or more, which was fixed without these rows." * (
-        "f1" in found.metrics
+    text += (
+        f" A flag is a risk of {percent(threshold)} or more, which was fixed without these rows."
+        * ("f1" in found.metrics)
     )
     text += f" Of the model: {facts_in_words(found.facts)}." * bool(found.facts)
     return Item(
@@ -97,23 +129,29 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
     )
 
 
-def _comparator_curves(rows: pl.DataFrame, found: Evaluation) -> figures.Curves:
+def _comparator_curves(
+    rows: pl.DataFrame, others: Mapping[str, Evaluation]
+) -> dict[str, figures.Curve]:
     curves = {}
-    for name in (name for name in found.comparators if name != ELAPSED):
-        own = rows.select("label", score=pl.Series(as_scores(rows[name]))).drop_nans("score")
+    for name in (name for name in others if name != ELAPSED):
+        own = rows.select("subject_id", "label", score=pl.Series(as_scores(rows[name]))).drop_nans(
+            "score"
+        )
         if own["label"].n_unique() == 2:
-            are_risks = found.comparators[name].metrics["brier"] is not None
-            curves[name] = own["label"].to_numpy(), own["score"].to_numpy(), are_risks
+            are_risks = others[name].metrics["brier"] is not None
+            curves[name] = figures.Curve.of(own, own["score"].to_numpy(), are_risks)
     return curves
 
 
-def _comparisons(found: Evaluation, rules: Disclosure) -> Iterator[Item]:
-    others = {name: other for name, other in found.comparators.items() if other.rows >= rules.least}
+def _comparisons(
+    found: Evaluation, others: Mapping[str, Evaluation], rules: Disclosure
+) -> Iterator[Item]:
     if others:
+        sizes = [found.rows, *(other.rows for other in others.values())]
         rows: list[list[str | Bar]] = [
             [
                 name,
-                f"{other.rows:,}",
+                f"{other.rows:,}" if other.rows == found.rows else rules.beside(other.rows, sizes),
                 *(
                     with_interval(other.model_dump(), m)
                     for m in ("auroc", "auroc_gain", "auprc_gain")
@@ -132,16 +170,41 @@ def _comparisons(found: Evaluation, rules: Disclosure) -> Iterator[Item]:
 
 
 def alerts(counts: dict[str, Alerts], rules: Disclosure, paced_by: str = "the model") -> Item:
+    has_onsets = all(own.has_onsets for own in counts.values())
+    totals_differ = rules.differ_by_few(own.events for own in counts.values())
     rows: list[list[str | Bar]] = []
     for name, own in counts.items():
-        is_small = rules.is_small(own.caught, own.events - own.caught)
-        caught = HIDDEN if is_small else f"{own.caught:,} of {own.events:,}"
-        lead = f"{own.median_lead_hours:.1f} h" if own.caught >= rules.least else HIDDEN
-        rows.append([name, caught, lead, f"{own.false_per_patient_day or 0:.2f}"])
-    header = ["", "Events caught", "Median lead time", "False alerts per patient-day"]
-    text = "Elapsed time knows only how long the stay has lasted, and "
-    text += f"alerts about as often as {paced_by}."
-    return Item("Alerts during a stay", text, Table(header, rows))
+        row: list[str | Bar] = [name, HIDDEN if totals_differ else _caught(own, rules)]
+        if has_onsets:
+            row.append(f"{own.median_lead_hours:.1f} h" if own.caught >= rules.least else HIDDEN)
+        rows.append([*row, f"{own.false_per_patient_day or 0:.2f}"])
+    if has_onsets:
+        header = ["Events caught before their onset", "Median lead time"]
+        text = (
+            "An alert counts if its prediction has the outcome and comes before the onset, so no "
+            "lead is longer than the labels look ahead. The metrics above count every prediction "
+            "with the outcome, those after the onset too."
+        )
+    else:
+        header = ["Events with an alert, perhaps too late"]
+        text = "The labels give no onset, so an alert may have come after it."
+    text += " Every flagged prediction without the outcome is a false alert. Elapsed time knows "
+    text += f"only how long the stay has lasted, and alerts about as often as {paced_by}."
+    table = Table(["", *header, "False alerts per patient-day"], rows)
+    return Item("Alerts during a stay", text, table)
+
+
+def _caught(own: Alerts, rules: Disclosure) -> str:
+    if rules.is_small(own.events):
+        return HIDDEN
+    missed = own.events - own.caught
+    if not rules.is_small(own.caught, missed):
+        return f"{own.caught:,} of {own.events:,}"
+    # Among few events, either bound would leave too few counts possible.
+    if own.events < 2 * rules.least:
+        return HIDDEN
+    bound = "all but fewer than" if rules.is_small(missed) else "fewer than"
+    return f"{bound} {rules.least} of {own.events:,}"
 
 
 def subgroups(
@@ -151,6 +214,7 @@ def subgroups(
     threshold: float,
     traits: dict[str, pl.Series],
     rules: Disclosure,
+    note: str,
 ) -> Iterator[Item]:
     is_boolean = target.label_type == "boolean"
     names = {"boolean": ["auroc", "observed_over_expected"], "class": ["auroc", "accuracy"]}
@@ -165,7 +229,7 @@ def subgroups(
             else sizes
         )
         outcomes = [rows["label"].to_numpy() == v for v in (True, False)] if is_boolean else [True]
-        shown = rules.parts(
+        is_hidden = rules.hidden(
             *([subjects_in(rows, own & o) for own in groups.values()] for o in outcomes)
         )
         table.append([name.strip().replace("_", " ").capitalize()])
@@ -173,14 +237,15 @@ def subgroups(
             cells = ["too few"] * len(metrics)
             if rules.has_enough(some := rows.filter(own)):
                 found = summarised(
-                    replicate(target, some, scores[own], threshold, _RESAMPLES), 0, {}
+                    replicate(target, some, scores[own], threshold, resamples_for(len(rows))), 0, {}
                 )
                 cells = [with_interval(found.model_dump(), metric) for metric in metrics]
-            size, rate = (
-                shown[place](sizes[place], 1)[0],
-                shown[place](cases[place], sizes[place])[1],
-            )
+            size, rate = f"{sizes[place]:,}", f"{cases[place] / sizes[place]:.1%}"
+            if is_hidden[place]:
+                size = rate = HIDDEN
             table.append([level, size, *[rate] * is_boolean, *cells])
     if table:
         header = ["", "Predictions", *["With the outcome"] * is_boolean, *map(title, metrics)]
-        yield Item(text="Held-out predictions, with 95% intervals.", table=Table(header, table))
+        yield Item(
+            text=f"Held-out predictions, with 95% intervals.{note}", table=Table(header, table)
+        )

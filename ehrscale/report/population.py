@@ -1,6 +1,6 @@
 """Who was studied: attrition, splits, and a baseline table by outcome."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -14,29 +14,35 @@ from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.query.matrix import read_rows
 from ehrscale.report.content import Bar, Item, Table
-from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure, subjects_in
+from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure, count_and_share, subjects_in
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import CohortRecord, EventsRecord
 from ehrscale.store.parts import Parts
 
 AGE, SEX, PARTITION = "age ", "sex ", "partition "  # No attribute's name has a space.
-MOST_ROWS = 200_000
+MOST_ROWS, MOST_HELD_OUT_ROWS = 200_000, 2_000_000
 _STATED_AGE = Selector(codes=["Age", "age", "AGE"])
 _MOST_LEVELS = 12
 _AGE_BANDS = [18, 45, 65, 80]
 _SPLITS = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}
 
 
-def described_rows(parts: Parts, events: EventsRecord, cohort: CohortRecord) -> pl.DataFrame:
+def described_rows(
+    parts: Parts, events: EventsRecord, cohort: CohortRecord, *, held_out: bool = False
+) -> pl.DataFrame:
     """The first rows, a fair sample, with their `partition`, and age and sex from the events."""
+    most = MOST_HELD_OUT_ROWS if held_out else MOST_ROWS
     codes = parts.read_frame(events.codes, ["code"]).to_series()
     names = codes.str.extract(r"(?i)^(gender|sex)(?://|$)").drop_nulls().unique().sort()
     sexes = Selector(codes=[glob for name in names for glob in (f"{name}//*", name)] or "sex")
     frames: list[pl.DataFrame] = []
     for number, (partition, part) in enumerate(zip(events.partitions, cohort.parts, strict=True)):
-        if (room := MOST_ROWS - sum(map(len, frames))) <= 0:
+        if (room := most - sum(map(len, frames))) <= 0:
             break
-        rows = read_rows(parts, part).head(room)
+        rows = read_rows(parts, part)
+        if held_out:
+            rows = rows.filter(split="held_out").drop_nulls("label")
+        rows = rows.head(room)
         timeline = Timeline(partial(read_events, parts, partition), {})
         subjects, times = (
             timeline.subjects_of(rows["subject_id"]),
@@ -51,7 +57,9 @@ def described_rows(parts: Parts, events: EventsRecord, cohort: CohortRecord) -> 
     return pl.concat(frames)
 
 
-def traits(rows: pl.DataFrame, cohort: CohortRecord, rules: Disclosure) -> dict[str, pl.Series]:
+def traits(
+    rows: pl.DataFrame, cohort: CohortRecord, comparators: Collection[str], rules: Disclosure
+) -> dict[str, pl.Series]:
     """Each row's group by age, sex and every attribute that has some, as an ordered Enum."""
     found = {}
     if rows[AGE].count():
@@ -67,7 +75,8 @@ def traits(rows: pl.DataFrame, cohort: CohortRecord, rules: Disclosure) -> dict[
     for name in (name for name in (SEX, *cohort.attributes) if rows[name].count()):
         numbers = rows[name].cast(pl.Float64, strict=False)
         is_score = numbers.count() == rows[name].count() and numbers.n_unique() > _MOST_LEVELS
-        if is_score and name != cohort.group_by:
+        # Whole numbers may be the ids of sites, which have no order.
+        if is_score and (name in comparators or (numbers % 1 != 0).any()):
             thirds = np.quantile(numbers.drop_nulls().to_numpy(), [1 / 3, 2 / 3]).tolist()
             found[name] = _banded(
                 numbers, thirds, ["lowest third", "middle third", "highest third"]
@@ -82,11 +91,20 @@ def traits(rows: pl.DataFrame, cohort: CohortRecord, rules: Disclosure) -> dict[
     return found
 
 
-def attrition(cohort: CohortRecord, rules: Disclosure, title: str = "Selection") -> Item:
+def attrition(
+    cohort: CohortRecord,
+    rules: Disclosure,
+    title: str = "Selection",
+    beside: Sequence[CohortRecord] = (),
+) -> Item:
+    """The cohorts `beside` it stand on the same page."""
     steps = [*cohort.attrition[:1], *(b for a, b in pairwise(cohort.attrition) if a.rows != b.rows)]
     changes = [0, *(b.rows - a.rows for a, b in pairwise(steps))]
     people = [a.subjects - b.subjects for a, b in pairwise(steps)]
     is_vague = rules.is_small(*map(abs, changes), *people)
+    every = [step for each in beside for step in each.attrition]
+    is_vague |= rules.differ_by_few(step.rows for step in every)
+    is_vague |= rules.differ_by_few(step.subjects for step in every)
     shown = rules.rounded if is_vague else rules.count
     rows: list[list[str | Bar]] = [
         [
@@ -103,19 +121,26 @@ def attrition(cohort: CohortRecord, rules: Disclosure, title: str = "Selection")
 
 def splits(cohort: CohortRecord, sample: pl.DataFrame, rules: Disclosure) -> Item:
     counts = {split: own for split, own in cohort.splits.items() if own.rows}
-    sizes = [[getattr(own, name) for own in counts.values()] for name in ("subjects", "positives")]
-    sizes.append([own.labelled - own.positives for own in counts.values()])
+    stated = list(counts).index("held_out") if "held_out" in counts else None
+    sizes = [[own.subjects for own in counts.values()]]
+    outcomes = [
+        *sizes,
+        [own.positives for own in counts.values()],
+        [own.labelled - own.positives for own in counts.values()],
+    ]
     for outcome in _outcome_groups(sample).values() if cohort.label_type == "boolean" else ():
-        sizes.append([subjects_in(sample, outcome & sample["split"].eq_missing(s)) for s in counts])
-    shown = rules.parts(*sizes)
+        outcomes.append(
+            [subjects_in(sample, outcome & sample["split"].eq_missing(s)) for s in counts]
+        )
+    hides_size, hides_outcome = (rules.hidden(*own, stated=stated) for own in (sizes, outcomes))
     rows: list[list[str | Bar]] = [
         [
             _SPLITS[split],
-            show(own.rows, 1)[0],
-            show(own.subjects, 1)[0],
-            _both(show(own.positives, own.labelled)),
+            HIDDEN if hides_size[place] else f"{own.rows:,}",
+            HIDDEN if hides_size[place] else f"{own.subjects:,}",
+            HIDDEN if hides_outcome[place] else count_and_share(own.positives, own.labelled),
         ]
-        for (split, own), show in zip(counts.items(), shown, strict=True)
+        for place, (split, own) in enumerate(counts.items())
     ]
     width = 4 if cohort.label_type == "boolean" else 3
     header = ["Split", "Predictions", "Subjects", "With the outcome"][:width]
@@ -145,10 +170,15 @@ def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure)
         people = [
             [subjects_in(rows, g & (levels == level)) for level in names] for g in groups.values()
         ]
-        for place, (level, show) in enumerate(zip(names, rules.parts(*people), strict=True)):
-            table.append([level, *(_both(show(own[place], sum(own))) for own in counts)])
-    sample = f"In a sample of {MOST_ROWS:,} predictions." * (len(rows) == MOST_ROWS)
-    yield Item("Baseline by outcome", sample, Table(["", *groups], table))
+        for place, is_hidden in enumerate(rules.hidden(*people)):
+            cells = [count_and_share(own[place], sum(own)) for own in counts]
+            table.append([names[place], *([HIDDEN] * len(cells) if is_hidden else cells)])
+    text = "Predictions of all splits"
+    if len(rows) == MOST_ROWS:
+        text = f"A sample of {MOST_ROWS:,} predictions from all splits"
+    if rows["subject_id"].is_duplicated().any():
+        text += ", in which a subject counts as often as it is predicted"
+    yield Item("Baseline by outcome", f"{text}.", Table(["", *groups], table))
 
 
 def _outcome_groups(rows: pl.DataFrame) -> dict[str, pl.Series]:
@@ -173,7 +203,3 @@ def _quartiles(rows: pl.DataFrame, rules: Disclosure) -> str:
     if rows["subject_id"].n_unique() < rules.least:
         return HIDDEN
     return "{1:.0f} ({0:.0f} to {2:.0f})".format(*np.quantile(rows[AGE], [0.25, 0.5, 0.75]))
-
-
-def _both(shown: tuple[str, str]) -> str:
-    return HIDDEN if shown[0] == HIDDEN else f"{shown[0]} ({shown[1]})"

@@ -6,6 +6,7 @@ import polars as pl
 
 from ehrscale import durations
 from ehrscale.engine.examples import Labelled
+from ehrscale.evaluation.doubts import beats_chance
 from ehrscale.features.base import family_of
 from ehrscale.features.panels import share_in_words, weights_panel
 from ehrscale.query.matrix import StoredMatrix
@@ -21,13 +22,17 @@ _EXPLAINED_ROWS = 3000
 
 
 def reliance(model: Model, matrix: StoredMatrix, support: Support) -> Iterator[Item]:
+    if model.manifest.held_out and beats_chance(model.manifest.held_out) is False:
+        text = "This is not shown. A model that may do no better than chance would show only noise."
+        yield Item(text=text)
+        return
     yield from _rules(model, support)
     yield from _weights(model, support)
     if model.predictor.explanation() is not None:
         yield from pathways(model, support)
         return
     # Features are picked on training rows, so that held-out ones can check them.
-    training = Labelled(support.parts, support.cohort.parts).first("train", _EXPLAINED_ROWS)
+    training = Labelled(support.parts, support.cohort.parts).sample("train", _EXPLAINED_ROWS)
     sample = next(matrix.batches(training, _EXPLAINED_ROWS))
     yield from leading_features(model, sample, Disclosure(support.least))
 

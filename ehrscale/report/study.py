@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
-from ehrscale.evaluation.metrics import TITLES
-from ehrscale.pipeline.summary import with_interval
+import polars as pl
+
+from ehrscale.evaluation.metrics import AT_A_THRESHOLD, TITLES, title
+from ehrscale.pipeline.summary import Summary, with_interval
 from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
-from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.performance import alerts, title
+from ehrscale.report.disclosure import HIDDEN, Disclosure
+from ehrscale.report.headline import outcome_in_words
+from ehrscale.report.performance import alerts, rests_on_small_cell, shortcuts
 from ehrscale.store.manifest import StudyResult
 from ehrscale.store.parts import Parts
 from ehrscale.studies.results import StudyResults, Tests, p_in_words
@@ -19,7 +22,9 @@ _BESIDE = ("auroc", "auprc", "brier", "accuracy", "mae", "r2")
 def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
     page, record, ranked = Page(), study.record, study.ranked()
     repeats = f", repeated {record.repeats} times" * (record.repeats > 1)
-    page.lead = (
+    if not record.spec.get("across") and len(record.datasets) == 1:
+        page.lead = f"The outcome is {outcome_in_words(parts, study.manifest)}. "
+    page.lead += (
         f"Each candidate was tested in {record.folds} folds{repeats}, and learned everything anew "
         f"in each. No {record.group_by or 'subject'} was on both sides of a fold."
     )
@@ -31,13 +36,15 @@ def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
     else:
         page.lead += " The subjects, or those with one of the outcomes, are too few to show more."
     page.sections["Who was studied"] = []
+    cohorts = [dataset.cohort for dataset in record.datasets]
     for dataset in record.datasets:
         name = "Selection" + f": {dataset.name}" * bool(dataset.name)
-        page.sections["Who was studied"].append(population.attrition(dataset.cohort, rules, name))
+        selection = population.attrition(dataset.cohort, rules, name, cohorts)
+        page.sections["Who was studied"].append(selection)
     events, cohort = record.datasets[0].events, record.datasets[0].cohort
     if len(record.datasets) == 1:
         rows = population.described_rows(parts, events, cohort)
-        traits = population.traits(rows, cohort, rules)
+        traits = population.traits(rows, cohort, [r.candidate for r in record.results], rules)
         page.sections["Who was studied"] += population.baseline(rows, traits, rules)
     return page
 
@@ -58,10 +65,15 @@ def _add_results(page: Page, study: StudyResults, rules: Disclosure) -> None:
         )
     whole = [result for results in ranked.values() for result in results if not result.is_partial]
     for result in whole[:3] if len(ranked) == 1 else ():
-        value, _, ends = with_interval(result.evaluation.model_dump(), metric).partition(" ")
+        value, _, ends = _in_words(_shown(study, result, rules), metric).partition(" ")
         page.cards.append(Card(value, result.candidate, f"{TITLES[metric]} {ends}"))
     page.sections = {
         "Which predicts best": [i for n, r in ranked.items() for i in _results(study, n, r, rules)],
+        "What else predicts": [
+            shortcuts(dataset.shortcuts, f"Means over the folds. {dataset.name}")
+            for dataset in study.record.datasets
+            if dataset.shortcuts
+        ],
         "Is the difference real": list(_tests(tests)),
     }
 
@@ -77,16 +89,18 @@ def _results(
     ]
     others = [name for name in _BESIDE if name != metric and name in results[0].evaluation.metrics]
     rows: list[list[str | Bar]] = []
-    for place, result in enumerate(results):
-        found = result.evaluation.model_dump()
-        behind = with_interval(found, "behind_best") if place else ""
-        plain = [with_interval(found | {"intervals": {}}, name) for name in others[:2]]
-        rows.append([result.candidate, with_interval(found, metric), behind, *plain])
+    shown = {result.candidate: _shown(study, result, rules) for result in results}
+    # A difference from the best would give a hidden value back.
+    has_hidden = any(metric not in found["metrics"] for found in shown.values())
+    for place, (candidate, found) in enumerate(shown.items()):
+        behind = HIDDEN if has_hidden else with_interval(found, "behind_best")
+        plain = [_in_words(found | {"intervals": {}}, name) for name in others[:2]]
+        rows.append([candidate, _in_words(found, metric), behind if place else "", *plain])
     header = ["Candidate", title(metric), "Against the best", *map(title, others[:2])]
     ends = {
         result.candidate: (value, *result.evaluation.intervals.get(metric, (value, value)))
         for result in results
-        if (value := result.evaluation.metrics[metric]) is not None
+        if (value := shown[result.candidate]["metrics"].get(metric)) is not None
     }
     text = "Means over the folds, with 95% intervals from resampling subjects."
     yield Item(
@@ -103,10 +117,29 @@ def _results(
         own = study.predictions(result.candidate, dataset).filter(repeat=0)
         if rules.has_enough(own):
             are_risks = result.evaluation.metrics["brier"] is not None
-            curves[result.candidate] = own["label"].to_numpy(), own["score"].to_numpy(), are_risks
+            curves[result.candidate] = figures.Curve.of(own, own["score"].to_numpy(), are_risks)
     if curves and len(study.ranked()) == 1:
         text = "The leading candidates, with the folds of the first repeat pooled."
         yield Item("Curves", text, figures=figures.performance(curves, rules.least))
+
+
+def _shown(study: StudyResults, result: StudyResult, rules: Disclosure) -> Summary:
+    """Its evaluation, less the metrics from which a small count could be worked out."""
+    found = result.evaluation.model_dump()
+    rows = study.predictions(result.candidate, result.dataset).filter(repeat=0)
+    classes = rows["label"].unique().sort().to_list() if rows["label"].dtype == pl.String else []
+    if classes and rows["score"].dtype != pl.Array(pl.Float32, len(classes)):
+        is_small = True  # Some fold never saw a class, which is therefore rare.
+    else:
+        scores, thresholds = rows["score"].to_numpy(), rows["threshold"].to_numpy()
+        is_small = rests_on_small_cell(rows, scores, thresholds, classes, rules)
+    if is_small:
+        found["metrics"] = {k: v for k, v in found["metrics"].items() if k not in AT_A_THRESHOLD}
+    return found
+
+
+def _in_words(shown: Summary, metric: str) -> str:
+    return with_interval(shown, metric) if metric in shown["metrics"] else HIDDEN
 
 
 def _tests(tests: Tests) -> Iterator[Item]:
@@ -114,9 +147,8 @@ def _tests(tests: Tests) -> Iterator[Item]:
         return
     text = f"{tests.test} test over {tests.blocks} {tests.over}: {p_in_words(tests.p)}. "
     text += "Rank 1 is best, and a bar joins candidates that cannot be told apart at the 5% level."
-    text += " Folds share training rows, so these p-values are optimistic." * (
-        tests.over == "folds"
-    )
+    if tests.over == "folds":
+        text += " The test allows for the training rows that folds share."
     yield Item("Mean ranks", text, figures=(figures.rank_diagram(tests),))
     if tests.correction:
         pairs = sorted(tests.pairs.items(), key=lambda item: item[1])[:_PAIRS]

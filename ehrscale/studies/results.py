@@ -10,7 +10,7 @@ import polars as pl
 from ehrscale.errors import SpecError, StoreError, unknown
 from ehrscale.evaluation import statistics
 from ehrscale.evaluation.metrics import TITLES, goodness
-from ehrscale.pipeline.summary import alerts_in_words, as_text, with_interval
+from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.store.manifest import Manifest, StudyResult
 from ehrscale.store.parts import Parts
 
@@ -93,7 +93,12 @@ class StudyResults:
         scores = goodness(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
         ranks = statistics.mean_ranks(scores)
         by_rank = {names[i]: float(ranks[i]) for i in np.lexsort((-scores.mean(axis=0), ranks))}
-        if len(names) == 2:
+        overlap = 1.0
+        if over == "folds":
+            test, correction = "Corrected t", "Holm" if len(names) > 2 else None
+            statistic, pairs = statistics.corrected_t(scores, self.record.folds)
+            p, overlap = min(pairs.values()), statistics.overlap_factor(blocks, self.record.folds)
+        elif len(names) == 2:
             test, correction = "Wilcoxon", None
             statistic, p = statistics.wilcoxon(scores[:, 0] - scores[:, 1])
             pairs = {(0, 1): p}
@@ -102,9 +107,8 @@ class StudyResults:
             test, correction = "Friedman", "Bergmann-Hommel" if is_few else "Holm"
             (statistic, p), pairs = statistics.friedman(scores), statistics.pairwise(ranks, blocks)
         named = {(names[i], names[j]): value for (i, j), value in pairs.items()}
-        return Tests(
-            metric, blocks, over, by_rank, test, statistic, p, correction, named, self._anova(long)
-        )
+        anova = self._anova(long, overlap)
+        return Tests(metric, blocks, over, by_rank, test, statistic, p, correction, named, anova)
 
     def summary(self) -> dict[str, Any]:
         tests = self.tests()
@@ -114,6 +118,10 @@ class StudyResults:
             "name": self.manifest.name,
             "version": self.manifest.version,
             "warnings": list(self.warnings()),
+            "shortcuts": {
+                dataset.name: dataset.model_dump(include={"shortcuts"})["shortcuts"]
+                for dataset in self.record.datasets
+            },
             "results": self.table().to_dicts(),
             "tests": vars(tests) | {"pairs": pairs, "anova": anova},
         }
@@ -169,7 +177,7 @@ class StudyResults:
         over = f"{rows:,} rows" + f" in {len(record.datasets)} cohorts" * (len(record.datasets) > 1)
         yield "study", f"{record.folds} stratified folds{repeats}, {grouping}, over {over}"
         if left_out := sum(dataset.left_out for dataset in record.datasets):
-            yield "", f"{left_out:,} rows are left out, whose subject is in another fold's group"
+            yield "", f"{left_out:,} rows are left out, whose subject or group is in another fold"
         width = max(len(result.candidate) for result in record.results)
         for dataset, results in self.ranked().items():
             means = f"{TITLES[metric]}, mean over folds (95% interval)"
@@ -181,10 +189,13 @@ class StudyResults:
                 yield "", f"{result.candidate:<{width}}  {with_interval(found, metric)}{behind}"
                 if found["alerts"]:
                     yield "", f"{'':<{width}}  {alerts_in_words(found['alerts'])}"
+        for cohort in (cohort for cohort in record.datasets if cohort.shortcuts):
+            words = shortcuts_in_words(cohort.model_dump(include={"shortcuts"})["shortcuts"])
+            yield "alone", f"{cohort.name}: {words}" if cohort.name else words
         yield from _test_lines(self.tests())
         yield from (("warning", warning) for warning in self.warnings())
 
-    def _anova(self, long: pl.DataFrame) -> pl.DataFrame | None:
+    def _anova(self, long: pl.DataFrame, overlap: float) -> pl.DataFrame | None:
         levels = pl.DataFrame(
             [{"candidate": r.candidate, **r.levels} for r in self.record.results if r.levels]
         )
@@ -192,7 +203,7 @@ class StudyResults:
         table = long.join(levels.unique(), on="candidate") if factors else long.clear()
         if not factors or table["candidate"].n_unique() < levels["candidate"].n_unique():
             return None
-        return statistics.repeated_measures(table, factors)
+        return statistics.repeated_measures(table, factors, overlap)
 
 
 def p_in_words(p: float | None) -> str:
@@ -212,5 +223,3 @@ def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
         [] if tests.anova is None else tests.anova.drop_nulls().rows()
     ):
         yield "", f"ANOVA, {effect}: F({df}, {error_df}) = {f:.2f}, {p_in_words(p)}"
-    if tests.over == "folds":
-        yield "", "folds share training rows, so these p-values are optimistic"

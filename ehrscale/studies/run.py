@@ -13,6 +13,7 @@ from ehrscale.engine.context import Context, Workplace
 from ehrscale.engine.examples import Examples, Scored
 from ehrscale.engine.folds import Dealt, Fold, deal_folds
 from ehrscale.engine.materialise import Block, materialise, prepare_blocks
+from ehrscale.engine.shortcuts import shortcuts_in_folds
 from ehrscale.engine.training import model_key, train
 from ehrscale.errors import DataError, SpecError
 from ehrscale.evaluation.folds import Folds
@@ -39,7 +40,7 @@ from ehrscale.studies.scoring import Entry, score_entries
 from ehrscale.studies.spec import Candidate, Study
 
 # Raise this when the same folds would give other predictions.
-_REVISION = 3
+_REVISION = 4
 # Up to here a fold is one task, and folds run side by side. Larger ones take the whole cluster.
 _MOST_ROWS_IN_ONE_TASK, _MOST_EVENTS_IN_ONE_TASK = 100_000, 30_000_000
 
@@ -84,13 +85,14 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
         entries = _run_folds(context, study, trials)
         metric = study.metric or ("rmse" if trials[0].cohort.label_type == "number" else "auroc")
         results, scores = score_entries(context, entries, metric)
+        groups = study.group_by, trials[0].cohort.group_by
         record = StudyRecord(
             spec=study.model_dump(mode="json", exclude_unset=True),
             factors=list(study.grid),
             metric=metric,
             folds=study.folds,
             repeats=study.repeats,
-            group_by=study.group_by or trials[0].cohort.group_by,
+            group_by=" or ".join(dict.fromkeys(filter(None, groups))) or None,
             datasets=[
                 Dataset(
                     name=_name_of(key, candidates),
@@ -98,6 +100,7 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
                     cohort=cohort,
                     rows=dealt.rows,
                     left_out=dealt.left_out,
+                    shortcuts=shortcuts_in_folds(context, events, cohort, dealt),
                 )
                 for key, (events, cohort, dealt) in data.items()
             ],
@@ -160,7 +163,7 @@ def _run_folds(context: Context, study: Study, trials: Sequence[_Trial]) -> list
     for trial in trials:
         by_cohort[_data_of(trial.candidate.pipeline)].append(trial)
     jobs = [
-        (own, Fold(own[0].cohort, own[0].dealt, study.group_by or own[0].cohort.group_by, *place))
+        (own, Fold(own[0].cohort, own[0].dealt, own[0].cohort.group_by or study.group_by, *place))
         for own in by_cohort.values()
         for place in ((r, n) for r in range(study.repeats) for n in range(study.folds))
     ]

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from ehrscale.evaluation.alerts import count_alerts
 from ehrscale.evaluation.giveaways import single_areas
-from ehrscale.evaluation.metrics import evaluate
+from ehrscale.evaluation.metrics import replicate, summarised
 from ehrscale.models.spec import Target
 from tests.support import day, synthetic, windowed
 
@@ -20,7 +20,8 @@ BOOLEAN = Target("boolean", [])
 
 def judged(labels, risks, subjects=None):
     ids = np.arange(len(labels)) if subjects is None else subjects
-    return evaluate(BOOLEAN, pl.DataFrame({"subject_id": ids, "label": labels}), risks, 0.5)
+    rows = pl.DataFrame({"subject_id": ids, "label": labels})
+    return summarised(replicate(BOOLEAN, rows, risks, 0.5, 1000), len(rows), {})
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -86,7 +87,7 @@ def test_alerts_as_a_ward_counts_them():
         orient="row",
     )
     found = count_alerts(rows, rows["rings"].to_numpy())
-    assert tuple(found.model_dump().values()) == (2, 1, 12, 1)
+    assert tuple(found.model_dump().values()) == (2, 1, 12, 1, True)
 
 
 def test_repeated_predictions_are_set_against_the_clock_and_a_score(project):

@@ -78,7 +78,7 @@ def test_events_are_read_and_featurised_once(project, monkeypatch):
 def test_folds_are_stratified_and_keep_subjects_and_groups_whole():
     subject = np.arange(3000) // 3
     rows = pl.DataFrame({"subject_id": subject, "label": subject % 20 == 0, "split": "train"})
-    rows = rows.with_columns(site=(pl.col("subject_id") % 7).cast(pl.String))
+    rows = rows.with_columns(site=(pl.col("subject_id") % 7).cast(pl.String), prediction_time=0)
     folds, _ = deal(Folds(folds=5, repeats=2), rows, None)
     both = rows.hstack(folds)
     assert (
@@ -107,7 +107,7 @@ def test_a_study_is_the_same_anywhere_and_leaves_held_out_rows_alone(
         roc_auc_score(fold["label"], fold["score"]) for fold in predictions.partition_by("fold")
     ]
     assert here.table().filter(candidate="logistic")["auroc"][0] == pytest.approx(np.mean(areas))
-    assert here.tests().test == "Wilcoxon"
+    assert here.tests().test == "Corrected t"
     elsewhere = Project(tmp_path_factory.mktemp("cluster")), synthetic(400, partitions=4)
     assert compare(*elsewhere, {"scheduler": scheduler}, grid=grid).table().equals(here.table())
     monkeypatch.setattr(run, "_MOST_ROWS_IN_ONE_TASK", 0)
@@ -156,7 +156,7 @@ def test_the_shipped_study_through_the_command_line(project):
     found = json.loads(done.stdout)
     assert len(found["results"]) == 6
     assert found["tests"]["anova"][2]["effect"] == "representation by model.kind"
-    assert "Bergmann-Hommel" in project.cli("describe", "study_learners").stdout
+    assert "by Holm" in project.cli("describe", "study_learners").stdout
 
 
 @pytest.mark.parametrize(

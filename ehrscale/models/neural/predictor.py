@@ -18,6 +18,7 @@ from ehrscale.models.neural.batches import Batch, Pathways
 from ehrscale.models.neural.layers import Module, module_of
 from ehrscale.models.neural.spec import Autoencoder, Neural
 from ehrscale.models.spec import Predictor
+from ehrscale.spec import STORED
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,19 @@ class Fitted(Predictor):
         scores = self.of_rows("score", values, np.zeros(values.shape[0]))
         return np.asarray(expit(self.link[0] * scores + self.link[1]), np.float32)
 
+    def inputs(self, values: csr_matrix) -> csr_matrix:
+        return csr_matrix(
+            (self.pathways.scaled(values), values.indices, values.indptr), values.shape
+        )
+
     def explanation(self) -> pl.DataFrame | None:
         if not isinstance(self.spec, Autoencoder):
             return None
         input_0, input_1, output_0, output_1 = self.means
-        others = input_0 if self.spec.objective == "filter" else 1 - output_0
         return pl.DataFrame(
             {
-                "contrast": output_1 - others,
+                # Any difference that involves the reconstruction mostly shows how rare a code is.
+                "contrast": input_1 - input_0,
                 "element": output_1 - output_0,
                 "input_positive": input_1,
                 "input_negative": input_0,
@@ -80,7 +86,7 @@ class Fitted(Predictor):
     @classmethod
     def unpack(cls, learner: type[Neural], content: bytes) -> Self:
         arrays = dict(np.load(io.BytesIO(content), allow_pickle=False))
-        spec = learner.model_validate_json(str(arrays["spec"]))
+        spec = learner.model_validate_json(str(arrays["spec"]), context=STORED)
         pathways = Pathways(int(arrays["windows"]), arrays["largest"], spec.batch_size)
         weights = {name: jnp.asarray(own) for name, own in arrays.items() if "/" in name}
         return cls(

@@ -106,6 +106,9 @@ class Autoencoder(Neural):
     """The share of cells that `denoising` flips in training."""
     threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "gini"
 
+    def idle_options(self) -> dict[str, str]:
+        return {} if self.variant == "denoising" else {"noise": "`variant: denoising`"}
+
 
 class Network(Neural):
     """A dense or recurrent classifier, with batch normalisation."""
