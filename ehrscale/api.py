@@ -89,7 +89,15 @@ class Store:
         return page
 
     def check_output(self, name: str, output: Path) -> None:
-        """Refuse to let an export of this version replace a source file, or a file of the store."""
+        """Refuse an export that would replace or join a source, or lie among the store's files.
+
+        Args:
+            name: The version to be exported, as `NAME` or `NAME@N`.
+            output: The file or folder to be written.
+
+        Raises:
+            EhrscaleError: If writing there would do harm.
+        """
         refuse_overwriting(output, self._storage.files, self.manifest(name))
 
     def events(self, name: str, version: int | str | None = None) -> EventSet:

@@ -14,7 +14,7 @@ from ehrscale.kernels.ordering import order_by_subject
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS
 
-_YEAR = durations.microseconds("366d")
+_GRACE_BEFORE_BIRTH = durations.microseconds("366d")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class SortedEvents:
         starts, births = edges[subject[is_preceded]], births[is_preceded]
         counts = births - starts
         earlier = np.repeat(births - counts.cumsum(), counts) + np.arange(counts.sum())
-        cut = np.repeat(time[births] - _YEAR, counts)
+        cut = np.repeat(time[births] - _GRACE_BEFORE_BIRTH, counts)
         return np.asarray(earlier[(time[earlier] != NO_TIME) & (time[earlier] < cut)])
 
 

@@ -27,6 +27,13 @@ def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
     return reduce(operator.or_, found)
 
 
+def naming(ancestors: pl.Series, globs: Sequence[str]) -> pl.Series:
+    """Whether the globs mean each ancestor. `E0*` fits the name `E00-E90`, and means no chapter."""
+    is_range = ancestors.str.contains(r"\b[A-Z]?\d[\dA-Z.]+-[A-Z]?\d[\dA-Z.]+$")
+    of_ranges = [glob for glob in globs if "-" in glob.rpartition("/")[2]]
+    return (matches(ancestors, globs) & ~is_range) | matches(ancestors, of_ranges)
+
+
 def matching(texts: pl.Expr, globs: Sequence[str]) -> pl.Expr:
     return texts.str.contains(f"(?s)^(?:{'|'.join(map(_regex, globs))})$")
 

@@ -91,11 +91,13 @@ class Spec(BaseModel, metaclass=_Explaining):
 
     @model_validator(mode="after")
     def _refuse_idle_options(self, info: ValidationInfo) -> Self:
-        # A dump, or a stored spec, lists every key, whether it was given or not.
-        if info.context == STORED or self.model_fields_set == set(type(self).model_fields):
+        if info.context == STORED:
             return self
+        fields = type(self).model_fields
+        is_dump = self.model_fields_set == set(fields)  # That lists every default too.
         for key, needs in self.idle_options().items():
-            if key in self.model_fields_set:
+            is_default = getattr(self, key) == fields[key].default
+            if key in self.model_fields_set and not (is_dump and is_default):
                 raise _at_key(key, f"this has no effect without {needs}. Remove it.")
         return self
 

@@ -49,12 +49,15 @@ def emit(tables: Iterator["pl.DataFrame"], output: str | None, as_json: bool) ->
         print(f"Wrote {write_tables(tables, output):,} rows to {output}", file=sys.stderr)
     elif sys.stdout.isatty() and not as_json:
         _preview(map(_printable, tables))
-    elif not (write_json if as_json else write_csv)(map(_printable, tables), sys.stdout.buffer):
-        print("Nothing matches.", file=sys.stderr)
+    else:
+        # JSON has escapes of its own, and a program that reads it must get the stored text.
+        shown = tables if as_json else map(_printable, tables)
+        if not (write_json if as_json else write_csv)(shown, sys.stdout.buffer):
+            print("Nothing matches.", file=sys.stderr)
 
 
 def _printable(table: "pl.DataFrame") -> "pl.DataFrame":
-    """A pipe often ends at a terminal too. Only a file keeps control characters as they are."""
+    """With control characters spelt out, since even a pipe often ends at a terminal."""
     import polars as pl
 
     for column in table.select(pl.col(pl.String)):

@@ -59,7 +59,7 @@ class AdverseDrugEvent(Derived):
             )
 
     def outcome_in_words(self, describe: Callable[[str], str]) -> str:
-        return self.outcome_name or f"{self.target}, against other diagnoses of {self.target[:3]}"
+        return f"{self.target}, against other diagnoses of {self.target[:3]}"
 
     def defining(self, codes: pl.Series) -> list[str]:
         return [*super().defining(codes), *self.barred(codes)]

@@ -23,7 +23,9 @@ def with_attributes(
             found[name] = _from_table(name, attribute, rows, by_subject)
         elif isinstance(attribute, Selector):
             assert timeline
-            found[name] = from_events(attribute, rows, timeline)
+            cells = from_events(attribute, rows, timeline)
+            markers = [marker.removesuffix(".0") for marker in spec.missing_markers]
+            found[name] = cells.replace(dict.fromkeys(markers))
         else:
             found[name] = rows[ATTRIBUTE + name]
     kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start", "outcome_time"]

@@ -128,6 +128,11 @@ class Cohort(Spec):
     def makes_splits(self) -> bool:
         return bool(self.splits or self.split_at or self.split_values)
 
+    @property
+    def missing_markers(self) -> tuple[str, ...]:
+        """What stands for an empty cell in all of its attributes."""
+        return ()
+
     def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
         """The tables of labels, and of splits if the source has to supply those."""
         return [], [] if self.makes_splits else source.split_tables()
@@ -137,9 +142,10 @@ class Cohort(Spec):
         for name, spec in self.attributes.items():
             if isinstance(spec, AttributeTable):
                 place = f"cohort.attributes.{name}"
+                missing = (*spec.missing, *self.missing_markers)
                 layout = Layout(
                     spec.roles(["subject"], ["time"]) | {ATTRIBUTE + name: spec.value},
-                    spec.part(Rules),
+                    spec.part(Rules).model_copy(update={"missing": missing}),
                 )
                 pieces = layout.pieces(spec.path, f"{place}.path")
                 layout.header(pieces[0].url)
@@ -159,8 +165,8 @@ class Cohort(Spec):
         return {key: each for key, each in self.selectors().items() if each.has_limits}
 
     def outcome_in_words(self, describe: Callable[[str], str]) -> str:
-        """What is predicted. `describe` gives the words for a code or a glob."""
-        return self.outcome_name or ""
+        """What its settings say is predicted. `describe` gives the words for a code or a glob."""
+        return ""
 
     def defining(self, codes: pl.Series) -> list[str]:
         """The globs of the codes whose loss would change a row."""

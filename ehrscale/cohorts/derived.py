@@ -15,7 +15,7 @@ from ehrscale.cohorts.base import Cohort, ColumnAttribute
 from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Rule, RuleList, Selector
-from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline
+from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline
 from ehrscale.errors import DataError
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
@@ -24,7 +24,7 @@ from ehrscale.store.manifest import Step
 
 Take = Literal["first", "last", "every"]
 _COUNTING = {"codes", "count", "within"}
-_DAY, _YEAR = durations.microseconds("1d"), durations.microseconds("365.25d")
+_YEAR = durations.microseconds("365.25d")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Extract:
     has_periods: bool  # Whether it has observation periods.
     end: int  # The last time for which it has records, or NEVER.
     stay_starts: Selector | None  # Where its codes show what starts the cohort's stays.
+    open_from: int = NEVER  # Of the stays that began from then on, many go on past its end.
 
 
 def _first_day_first(days: tuple[date | None, date | None]) -> tuple[date | None, date | None]:
@@ -67,6 +68,10 @@ class Derived(Cohort):
     @abstractmethod
     def find(self, timeline: Timeline, extract: Extract) -> Funnel:
         """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`."""
+
+    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
+        """For a cohort of stays: rows with their `index` and `end`, the open ones among them."""
+        raise NotImplementedError
 
     def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
         """`find_end` reads every partition, for the end of the extract by these ending events."""
@@ -105,7 +110,7 @@ class Derived(Cohort):
     def apply_rules(self, funnel: Funnel, timeline: Timeline) -> None:
         first, last = self.index_between
         if first:
-            funnel.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - _DAY)
+            funnel.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - DAY)
         if last:
             funnel.drop(f"index after {last}", pl.col("index") > end_of_day(last))
         for rule in self.include:
@@ -129,14 +134,14 @@ def index_rows(name: str, index: Moments, take: Take) -> Funnel:
 
 
 def end_of_day(day: date) -> int:
-    return ((day - date(1970, 1, 1)).days + 1) * _DAY - 1
+    return ((day - date(1970, 1, 1)).days + 1) * DAY - 1
 
 
 def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
     subject, time = funnel["subject"], funnel["time"]
     if rule.age:
         age = ages(timeline, subject, time)
-        return rule.age.hold(age, age)
+        return rule.age.must_hold(age, age)
     if rule.history:
         observed = Periods(timeline).start(subject, time)
         first = timeline.clinical.next_time(subject, np.full(len(time), ALWAYS))

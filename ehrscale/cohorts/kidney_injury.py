@@ -15,12 +15,13 @@ from ehrscale.cohorts.selectors import Events, Selector
 from ehrscale.cohorts.stays import (
     drop_open_stays,
     drop_unpaired_stays,
+    is_mostly_unpaired,
     refuse_stays_ended_by_death,
     starts_matching,
     stay_ends,
 )
 from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline, earliest
-from ehrscale.errors import SpecError
+from ehrscale.errors import DataError, SpecError
 from ehrscale.globs import matches
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, kidney_injuries
@@ -73,9 +74,14 @@ class AcuteKidneyInjury(Derived):
 
     def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
         refuse_stays_ended_by_death(attrition, "discharge")
+        if is_mostly_unpaired(attrition):
+            raise DataError(
+                "cohort.discharge: over a third of the stays start again before they end. Narrow "
+                "`admission` and `discharge` to one kind of stay."
+            )
 
     def outcome_in_words(self, describe: Callable[[str], str]) -> str:
-        return self.outcome_name or f"acute kidney injury after the first {self.offset} of a stay"
+        return f"acute kidney injury after the first {self.offset} of a stay"
 
     def measured(self) -> dict[str, Selector]:
         return super().measured() | {"creatinine": self.creatinine}
@@ -85,7 +91,8 @@ class AcuteKidneyInjury(Derived):
         return replace(super().survey(codes, find_end), stay_starts=starts)
 
     def find(self, timeline: Timeline, extract: Extract) -> Funnel:
-        funnel = self._stays(timeline, extract)
+        funnel = self.find_stays(timeline, extract)
+        drop_open_stays(funnel, timeline, extract.open_from)
         self.apply_rules(funnel, timeline)
         died = timeline.select(DEATH_CODE).last_time(funnel["subject"], funnel["time"])
         funnel.drop(f"died in the first {self.offset}", died > ALWAYS)
@@ -106,7 +113,7 @@ class AcuteKidneyInjury(Derived):
         is_high = np.append(values, 0)[first].astype(np.float32) > np.float32(end_stage)
         funnel.add(
             measured=readings.has_known(subject, funnel["stay_start"] - 1, funnel["time"], 1),
-            high=is_high,
+            high=is_high & (np.append(readings.known, NEVER)[first] <= funnel["time"]),
             label=onset >= 0,
             outcome_time=np.where(onset >= 0, earliest(times[onset]), NEVER),
             label_end=funnel["end"],
@@ -118,7 +125,7 @@ class AcuteKidneyInjury(Derived):
         funnel.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
         return funnel
 
-    def _stays(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
         if self.admission:
             starts = timeline.select(self.admission)
         else:
@@ -133,7 +140,6 @@ class AcuteKidneyInjury(Derived):
             end = timeline.clinical.last_time(subject, np.full(len(start), NEVER))
         funnel.add(stay_start=start, time=start + durations.microseconds(self.offset), end=end)
         drop_unpaired_stays(funnel)
-        drop_open_stays(funnel, timeline)
         return funnel
 
     def _end_stage(self, timeline: Timeline) -> Moments:

@@ -11,6 +11,7 @@ from ehrscale import durations
 from ehrscale.cohorts.base import AttributeTable, Cohort, ColumnAttribute
 from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.matching import first_place
+from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.errors import DataError, SpecError
 from ehrscale.schema import ROW_KEYS, LabelType
 from ehrscale.sources.base import Source, Table, Withheld
@@ -91,6 +92,10 @@ class Labels(Cohort, Rules):
         if self.values is not None and not self.label:
             raise ValueError("`values` maps the column that `label` names. Give `label`.")
         return self
+
+    @property
+    def missing_markers(self) -> tuple[str, ...]:
+        return tuple(self.missing)
 
     def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
         if self.path is None:
@@ -174,11 +179,13 @@ class Labels(Cohort, Rules):
         cases = [cell for cell, meant in (self.values or {}).items() if meant == "true"]
         if column and cases:
             column += f" = {' or '.join(cases)}"
-        return self.outcome_name or column
+        return column
 
     def _settle_repeats(self, funnel: Funnel) -> None:
         rows = funnel.rows
-        if self.repeated_rows == "keep" or rows["file"].n_unique() < 2:
+        if self.repeated_rows == "keep":
+            return
+        if self.repeated_rows is None and rows["file"].n_unique() < 2:
             return
         twins = rows.with_row_index().filter(rows.select(ROW_KEYS).is_duplicated())
         # As with events, a row's second copy in one file matches only a second copy in another.
@@ -206,8 +213,10 @@ class Labels(Cohort, Rules):
             first_true = pl.when("label").then("prediction_time").min()
             onset = first_true + pl.duration(microseconds=durations.signed(self.onset_after))
         # A table may give the onset on just one of a stay's rows.
-        of_stay = onset.min().over("subject_id", "stay", "stay_start")
-        funnel.rows = funnel.rows.with_columns(outcome_time=pl.coalesce("onset", of_stay))
+        rows = funnel.rows.sort(ROW_KEYS, maintain_order=True)
+        rows = rows.with_columns(spell=spell_numbers(rows))
+        of_stay = onset.min().over("subject_id", "stay", "stay_start", "spell")
+        funnel.rows = rows.with_columns(outcome_time=pl.coalesce("onset", of_stay)).drop("spell")
         if len(untimed := funnel.rows.filter("label", pl.col("outcome_time").is_null())):
             raise DataError(
                 f"{first_place(untimed)}: the label is true, and no row of its stay has an onset. "

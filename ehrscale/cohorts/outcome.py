@@ -21,7 +21,7 @@ from ehrscale.cohorts.stays import (
     starts_matching,
     stay_ends,
 )
-from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
+from ehrscale.cohorts.timeline import ALWAYS, DAY, Timeline, earliest
 from ehrscale.errors import DataError, SpecError
 from ehrscale.globs import matches, require_matches
 from ehrscale.kernels.jit import Array
@@ -31,7 +31,6 @@ from ehrscale.spec import Duration, Signed, short_for
 from ehrscale.store.manifest import Step
 
 _MOST_ROWS_PER_PARTITION = 50_000_000
-_DAY = durations.microseconds("1d")
 
 
 def _as_follow_up(given: Any) -> Any:
@@ -134,7 +133,7 @@ class Outcome(Derived):
         if self.until:
             limits.append("before the stay ends")
         words = f"{self.outcome.described(describe)} {' and '.join(limits)}"
-        return self.outcome_name or (f"death or {words}" if self.on_death == "positive" else words)
+        return f"death or {words}" if self.on_death == "positive" else words
 
     def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
         has_periods = OBSERVATION_END in codes
@@ -165,7 +164,7 @@ class Outcome(Derived):
         self._label(funnel, timeline, extract)
         return funnel
 
-    def _candidates(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
         index, offset = timeline.select(self.index), durations.signed(self.offset)
         funnel = index_rows(f"index events: {self.index.in_words}", index, self.take)
         subject, start = funnel["subject"], funnel["index"]
@@ -182,9 +181,14 @@ class Outcome(Derived):
             funnel.drop("no horizon is given for its code", pl.col("horizon") == NEVER)
         if self.until:
             drop_unpaired_stays(funnel)
-            # A stay that goes on has a label only if its subject is followed to a horizon.
-            if self.step or not (self.horizon and (self.follow_up or extract.has_periods)):
-                drop_open_stays(funnel, timeline)
+        return funnel
+
+    def _candidates(self, timeline: Timeline, extract: Extract) -> Funnel:
+        funnel = self.find_stays(timeline, extract)
+        # A stay that goes on has a label only if its subject is followed to a horizon.
+        is_followed = self.horizon and (self.follow_up or extract.has_periods) and not self.step
+        if self.until and not is_followed:
+            drop_open_stays(funnel, timeline, extract.open_from)
         if self.step:
             self._step_through(funnel, durations.microseconds(self.step))
         if self.stay_start:
@@ -264,7 +268,7 @@ class Outcome(Derived):
         positive = soonest <= seen_until
         death = timeline.select(DEATH_CODE).next_time(subject, time)
         # Observation often ends on the day of a death, at an earlier hour.
-        dies = death <= np.minimum(closes, last_seen + _DAY)
+        dies = death <= np.minimum(closes, last_seen + DAY)
         undecided = timeline.undecided(self.outcome).count(subject, time, seen_until) > 0
         funnel.add(
             label=positive | (dies & (self.on_death == "positive")),
@@ -272,6 +276,7 @@ class Outcome(Derived):
             unsure=soonest <= opens,
             undecided=undecided & ~positive,
             outcome_time=np.where(positive, soonest, np.where(dies, earliest(death), NEVER)),
+            maybe_dead=dies & ~positive & (earliest(death) <= time),
             dies=dies & ~(positive & (outcome >= death)),  # A death that is the outcome stays.
             censored=~(positive | dies) & (closes > last_seen),
             unobserved=last_seen < time,
@@ -279,6 +284,7 @@ class Outcome(Derived):
         if self.follow_up or extract.has_periods:
             funnel.drop("outside follow-up", pl.col("unobserved"))
         funnel.drop("an outcome's date lies on both sides of the prediction", pl.col("unsure"))
+        funnel.drop("not at risk: died on the day of the prediction", pl.col("maybe_dead"))
         funnel.drop("a result is only a bound, which leaves the outcome open", pl.col("undecided"))
         if self.on_death == "leave_out":
             funnel.drop("died before the horizon", pl.col("dies"))

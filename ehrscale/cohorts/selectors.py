@@ -12,7 +12,8 @@ from ehrscale.spec import Count, Duration, OneOrMore, Spec, Text, short_for
 
 
 class Bounds(Spec):
-    """Limits on a value. They hold as typed. A result such as `>10` meets them if it has to."""
+    """Limits on a value. They hold as typed. A result such as `>10` meets them only if every value
+    that it allows does."""
 
     min: float | None = None
     """At least."""
@@ -27,8 +28,12 @@ class Bounds(Spec):
     def has_limits(self) -> bool:
         return any(limit is not None for limit in (self.min, self.max, self.above, self.below))
 
-    def hold(self, least: Array, greatest: Array) -> Array:
-        """Whether `least` meets the lower limits, and `greatest` the upper ones.
+    def may_hold(self, least: Array, greatest: Array) -> Array:
+        """Whether some value from `least` to `greatest` meets the limits."""
+        return self.must_hold(greatest, least)
+
+    def must_hold(self, least: Array, greatest: Array) -> Array:
+        """Whether every value from `least` to `greatest` meets the limits.
 
         Limits are rounded as the values were, so that they hold as typed.
         """

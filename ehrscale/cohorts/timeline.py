@@ -19,12 +19,12 @@ from ehrscale.kernels.windows import NO_TIME
 from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 
 ALWAYS = -NEVER
-_DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min")
+DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min")
 
 
 def earliest(times: Array) -> Array:
     """When events may have happened at the soonest. A date is stored as its last microsecond."""
-    return np.where((times + 1) % _QUARTER_HOUR == 0, times + 1 - _DAY, times)
+    return np.where((times + 1) % _QUARTER_HOUR == 0, times + 1 - DAY, times)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Moments:
     def count(self, subject: Array, after: Array, until: Array) -> Array:
         return np.asarray(self.after(subject, until) - self.after(subject, after)).clip(0)
 
-    def count_by(self, subject: Array, until: Array) -> Array:
+    def count_until(self, subject: Array, until: Array) -> Array:
         return np.asarray(self.after(subject, until) - self.edges[subject])
 
     def where(self, is_kept: Array) -> "Moments":
@@ -116,7 +116,7 @@ class Timeline:
     def _select(self, selector: Selector, static: bool) -> Moments:
         position = self._candidates(selector, static)
         if selector.has_limits:
-            position = position[selector.hold(*self.possible_values(position))]
+            position = position[selector.must_hold(*self.possible_values(position))]
         return self.at(position)
 
     def undecided(self, selector: Selector) -> Moments:
@@ -124,8 +124,8 @@ class Timeline:
         if not selector.has_limits:
             return self.at(np.empty(0, np.int64))
         position = self._candidates(selector, static=False)
-        least, greatest = self.possible_values(position)
-        return self.at(position[selector.hold(greatest, least) & ~selector.hold(least, greatest)])
+        ends = self.possible_values(position)
+        return self.at(position[selector.may_hold(*ends) & ~selector.must_hold(*ends)])
 
     def possible_values(self, position: Array) -> tuple[Array, Array]:
         return possible_values(self.value[position], self.texts(position))

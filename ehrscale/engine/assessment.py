@@ -33,7 +33,7 @@ from ehrscale.store.manifest import (
 )
 
 # Raise this when the same predictions would give another evaluation.
-_REVISION = 3
+_REVISION = 4
 _SAMPLED_ROWS, _SAMPLED_CELLS = 20_000, 2_000_000
 _ROWS_FOR_A_COMPARATOR = 1_000_000
 

@@ -1,18 +1,22 @@
 """What stops a run once its sources have been read."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 
 import polars as pl
 
 from ehrscale.errors import DataError
 from ehrscale.globs import matches
+from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.base import Table
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.storage import Storage
 from ehrscale.subjects import loose_ids
 
 _BAD_ROWS_SHOWN = 5
-_ANSWER_IN_CODE = r"(?is)^(?:(.+)//(yes|no|true|false)|(sex|gender)//(.+))$"
+_ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"
+_ANSWER_IN_CODE = rf"(?is)^(?:(.+)//({_ANSWERS})|(sex|gender)//(.+))$"
+_SAME_BIRTH = timedelta(days=731)  # Two births that were worked out from ages may differ so much.
 
 
 def refuse_bad_rows(
@@ -130,12 +134,20 @@ def find_torn_facts(events: pl.DataFrame) -> pl.DataFrame:
         ["subject_id", "fact", *value], keep="first"
     )
     torn = answers.filter(pl.struct("subject_id", "fact").is_duplicated())
-    return torn.select("origin", "code").unique().sort("origin", "code")
+    births = events.filter(pl.col("code") == BIRTH_CODE).cast({"code": pl.String})
+    span = (pl.max("time") - pl.min("time")).over("subject_id")
+    found = (rows.select("origin", "code") for rows in (torn, births.filter(span > _SAME_BIRTH)))
+    return pl.concat(found).unique().sort("origin", "code")
 
 
 def refuse_torn_facts(torn: pl.DataFrame, origins: Sequence[tuple[str, str]]) -> None:
     if len(torn):
         origin, code = torn.row(-1)
+        if code == BIRTH_CODE:
+            raise DataError(
+                f"{origins[origin][1]}: a subject has several births, years apart. Correct them, "
+                "or keep one row with `where`. Check too that no two people share an id."
+            )
         raise DataError(
             f"{origins[origin][1]}: a subject has several values for the static fact '{code}'. A "
             "fact that changes needs a time: give its table a `time` column, or keep one row with "

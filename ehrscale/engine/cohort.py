@@ -14,6 +14,12 @@ from ehrscale.cohorts.matching import matched_ids
 from ehrscale.cohorts.observation import count_last_days, end_of_extract, merge_last_days
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import assign_splits, check_groups
+from ehrscale.cohorts.stays import (
+    count_stays_by_day,
+    has_many_open_stays,
+    merge_stays_by_day,
+    start_of_open_stays,
+)
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.engine.checks import refuse_bad_rows, refuse_lost_codes, refuse_mixed_zones
 from ehrscale.engine.context import Context
@@ -22,10 +28,11 @@ from ehrscale.engine.shuffle import Spill, joined, read_spills
 from ehrscale.engine.vocabulary import descendants_of
 from ehrscale.errors import DataError
 from ehrscale.globs import matches, require_matches
+from ehrscale.kernels.timeline import NEVER
 from ehrscale.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
 from ehrscale.sources.base import Source, Table
 from ehrscale.sources.labels import ATTRIBUTE, LABEL_ROW
-from ehrscale.sources.units import refuse_several_units
+from ehrscale.sources.units import refuse_codes_that_differ_in_unit
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import (
@@ -42,7 +49,7 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import partition_buckets, subject_hashes
 
 # Raise this when the same labels or events would give other rows.
-_REVISION = 4
+_REVISION = 5
 
 
 def build_cohort(
@@ -87,16 +94,28 @@ def build_cohort(
             label_inputs=label_inputs,
         )
         builder = replace(builder, spills=intake.spills(builder.count, builder.columns))
-        built, _ = context.cluster.map_and_merge(
-            "building cohort",
-            builder.build_once,
-            list(enumerate(events.partitions)),
-            _distinct,
-            builder.check_groups,
-        )
-        cohort = builder.record(built, sources)
+        cohort = _build(context, builder, events, sources)
+        # This takes another pass, which few extracts need.
+        if builder.extract and has_many_open_stays(cohort.attrition):
+            _, open_from = context.cluster.map_and_merge(
+                "", builder.count_stays, events.partitions, merge_stays_by_day, start_of_open_stays
+            )
+            if open_from < NEVER:
+                extract = replace(builder.extract, open_from=open_from)
+                builder = replace(builder, key=fingerprint(key, open_from), extract=extract)
+                cohort = _build(context, builder, events, sources)
         _refuse_useless(cohort, spec, events)
         return storage.receipts.record(key, cohort)
+
+
+def _build(
+    context: Context, builder: "_PartitionBuilder", events: EventsRecord, sources: list[SourceFile]
+) -> CohortRecord:
+    jobs = list(enumerate(events.partitions))
+    built, _ = context.cluster.map_and_merge(
+        "building cohort", builder.build_once, jobs, _distinct, builder.check_groups
+    )
+    return builder.record(built, sources)
 
 
 def _checked_codes(
@@ -116,7 +135,7 @@ def _checked_codes(
         spec.check_codes(codes)
     for place, selector in spec.measured().items():
         chosen = codes.filter(matches(codes, [*selector.codes, *descendants.get(selector, [])]))
-        refuse_several_units(events.sources, chosen, f"cohort.{place}")
+        refuse_codes_that_differ_in_unit(events.sources, chosen, f"cohort.{place}")
     return descendants
 
 
@@ -196,6 +215,13 @@ class _PartitionBuilder:
             return built, None
         groups = self.storage.parts.read_frame(built.part, [group, "split"])
         return built, groups.select("split", group=group).drop_nulls().unique()
+
+    def count_stays(self, partition: EventPartition) -> tuple[None, pl.DataFrame]:
+        timeline = self._timeline(partition)
+        assert isinstance(self.spec, Derived)
+        assert timeline
+        assert self.extract
+        return None, count_stays_by_day(self.spec.find_stays(timeline, self.extract))
 
     def check_groups(self, groups: pl.DataFrame | None) -> None:
         if groups is not None:

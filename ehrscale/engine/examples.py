@@ -19,8 +19,8 @@ from ehrscale.store.parts import Parts
 from ehrscale.subjects import group_keys, subject_draws
 
 # XGBoost's bins depend on where batches end, so that must not depend on the partitions.
-_POOLED_PER_ROW = 50
 _BATCH_ROWS = 16_384
+_POOLED_PER_ROW = 50  # For each row of a sample, at most so many are looked through.
 
 # A labelled row's role is its split, but some training subjects are "drawn" to tune in reserve.
 Role = Literal["train", "drawn", "tuning", "held_out"]

@@ -245,6 +245,7 @@ class _PartitionBuilder:
             refuse_torn_facts(torn, self.origins)
         file = origin
         if events["file_number"].count():
+            # One input may be several files, whose numbers fit in the low 16 bits.
             file = (origin.astype(np.int64) << 16) + events["file_number"].fill_null(0).to_numpy()
         repeated = sorter.repeats_across(file)
         ordered = sorter.sorted(repeated if self.drops_repeats else None)

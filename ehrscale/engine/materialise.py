@@ -19,7 +19,7 @@ from ehrscale.features.probe import behaviour
 from ehrscale.globs import matches
 from ehrscale.schema import OBSERVATION_END
 from ehrscale.sources.base import Source
-from ehrscale.sources.units import refuse_mixed_units, refuse_several_units
+from ehrscale.sources.units import refuse_code_with_several_units, refuse_codes_that_differ_in_unit
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_cells, read_events, read_state, write_cells
 from ehrscale.store.manifest import (
@@ -32,6 +32,9 @@ from ehrscale.store.manifest import (
     content_of,
 )
 from ehrscale.store.storage import Storage
+
+# Which of these starts a visit of OMOP tells, on arrival, whether it will end in an admission.
+_EMERGENCY, _EMERGENCY_THEN_ADMITTED = "VISIT//9203", "VISIT//262"
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,14 @@ def prepare_blocks(
 
 
 def _telling_of_the_future(family: Family, codes: pl.Series) -> list[str]:
-    """An observation period often ends with the last record, which only hindsight shows."""
-    return (
-        [OBSERVATION_END]
-        if OBSERVATION_END in codes and OBSERVATION_END not in family.codes
-        else []
-    )
+    """The codes that only hindsight gives, unless the block names them."""
+    # An observation period often ends with the last record.
+    telling = [OBSERVATION_END] if OBSERVATION_END in codes else []
+    if _EMERGENCY_THEN_ADMITTED in codes:
+        starts = pl.Series([_EMERGENCY, _EMERGENCY_THEN_ADMITTED])
+        grouped = [glob for globs in family.groups.values() for glob in globs]
+        telling += starts.filter(~matches(starts, grouped)).to_list()
+    return [code for code in telling if code not in family.codes]
 
 
 def ancestry(
@@ -137,11 +142,11 @@ def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, 
     used = codes.filter(family.chosen(codes))
     if family.reads_only_facts:
         used = used.filter(used.is_in({code for s in events.sources for code in s.static_codes}))
-    refuse_mixed_units(events.sources, used, place)
+    refuse_code_with_several_units(events.sources, used, place)
     allowed = codes.filter(~matches(codes, family.exclude))
     for group, globs in family.groups.items():
         members = allowed.filter(matches(allowed, globs))
-        refuse_several_units(events.sources, members, f"{place}.groups.{group}")
+        refuse_codes_that_differ_in_unit(events.sources, members, f"{place}.groups.{group}")
 
 
 def _refuse_torn_facts(family: Family, events: EventsRecord, place: str) -> None:

@@ -38,6 +38,7 @@ from ehrscale.store.parts import Parts
 
 # Raise this when the same rows and settings would give another model.
 _REVISION = 5
+_JUST_ABOVE = 1e-6  # A risk that equals the threshold is flagged.
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
 _MOST_TUNING_CELLS = 20_000_000
@@ -142,12 +143,14 @@ class _Trainer:
     size: Size
     reserve: Role | None  # The rows that can stop, calibrate and tune a model.
 
-    def fit(self, spec: Learner, label: str) -> ModelRecord:
+    def fit(self, spec: Learner, label: str, *, is_trial: bool = False) -> ModelRecord:
+        """A trial of some settings is only ranked, so it needs no calibration or threshold."""
         cluster, examples, target = self.place.cluster, self.examples, self.examples.target
         stops = spec.stops_early
-        settles = bool({"calibrate", "threshold"} & {*spec.needs_reserve(target.label_type)})
+        needs = spec.needs_reserve(target.label_type)
+        settles = not is_trial and ("calibrate" in needs or "threshold" in needs)
         # Rows are drawn from training only for what needs them more than a default threshold does.
-        is_needed = stops or not label or (settles and spec.takes_a_reserve)
+        is_needed = stops or is_trial or (settles and spec.takes_a_reserve)
         reserve = self.reserve if is_needed or self.reserve == "tuning" else None
         roles: list[Role] = ["train"] if reserve == "drawn" else ["train", "drawn"]
         weights = self._weights(spec, label, roles, reserve)
@@ -160,9 +163,9 @@ class _Trainer:
             columns=self.columns,
             weights=weights,
         )
-        if reserve and settles and label:
+        if reserve and settles:
             return examples.scored(cluster, "", model, reserve, partial(_settled, spec, model))
-        if settles and label and isinstance(spec.threshold, str):
+        if settles and isinstance(spec.threshold, str):
             threshold = cluster.call("", partial(_mean_risk, examples, model))
             return model.model_copy(update={"chosen_threshold": threshold})
         return model
@@ -207,7 +210,8 @@ class _Trainer:
     def _merit(self, spec: Learner) -> float | None:
         assert self.reserve
         judge = partial(_merit_of, self.examples.target)
-        return self.examples.scored(self.place.cluster, "", self.fit(spec, ""), self.reserve, judge)
+        model = self.fit(spec, "", is_trial=True)
+        return self.examples.scored(self.place.cluster, "", model, self.reserve, judge)
 
 
 class _Merit(Record):
@@ -229,7 +233,7 @@ def _settled(spec: Learner, model: ModelRecord, scored: Scored) -> ModelRecord:
         found["chosen_threshold"] = best_threshold(spec.threshold, scores, positive)
         if spec.threshold == "youden" and (scores >= found["chosen_threshold"]).all():
             # Flagging nobody does as well as flagging everybody, and costs no alert.
-            found["chosen_threshold"] = float(scores.max()) + 1e-6
+            found["chosen_threshold"] = float(scores.max()) + _JUST_ABOVE
     return model.model_copy(update=found)
 
 
@@ -240,7 +244,7 @@ def _mean_risk(examples: Examples, model: ModelRecord) -> float:
     batches = examples.matrix.batches(rows, _ROWS_FOR_A_MEAN_RISK)
     risks = np.concatenate([np.empty(0), *(scorer.scores(batch.values) for batch in batches)])
     # Just above, so that a model that gives everyone one risk flags nobody.
-    return float(risks.mean()) + 1e-6 if len(risks) else 0.5
+    return float(risks.mean()) + _JUST_ABOVE if len(risks) else 0.5
 
 
 def _choose_columns(spec: Learner, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:

@@ -7,7 +7,7 @@ import polars as pl
 from ehrscale.errors import SpecError
 from ehrscale.features import Family
 from ehrscale.features.hierarchy import ANCESTRY, counted_pairs, structural_pairs
-from ehrscale.globs import matches, require_matches
+from ehrscale.globs import matches, naming, require_matches
 from ehrscale.sources.base import Source
 from ehrscale.sources.dictionaries import Dictionary, parents_in
 from ehrscale.vocabularies import chapter_title
@@ -19,7 +19,7 @@ def descendants_of(source: Source, codes: pl.Series, globs: Sequence[str], place
         raise SpecError(f"{place}.descendants: the source has no hierarchy for any of its codes.")
     stems = codes.str.extract(r"(?s)^(.*//.*)//").drop_nulls()
     require_matches(pl.concat([codes, stems, pairs["parent"]]).unique(), globs, place, "codes")
-    below = pairs.filter(matches(pairs["parent"], globs))["code"]
+    below = pairs.filter(naming(pairs["parent"], globs))["code"]
     with_units = codes.filter(matches(codes, [f"{glob}//*" for glob in globs]))
     return pl.concat([below, with_units]).unique().sort().to_list()
 

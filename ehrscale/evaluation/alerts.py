@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.kernels.jit import Array
 from ehrscale.schema import TIME
 from ehrscale.store.manifest import Alerts
@@ -19,7 +20,7 @@ def is_monitoring(rows: pl.DataFrame) -> bool:
 
 
 def elapsed_hours(rows: pl.DataFrame) -> Array:
-    start = pl.col("stay_start") if "stay_start" in rows else _TIME.min().over("subject_id")
+    start = pl.col("stay_start") if "stay_start" in rows else _TIME.min().over(_stay(rows))
     return rows.select((_TIME - start).dt.total_microseconds() / _HOUR).to_series().to_numpy()
 
 
@@ -54,5 +55,6 @@ def count_alerts(rows: pl.DataFrame, alert: Array) -> Alerts:
     )
 
 
-def _stay(rows: pl.DataFrame) -> list[str]:
-    return [name for name in ("subject_id", "stay_start") if name in rows]
+def _stay(rows: pl.DataFrame) -> list[pl.Expr]:
+    given = [pl.col(name) for name in ("subject_id", "stay_start") if name in rows]
+    return [*given, pl.lit(spell_numbers(rows)).alias("spell")]

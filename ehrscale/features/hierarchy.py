@@ -12,7 +12,7 @@ from pydantic import BeforeValidator
 from ehrscale.arrays import borrowed, filled
 from ehrscale.errors import unknown
 from ehrscale.features.history import History
-from ehrscale.globs import matches
+from ehrscale.globs import matches, naming
 from ehrscale.kernels.expansion import Expansion, expand_events
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import EventArrays, RowArrays
@@ -58,17 +58,18 @@ def counted_pairs(
 
     `ancestors_of` gives every such pair that the hierarchy has for some codes.
     """
+    # A run settles this as true or false. It is None in a version that was fitted without it.
     if not family.descendants:
         return ancestors_of(codes.filter(family.chosen(codes)))
     pairs = ancestors_of(codes.filter(~matches(codes, family.exclude)))
     of_chosen = pairs.filter(family.chosen(pairs["code"]))
     # Below a chosen ancestor, a code counts under that and under all that lies above it.
     others = pairs.filter(~family.chosen(pairs["code"]))
-    named = others.filter(family.chosen(others["parent"]))
+    named = others.filter(family.chosen(others["parent"]) & naming(others["parent"], family.codes))
     above = ancestors_of(named["parent"].unique()).rename({"code": "parent", "parent": "above"})
     inherited = named.join(above, on="parent").select("code", parent="above")
     in_groups = [
-        pairs.filter(matches(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
+        pairs.filter(naming(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
         for name, globs in family.groups.items()
     ]
     inherited = inherited.join(pairs, on=["code", "parent"], how="semi")

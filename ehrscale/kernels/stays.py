@@ -1,4 +1,9 @@
-"""Pairing the starts and ends of stays, by their times alone."""
+"""Pairing the starts and ends of stays, by their times alone.
+
+A mark is a start (S) or an end (E). In `S E S E`, each start takes the end after it. In `S S E`,
+the first stay has lost its end, and its start is spare. In `S S E E` two stays overlap, and
+neither can be paired.
+"""
 
 import numpy as np
 
@@ -10,7 +15,7 @@ UNPAIRED = -NEVER
 
 @kernel
 def order_marks(
-    subject: Array, time: Array, starts: Array, ends: Array
+    subject: Array, time: Array, starts: Array, ends: Array, is_date: Array
 ) -> tuple[Array, Array, Array]:
     """From the numbers of starts and ends at each instant, their most likely order.
 
@@ -19,7 +24,7 @@ def order_marks(
     """
     instant = np.empty(3 * len(time), np.int64)
     is_start = np.zeros(3 * len(time), np.bool_)
-    end_follows = np.zeros(len(time), np.bool_)  # Whether ends lead at the next uneven instant.
+    end_follows = np.zeros(len(time), np.bool_)  # Whether the next spare mark is an end.
     for now in range(len(time) - 2, -1, -1):
         if subject[now + 1] == subject[now]:
             surplus = ends[now + 1] - starts[now + 1]
@@ -28,7 +33,8 @@ def order_marks(
     for now in range(len(time)):
         is_open = count > 0 and is_start[count - 1] and subject[instant[count - 1]] == subject[now]
         # One start and one end are a transfer if the new stay ends later, and else a day case.
-        is_day_case = starts[now] == ends[now] and not end_follows[now]
+        # With only a date, it may as well be a visit within the stay, so the two then overlap.
+        is_day_case = starts[now] == ends[now] and (is_date[now] or not end_follows[now])
         ends_left = ends[now]
         if ends_left and (not starts[now] or (is_open and not is_day_case)):
             instant[count] = now

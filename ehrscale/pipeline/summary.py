@@ -244,7 +244,7 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
     if mixed := events["codes_with_mixed_units"]:
         yield (
             "",
-            f"{mixed:,} codes have several units, so can only be counted; `unit: unit` parts them",
+            f"{mixed:,} XX",
         )
 
 

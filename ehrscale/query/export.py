@@ -1,6 +1,7 @@
 """Writing a stream of tables to a file or to standard output."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -106,7 +107,10 @@ def write_json(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
     rows = 0
     file.write(b"[")
     for frame in filter(len, tables):
-        file.write(b",\n" * bool(rows) + frame.write_json().encode()[1:-1])
+        objects = frame.write_json()[1:-1]
+        if not objects.isascii():  # JSON lets these control characters through to a terminal.
+            objects = re.sub("[\x80-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", objects)
+        file.write(b",\n" * bool(rows) + objects.encode())
         rows += len(frame)
     file.write(b"]\n")
     return rows

@@ -112,7 +112,17 @@ class Model:
         *,
         by: Literal["contrast", "element"] = "contrast",
     ) -> pl.DataFrame:
-        """Of these features, or an autoencoder's factors, in the held-out rows."""
+        """The outcome's rate where a factor is above its mean, over the rate where it is not.
+
+        Args:
+            features: Names of stored features. By default, an autoencoder's leading factors.
+            by: The column of the explanation that chooses those.
+
+        Returns:
+            A row for each factor, counted in the held-out rows: the mean (`above`), the rows and
+            cases on either side, the `fewest_subjects` in any of those four cells, and the
+            `relative_risk` with the `low` and `high` ends of its 95% interval.
+        """
         cohort, columns = self.manifest.cohort, self.columns
         if not cohort or self._record.label_type != "boolean" or not self.manifest.held_out:
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from ehrscale.errors import EhrscaleError, SpecError
 from ehrscale.locations import absolute, paths_in
 from ehrscale.sources import source_of
-from ehrscale.sources.files import TABLES, exists, is_debris
+from ehrscale.sources.files import PARQUET, TABLES, exists, is_debris
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts
@@ -23,8 +23,10 @@ def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: M
     target = _real(absolute(output))
     if any(_lies_in(target, _real(files.url_of(name))) for name in _STORE_FOLDERS):
         raise SpecError(f"{output} lies among the store's own files. Name another place.")
+    if target.lower().endswith((".yaml", ".yml")):
+        raise SpecError(f"{output} has the name of a pipeline file. Name another file.")
     is_there = exists(target)
-    for version in (manifest, *(_latest_versions(files) if is_there else ())):
+    for version in (manifest, *_latest_versions(files)):
         if _would_read(version, target) or (is_there and _has_read(version, target)):
             harm = "replace a source file" if is_there else "be read as a source"
             raise SpecError(f"{output} would {harm} of {version.reference}. Name another file.")
@@ -43,6 +45,11 @@ def _would_read(manifest: Manifest, target: str) -> bool:
     spec = manifest.spec
     # Such a folder may hold other files too: its format says which are read.
     schema_folder = spec["events"].get("path")
+    is_parquet = target.lower().endswith(PARQUET)
+    if is_parquet and spec["events"]["format"] == "meds" and _lies_in(target, _real(schema_folder)):
+        shards = f"{schema_folder}/data"
+        if _lies_in(target, _real(shards)) or not exists(shards):
+            return True
     for given in paths_in([spec, manifest.study.spec if manifest.study else None]):
         path = _real(given)
         if target == path or fnmatch.fnmatchcase(target, path) or _lies_in(path, target):

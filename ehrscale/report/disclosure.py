@@ -58,9 +58,12 @@ class Disclosure:
     def rounded(self, count: int) -> str:
         return self.count(count) if count < self.least else f"about {self._round(count):,}"
 
+    @property
+    def step(self) -> int:
+        return 10 * -(-self.least // 10)
+
     def _round(self, count: int) -> int:
-        step = 10 * -(-self.least // 10)
-        return max(round(count / step), 1) * step if count else 0
+        return max(round(count / self.step), 1) * self.step if count else 0
 
     def pooled(self, rows: pl.DataFrame, column: str) -> pl.Series:
         """A value that few subjects have, such as a person's id, is not named."""

@@ -24,7 +24,8 @@ def outcome_in_words(parts: Parts, manifest: Manifest) -> str:
         return f"{known[0]} ({glob})" if len(known) else glob.removesuffix("//*")
 
     spec = manifest.spec["cohort"]
-    words = cohort_of(spec).outcome_in_words(describe)
+    cohort = cohort_of(spec)
+    words = cohort.outcome_name or cohort.outcome_in_words(describe)
     if not (words or spec.get("path")):
         words = source_of(manifest.spec["events"]).outcome_name()
     return words or "the outcome that its table of labels gives"
@@ -35,14 +36,16 @@ def kind_of_test(manifest: Manifest, sample: pl.DataFrame, held_out: pl.DataFram
     assert manifest.cohort
     if manifest.origin:
         fit = f"The model was fitted as {manifest.origin.reference}, and applied unchanged"
-        if manifest.origin.spec["events"] != manifest.spec["events"]:
+        fitted_on = {source.checksum for source in manifest.origin.sources}
+        if not any(source.checksum in fitted_on for source in manifest.events.sources):
             return f"{fit} to other records, so the test is external."
         return f"{fit} to the same source, so the test is internal."
     training = sample.filter(split="train")
     for name in manifest.cohort.attributes:
         values = held_out[name].drop_nulls().unique()
         is_site = 0 < len(values) * _SUBJECTS_OF_A_SITE <= held_out["subject_id"].n_unique()
-        if is_site and not training[name].is_in(values.implode()).any():
+        learned = training[name].drop_nulls()
+        if is_site and len(learned) and not learned.is_in(values.implode()).any():
             return f"The test is external: no held-out {name} was among those learned from."
     if begins := (manifest.spec["cohort"].get("split_at") or {}).get("held_out"):
         return f"The test is on a later period of the same source, from {begins[:10]}."

@@ -48,8 +48,14 @@ def shown_metrics(model: Model, rows: pl.DataFrame, scores: Array, rules: Disclo
     assert model.manifest.model
     shown, classes = model.manifest.held_out.model_dump(), model.manifest.model.classes
     if rests_on_small_cell(rows, scores, model.threshold, classes, rules):
-        shown["metrics"] = {k: v for k, v in shown["metrics"].items() if k not in AT_A_THRESHOLD}
+        return without_counted_metrics(shown)
     return shown
+
+
+def without_counted_metrics(shown: Summary) -> Summary:
+    """Metrics at a threshold are ratios of four counts, which they would give away."""
+    metrics = {name: v for name, v in shown["metrics"].items() if name not in AT_A_THRESHOLD}
+    return shown | {"metrics": metrics}
 
 
 def rests_on_small_cell(
@@ -119,10 +125,8 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
         for name in found.metrics
     ]
     text = "Intervals come from resampling subjects."
-    text += (
-        f" A flag is a risk of {percent(threshold)} or more, which was fixed without these rows."
-        * ("f1" in found.metrics)
-    )
+    if "f1" in found.metrics:
+        text += f" A flag is a risk of {percent(threshold)} or more, fixed without these rows."
     text += f" Of the model: {facts_in_words(found.facts)}." * bool(found.facts)
     return Item(
         "Held-out metrics", text, Table(["Metric", "Value (95% interval)", "Meaning"], rows, (0, 2))
@@ -187,7 +191,7 @@ def alerts(counts: dict[str, Alerts], rules: Disclosure, paced_by: str = "the mo
         )
     else:
         header = ["Events with an alert, perhaps too late"]
-        text = "The labels give no onset, so an alert may have come after it."
+        text = "No onset is recorded, so an alert may have come after it."
     text += " Every flagged prediction without the outcome is a false alert. Elapsed time knows "
     text += f"only how long the stay has lasted, and alerts about as often as {paced_by}."
     table = Table(["", *header, "False alerts per patient-day"], rows)

@@ -115,7 +115,9 @@ def attrition(
         ]
         for step, change in zip(steps, changes, strict=True)
     ]
-    text = "Counts are rounded, so that the small ones cannot be worked out." * is_vague
+    text = ""
+    if is_vague:
+        text = f"Counts are rounded to the nearest {rules.step}, so that small ones stay hidden."
     return Item(title, text, Table(["Step", "Left out", "Predictions", "Subjects"], rows))
 
 

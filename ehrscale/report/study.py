@@ -10,7 +10,12 @@ from ehrscale.report import figures, population
 from ehrscale.report.content import Bar, Card, Item, Page, Table
 from ehrscale.report.disclosure import HIDDEN, Disclosure
 from ehrscale.report.headline import outcome_in_words
-from ehrscale.report.performance import alerts, rests_on_small_cell, shortcuts
+from ehrscale.report.performance import (
+    alerts,
+    rests_on_small_cell,
+    shortcuts,
+    without_counted_metrics,
+)
 from ehrscale.store.manifest import StudyResult
 from ehrscale.store.parts import Parts
 from ehrscale.studies.results import StudyResults, Tests, p_in_words
@@ -26,7 +31,7 @@ def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
         page.lead = f"The outcome is {outcome_in_words(parts, study.manifest)}. "
     page.lead += (
         f"Each candidate was tested in {record.folds} folds{repeats}, and learned everything anew "
-        f"in each. No {record.group_by or 'subject'} was on both sides of a fold."
+        f"in each. Folds were grouped by {record.group_by or 'subject'}, so none was on both sides."
     )
     # With repeated rows, a code of two subjects can decide the label.
     counts = [own for dataset in record.datasets for own in dataset.cohort.splits.values()]
@@ -41,6 +46,13 @@ def study_page(parts: Parts, study: StudyResults, rules: Disclosure) -> Page:
         name = "Selection" + f": {dataset.name}" * bool(dataset.name)
         selection = population.attrition(dataset.cohort, rules, name, cohorts)
         page.sections["Who was studied"].append(selection)
+        if dataset.rows < dataset.cohort.rows:
+            used = rules.beside(dataset.rows, [own.rows for own in cohorts])
+            text = (
+                f"Of these predictions, {used} were in the folds. The others are held out, or have "
+                "no label, or would have put a group on both sides."
+            )
+            page.sections["Who was studied"].append(Item(text=text))
     events, cohort = record.datasets[0].events, record.datasets[0].cohort
     if len(record.datasets) == 1:
         rows = population.described_rows(parts, events, cohort)
@@ -61,8 +73,16 @@ def _add_results(page: Page, study: StudyResults, rules: Disclosure) -> None:
         page.lead += (
             f"At the 5% level it beats {worse} of the other candidates."
             if worse
-            else "At the 5% level it cannot be told apart from any other candidate."
+            else "At the 5% level it cannot be told apart from any other ranked candidate."
         )
+    for result in (r for r in study.record.results if r.is_partial):
+        rows = study.predictions(result.candidate, result.dataset)
+        if metric not in AT_A_THRESHOLD and rules.has_enough(rows):
+            difference = with_interval(result.evaluation.model_dump(), "behind_best")
+            page.lead += (
+                f" “{result.candidate}” covers only some rows, and takes no rank. In those, its "
+                f"{TITLES[metric]} less that of the best is {difference}."
+            )
     whole = [result for results in ranked.values() for result in results if not result.is_partial]
     for result in whole[:3] if len(ranked) == 1 else ():
         value, _, ends = _in_words(_shown(study, result, rules), metric).partition(" ")
@@ -133,9 +153,7 @@ def _shown(study: StudyResults, result: StudyResult, rules: Disclosure) -> Summa
     else:
         scores, thresholds = rows["score"].to_numpy(), rows["threshold"].to_numpy()
         is_small = rests_on_small_cell(rows, scores, thresholds, classes, rules)
-    if is_small:
-        found["metrics"] = {k: v for k, v in found["metrics"].items() if k not in AT_A_THRESHOLD}
-    return found
+    return without_counted_metrics(found) if is_small else found
 
 
 def _in_words(shown: Summary, metric: str) -> str:

@@ -41,7 +41,7 @@ def columns_in_words(url: str, header: Sequence[str], wanted: Sequence[str] = ()
     """A sentence that lists a file's columns, unless its first line may be a patient's row."""
     if names := _quotable(url, header, wanted):
         return f"Its columns are: {', '.join(names[:40])}."
-    return "It has no header that shows itself to be one, so its first line is not quoted."
+    return "Its first line is not shown: if it has no header, that is a patient's row."
 
 
 def _quotable(url: str, header: Sequence[str], wanted: Sequence[str]) -> list[str]:

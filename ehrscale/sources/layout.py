@@ -127,7 +127,7 @@ class Layout:
             names = [each.name for each in templates.placeholders(self.roles.get(role, ()))]
             # A wide table's glob would take a recording time for one more code.
             read = named if role == "known_time" else {plain(each.name) for each in places.own}
-            similar = [h for h in header if plain(h) not in read and pattern.fullmatch(plain(h))]
+            similar = [h for h in header if plain(h) not in read and _fits(pattern, h)]
             if names and similar and role not in self.present(url, header):
                 yield role, names[0], similar[0]
 
@@ -307,6 +307,12 @@ class Layout:
             if name in maps:
                 changed[key] = text.replace({old: new or None for old, new in maps[name].items()})
         batch.rows = batch.rows.with_columns(**changed)
+
+
+def _fits(pattern: re.Pattern[str], name: str) -> bool:
+    """`ResultDt` is tried as `resultdt`, and as `result_dt`."""
+    in_words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return any(pattern.fullmatch(plain(spelling)) for spelling in (name, in_words))
 
 
 def _as_optional(column: Column) -> Column:

@@ -56,19 +56,14 @@ class Schema(Mapped):
                 f"{self.format} extract. Give the folder that holds all the tables."
             )
         known = dict.fromkeys(e[key] for e in mapping["tables"] for key in ("path", "name"))
-        known |= dict.fromkeys(e["join"]["path"] for e in mapping["tables"] if "join" in e)
         for name in (name for name in self.tables + self.skip_tables if name.lower() not in known):
             raise SpecError(f"events: {unknown('table', name, known)}")
         chosen, skipped = ({name.lower() for name in n} for n in (self.tables, self.skip_tables))
         tables = []
         for entry in mapping["tables"]:
             joined = entry.get("join", {}).get("path")
-            if (
-                joined
-                and joined not in mapping["required"]
-                and joined not in paths.keys() - skipped
-            ):
-                # All that such a table lends is the time at which a row was known.
+            if joined and joined not in paths:
+                # Without it, the extract does not say when these rows were recorded.
                 entry = {k: v for k, v in entry.items() if k not in ("join", "known_time")}
             names = {entry["path"], entry["name"]}
             is_wanted = not chosen or names & chosen or entry["path"] in mapping["required"]

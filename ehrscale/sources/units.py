@@ -24,7 +24,9 @@ def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
     }
 
 
-def refuse_mixed_units(sources: Sequence[SourceFile], codes: Iterable[str], place: str) -> None:
+def refuse_code_with_several_units(
+    sources: Sequence[SourceFile], codes: Iterable[str], place: str
+) -> None:
     """Refuse to use the values of a code that has several units."""
     mixed = mixed_units(sources)
     for code in sorted(mixed.keys() & codes):
@@ -35,7 +37,9 @@ def refuse_mixed_units(sources: Sequence[SourceFile], codes: Iterable[str], plac
         )
 
 
-def refuse_several_units(sources: Sequence[SourceFile], codes: Iterable[str], place: str) -> None:
+def refuse_codes_that_differ_in_unit(
+    sources: Sequence[SourceFile], codes: Iterable[str], place: str
+) -> None:
     """Refuse to take the values of these codes together, unless all have one unit."""
     units = units_by_code(sources)
     found = sorted({unit.lower() for code in units.keys() & codes for unit in units[code]})

@@ -163,7 +163,7 @@ class Alerts(Record):
     caught: int
     median_lead_hours: float | None
     false_per_patient_day: float | None
-    has_onsets: bool = True  # Without them, an alert that counts as a catch may have come too late.
+    has_onsets: bool = False  # Without them, an alert that counts as a catch may be too late.
 
 
 class Evaluation(Record):

@@ -92,7 +92,7 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
             metric=metric,
             folds=study.folds,
             repeats=study.repeats,
-            group_by=" or ".join(dict.fromkeys(filter(None, groups))) or None,
+            group_by=" and ".join(dict.fromkeys(filter(None, groups))) or None,
             datasets=[
                 Dataset(
                     name=_name_of(key, candidates),

@@ -63,8 +63,15 @@ def test_omops_late_columns_count_from_when_they_were_filled(project):
     events = omop(project, [1], observation_period=periods, **tables)
     found = features_at(project, events, [(1, "2020-01-02"), (1, "2020-01-10")])
     assert [found[f"w/CONDITION//{n}/all/count"] for n in (1, 2, 3)] == [[1, 1], [0, 1], [0, 1]]
-    assert [found[f"w/VISIT//{n}/all/count"] for n in (9203, 262)] == [[1, 1], [0, 1]]
+    assert {name: found[name] for name in found if "VISIT" in name} == {
+        "w/VISIT_END//262/all/count": [0, 1]
+    }
     assert "w/OBSERVATION_END/all/count" not in found
+    rows = [(1, "2020-01-02"), (1, "2020-01-10")]
+    grouped = features_at(project, events, rows, windowed(groups={"visits": "VISIT//*"}))
+    assert grouped["w/visits/all/count"] == [1, 1]
+    without_visits = features_at(project, events | {"skip_tables": "visit_occurrence"}, rows)
+    assert without_visits["w/CONDITION//2/all/count"] == [0, 1]
 
 
 def test_a_recording_time_that_a_join_does_not_find(project):
@@ -91,6 +98,7 @@ def test_one_file_without_the_recording_time_stops_the_run(project, table):
     [
         *("result_date", "resulted_at", "entry_date", "reported", "noteenteredoffset"),
         *("VerifiedDateTime", "Date Recorded", "RESULT_DTTM", "last_updated", "createdOn"),
+        *("ResultDt", "VerifyTS", "result_dts", "result_date_1", "enterdate", "paid_date"),
     ],
 )
 @pytest.mark.parametrize("wide", [{}, {"columns": "*"}], ids=["long", "wide"])
@@ -177,6 +185,33 @@ def test_a_named_icd_category_takes_in_a_code_that_is_new(project, block):
     events = [{"time": day(1), "code": code} for code in ("DX//I95.2", "DX//I95.9")]
     assert features.to_polars()["w/DX//I95/all/count"].item() == 1
     assert features.compute(events, day(2))["w/DX//I95/all/count"].item() == 2
+
+
+@pytest.mark.parametrize(("glob", "counts"), [("DX//F0*", [1, 0]), ("DX//F00-F99", [1, 1])])
+def test_a_prefix_does_not_take_in_the_chapter_whose_name_it_fits(project, glob, counts):
+    project.events((1, day(1), "DX//F03.9"), (2, day(1), "DX//F32.9"))
+    project.labels((1, day(2)), (2, day(2)))
+    grouped = project.run(windowed(hierarchy="icd10", groups={"g": glob})).features.to_polars()
+    assert grouped["w/g/all/count"].to_list() == counts
+    chosen = project.run(windowed(hierarchy="icd10", codes=glob)).features.to_polars()
+    assert chosen["w/DX//F00-F99/all/count"].to_list() == counts
+
+
+def test_two_births_stop_the_run(project):
+    events = long_table(project, "1,1950-01-01,MEDS_BIRTH", "1,1990-01-01,MEDS_BIRTH")
+    with pytest.raises(DataError, match="several births"):
+        project.run_spec({"name": "p", "events": events})
+
+
+@pytest.mark.parametrize("answers", [("Y", "N"), ("never", "Current")])
+def test_other_answers_that_exclude_each_other_stop_the_run(project, answers):
+    rows, table = (
+        [f"1,{answer}" for answer in answers],
+        {"static": True, "code": "SMOKER//{smoker}"},
+    )
+    events = long_table(project, *rows, header="subject_id,smoker", **table)
+    with pytest.raises(DataError, match="several values"):
+        project.run_spec({"name": "p", "events": events})
 
 
 @pytest.mark.parametrize(

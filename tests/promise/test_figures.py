@@ -1,6 +1,7 @@
 """What a summary and a report say."""
 
 import re
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -51,6 +52,29 @@ def test_only_an_alert_before_the_onset_catches_it(project, onset, shows, lead):
         alerts["events"] if lead else 0,
         lead,
     )
+
+
+def test_stays_months_apart_are_two_events_though_the_labels_name_no_stay(project):
+    hourly_stays(project, 200, 16, turns_true=8, shows=9)
+    for name, time in (("events/0.parquet", "time"), ("labels.parquet", "prediction_time")):
+        rows = pl.read_parquet(project.folder / name)
+        project.write(name, pl.concat([rows, rows.with_columns(pl.col(time) + timedelta(150))]))
+    model = QUICK | {"threshold": 0.5}
+    result = project.run(windowed("1h", "last"), cohort={"onset_after": "2h"}, model=model)
+    found = result.summary()["held_out"]
+    assert (
+        found["alerts"]["caught"] == found["alerts"]["events"] == found["class_counts"]["true"] / 8
+    )
+
+
+def test_the_same_records_are_no_external_test(project):
+    random = np.random.default_rng(0)
+    one_value_each(project, random.normal(size=600), random.random(600) < 0.5)
+    project.run(windowed("all", "last"), model=QUICK)
+    again = {key: project.pipeline()[key] for key in ("events", "cohort")}
+    again["events"]["max_bad_rows"] = 0.02
+    project.run_spec(again | {"name": "again", "fitted": "p"})
+    assert "the test is internal" in page_of(project, "again").text
 
 
 def test_no_lead_time_is_claimed_without_an_onset(project):

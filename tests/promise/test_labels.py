@@ -60,6 +60,51 @@ def test_one_mistyped_end_does_not_move_the_extracts_end(project):
     assert labels_of(project, long_table(project, *LAST_YEAR, *periods), YEAR) == IN_TIME
 
 
+def test_enrolment_that_is_planned_ahead_does_not_move_the_extracts_end(project):
+    seen = [f"{subject},2021-12-31,visit" for subject in range(1, 200)]
+    periods = *observed("2021-12-31", range(1, 190)), *observed("2022-12-31", range(190, 200))
+    assert labels_of(project, long_table(project, *LAST_YEAR, *seen, *periods), YEAR) == IN_TIME
+
+
+@pytest.mark.parametrize("ends_lost", [0, 0.05])
+def test_short_stays_go_with_the_long_ones_that_the_extract_cuts_off(project, ends_lost):
+    """A fifth die on the third day, and the others leave on the twentieth."""
+    random, events = np.random.default_rng(0), []
+    for subject in range(3650):
+        start, dies = datetime(2021, 1, 1) + timedelta(subject // 10), subject % 5 == 0
+        end = start + timedelta(3 if dies else 20)
+        events.append((subject, start, "in"))
+        if end.year == 2021 and random.random() >= ends_lost:
+            events += [(subject, end, code) for code in ["out", "MEDS_DEATH"][: 1 + dies]]
+    project.events(*events)
+    pipeline = project.pipeline() | {"cohort": STAY, "partitions": 4}
+    rows = cohort_of(project, project.run_spec(pipeline))
+    assert datetime(2021, 12, 1) < rows["prediction_time"].max() <= datetime(2021, 12, 11)
+    assert rows["label"].mean() == pytest.approx(0.2, abs=0.005)
+
+
+def test_with_only_dates_a_visit_within_a_stay_does_not_end_it(project):
+    rows = "2,2023-01-01,in", "2,2023-01-04,in", "2,2023-01-04,out", "2,2023-01-09,out"
+    others = "1,2023-02-01,in", "1,2023-02-09,out"
+    events = long_table(project, *rows, "2,2023-01-09,MEDS_DEATH", *others)
+    assert labels_of(project, events, STAY) == {(1, "2023-02-01"): False}
+
+
+def test_intensive_care_may_begin_just_before_the_admission(project):
+    stay = "1,2023-01-01 08:00,HOSPITAL_ADMISSION", "1,2023-01-09 08:00,HOSPITAL_DISCHARGE"
+    events = long_table(
+        project, *stay, *FATAL[2:], "1,2023-01-01 07:20,in", "1,2022-12-01 07:20,in"
+    )
+    cohort = STAY | {"until": "HOSPITAL_DISCHARGE"}
+    assert labels_of(project, events, cohort) == {(1, "2023-01-01"): True}
+
+
+def test_a_death_with_only_a_date_may_precede_that_days_prediction(project):
+    rows = "1,2020-01-01 14:00,index", "2,2020-01-01 14:00,index", "2,2020-03-01 10:00,outcome"
+    events = long_table(project, *rows, "1,2020-01-01,MEDS_DEATH", precision="mixed")
+    assert labels_of(project, events, COMPLETE) == {(2, "2020-01-01"): True}
+
+
 def test_limits_on_the_index_date(project):
     events = long_table(project, *LAST_YEAR)
     assert labels_of(project, events, COMPLETE | {"index_between": [None, "2020-12-31"]}) == IN_TIME
@@ -183,6 +228,26 @@ def test_a_result_that_is_only_a_bound(project, bounded):
     assert list(losses(run_cohort(project, events, cohort)).values()) == [3]
 
 
+def test_a_result_that_is_a_number_with_a_flag_or_a_range(project):
+    results = [
+        "7.1 H",
+        "6.5*",
+        "7.1 mmol/L",
+        "=7",
+        "6-7",
+        "10+",
+        "3.1 L",
+        "haemolysed",
+        "5-6",
+        "2+",
+    ]
+    rows = [f"{s},2020-01-01,index" for s in range(len(results))]
+    rows += [f"{s},2020-02-01,K,{result}" for s, result in enumerate(results)]
+    cohort = COMPLETE | {"outcome": {"codes": "K", "above": 5.5}}
+    found = labels_of(project, long_table(project, *rows), cohort)
+    assert list(found.values()) == [True] * 6 + [False] * 2
+
+
 def test_omops_operator_makes_a_bound(project):
     rows = ["person_id,measurement_concept_id,measurement_date,operator_concept_id,value_as_number"]
     rows = [f"{rows[0]},value_as_concept_id,unit_concept_id"]
@@ -252,18 +317,19 @@ def test_a_label_file_beside_its_copy_stops_the_run(project):
     cohort = {"kind": "labels", "path": project.folder / "given"}
     with pytest.raises(DataError, match=r"a\.csv, line 2: another label file has this row too"):
         project.run_spec(project.pipeline() | {"cohort": cohort})
-    dropped = project.run_spec(project.pipeline() | {"cohort": cohort | {"repeated_rows": "drop"}})
+    cohort["repeated_rows"] = "drop"
+    dropped = project.run_spec(project.pipeline() | {"cohort": cohort, "partitions": 8})
     assert dropped.manifest.cohort.rows == 2
 
 
 def test_a_missing_marker_is_empty_in_attributes_and_the_stays_end(project):
-    project.events((1, day(1), "A"), (2, day(1), "A"))
+    project.events((1, None, "A", -1), (2, None, "A", 40))
     path = project.write("given.csv", "subject_id,apache,left\n1,-1,-1\n2,40,3000\n")
-    attributes = {"own": "apache", "other": {"path": path, "value": "apache", "missing": -1}}
+    attributes = {"own": "apache", "other": {"path": path, "value": "apache"}, "a": {"codes": "A"}}
     cohort = {"kind": "labels", "path": path, "at": "24h", "elapsed": "min", "stay_end": "left"}
     cohort |= {"missing": [-1], "attributes": attributes}
     rows = cohort_of(project, project.run_spec(project.pipeline() | {"cohort": cohort}))
-    assert rows.select("subject_id", "own", "other").rows() == [(1, None, None), (2, "40", "40")]
+    assert rows.select(*attributes).rows() == [(None,) * 3, ("40",) * 3]
 
 
 @pytest.mark.parametrize(("cohorts", "studys"), [("person", "hospital"), ("hospital", "person")])

@@ -1,5 +1,6 @@
 """Options that do nothing, files that must survive, and text that must not get out."""
 
+import json
 import os
 import pickle
 import re
@@ -19,6 +20,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import ehrscale
 from ehrscale.errors import DataError, EhrscaleError, SpecError, StoreError
+from ehrscale.features.discretisers import Discretiser
 from tests.promise.helpers import long_table, omop
 from tests.support import REPOSITORY, day, synthetic, windowed
 
@@ -33,6 +35,7 @@ from tests.support import REPOSITORY, day, synthetic, windowed
         (ehrscale.Patterns, {"odds_above": 4}),
         (ehrscale.Symbolic, {"word_alphabet": 4}),
         (ehrscale.Autoencoder, {"noise": 0.1}),
+        (Discretiser, {"method": "expert", "cuts": {"A": [1]}, "levels": 5}),
     ],
 )
 def test_an_option_with_no_effect_is_refused(spec, given):
@@ -55,6 +58,15 @@ def test_the_transformer_refuses_strangers_and_takes_the_prediction_time(project
         step.transform(rows | {"subject_id": [2]})
     with pytest.raises(SpecError, match="both `time` and `prediction_time`"):
         project.run().features.at(rows)
+
+
+@pytest.mark.parametrize("name", ["events/features.parquet", "pipeline.yaml"])
+def test_an_export_joins_no_folder_of_shards_and_replaces_no_pipeline(project, name):
+    project.events((1, day(1), "A"))
+    project.labels((1, day(2)))
+    project.run()
+    with pytest.raises(SpecError, match="Name another"):
+        project.store.check_output("p", project.folder / name)
 
 
 def test_an_export_never_replaces_a_source(project):
@@ -176,6 +188,9 @@ def test_escape_codes_do_not_reach_the_terminal(project):
     for text in (str(caught.value), *(project.cli(*command).stdout for command in commands)):
         assert r"A\x1b]0;title\x07\x9b2J" in text
         assert not re.search("[\x1b\x07\x9b]", text)
+    piped = project.cli("query", "p", "--json").stdout
+    assert not re.search("[\x1b\x07\x9b]", piped)
+    assert f"w/{code}/all/count" in json.loads(piped)[0]
     project.store.features("p").write(project.folder / "out.parquet")
     assert f"w/{code}/all/count" in pl.read_parquet(project.folder / "out.parquet")
 

@@ -47,14 +47,7 @@ tables:
     time: ["{?visit_start_datetime}", visit_start_date]
     code: "VISIT//{visit_concept_id}"
     code_otherwise: "VISIT//SOURCE//{?visit_source_value|UNK}"
-    # An emergency visit that ends in an admission (262) begins as any other (9203).
-    recode: {visit_concept_id: {0: "", 262: 9203}}
-  - name: emergency_admissions
-    path: visit_occurrence
-    time: ["{?visit_start_datetime}", visit_start_date]
-    event: VISIT//262
-    known_after: 1d
-    where: {visit_concept_id: 262}
+    recode: {visit_concept_id: {0: ""}}
   - name: visit_ends
     path: visit_occurrence
     time: ["{?visit_end_datetime}", visit_end_date]
