@@ -255,7 +255,7 @@ def test_named_columns(project):
         (CLEAN.replace("code", "codes"), {}, "no column 'code'. Did you mean 'codes'"),
         (CLEAN, {"value": "amount"}, "no column 'amount'"),
         (CLEAN.replace("numeric_value", "code"), {}, "2 columns named 'code'"),
-        (CLEAN.removeprefix(HEADER), {}, "It has no header"),
+        (CLEAN.removeprefix(HEADER), {}, "if it has no header"),
         ("", {}, "is empty"),
         (HEADER, {}, "no events"),
     ],
