@@ -242,10 +242,7 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
     if unborn := events["before_birth"]:
         yield "", f"events long before their subject's birth, which no row sees: {unborn:,}"
     if mixed := events["codes_with_mixed_units"]:
-        yield (
-            "",
-            f"{mixed:,} XX",
-        )
+        yield "", f"codes in several units, whose values are refused: {mixed:,}; see `unit`"
 
 
 def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
