@@ -31,7 +31,8 @@ def absolute(location: Any, base: str | None = None) -> str:
     if base and "://" in base and not os.path.isabs(path):
         protocol, _, folder = base.partition("://")
         return f"{protocol}://{os.path.normpath(os.path.join(folder, path))}"
-    return os.path.abspath(os.path.join(base or "", path))
+    # All other code parts a path at /, which Windows takes too.
+    return os.path.abspath(os.path.join(base or "", path)).replace(os.sep, "/")
 
 
 def paths_in(spec: Any) -> Iterator[str]:

@@ -18,7 +18,7 @@ from ehrscale.models import Learner
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources import Source
 from ehrscale.sources.rules import Rules
-from ehrscale.sources.tabular import Spelling
+from ehrscale.sources.spelling import Spelling
 from ehrscale.spec import Spec, is_built_in, subclasses, tagged_subclasses
 from ehrscale.studies.spec import Study
 

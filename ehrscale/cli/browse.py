@@ -42,9 +42,8 @@ def describe(
     as_json: AsJson = False,
 ) -> None:
     """Show a version: its summary, lineage and spec."""
-    import yaml
-
     from ehrscale.pipeline.summary import as_text, summary_lines
+    from ehrscale.yamls import dump_yaml
 
     opened = ehrscale.Store(store)
     if columns + codes + tables + set_aside > 1:
@@ -68,7 +67,7 @@ def describe(
         print_json(described | more)
         return
     libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
-    spec = yaml.safe_dump(described["spec"], sort_keys=False, default_flow_style=None, width=88)
+    spec = dump_yaml(described["spec"])
     lines = [
         ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
         *summary_lines(described),

@@ -11,6 +11,7 @@ from ehrscale.cohorts.timeline import Timeline
 from ehrscale.errors import DataError
 from ehrscale.schema import ROW_KEYS
 from ehrscale.sources.labels import ATTRIBUTE
+from ehrscale.sources.values import Markers
 from ehrscale.subjects import ids_like
 
 
@@ -24,8 +25,7 @@ def with_attributes(
         elif isinstance(attribute, Selector):
             assert timeline
             cells = from_events(attribute, rows, timeline)
-            markers = [marker.removesuffix(".0") for marker in spec.missing_markers]
-            found[name] = cells.replace(dict.fromkeys(markers))
+            found[name] = Markers((), spec.missing_markers).without_markers(cells)
         else:
             found[name] = rows[ATTRIBUTE + name]
     kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start", "outcome_time"]

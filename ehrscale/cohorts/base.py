@@ -1,6 +1,7 @@
 """What every kind of cohort has: splits and attributes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -107,6 +108,9 @@ class Cohort(Spec):
     """Where periods begin: `{tuning: 2022-01-01, held_out: 2023-01-01}`."""
     split_values: dict[Later, OneOrMore[Text]] | None = None
     """Values of `group_by`, such as `{held_out: [North, East]}`. All others train."""
+    split_names: dict[Text, Split | None] = Field(default={})
+    """What other names of given splits mean, as in `{external: held_out, pilot: null}`. `null`
+    leaves those subjects out."""
     group_by: str | None = None
     """An attribute whose rows stay together, in splits and in folds."""
     seed: Seed = 0
@@ -116,6 +120,8 @@ class Cohort(Spec):
     def _check_splits(self) -> Self:
         if sum(map(bool, (self.splits, self.split_at, self.split_values))) > 1:
             raise ValueError("give only one of `splits`, `split_at` and `split_values`.")
+        if self.split_names and self.makes_splits:
+            raise ValueError("`split_names` is for given splits, and this cohort makes its own.")
         if self.group_by and self.group_by not in self.attributes:
             raise ValueError(f"`group_by` names '{self.group_by}', which `attributes` does not.")
         if self.split_values and not self.group_by:
@@ -136,6 +142,14 @@ class Cohort(Spec):
     def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
         """The tables of labels, and of splits if the source has to supply those."""
         return [], [] if self.makes_splits else source.split_tables()
+
+    def with_split_names(self, tables: list[Table]) -> list[Table]:
+        return [
+            replace(table, reader=replace(table.reader, split_names=self.split_names))
+            if isinstance(table.reader, LabelReader)
+            else table
+            for table in tables
+        ]
 
     def attribute_tables(self, timezone: str | None) -> list[Table]:
         tables = []

@@ -16,9 +16,10 @@ from ehrscale.errors import DataError, SpecError
 from ehrscale.schema import ROW_KEYS, LabelType
 from ehrscale.sources.base import Source, Table, Withheld
 from ehrscale.sources.columns import columns_in_words
-from ehrscale.sources.files import TABLES, find_files
+from ehrscale.sources.endings import TABLES
 from ehrscale.sources.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.templates import Templates, optional, placeholders
 from ehrscale.sources.times import Timezone

@@ -8,6 +8,7 @@ from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.matching import first_place
 from ehrscale.errors import DataError
 from ehrscale.schema import SPLITS, Split
+from ehrscale.sources.labels import LEFT_OUT
 from ehrscale.subjects import group_keys, ids_like, loose_ids, subject_draws
 
 _DEFAULT_SHARES: dict[Split, float] = {"train": 0.7, "tuning": 0.15, "held_out": 0.15}
@@ -25,6 +26,8 @@ def assign_splits(spec: Cohort, funnel: Funnel, given: pl.DataFrame) -> None:
         split = pl.lit(_given_splits(rows["subject_id"], given))
     drawn = _drawn_splits(spec, group_keys(rows, spec.group_by))
     funnel.rows = rows.with_columns(split=split.fill_null(drawn), drawn=split.is_null())
+    if None in spec.split_names.values():
+        funnel.drop("its split is one that `split_names` leaves out", pl.col("split") == LEFT_OUT)
     if spec.split_at or spec.group_by:
         own = pl.col("split").sort_by(time, "split").first().over("subject_id")
         where = "period" if spec.split_at else "split"

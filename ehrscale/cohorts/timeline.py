@@ -80,8 +80,14 @@ class Timeline:
     """It reads values and texts only if a question needs them."""
 
     def __init__(
-        self, read: Callable[[list[str]], SortedEvents], descendants: Mapping[Selector, list[str]]
+        self,
+        read: Callable[[list[str]], SortedEvents],
+        descendants: Mapping[Selector, list[str]],
+        partial_dates: Mapping[str, str] | None = None,
     ) -> None:
+        """`partial_dates` has the codes for which some times are only a month (1mo) or a year."""
+        self._partial_dates = partial_dates or {}
+        self.has_partial_dates = bool(partial_dates)
         events = read(["time", "code", "known_time"])
         self._read, self._table, self._descendants = read, events.table, descendants
         self._selected: dict[tuple[Selector, bool], Moments] = {}
@@ -118,6 +124,24 @@ class Timeline:
         if selector.has_limits:
             position = position[selector.must_hold(*self.possible_values(position))]
         return self.at(position)
+
+    def soonest(self, selector: Selector | str, times: Array) -> Array:
+        """As `earliest`, for times of these codes, which may stand for a month or a year."""
+        selector = Selector(codes=selector) if isinstance(selector, str) else selector
+        periods = (
+            set(map(self._partial_dates.get, self.codes.filter(self.chosen_codes(selector))))
+            if self._partial_dates
+            else set()
+        )
+        soonest = day = earliest(times)
+        # A stored time does not say which it was, so each that ends such a period may be one.
+        for unit in ["M", "Y"] if "1y" in periods else ["M"] if "1mo" in periods else []:
+            noon = (np.where(day < times, day, 0) + DAY // 2).astype("datetime64[us]")
+            period = noon.astype(f"datetime64[{unit}]")
+            ends_period = (noon + np.timedelta64(1, "D")).astype(period.dtype) > period
+            start = period.astype("datetime64[us]").astype(np.int64)
+            soonest = np.where(ends_period, start, soonest)
+        return soonest
 
     def undecided(self, selector: Selector) -> Moments:
         """The results that are a bound, such as `>4`, and may or may not meet the limits."""

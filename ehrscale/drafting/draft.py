@@ -5,16 +5,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from ehrscale.drafting.guesses import Guess, is_unchanging, tells_of_the_end
 from ehrscale.errors import DataError, SpecError
 from ehrscale.locations import absolute
 from ehrscale.sources import Mimic, Omop
 from ehrscale.sources.columns import plain
-from ehrscale.sources.files import PARQUET, TABLES, exists, find_files, stem
+from ehrscale.sources.endings import PARQUET, TABLES, stem
+from ehrscale.sources.files import exists
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files, list_files
 from ehrscale.sources.lookalikes import LOOKALIKES
+from ehrscale.sources.schemas import tables_in
+from ehrscale.yamls import dump_yaml
 
 _MOST_TABLES = 60
 _COHORTS = {
@@ -57,7 +59,7 @@ def draft(locations: Sequence[str | os.PathLike[str]], folder: str, *, expand: b
         written = _relative(
             (Mimic if known == "mimic" else Omop)(path=paths[0]).as_tables(), folder
         )
-        dumped = yaml.safe_dump({"events": written}, sort_keys=False, default_flow_style=None)
+        dumped = dump_yaml({"events": written})
         events, cohort = dumped.splitlines(), _COHORTS.get(known, [])
     elif known:
         events = [
@@ -85,7 +87,7 @@ def _known_format(path: str) -> str | None:
         return "meds"
     if re.search(r"/set-[abc](\.\w+)*$", path) or exists(f"{path}/Outcomes-a.txt"):
         return "physionet2012"
-    names = {stem(url).lower() for url in find_files(path, TABLES, "init")}
+    names = tables_in(path)
     if {"patients", "admissions"} <= names and names & {"d_labitems", "d_items", "diagnoses_icd"}:
         return "mimic"
     return "omop" if "person" in names and names & {"observation_period", "concept"} else None
@@ -115,6 +117,11 @@ def _from_tables(paths: Sequence[str], folder: str) -> tuple[list[str], list[str
             events.append(
                 f"    # CHECK: not read, since they may need a time of their own: {_text(unread)}"
             )
+    unread = [url for path in paths for url in list_files(path, "init") if url != path]
+    if unread := [_relative_path(u, folder) for u in unread if not u.lower().endswith(TABLES)]:
+        events.append(
+            f"    # CHECK: not read, since they have no ending of a table: {_text(unread[:20])}"
+        )
     if not any(line.startswith("    - ") for line in events):
         notes = [line.strip().removeprefix("# ") for line in events[3:]]
         raise DataError("\n".join(["None of these files looks like a table of events.", *notes]))
@@ -140,8 +147,15 @@ def _has_units(path: str) -> bool:
 
 def _tables_in(path: str) -> list[tuple[str, str]]:
     """Each table, with a file of it. Many files with one header are one table."""
-    urls = find_files(path, TABLES, "init")
-    if len(urls) > 1 and len({tuple(Guess.of(url).cells.columns) for url in urls[:5]}) == 1:
+    found = list_files(path, "init")
+    urls = [url for url in found if url.lower().endswith(TABLES)] or find_files(
+        path, TABLES, "init"
+    )
+    if (
+        urls == found
+        and len(urls) > 1
+        and len({tuple(Guess.of(url).cells.columns) for url in urls[:5]}) == 1
+    ):
         return [(path, urls[0])]
     if len(urls) > _MOST_TABLES:
         raise SpecError(f"{path} holds {len(urls):,} files of several kinds. Name those to read.")
@@ -222,13 +236,8 @@ def _entry(settings: dict[str, Any], indent: str = "  ") -> list[str]:
 
 def _text(value: Any) -> str:
     """On one line, and quoted as YAML needs, so that a header stays text."""
-    style = (
-        '"'
-        if re.search(r"[\x00-\x1f\x85\u2028\u2029]", "".join(map(str, _leaves(value))))
-        else None
-    )
-    options: dict[str, Any] = {"width": float("inf"), "allow_unicode": True, "default_style": style}
-    return str(yaml.safe_dump([value], default_flow_style=True, **options)).strip()[1:-1]
+    breaks_lines = re.search(r"[\x00-\x1f\x85\u2028\u2029]", "".join(map(str, _leaves(value))))
+    return dump_yaml([value], inline=True, quoted=bool(breaks_lines)).strip()[1:-1]
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -7,11 +7,12 @@ import polars as pl
 
 from ehrscale.sources.base import Piece
 from ehrscale.sources.columns import plain
+from ehrscale.sources.dates import count_orders, parse_times
 from ehrscale.sources.labels import are_booleans
 from ehrscale.sources.layout import WIDE, Layout
 from ehrscale.sources.lookalikes import LOOKALIKES
-from ehrscale.sources.templates import as_text
-from ehrscale.sources.times import parse_times
+from ehrscale.sources.survey import day_first_by
+from ehrscale.sources.values import as_text
 
 _SAMPLE_ROWS = 5000
 # For each role, patterns of a column's plain name, the most telling first.
@@ -74,12 +75,13 @@ class Guess:
 
     def holds_times(self, name: str) -> bool:
         cells = self.cells[name].drop_nulls()
-        readable = max(parse_times(cells, order)["wall"].count() for order in (True, False))
-        return readable > len(cells) / 2
+        parts = parse_times(cells, None)
+        # Any number from 1800 to 2299 could be a year.
+        return parts.filter(pl.col("period").ne_missing("1y"))["wall"].count() > len(cells) / 2
 
     def needs_order(self, name: str) -> bool:
-        one, other = (parse_times(self.cells[name], order) for order in (True, False))
-        return bool(one["needs_order"].any()) and one["wall"].count() == other["wall"].count()
+        orders = count_orders(self.cells[name])
+        return orders.either > 0 and day_first_by(orders) is None
 
     def holds_numbers(self, name: str) -> bool:
         cells = self.cells[name].drop_nulls()
@@ -103,7 +105,7 @@ class Guess:
             self.roles["time" if self.holds_times(only) else "elapsed"] = only
         if (
             "time" in self.roles
-            and parse_times(self.cells[self.roles["time"]], True)["date_only"].any()
+            and parse_times(self.cells[self.roles["time"]], None)["period"].count()
         ):
             self._find("clock")
         for role in ("label", "split", "code", "value", "unit"):

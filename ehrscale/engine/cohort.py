@@ -40,6 +40,7 @@ from ehrscale.store.manifest import (
     EventPartition,
     EventsRecord,
     Part,
+    Reading,
     Record,
     SourceFile,
     SplitCounts,
@@ -49,7 +50,7 @@ from ehrscale.store.storage import Storage
 from ehrscale.subjects import partition_buckets, subject_hashes
 
 # Raise this when the same labels or events would give other rows.
-_REVISION = 5
+_REVISION = 6
 
 
 def build_cohort(
@@ -68,7 +69,8 @@ def build_cohort(
     reads_events = isinstance(spec, Derived) or bool(spec.selectors())
     data = [(p.events if reads_events else p.subjects).checksum for p in events.partitions]
     identities = [item.identity for item in inputs]
-    key = fingerprint("cohort", _REVISION, identities, data, spec, list(descendants.values()))
+    of_codes = list(descendants.values()), events.partial_dates
+    key = fingerprint("cohort", _REVISION, identities, data, spec, of_codes)
     if cohort := storage.receipts.find(key, CohortRecord):
         refuse_mixed_zones([*events.sources, *cohort.sources])
         return cohort
@@ -90,6 +92,8 @@ def build_cohort(
             has_stays=spec.has_stays if isinstance(spec, Derived) else has_stays,
             extract=spec.survey(codes, find_end) if isinstance(spec, Derived) else None,
             descendants=descendants,
+            partial_dates=events.partial_dates,
+            readings=intake.readings,
             count=len(events.partitions),
             label_inputs=label_inputs,
         )
@@ -200,6 +204,8 @@ class _PartitionBuilder:
     has_stays: bool
     extract: Extract | None
     descendants: Mapping[Selector, list[str]]
+    partial_dates: Mapping[str, str]
+    readings: dict[str, Reading]
     count: int
     label_inputs: int  # The origins from this one on are other tables.
     spills: Sequence[Spill] = ()
@@ -230,6 +236,7 @@ class _PartitionBuilder:
     def record(self, built: Sequence[_Built], sources: list[SourceFile]) -> CohortRecord:
         return CohortRecord(
             sources=sources,
+            readings=self.readings,
             label_type=self.label_type,
             has_stays=self.has_stays,
             attributes=list(self.spec.attributes),
@@ -282,7 +289,8 @@ class _PartitionBuilder:
     def _timeline(self, partition: EventPartition) -> Timeline | None:
         if not (self.spec.selectors() or isinstance(self.spec, Derived)):
             return None
-        return Timeline(partial(read_events, self.storage.parts, partition), self.descendants)
+        read = partial(read_events, self.storage.parts, partition)
+        return Timeline(read, self.descendants, self.partial_dates)
 
     def _candidates(
         self, labels: pl.DataFrame, subjects: pl.Series, timeline: Timeline | None

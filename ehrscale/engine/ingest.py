@@ -29,12 +29,20 @@ from ehrscale.engine.shuffle import ORIGIN, Spill, joined, read_spills
 from ehrscale.errors import DataError
 from ehrscale.events import EventSorter
 from ehrscale.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
-from ehrscale.sources.base import Source, Table
+from ehrscale.sources.base import READING_REVISION, Source, Table
 from ehrscale.sources.events import FILE_NUMBER
 from ehrscale.sources.units import mixed_units
 from ehrscale.spec import fingerprint
 from ehrscale.store.layout import read_events, write_events
-from ehrscale.store.manifest import EventPartition, EventsRecord, Part, Reading, Record, SourceFile
+from ehrscale.store.manifest import (
+    EventPartition,
+    EventsRecord,
+    Omissions,
+    Part,
+    Reading,
+    Record,
+    SourceFile,
+)
 from ehrscale.store.storage import Storage
 from ehrscale.subjects import BUCKETS, partition_buckets, subject_partitions
 
@@ -70,17 +78,17 @@ def ingest(
     source: Source,
     tables: Sequence[Table],
     vocabulary: Sequence[str],
+    omissions: Omissions,
     partitioning: Partitioning,
     previous: EventsRecord | None,
 ) -> EventsRecord:
     """Store the source's events, reading only the files that `previous` does not hold."""
     inputs = identify(context, tables)
-    job = _Ingest(context, source, tables, partitioning)
+    job = _Ingest(context, source, tables, omissions, partitioning)
     identities = [item.identity for item in inputs]
     described = source.dictionary_settings(), checksums(context, vocabulary)
-    request = fingerprint(identities, job.drops_repeats, partitioning, described)
-    dates = _date_columns(previous, tables)
-    key = fingerprint("events", request, dates)
+    request = fingerprint(identities, job.drops_repeats, partitioning, described, omissions)
+    key = fingerprint("events", request)
     if previous and previous.request == request and job.can_extend(previous, inputs):
         events = previous
     elif found := context.storage.receipts.find(key, EventsRecord):
@@ -88,7 +96,7 @@ def ingest(
     elif previous and job.can_extend(previous, inputs):
         events = job.run(key, request, inputs, previous, previous.readings)
     else:
-        events = job.run(key, request, inputs, None, dates)
+        events = job.run(key, request, inputs, None, {})
     job.check(events.sources)
     source.check_codes(context.storage.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
@@ -96,17 +104,13 @@ def ingest(
     return events
 
 
-def _date_columns(previous: EventsRecord | None, tables: Sequence[Table]) -> dict[str, Reading]:
-    """A column that once held dates goes on doing so, or stored events would move earlier."""
-    if previous is None:
-        return {}
-    readers = {(source.table, source.reader) for source in previous.sources}
-    return {
-        table.name: Reading(holds_dates=dates)
-        for table in tables
-        if (table.name, table.reader.identity) in readers
-        if (dates := {k: v for k, v in previous.readings[table.name].holds_dates.items() if v})
-    }
+def _with_date_columns(reading: Reading, sources: Sequence[SourceFile]) -> Reading:
+    """Note which time columns held dates in all of a table's files, as fresh events will too."""
+    found: dict[str, bool] = {}
+    for source in sources:
+        for role, holds_dates in source.holds_dates.items():
+            found[role] = found.get(role, True) and all(holds_dates)
+    return reading.model_copy(update={"holds_dates": found})
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ class _Ingest:
     context: Context
     source: Source
     tables: Sequence[Table]
+    omissions: Omissions
     partitioning: Partitioning
 
     @property
@@ -182,7 +187,12 @@ class _Ingest:
             events = EventsRecord(
                 request=request,
                 sources=[held[item.identity] for item in inputs],
-                readings=intake.readings,
+                readings={
+                    table: _with_date_columns(reading, [s for s in sources if s.table == table])
+                    for table, reading in intake.readings.items()
+                },
+                reading_revision=READING_REVISION,
+                omissions=self.omissions,
                 id_type=builder.id_type,
                 subjects=sum(partition.stored.subjects.rows for partition in built),
                 drops_repeats=self.drops_repeats,

@@ -177,6 +177,8 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
     filled: Counter[str] = Counter()
     zoned: set[bool] = set()
     units: dict[str, set[str]] = defaultdict(set)
+    holds_dates: set[tuple[str, bool]] = set()
+    partial_dates: set[tuple[str, str]] = set()
     static_codes: set[str] = set()
     encodings: set[str] = set()
     text_ids, extra = False, 0
@@ -195,6 +197,8 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         left_out += batch.left_out
         filled += Counter({column.name: column.count() for column in batch.rows})
         zoned |= batch.zoned
+        holds_dates |= batch.holds_dates
+        partial_dates |= batch.partial_dates
         static_codes |= batch.static_codes
         encodings |= batch.encodings
         extra += batch.extra
@@ -219,6 +223,11 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         set_aside=aside.total,
         left_out=left_out,
         zoned=sorted(zoned),
+        holds_dates={
+            role: sorted(found for own, found in holds_dates if own == role)
+            for role, _ in sorted(holds_dates)
+        },
+        partial_dates=dict(sorted(partial_dates)),  # A year sorts after a month.
         filled=filled,
         units={code: sorted(names) for code, names in units.items()},
         static_codes=sorted(static_codes),

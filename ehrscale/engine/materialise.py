@@ -14,6 +14,7 @@ from ehrscale.engine.vocabulary import find_ancestry
 from ehrscale.errors import DataError, SpecError
 from ehrscale.features import Family
 from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
+from ehrscale.features.hierarchy import show_concept_ids
 from ehrscale.features.history import History
 from ehrscale.features.probe import behaviour
 from ehrscale.globs import matches
@@ -74,6 +75,8 @@ def prepare_blocks(
             "levels": levels and family.takes_levels,
             "descendants": bool(family.hierarchy) and family.descendants is not False,
         }
+        if family.hierarchy and family.concept_ids is None:
+            settled["concept_ids"] = source.has_concept_ids() or show_concept_ids(codes)
         family = family.model_copy(update=settled)
         hidden = [*barred, *_telling_of_the_future(family, codes)]
         state = {}
@@ -83,7 +86,7 @@ def prepare_blocks(
                 raise SpecError(
                     f"features.{name}.hierarchy: none of the block's codes has an ancestor in it. "
                     "Check that it writes codes as the events do. For ICD codes under a prefix of "
-                    "your own, name them with `codes`."
+                    "your own, name them with `codes`. OMOP's concepts need `hierarchy: source`."
                 )
         blocks[name] = Block(
             family.model_copy(update={"exclude": (*family.exclude, *hidden)}), state

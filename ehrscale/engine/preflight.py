@@ -10,7 +10,7 @@ from typing import Any
 from distributed import get_worker
 
 from ehrscale.errors import ClusterError, EhrscaleError
-from ehrscale.sources.files import is_reachable
+from ehrscale.sources.listing import is_reachable
 from ehrscale.spec import fingerprint
 from ehrscale.store.storage import Storage
 from ehrscale.store.versions import library_versions

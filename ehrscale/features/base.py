@@ -66,6 +66,9 @@ class Family(Spec):
     descendants: bool | None = None
     """With `hierarchy`, an ancestor that `codes` or a group names takes in the codes below it. On
     by default."""
+    concept_ids: bool | None = None
+    """Whether a code that ends in a plain number, as `CONDITION//80180` does, is a concept of OMOP
+    and so has no ICD ancestors. By default, the source and its codes show that."""
     levels: bool | None = None
     """A short text value also counts under `code//text`. On by default, except for MEDS."""
     min_prevalence: Annotated[float, Field(ge=0, le=1)] = 0
@@ -98,7 +101,7 @@ class Family(Spec):
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
         if not self.hierarchy:
-            idle["descendants"] = "`hierarchy`"
+            idle["descendants"] = idle["concept_ids"] = "`hierarchy`"
         return idle
 
     @property

@@ -39,13 +39,25 @@ def _as_hierarchy(given: Any) -> Any:
 Hierarchy = Annotated[System | Literal["source"] | Dictionary, BeforeValidator(_as_hierarchy)]
 
 
+def are_concepts(codes: pl.Series) -> pl.Series:
+    """Which codes have the form that OMOP's concepts are given."""
+    return codes.str.contains(
+        r"^(CONDITION|PROCEDURE|DRUG|DEVICE|MEASUREMENT|OBSERVATION)//\d+(//|$)"
+    )
+
+
+def show_concept_ids(codes: pl.Series) -> bool:
+    """No code of ICD-9 has more than five digits."""
+    return bool(codes.str.contains(r"^CONDITION//\d{6,}$").any())
+
+
 def structural_pairs(family: "Family", codes: pl.Series) -> pl.DataFrame:
     any_prefix = family.codes != ("*",) or bool(family.descendants and family.groups)
     pairs = [
         (code, parent)
         for system in family.hierarchy
         if isinstance(system, str) and system != "source"
-        for code in codes
+        for code in (codes.filter(~are_concepts(codes)) if family.concept_ids else codes)
         for parent in structural_ancestors(code, system, any_prefix)
     ]
     return pl.DataFrame(pairs, {"code": pl.String, "parent": pl.String}, orient="row")

@@ -7,32 +7,19 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from ehrscale.errors import SpecError
 from ehrscale.locations import absolute, cause_of, is_io_error, resolve
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources.files import encoding_of
 from ehrscale.spec import Spec, explain, plain_key
+from ehrscale.yamls import parse_yaml
 
 _MOST_BYTES = 1 << 22
-_MOST_VALUES = 500_000
-_DEEPEST = 20
 _NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
-_TAGS = ("str", "seq", "map", "null", "merge")
-_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
-
-
-class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text for the specs to read, so that the code 250.00 keeps its zeros."""
-
-    yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag in (_NULL, _MERGE)]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
 
 Given = Mapping[str, Any] | str | os.PathLike[str]
 Kind = TypeVar("Kind", bound=Spec)
@@ -61,7 +48,7 @@ def load_spec(
         fields = dict(source)
     else:
         place, url = os.fspath(source), absolute(source)
-        root, fields = _parse(_read(url), place)
+        root, fields = parse_yaml(_read(url), place)
         if not isinstance(fields, dict):
             raise SpecError(f"{place} is no {what}: it needs keys such as `name`.")
         fields = _with_paths_from(posixpath.dirname(url), fields)
@@ -89,7 +76,7 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise SpecError(f"--set {setting}: write KEY=VALUE, as in --set events.subjects=5000.")
         # To YAML, a leading star is an alias. Here it can only be a glob.
-        value = text if text.startswith("*") else _parse(text, f"--set {key}")[1]
+        value = text if text.startswith("*") else parse_yaml(text, f"--set {key}")[1]
         overrides[key.strip()] = value
     return overrides
 
@@ -111,50 +98,6 @@ def _read(url: str) -> str:
             raise
         cause = cause_of(error)
         raise SpecError(f"Cannot read the pipeline {url}: {cause}. Check the path.") from None
-
-
-def _parse(text: str, place: str) -> tuple[yaml.Node | None, Any]:
-    try:
-        loader = _Loader(text)
-        if (root := loader.get_single_node()) is None:
-            return None, None
-        _check_nodes(root, place)
-        return root, loader.construct_document(root)
-    except RecursionError:
-        raise SpecError(f"{place} is nested more than {_DEEPEST} deep.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        hint = " Put a glob that starts with * in quotes." if re.search("alias", str(error)) else ""
-        hint += " Indent with spaces, not tabs." if r"'\t'" in str(error) else ""
-        line = f", line {mark.line + 1}" if mark else ""
-        raise SpecError(f"{place}{line}: not valid YAML: {problem}.{hint}") from None
-
-
-def _check_nodes(root: yaml.Node, place: str) -> None:
-    """Refuse repeated keys, of which YAML keeps the last, and aliases that multiply or loop."""
-    waiting = [(root, 0)]
-    for _ in range(_MOST_VALUES):
-        if not waiting:
-            return
-        node, depth = waiting.pop()
-        if depth > _DEEPEST:
-            raise SpecError(f"{place} is nested more than {_DEEPEST} deep.")
-        if node.tag.removeprefix("tag:yaml.org,2002:") not in _TAGS:
-            line = f"{place}, line {node.start_mark.line + 1}"
-            raise SpecError(f"{line}: not valid YAML here: remove the tag that starts with !.")
-        if isinstance(node, yaml.SequenceNode):
-            waiting += [(item, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key, value in node.value:
-                line = f"{place}, line {key.start_mark.line + 1}"
-                if not isinstance(key, yaml.ScalarNode):
-                    raise SpecError(f"{line}: a key must be a word.")
-                if key.value in seen:
-                    raise SpecError(f"{line}: '{key.value}' is given twice. Rename or remove one.")
-                seen.add(key.value)
-                waiting += [(key, depth + 1), (value, depth + 1)]
-    raise SpecError(f"{place} holds more than {_MOST_VALUES:,} values.")
 
 
 def _with_paths_from(folder: str, value: Any, key: str = "") -> Any:
@@ -188,7 +131,7 @@ def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
     return {**(fields or {}), step: _overridden((fields or {}).get(step), rest, value, key)}
 
 
-def _explained(error: ErrorDetails, place: str, root: yaml.Node | None, settings: list[str]) -> str:
+def _explained(error: ErrorDetails, place: str, root: Node | None, settings: list[str]) -> str:
     steps, message = explain(error)
     key = ".".join(steps)
     if any(f"{key}.".startswith(f"{setting}.") for setting in settings):
@@ -198,14 +141,14 @@ def _explained(error: ErrorDetails, place: str, root: yaml.Node | None, settings
     return f"{place}: {key}: {message}" if key else f"{place}: {message}"
 
 
-def _line_of(node: yaml.Node, steps: Sequence[str]) -> int:
+def _line_of(node: Node, steps: Sequence[str]) -> int:
     """The line of the key at these steps, or of the nearest one above it."""
     line: int = node.start_mark.line
     for step in steps:
-        if isinstance(node, yaml.MappingNode):
+        if isinstance(node, MappingNode):
             children = {key.value: (key, value) for key, value in node.value}
             children |= {plain_key(name): child for name, child in children.items()}
-        elif isinstance(node, yaml.SequenceNode):
+        elif isinstance(node, SequenceNode):
             children = {str(i): (item, item) for i, item in enumerate(node.value)}
         else:
             break

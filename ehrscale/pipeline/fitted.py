@@ -6,14 +6,30 @@ from ehrscale.engine.context import Context
 from ehrscale.engine.materialise import Block, ancestry, materialise
 from ehrscale.errors import DataError, StoreError
 from ehrscale.features.probe import fitted_family
-from ehrscale.pipeline.spec import Fitted
+from ehrscale.pipeline.spec import Fitted, Pipeline
 from ehrscale.query.matrix import read_columns
+from ehrscale.sources import Omop
 from ehrscale.sources.base import Piece, Source, Table
 from ehrscale.sources.labels import LabelReader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.units import FittedUnits, units_by_code
 from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
 from ehrscale.store.storage import Storage
+
+_UNITS_BY_CONCEPT_SINCE = 4  # The revision of reading.
+
+
+def read_as_fitted(pipeline: Pipeline, storage: Storage) -> Pipeline:
+    """OMOP's units are part of its codes, so they are named as they were for the fit."""
+    source = pipeline.events
+    if not (pipeline.fitted and isinstance(source, Omop)) or "units" in source.model_fields_set:
+        return pipeline
+    manifest = storage.versions.get(pipeline.fitted.version)
+    events = manifest.spec["events"]
+    is_older = manifest.events.reading_revision < _UNITS_BY_CONCEPT_SINCE
+    if events["format"] == "omop" and (is_older or events.get("units") == "source"):
+        source = source.model_copy(update={"units": "source"})
+    return pipeline.model_copy(update={"events": source})
 
 
 @dataclass(frozen=True)

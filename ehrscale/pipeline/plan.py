@@ -9,12 +9,14 @@ from ehrscale.locations import paths_in
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources.base import Table, Withheld
 from ehrscale.store.files import Files
+from ehrscale.store.manifest import Omissions
 
 
 @dataclass(frozen=True)
 class Plan:
     events: list[Table]
     vocabulary: list[str]
+    omissions: Omissions
     cohort: Cohort | None
     labels: list[Table]
     splits: list[Table]
@@ -32,9 +34,13 @@ def _plan(pipeline: Pipeline) -> Plan:
     source, cohort = pipeline.events, pipeline.cohort
     if cohort and pipeline.fitted:
         cohort = cohort.model_copy(update={"splits": {"held_out": 1.0}, "group_by": None})
-    events = source.event_tables(cohort.withheld() if cohort else Withheld())
+    withheld = cohort.withheld() if cohort else Withheld()
+    with source.advising():
+        events, vocabulary = source.event_tables(withheld), source.vocabulary_files()
     needs_label = pipeline.model is not None
     labels, splits = cohort.tables(source, needs_label=needs_label) if cohort else ([], [])
+    if cohort:
+        labels, splits = cohort.with_split_names(labels), cohort.with_split_names(splits)
     rows = sum(table.reader.estimate_rows(piece) for table in labels for piece in table.pieces)
     attributes = cohort.attribute_tables(source.local_timezone()) if cohort else []
-    return Plan(events, source.vocabulary_files(), cohort, labels, splits, attributes, rows)
+    return Plan(events, vocabulary, source.omissions(), cohort, labels, splits, attributes, rows)

@@ -12,7 +12,7 @@ from ehrscale.engine.context import Context
 from ehrscale.engine.ingest import Partitioning, ingest
 from ehrscale.engine.materialise import materialise, prepare_blocks
 from ehrscale.engine.training import require_labels, train
-from ehrscale.pipeline.fitted import Application
+from ehrscale.pipeline.fitted import Application, read_as_fitted
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
@@ -41,6 +41,7 @@ class Outcome:
 
 
 def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
+    pipeline = read_as_fitted(pipeline, storage)
     plan, seconds = make_plan(pipeline, storage.files, cluster), dict[Stage, float]()
 
     @contextmanager
@@ -101,7 +102,11 @@ def events_of(
     latest = context.storage.versions.latest(context.name) if is_only_source else None
     partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
     previous = latest.events if latest else None
-    return ingest(context, pipeline.events, plan.events, plan.vocabulary, partitioning, previous)
+    source = pipeline.events
+    with source.advising():
+        return ingest(
+            context, source, plan.events, plan.vocabulary, plan.omissions, partitioning, previous
+        )
 
 
 def cohort_of(

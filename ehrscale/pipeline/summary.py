@@ -15,6 +15,7 @@ from ehrscale.store.manifest import (
     Evaluation,
     EventsRecord,
     Manifest,
+    Reading,
     SourceFile,
     content_of,
 )
@@ -185,13 +186,44 @@ def _events(events: EventsRecord) -> Summary:
         "before_birth": sum(partition.before_birth for partition in events.partitions),
         "codes_with_mixed_units": len(mixed_units(events.sources)),
         "encodings": sorted({name for source in events.sources for name in source.encodings}),
-        "date_columns": [
-            f"{table}.{column}"
-            for table, reading in events.readings.items()
-            for column, holds_dates in reading.holds_dates.items()
-            if holds_dates
-        ],
+        "date_columns": _date_columns(events),
+        "codes_with_partial_dates": len(events.partial_dates),
+        **_spellings(events.readings),
+        **events.omissions.model_dump(),
     }
+
+
+def _date_columns(events: EventsRecord) -> list[str]:
+    """The time columns that held only dates in some file."""
+    of_tables = [(t, r.holds_dates) for t, r in events.readings.items()]
+    of_files = [(s.table, {c: any(h) for c, h in s.holds_dates.items()}) for s in events.sources]
+    names = (f"{table}.{c}" for table, own in of_tables + of_files for c in own if own[c])
+    return list(dict.fromkeys(names))
+
+
+def _spellings(readings: dict[str, Reading]) -> Summary:
+    """By table, the order of day and month and the decimal mark, where its text needed one."""
+    return {
+        "day_first": {t: r.day_first for t, r in readings.items() if r.day_first is not None},
+        "decimal": {table: r.decimal for table, r in readings.items() if r.decimal},
+    }
+
+
+def _spelling_lines(found: Summary) -> Iterator[tuple[str, str]]:
+    words = {
+        True: "dates with the day first",
+        False: "dates with the month first",
+        ".": "numbers with a decimal point",
+        ",": "numbers with a decimal comma",
+    }
+    ways = [*found["day_first"].items(), *found["decimal"].items()]
+    for way in dict.fromkeys(way for _, way in ways):
+        yield "", f"read as {words[way]}: {_some([table for table, own in ways if own == way])}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f", and {len(names) - 20:,} more (--json lists all)" if len(names) > 20 else ""
+    return ", ".join(names[:20]) + more
 
 
 def _cohort(cohort: CohortRecord) -> Summary:
@@ -206,6 +238,7 @@ def _cohort(cohort: CohortRecord) -> Summary:
         "subjects_without_rows": cohort.subjects_without_rows,
         "rows_with_drawn_splits": cohort.rows_with_drawn_splits,
         "left_out": _accounts(cohort.sources)["left_out"],
+        **_spellings(cohort.readings),
     }
 
 
@@ -235,6 +268,16 @@ def _event_lines(events: Summary) -> Iterator[tuple[str, str]]:
         yield "", f"left out by rule: {_by_rule(left_out)}"
     if dates := events["date_columns"]:
         yield "", f"read as dates, which count from the day's end: {', '.join(dates)}"
+    if partial := events["codes_with_partial_dates"]:
+        yield (
+            "",
+            f"codes with a month or a year for a time, which count from its end: {partial:,}",
+        )
+    yield from _spelling_lines(events)
+    if absent := events["absent_tables"]:
+        yield "", f"tables not found: {', '.join(absent)}"
+    if unused := events["unused_files"]:
+        yield "", f"files not used: {_some(unused)}"
     if encodings := events["encodings"]:
         yield "", f"not UTF-8, so read as {', '.join(encodings)}; `encoding` names another"
     if repeats := events["repeats_kept"]:
@@ -266,6 +309,7 @@ def _cohort_lines(cohort: Summary) -> Iterator[tuple[str, str]]:
         yield "", f"subjects with events but no row: {cohort['subjects_without_rows']:,}"
     if cohort["left_out"]:
         yield "", f"left out by rule: {_by_rule(cohort['left_out'])}"
+    yield from _spelling_lines(cohort)
 
 
 def _fitted_lines(summary: Summary) -> Iterator[tuple[str, str]]:

@@ -103,9 +103,10 @@ class EventSet:
         url, record, cohort = absolute(folder), self._record, self.manifest.cohort
         if exists(f"{url}/data"):
             raise SpecError(f"{folder} holds a data set already. Name a new folder.")
-        for name in ("data/0", "metadata/codes", f"tasks/{self.manifest.name}"):
+        task = f"tasks/{self.manifest.name}"
+        for name in ("data/0", "metadata/codes", f"{task}/0"):
             refuse_overwriting(f"{url}/{name}.parquet", self._parts.files, self.manifest)
-        for name in ("data", "metadata", *["tasks"] * bool(cohort)):
+        for name in ("data", "metadata", *([task] if cohort else [])):
             make_folder(f"{url}/{name}")
         ids = self._integer_ids(url)
         write = partial(_write_meds, ids)
@@ -120,7 +121,7 @@ class EventSet:
             write(splits, f"{url}/metadata/subject_splits.parquet")
             label = {LABEL_COLUMNS[cohort.label_type]: "label"} if cohort.label_type else {}
             labels = rows.select("subject_id", "prediction_time", **label).drop_nulls()
-            write(labels, f"{url}/tasks/{self.manifest.name}.parquet")
+            write(labels, f"{url}/{task}/0.parquet")
         # Last, so that a folder without it is known to be unfinished.
         with replacing(f"{url}/metadata/dataset.json") as file:
             about = {

@@ -127,7 +127,7 @@ class FreshFeatures:
             del patterns["known_time"]  # The fit read this very table without one.
         for _, name, similar in layout.lookalikes(place, frame.columns, patterns):
             raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
-        batch = replace(reader, layout=layout).tidy(layout.take(frame, place), place, reading)
+        batch = replace(reader, layout=layout).tidy(layout.take(frame, place), reading)
         self._units.check(batch.units)
         return self._requests.accepted(batch), has_ids
 

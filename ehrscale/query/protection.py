@@ -9,7 +9,8 @@ from contextlib import suppress
 from ehrscale.errors import EhrscaleError, SpecError
 from ehrscale.locations import absolute, paths_in
 from ehrscale.sources import source_of
-from ehrscale.sources.files import PARQUET, TABLES, exists, is_debris
+from ehrscale.sources.endings import is_debris
+from ehrscale.sources.files import exists
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts
@@ -45,8 +46,8 @@ def _would_read(manifest: Manifest, target: str) -> bool:
     spec = manifest.spec
     # Such a folder may hold other files too: its format says which are read.
     schema_folder = spec["events"].get("path")
-    is_parquet = target.lower().endswith(PARQUET)
-    if is_parquet and spec["events"]["format"] == "meds" and _lies_in(target, _real(schema_folder)):
+    is_seen = not is_debris(posixpath.basename(target))
+    if is_seen and spec["events"]["format"] == "meds" and _lies_in(target, _real(schema_folder)):
         shards = f"{schema_folder}/data"
         if _lies_in(target, _real(shards)) or not exists(shards):
             return True
@@ -54,8 +55,7 @@ def _would_read(manifest: Manifest, target: str) -> bool:
         path = _real(given)
         if target == path or fnmatch.fnmatchcase(target, path) or _lies_in(path, target):
             return True
-        is_table = target.lower().endswith(TABLES) and not is_debris(posixpath.basename(target))
-        if is_table and given != schema_folder and _lies_in(target, path):
+        if is_seen and given != schema_folder and _lies_in(target, path):
             return True
     return False
 

@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 import polars as pl
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.errors import SpecError
 from ehrscale.locations import absolute
 from ehrscale.query.tables import as_frame, as_series
 from ehrscale.schema import TIME
 from ehrscale.sources.base import Batch, Piece
 from ehrscale.sources.columns import plain
-from ehrscale.sources.files import TABLES, find_files
+from ehrscale.sources.dates import parse_times
+from ehrscale.sources.endings import TABLES
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files
+from ehrscale.sources.rules import Rules
 from ehrscale.sources.times import Clock
 from ehrscale.store.manifest import Contents, Reading
 
@@ -32,13 +35,11 @@ class Requests:
     ) -> pl.Series:
         """A date stands for its first or its last moment."""
         cells = as_series(given)
-        unreadable = SpecError(f"{what}: give a time such as 2024-03-01 or '2024-03-01 08:30'.")
-        try:
-            times, zoned = Clock(None, self.timezone, leaning).read(cells, what)
-        except DataError:
-            raise unreadable from None
-        if times.has_nulls() or times.is_empty():
-            raise unreadable
+        parts = parse_times(cells, None)
+        times, zoned = Clock(self.timezone, leaning).instants(parts)
+        is_unclear = cells.dtype.is_numeric() and parts["period"].eq("1y").any()
+        if times.has_nulls() or times.is_empty() or is_unclear or parts["order"].eq("either").any():
+            raise SpecError(f"{what}: give a time such as 2024-03-01 or '2024-03-01 08:30'.")
         self._check_zones(zoned, what)
         return times.cast(TIME)
 
@@ -51,7 +52,7 @@ class Requests:
         if not isinstance(table, str | os.PathLike):
             frame = as_frame(table)
             reader = self._key_reader(frame.columns, one_time)
-            batches = [reader.tidy(reader.layout.take(frame, "the table"), "the table", Reading())]
+            batches = [reader.tidy(reader.layout.take(frame, "the table"), Reading())]
         else:
             batches = []
             for url in find_files(absolute(table), TABLES, "at"):
@@ -64,9 +65,7 @@ class Requests:
 
     def accepted(self, batch: Batch) -> pl.DataFrame:
         """A caller's rows are all used or all refused."""
-        if batch.set_aside:
-            file, line, reason, *_ = batch.set_aside[0].row(0)
-            raise DataError(f"{file}, line {line}: {reason}. Correct the row or leave it out.")
+        batch.refuse_faults("Correct the row or leave it out.")
         self._check_zones(batch.zoned, "the rows given")
         return batch.rows
 
@@ -77,7 +76,10 @@ class Requests:
                 "show the future. Remove one."
             )
         time = "prediction_time" if "prediction_time" in map(plain, header) else "time"
-        return LabelReader(Layout.of(subject="subject_id", time=time), self.timezone)
+        roles = {"subject": ("subject_id",), "time": (time,)}
+        return LabelReader(
+            Layout(roles, Rules(not_missing="NA")), self.timezone
+        )  # It may be an id.
 
     def _check_zones(self, zoned: set[bool], what: str) -> None:
         if len(zoned | self._zoned) > 1:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
@@ -10,12 +11,13 @@ from typing import Annotated, Any, Literal
 import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
 
-from ehrscale.errors import SpecError
+from ehrscale.errors import DataError, SpecError
+from ehrscale.sources.values import as_text, concat_cells
 from ehrscale.spec import Spec, fingerprint, one_of
-from ehrscale.store.manifest import Reading
+from ehrscale.store.manifest import Omissions, Reading
 
 # Raise this when the same file would give other rows. Stored events are then read again.
-READING_REVISION = 3
+READING_REVISION = 4
 SET_ASIDE = pl.Schema(
     {
         "file": pl.String,
@@ -62,6 +64,8 @@ class Batch:
     set_aside: list[pl.DataFrame] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     zoned: set[bool] = field(default_factory=set)
+    holds_dates: set[tuple[str, bool]] = field(default_factory=set)  # Time roles, and if they do.
+    partial_dates: set[tuple[str, str]] = field(default_factory=set)  # Codes, and 1mo or 1y.
     units: set[tuple[str, str]] = field(default_factory=set)
     static_codes: set[str] = field(default_factory=set)  # Of those that have units.
     extra: int = 0  # Events beyond the first, of rows that hold several.
@@ -75,23 +79,24 @@ class Batch:
         if len(batches) == 1:
             return batches[0]
         return Batch(
-            pl.concat((batch.rows for batch in batches), how="diagonal_relaxed", rechunk=True),
+            concat_cells([batch.rows for batch in batches]),
             [frame for batch in batches for frame in batch.set_aside],
             sum((batch.left_out for batch in batches), Counter()),
             encodings={name for batch in batches for name in batch.encodings},
             joined={key: name for batch in batches for key, name in batch.joined.items()},
         )
 
-    @property
-    def cell_types(self) -> dict[str, pl.DataType]:
-        """By role, for rows that are still as the file has them."""
-        return {c.name: c.dtype for c in self.rows if c.name not in ("file", "line")}
-
     def leave_out(self, rule: str, condition: pl.Expr | pl.Series) -> None:
         leaving = self.rows.select(condition).to_series().fill_null(False)
         if count := int(leaving.sum()):
             self.left_out[rule] += count
             self.rows = self.rows.filter(~leaving)
+
+    def refuse_faults(self, fix: str) -> None:
+        """Stop at the first row that was set aside, for a table in which none may be."""
+        if self.set_aside:
+            file, line, reason, *_ = self.set_aside[0].row(0)
+            raise DataError(f"{file}, line {line}: {reason}. {fix}")
 
     def put_aside(
         self,
@@ -102,17 +107,11 @@ class Batch:
         faulty = self.rows.select(pl.any_horizontal(faults.values()).fill_null(False)).to_series()
         if faulty.any():
             reason = pl.coalesce(pl.when(fault).then(pl.lit(why)) for why, fault in faults.items())
-            # Durations have no cast to text.
             types = self.rows.schema
-            texts = [
-                (pl.col(c).dt.to_string() if types[c] == pl.Duration else pl.col(c))
-                .cast(pl.String)
-                .fill_null("")
-                for c in types
-                if c.startswith(("$", "wide:"))
-            ]
+            columns = [name for name in types if name.startswith(("$", "wide:"))]
+            texts = [as_text(name, types[name]).fill_null("") for name in columns]
             row = pl.concat_str(texts, separator=" | ")
-            subject = pl.col("subject") if "subject" in types else None
+            subject = as_text("subject", types["subject"]) if "subject" in types else None
             rows = self.rows.filter(faulty)
             code = codes(rows) if codes else None
             aside = rows.select("file", "line", reason=reason, subject=subject, row=row, code=code)
@@ -171,6 +170,28 @@ class Source(Spec):
 
     def split_tables(self) -> list[Table]:
         return []
+
+    def omissions(self) -> Omissions:
+        """The tables that it looked for in vain, and the files that it has no use for."""
+        return Omissions()
+
+    @contextmanager
+    def advising(self) -> Iterator[None]:
+        """Add its advice to an error in reading its files."""
+        try:
+            yield
+        except DataError as error:
+            if advice := self.advice_on(error.args[0]):
+                raise DataError(f"{error.args[0]} {advice}") from None
+            raise
+
+    def advice_on(self, message: str) -> str:
+        """Where to set the keys that an error names, if that is not where a reader would look."""
+        return ""
+
+    def has_concept_ids(self) -> bool:
+        """Whether a code that ends in a plain number is a concept of OMOP."""
+        return False
 
     def vocabulary_files(self) -> list[str]:
         """The files that `look_up` reads."""

@@ -3,14 +3,19 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import lru_cache
+from typing import TypeVar
 
 import polars as pl
 
 from ehrscale.errors import DataError, did_you_mean
-from ehrscale.sources.files import PARQUET
+from ehrscale.sources.endings import is_parquet
+
+LINES_BEFORE_HEADER = 50
+Found = TypeVar("Found")
 
 _HEADER_WORD = re.compile(
     r"(.*_|patient.*|subject|person|item|stay|record|visit|p)?id|mrn|subject|patient|person"
@@ -33,8 +38,30 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip('\ufeff" \t\xa0').lower())
 
 
-def looks_like_names(cells: Sequence[str]) -> bool:
+def _looks_like_names(cells: Sequence[str]) -> bool:
     return not any(re.search(r"^\W*\d|\b\d{4}|\w: \w", cell) for cell in cells)
+
+
+def best_header(
+    url: str, candidates: Iterable[tuple[list[str], Found]], columns: Sequence[Column]
+) -> Found:
+    """Of a file's first lines, the one with most of the wanted names. It may lie below a title.
+
+    Each candidate is a line's cells, and what is to be returned for it.
+    """
+    wanted = {plain(column.name) for column in columns}
+    best, best_score = None, None
+    for names, found in candidates:
+        hits = len(wanted & set(map(plain, names)))
+        filled = sum(map(bool, names))
+        score = hits, filled > 1, filled if hits or _looks_like_names(names) else 0
+        if best_score is None or score > best_score:
+            best, best_score = found, score
+        if hits >= max(len(wanted), 2):
+            break
+    if best is None:
+        raise DataError(f"{url} is empty. It needs a header line, at least.")
+    return best
 
 
 def columns_in_words(url: str, header: Sequence[str], wanted: Sequence[str] = ()) -> str:
@@ -47,12 +74,14 @@ def columns_in_words(url: str, header: Sequence[str], wanted: Sequence[str] = ()
 def _quotable(url: str, header: Sequence[str], wanted: Sequence[str]) -> list[str]:
     """A row of text alone can pass for names, so a header must show itself by its words."""
     names = [name for name in header if name.strip()]
-    is_typed = url.lower().endswith(PARQUET) or not os.path.dirname(url)  # Or is in memory.
+    is_typed = is_parquet(url) or not os.path.dirname(url)  # Or is in memory.
     if is_typed or all(len(name) == 1 for name in names):
         return names
     known = set(map(plain, wanted))
     telling = {n for n in map(plain, names) if n in known or _HEADER_WORD.fullmatch(n)}
-    return names if looks_like_names(names) and len(telling) >= min(2, len(names)) else []
+    if len(telling & known) >= 2:
+        return names
+    return names if _looks_like_names(names) and len(telling) >= min(2, len(names)) else []
 
 
 def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[str, int]:
@@ -68,13 +97,25 @@ def locate(url: str, columns: Sequence[Column], header: Sequence[str]) -> dict[s
         if found:
             positions[column.role] = found[0]
         elif column.required:
-            names = _quotable(url, header, [each.name for each in columns])
-            raise DataError(
-                f"{url} has no column '{column.name}'.{did_you_mean(column.name, names)} "
-                f"{columns_in_words(url, header, [each.name for each in columns])} "
-                f"Name the right one with the option `{column.option}`."
-            )
+            raise _no_such_column(url, column, header, [each.name for each in columns])
     return positions
+
+
+def _no_such_column(
+    url: str, column: Column, header: Sequence[str], wanted: Sequence[str]
+) -> DataError:
+    # A cell that is nearly the name that was asked for gives nothing away.
+    near = get_close_matches(column.name, header, n=1, cutoff=0.8)
+    suggestion = did_you_mean(column.name, _quotable(url, header, wanted) or near)
+    listing = (
+        "" if near and not _quotable(url, header, wanted) else columns_in_words(url, header, wanted)
+    )
+    sentences = [
+        f"{url} has no column '{column.name}'.{suggestion}",
+        listing,
+        f"Name the right one with the option `{column.option}`.",
+    ]
+    return DataError(" ".join(filter(None, sentences)))
 
 
 def require_readable(url: str, columns: Sequence[Column], cells: pl.DataFrame) -> None:

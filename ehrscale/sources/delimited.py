@@ -2,11 +2,11 @@
 
 import csv
 import io
+import re
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO
 
 import numpy as np
 import polars as pl
@@ -15,11 +15,13 @@ import pyarrow.csv
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, locate, looks_like_names, plain
+from ehrscale.sources.columns import LINES_BEFORE_HEADER, Column, best_header, locate
 from ehrscale.sources.files import encoding_of, opened
+from ehrscale.sources.spelling import Spelling
 
 _SEPARATORS = ",;\t|"
-_LINES_BEFORE_HEADER = 50
+# OHDSI's vocabularies come with no quoting, and some of their names start with a quote.
+_ATHENA_HEADER = re.compile(r"concept_id\tconcept_(synonym_)?name\t", re.IGNORECASE)
 _HEAD_BYTES = 1 << 20
 _BLOCK_BYTES = 1 << 22
 
@@ -30,66 +32,53 @@ class Header:
     separator: str
     line: int
     encoding: str
+    quoting: bool
 
 
-@dataclass(frozen=True)
-class TextFile:
-    url: str
-    encoding: str | None
-    content: bytes | None = None  # Of a sheet of a workbook.
+def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Header:
+    """The line and the separator that give most of the wanted names.
 
-    def open(self) -> AbstractContextManager[IO[bytes]]:
-        return opened(self.url, unpack=True) if self.content is None else io.BytesIO(self.content)
-
-
-def find_header(source: TextFile, columns: Sequence[Column]) -> Header:
-    """The line and separator that give most of the wanted names, below any title."""
-    wanted = {plain(column.name) for column in columns}
-    with source.open() as file:
+    The names decide, where a sniffer would have to guess: on `id;Wert, roh`, Python's takes
+    the comma and CleverCSV takes none.
+    """
+    with opened(url, unpack=True) as file:
         head = file.read(_HEAD_BYTES)
-    if is_cut := len(head) == _HEAD_BYTES:
+    if len(head) == _HEAD_BYTES and b"\0" not in head:  # UTF-8 is not to end within a character.
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0)]
-    if is_cut and not head:
-        raise DataError(
-            f"{source.url} has a first line of over {_HEAD_BYTES >> 20} MiB, the limit."
-        )
-    encoding = source.encoding or encoding_of(head)
-    candidates = []
-    with _decoding(source.url, encoding):
-        lines = islice(io.TextIOWrapper(io.BytesIO(head), encoding), _LINES_BEFORE_HEADER)
-        for number, line in enumerate(lines, 1):
-            for separator in _SEPARATORS if line.strip("\ufeff \t\n") else ():
-                names = next(csv.reader([line.lstrip("\ufeff")], delimiter=separator))
-                hits = len(wanted & set(map(plain, names)))
-                header = Header(names, separator, number, encoding)
-                candidates.append(
-                    (
-                        (
-                            hits,
-                            len(names) > 1,
-                            hits or looks_like_names(names) * sum(map(bool, names)),
-                        ),
-                        header,
-                    )
-                )
-            if candidates and max(score for score, _ in candidates)[0] >= max(len(wanted), 2):
-                break
-    if not candidates:
-        raise DataError(f"{source.url} is empty. It needs a header line, at least.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+        if not head:
+            raise DataError(f"{url} has a first line of over {_HEAD_BYTES >> 20} MiB, the limit.")
+    encoding = spelling.encoding or encoding_of(head)
+
+    def candidates() -> Iterator[tuple[list[str], Header]]:
+        text = io.TextIOWrapper(io.BytesIO(head), encoding)
+        for number, line in enumerate(islice(text, LINES_BEFORE_HEADER), 1):
+            line = line.lstrip("\ufeff")
+            if "\0" in line and number == 1:
+                raise UnicodeError
+            quoting = spelling.quoting
+            if quoting is None:
+                quoting = not _ATHENA_HEADER.match(line)
+            for separator in _SEPARATORS if line.strip() else ():
+                names = next(csv.reader([line], delimiter=separator))
+                yield names, Header(names, separator, number, encoding, quoting)
+
+    with _decoding(url, encoding):
+        return best_header(url, candidates(), columns)
 
 
-def read_delimited(source: TextFile, columns: Sequence[Column]) -> Generator[Batch, None, None]:
+def read_delimited(
+    url: str, columns: Sequence[Column], spelling: Spelling
+) -> Generator[Batch, None, None]:
     """Batches with `file`, `line` and a text column per role. An empty cell is null."""
-    header = find_header(source, columns)
-    url, encoding = source.url, header.encoding
+    header = find_header(url, columns, spelling)
+    encoding = header.encoding
     positions = locate(url, columns, header.names)
     names = [str(position) for position in range(len(header.names))]
     used = set(positions.values())
     uneven = _UnevenLines(url, header)
     with (
         _decoding(url, encoding),
-        source.open() as file,
+        opened(url, unpack=True) as file,
         closing(
             pyarrow.csv.open_csv(
                 file,
@@ -103,7 +92,8 @@ def read_delimited(source: TextFile, columns: Sequence[Column]) -> Generator[Bat
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=header.separator,
-                    newlines_in_values=True,
+                    quote_char='"' if header.quoting else False,
+                    newlines_in_values=header.quoting,
                     ignore_empty_lines=False,
                     invalid_row_handler=uneven.note,
                 ),
@@ -124,7 +114,7 @@ def read_delimited(source: TextFile, columns: Sequence[Column]) -> Generator[Bat
                     _refuse_open_quotes(url, header, cells["line"], cells[name], position)
             batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
             uneven.account_in(batch)
-            if not (source.encoding or encoding.startswith("utf")):
+            if not (spelling.encoding or encoding.startswith("utf")):
                 batch.encodings.add(encoding)
             yield batch
 
@@ -199,15 +189,15 @@ def _refuse_open_quotes(
         if column is None or (rest == last - column and start in (column, last)):
             raise DataError(
                 f"{url}, line {line}: a quote opens a cell and runs on over the rows below. "
-                "Close the quote or remove it."
+                "Close the quote, or set `quoting: false` if this file quotes no cell."
             )
 
 
 @contextmanager
 def _decoding(url: str, encoding: str) -> Iterator[None]:
     wrong_encoding = DataError(
-        f"{url} is not {encoding} text. Set `encoding` (Windows saves cp1252 or utf-16), "
-        "or save the file as UTF-8 CSV."
+        f"{url} is not {encoding} text. Set `encoding` (Windows saves cp1252 or utf-16). If it is "
+        "no text file, give it its own ending, such as .parquet, .xlsx or .csv.gz."
     )
     try:
         yield
@@ -218,6 +208,7 @@ def _decoding(url: str, encoding: str) -> Iterator[None]:
             raise wrong_encoding from None
         if "straddling" in str(error):
             raise DataError(
-                f"{url} has a row of over {_BLOCK_BYTES >> 20} MiB. Look for an unclosed quote."
+                f"{url} has a row of over {_BLOCK_BYTES >> 20} MiB. Look for an unclosed quote, "
+                "or set `quoting: false` if this file quotes no cell."
             ) from None
         raise

@@ -9,7 +9,8 @@ from ehrscale.sources.base import Source
 from ehrscale.sources.columns import columns_in_words
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.rules import Rules
-from ehrscale.sources.templates import Templates, as_text
+from ehrscale.sources.templates import Templates
+from ehrscale.sources.values import exact_ids, locator, texts_of
 from ehrscale.spec import Location, OneOrMore
 
 
@@ -26,6 +27,8 @@ class Dictionary(Rules):
     """A code above it. Used if present."""
     under: OneOrMore[str] = ()
     """Prefixes, such as `[DRUG, CONDITION]`, under each of which its codes stand."""
+    skip_bad_rows: bool = False
+    """Pass over rows with the wrong number of cells, which otherwise stop the run."""
 
     @property
     def layout(self) -> Layout:
@@ -57,8 +60,15 @@ class Dictionary(Rules):
         layout, found = self.layout, [pl.DataFrame(schema={"code": pl.String, role: pl.String})]
         for piece in layout.pieces(self.path, "path") if len(asked) and self.files(role) else ():
             for batch in layout.read(piece):
+                if not self.skip_bad_rows:
+                    batch.refuse_faults(
+                        "Correct it, or set `skip_bad_rows: true` on the dictionary."
+                    )
                 rows = layout.with_roles(batch.rows, ["code", role])
-                rows = rows.select(as_text(name, rows[name].dtype) for name in ("code", role))
+                if role not in rows:
+                    continue
+                code = exact_ids(rows["code"], "code", locator(rows))
+                rows = rows.select(texts_of(code), texts_of(rows[role]))
                 answer = pl.col("prefix") + pl.col(role) if role == "parent" else pl.col(role)
                 found.append(rows.join(asked, on="code").select(code="asked", **{role: answer}))
         return pl.concat(found).drop_nulls().unique()

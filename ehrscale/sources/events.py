@@ -1,7 +1,8 @@
 """Rows into events: the reading that MEDS, users' tables, MIMIC and OMOP share."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import polars as pl
 
@@ -11,13 +12,12 @@ from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.layout import CELL, COLUMN, WIDE, Layout
 from ehrscale.sources.numbers import Notation, split_bound
-from ehrscale.sources.survey import survey_table
-from ehrscale.sources.tabular import is_blank
-from ehrscale.sources.templates import as_text, key_of, optional, placeholders
+from ehrscale.sources.survey import Sample, survey_table
+from ehrscale.sources.templates import key_of, optional, placeholders
 from ehrscale.sources.times import Clock, Precision
-from ehrscale.sources.timing import Timing, for_survey
+from ehrscale.sources.timing import PARTIAL, Timing, sample_of_times
+from ehrscale.sources.values import as_text, exact_ids, locator, subject_ids, texts_of
 from ehrscale.store.manifest import Reading
-from ehrscale.subjects import typed_ids
 
 MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "subject": ("subject_id",),
@@ -29,7 +29,7 @@ MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "unit": (optional("unit"),),
 }
 _TIME_ROLES = ("time", "known_time")
-_CELL_ROLES = ("code", "value", "text", "unit", "bound")
+_CELL_ROLES = ("code", "value", "value_otherwise", "text", "unit", "bound")
 # Of rows that are read from several files at once, the position of their file among those.
 FILE_NUMBER: dict[str, pl.DataType] = {"file_number": pl.UInt16()}
 ONE_PER = "one_per "  # Starts the role of each column that tells events apart.
@@ -49,36 +49,43 @@ class EventReader(Reader):
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
 
     def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
-        if self.precision or self.layout.rules.elapsed:  # Then there is nothing to find out.
-            are_dates = self.precision == "date" or (
-                self._midnights_are_dates and not self.precision
-            )
-            settled = {"time": are_dates, "known_time": False}
-            known = known.model_copy(update={"holds_dates": settled})
         return survey_table(pieces, self._samples, self.layout.rules, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
         batches: Iterable[Batch] = self.layout.read(piece)
         if self.one_per and (batches := list(batches)):
             batches = [Batch.concat(batches)]
+        holds_dates = cache(partial(self._holds_dates, reading))
         for batch in batches:
-            yield self.tidy(batch, piece.url, reading, piece.files)
+            yield self.tidy(batch, reading, holds_dates, piece.files)
 
     @property
     def one_per(self) -> list[str]:
         """The roles that tell events apart, where one event may have several rows."""
         return [role for role in self.layout.roles if role.startswith(ONE_PER)]
 
-    def tidy(self, batch: Batch, url: str, reading: Reading, files: Sequence[str] = ()) -> Batch:
-        """Turn what the layout has read, perhaps from several `files`, into events."""
-        notation = Notation(self.layout.rules.decimal, reading.decimal)
+    def tidy(
+        self,
+        batch: Batch,
+        reading: Reading,
+        holds_dates: Callable[[str, str], bool] | None = None,
+        files: Sequence[str] = (),
+    ) -> Batch:
+        """Turn what the layout has read, perhaps from several `files`, into events.
+
+        `holds_dates` says of a file and a time role whether all of its times are midnights.
+        Rows from memory have no file, and follow the stored table.
+        """
+        notation = Notation.of(self.layout.rules, reading)
+        clock = Clock(self.timezone, "latest")
+        timing = Timing(self.layout, clock, reading, self.precision, holds_dates)
         is_several = bool(self.layout.wide or self.split)
         roles = ["subject", *_TIME_ROLES, *self.one_per, *([] if is_several else _CELL_ROLES)]
         batch.rows = self.layout.with_roles(batch.rows, roles)
         if "subject" not in batch.rows:  # One patient's events, given in memory.
             batch.rows = batch.rows.with_columns(subject=pl.lit(0, pl.Int64))
         self._leave_out_empty(batch)
-        batch.put_aside(self._read_times(batch, url, reading, notation), self._codes)
+        batch.put_aside(self._read_times(batch, timing), self._codes)
         if self.one_per:
             self._keep_one_row_per_event(batch)
         if len(files) > 1:
@@ -90,45 +97,37 @@ class EventReader(Reader):
             used = pl.concat([frame["row"] for frame in frames]).n_unique()
             batch.left_out["no event in it"] += len(batch.rows) - used
             batch.extra += sum(map(len, frames)) - used
-        events = [self._events(batch, frame, url, notation) for frame in frames]
+        events = [self._events(batch, frame, notation) for frame in frames]
         batch.rows = events[0] if len(events) == 1 else pl.concat(events, how="vertical_relaxed")
         return batch
 
-    @property
-    def _midnights_are_dates(self) -> bool:
-        in_days = self.layout.rules.elapsed == "d" and self.precision != "time"
-        return in_days or self.precision in ("date", "mixed")
-
-    def _samples(self, piece: Piece) -> Iterator[dict[str, pl.Series]]:
+    def _samples(self, piece: Piece) -> Iterator[Sample]:
         for batch in self.layout.read(piece):
             rows = self.layout.with_roles(batch.rows, [*_TIME_ROLES, "value"])
+            sample = sample_of_times(self.layout, rows, _TIME_ROLES)
             values = [c for c in rows if c.name == "value" or c.name.startswith(WIDE)]
-            if self.layout.rules.missing:
-                rows = rows.with_columns(self._unless_missing(rows, _TIME_ROLES))
-            numbers = {f"number {column.name}": column for column in values}
-            yield for_survey(self.layout, rows, _TIME_ROLES) | numbers
+            sample.numbers += map(self.layout.rules.markers.without_markers, values)
+            yield sample
 
-    def _unless_missing(self, rows: pl.DataFrame, roles: Sequence[str]) -> list[pl.Expr]:
-        return [
-            pl.when(~self.layout.is_missing(role, rows[role].dtype)).then(role).alias(role)
-            for role in roles
-            if role in rows
-        ]
+    def _holds_dates(self, reading: Reading, url: str, role: str) -> bool:
+        """Databases export a date with a midnight. It takes the whole file to rule out times."""
+        timing = Timing(self.layout, Clock(self.timezone, "latest"), reading)
+        batches = self.layout.read(Piece.file(url))
+        rows = (self.layout.with_roles(batch.rows, [role]) for batch in batches)
+        return not any(timing.has_times_of_day(each, role) for each in rows)
 
     def _leave_out_empty(self, batch: Batch) -> None:
-        types = batch.cell_types
-        if self.layout.rules.missing:
-            for role in filter(types.get, ("value", "code")):
-                batch.leave_out("missing marker", self.layout.is_missing(role, types[role]))
-            others = self._unless_missing(batch.rows, [*_TIME_ROLES, "text", "unit"])
-            batch.rows = batch.rows.with_columns(others)
-        for role in filter(types.get, ("time", "code") if self.skip_empty else ()):
-            batch.leave_out(f"no {role}", is_blank(role, types[role]))
+        for role in ("value", "code") if self.layout.rules.missing else ():
+            if role in batch.rows:
+                is_marked = self.layout.has_declared_marker(batch.rows, role)
+                batch.leave_out("missing marker", is_marked)
+        for role in ("time", "code") if self.skip_empty else ():
+            if role in batch.rows:
+                batch.leave_out(f"no {role}", pl.col(role).is_null())
         # As with a diagnosis that counts from a discharge which has not happened.
         for role in (role for role in _TIME_ROLES if self._matches(batch, role)):
-            if role in types and not (role == "time" and self.untimed_are_static):
-                is_pending = pl.all_horizontal(self._matches(batch, role))
-                is_pending &= is_blank(role, types[role])
+            if role in batch.rows and not (role == "time" and self.untimed_are_static):
+                is_pending = pl.all_horizontal(self._matches(batch, role)) & pl.col(role).is_null()
                 batch.leave_out(f"the joined table has no {role} for it yet", is_pending)
 
     def _matches(self, batch: Batch, role: str) -> list[pl.Expr]:
@@ -143,31 +142,28 @@ class EventReader(Reader):
         batch.rows = batch.rows.sort(order, nulls_last=True)
         batch.leave_out("another row gives its event", ~pl.struct(event).is_first_distinct())
 
-    def _read_times(
-        self, batch: Batch, url: str, reading: Reading, notation: Notation
-    ) -> dict[str, pl.Expr]:
+    def _read_times(self, batch: Batch, timing: Timing) -> dict[str, pl.Expr]:
         """Add `read_time` and `read_known_time`, and return the faults that a row can have."""
-        cells = batch.cell_types
-        required = ["subject", "code", *([] if self.untimed_are_static else ["time"])]
-        faults = {f"its {r} is empty": is_blank(r, cells[r]) for r in required if r in cells}
+        faults = self.layout.subject_faults(batch.rows)
+        for role in ["code"] if self.untimed_are_static else ["code", "time"]:
+            if role in batch.rows:
+                faults[f"its {role} is empty"] = pl.col(role).is_null()
         if batch.joined:
             is_lost = ~pl.all_horizontal(set(batch.joined.values()))
             is_lost &= pl.any_horizontal(faults.values())
-            for is_matched in self._matches(batch, "known_time") if "known_time" in cells else ():
-                is_lost |= ~is_matched & is_blank("known_time", cells["known_time"])
+            if "known_time" in batch.rows:
+                for is_matched in self._matches(batch, "known_time"):
+                    is_lost |= ~is_matched & pl.col("known_time").is_null()
             faults = {"it has no match in the joined table": is_lost} | faults
         for role in _TIME_ROLES:
             times = pl.Series(dtype=TIME).clear(len(batch.rows))
-            if role in cells:
-                dates = reading.holds_dates.get(role, False) or self._midnights_are_dates
-                clock = Clock(reading.day_first, self.timezone, "latest", self.precision, dates)
-                timing = Timing(self.layout, clock, notation)
-                times = timing.read(batch, role, url)
-                if role == "time" and self.precision != "time":
-                    times = _with_early_births(times, timing, batch, url)
+            if role in batch.rows:
+                times = timing.read(batch, role)
+                if role == "time" and (self.precision != "time" or PARTIAL in batch.rows):
+                    times = _with_early_births(times, timing, batch)
                 if times.has_nulls():
-                    unread = ~is_blank(role, cells[role]) & pl.col(f"read_{role}").is_null()
-                    faults[f"its {role} {timing.complaint}"] = unread
+                    is_unread = pl.col(role).is_not_null() & pl.col(f"read_{role}").is_null()
+                    faults[f"its {role} {timing.complaint}"] = is_unread
             batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
         if self.known_after:
             delay = pl.duration(microseconds=durations.microseconds(self.known_after))
@@ -177,23 +173,23 @@ class EventReader(Reader):
 
     def _spread(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
         """A row per event, in one frame for each type of cell."""
-        frames = [rows]
+        frames, markers = [rows], self.layout.rules.markers
         if wide := [column for column in rows if column.name.startswith(WIDE)]:
             rest, frames = [name for name in rows.columns if not name.startswith(WIDE)], []
             for dtype in dict.fromkeys(column.dtype for column in wide):
                 alike = [column.name for column in wide if column.dtype == dtype]
                 cells = rows.unpivot(alike, index="row", variable_name=COLUMN, value_name=CELL)
-                cells = cells.filter(~is_blank(CELL, dtype) & ~self.layout.is_missing(CELL, dtype))
+                cells = cells.filter(markers.emptied(pl.col(CELL), dtype).is_not_null())
                 named = cells.drop("row").with_columns(pl.col(COLUMN).str.strip_prefix(WIDE))
                 kept = [name for name in rest if name not in (COLUMN, CELL)]
                 frames.append(rows.select(kept)[cells["row"]].hstack(named))
         for name, separator in self.split.items():
             key = key_of(name)
             frames = [
-                frame.with_columns(as_text(key, frame[key].dtype).str.split(separator))
+                frame.with_columns(as_text(key, frame[key].dtype).str.split(separator).alias(key))
                 .explode(key)
                 .with_columns(pl.col(key).str.strip_chars())
-                .filter(pl.col(key) != "", ~self.layout.is_missing(key, pl.String()))
+                .filter(pl.col(key) != "")
                 for frame in frames
             ]
         return [self.layout.with_roles(f, _CELL_ROLES).drop_nulls("code") for f in frames]
@@ -209,17 +205,18 @@ class EventReader(Reader):
 
     def _code(self, rows: pl.DataFrame) -> pl.Expr:
         dtype = rows["code"].dtype
-        code = pl.col("code") if dtype == pl.Categorical else as_text("code", dtype)
+        code = pl.col("code") if dtype == pl.Categorical else as_text("code", dtype).alias("code")
         if not (self.unit_in_code and "unit" in rows):
             return code
         return pl.concat_str(code.cast(pl.String), _unit(rows), separator="//", ignore_nulls=True)
 
-    def _events(
-        self, batch: Batch, rows: pl.DataFrame, url: str, notation: Notation
-    ) -> pl.DataFrame:
-        number, text = self._values(rows, url, notation)
+    def _events(self, batch: Batch, rows: pl.DataFrame, notation: Notation) -> pl.DataFrame:
+        locate = locator(rows)
+        if not self.layout.verbatim:
+            rows = rows.with_columns(exact_ids(rows["code"], "code", locate))
+        number, text = self._values(rows, notation)
         events = rows.select(
-            subject_id=typed_ids(rows["subject"]),
+            subject_id=subject_ids(rows),
             time="read_time",
             code=self._code(rows),
             numeric_value=number,
@@ -232,32 +229,38 @@ class EventReader(Reader):
             measured = measured.filter(number.is_not_null()).drop_nulls().unique()
             batch.units |= set(measured.drop("time").rows())
             batch.static_codes |= set(measured.filter("time")["code"])
+        if PARTIAL in rows:
+            periods = pl.DataFrame([events["code"], rows[PARTIAL]]).drop_nulls().unique()
+            batch.partial_dates |= set(periods.rows())
+        kept = Batch(events, left_out=batch.left_out)
+        if markers := self.layout.rules.markers.numbers:  # In any spelling, such as (1) for -1.
+            is_marker = pl.col("numeric_value").is_in(
+                pl.Series(markers, dtype=pl.Float32).implode()
+            )
+            kept.leave_out("missing marker", is_marker)
         if self.ranges:
-            is_wild = events.select(self._is_implausible()).to_series().fill_null(False)
-            batch.left_out["outside its plausible range"] += int(is_wild.sum())
-            events = events.filter(~is_wild)
-        return conform(events, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
+            kept.leave_out("outside its plausible range", self._is_implausible())
+        return conform(kept.rows, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
 
-    def _values(
-        self, rows: pl.DataFrame, url: str, notation: Notation
-    ) -> tuple[pl.Series, pl.Expr]:
+    def _values(self, rows: pl.DataFrame, notation: Notation) -> tuple[pl.Series, pl.Expr]:
+        """Each row's number and text."""
         value = rows.get_column("value", default=pl.Series(dtype=pl.Float32).clear(len(rows)))
         if value.dtype == pl.Boolean or value.dtype.is_temporal():
-            value = value.cast(pl.String)
-        number = notation.read(value, pl.Float32, url)
-        text = pl.col("text").cast(pl.String) if "text" in rows else pl.lit(None, pl.String)
+            value = texts_of(value)
+        number = notation.read(value, pl.Float32, locator(rows))
+        text = as_text("text", rows["text"].dtype) if "text" in rows else pl.lit(None, pl.String)
         if number.null_count() > value.null_count():
-            written = pl.lit(value).cast(pl.String)
-            lower = written.str.to_lowercase()
-            word = pl.when(lower.is_in(["true", "false"])).then(lower).otherwise(written)
-            unread = pl.lit(number).is_null() & ~is_blank("value", rows["value"].dtype)
-            text = pl.coalesce(text, pl.when(unread).then(word))
+            text = pl.coalesce(text, _unless_number(value, number))
+        if "value_otherwise" in rows and value.has_nulls():
+            free_text = pl.select(pl.when(value.is_null()).then(rows["value_otherwise"]))[:, 0]
+            number = number.fill_null(notation.read_plain(free_text, pl.Float32))
+            text = pl.coalesce(text, _unless_number(free_text, number))
         if "bound" in rows and rows["bound"].count():
-            text = pl.coalesce(text, _bound_in_words(rows["bound"], number, notation, url))
+            text = pl.coalesce(text, _bound_in_words(rows, number, notation))
         if self.bounded:
             bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
             if bounds.count():
-                number = number.fill_null(notation.read(bounds, pl.Float32, url))
+                number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows)))
         return number, text
 
     def _is_implausible(self) -> pl.Expr:
@@ -270,7 +273,7 @@ class EventReader(Reader):
         return pl.any_horizontal(tests)
 
 
-def _with_early_births(times: pl.Series, timing: Timing, batch: Batch, url: str) -> pl.Series:
+def _with_early_births(times: pl.Series, timing: Timing, batch: Batch) -> pl.Series:
     """A birth counts from the start of its day, or whatever is done that day would precede it."""
     if "code" not in batch.rows:
         return times
@@ -284,14 +287,23 @@ def _with_early_births(times: pl.Series, timing: Timing, batch: Batch, url: str)
     if not is_birth.any():
         return times
     early = replace(timing, clock=replace(timing.clock, leaning="earliest"))
-    births = early.read(Batch(batch.rows.filter(is_birth)), "time", url)
+    births = early.read(Batch(batch.rows.filter(is_birth)), "time")
     return times.clone().scatter(is_birth.arg_true(), births)
 
 
-def _bound_in_words(cells: pl.Series, number: pl.Series, notation: Notation, url: str) -> pl.Expr:
+def _unless_number(cells: pl.Series, number: pl.Series) -> pl.Expr:
+    """The text of each cell that gave no number."""
+    written = pl.lit(texts_of(cells))
+    lower = written.str.to_lowercase()
+    word = pl.when(lower.is_in(["true", "false"])).then(lower).otherwise(written)
+    return pl.when(number.is_null()).then(word)
+
+
+def _bound_in_words(rows: pl.DataFrame, number: pl.Series, notation: Notation) -> pl.Expr:
     """`<0.5`, from `<` beside that number, or from a remark that starts so and fits the number."""
-    parts = split_bound(cells.cast(pl.String))
-    stated = pl.lit(notation.read(parts["number"], pl.Float32, url))
+    parts = split_bound(texts_of(rows["bound"]))
+    lenient = replace(notation, is_declared=True)  # A remark does not stop the run.
+    stated = pl.lit(lenient.read(parts["number"], pl.Float32, locator(rows)))
     operator, value = pl.lit(parts["operator"]), pl.lit(number)
     fits = (stated == value).fill_null(True)
     written = pl.coalesce(value, stated).cast(pl.String).str.strip_suffix(".0")
@@ -299,4 +311,4 @@ def _bound_in_words(cells: pl.Series, number: pl.Series, notation: Notation, url
 
 
 def _unit(rows: pl.DataFrame) -> pl.Expr:
-    return pl.when(~is_blank("unit", rows["unit"].dtype)).then(pl.col("unit").cast(pl.String))
+    return as_text("unit", rows["unit"].dtype).alias("unit")

@@ -1,7 +1,7 @@
-"""Finding, opening and fingerprinting users' files."""
+"""Opening and fingerprinting users' files, also inside a .zip."""
 
-import fnmatch
-import glob
+import bz2
+import gzip
 import lzma
 import os
 import posixpath
@@ -9,60 +9,33 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from functools import lru_cache, partial
+from typing import IO, Any
 
 import pyarrow as pa
 import xxhash
-from fsspec.compression import compr
+from fsspec import AbstractFileSystem
+from fsspec.implementations.zip import ZipFileSystem
 
 from ehrscale.errors import DataError
 from ehrscale.locations import cause_of, is_io_error, resolve
 from ehrscale.spec import fingerprint
 
-PARQUET = (".parquet", ".pq")
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-_TEXTS = (".csv", ".tsv", ".psv", ".txt")
-TABLES = (*PARQUET, *(t + packing for t in _TEXTS for packing in ("", *_COMPRESSIONS)), *WORKBOOKS)
-_MEMBER = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": partial(pa.input_stream, compression="zstd"),
+}
+_BLOCK_BYTES = 1 << 22  # By default, s3fs would fetch 50 MB to read a header.
+_IN_ARCHIVE = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
 _DAMAGE = (
     EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException,
 )  # fmt: skip
-
-
-def find_files(location: str, suffixes: tuple[str, ...], place: str) -> list[str]:
-    """The file, the folder's files or the glob's matches, as sorted URLs. A .zip is a folder."""
-    if suffixes == TABLES and (inside := _in_archive(location)):
-        return _members(*inside, place)
-    filesystem, path = resolve(location)
-    with reading(location):
-        if filesystem.isfile(path):
-            return [location]
-        if filesystem.isdir(path):
-            paths = [
-                found
-                for found in _walk(location)
-                if found.lower().endswith(suffixes) and not is_debris(found[len(path) :])
-            ]
-            problem = f"the folder {location} holds no {' or '.join(suffixes[:3:2])} file"
-        elif glob.has_magic(path):
-            matches = filesystem.glob(path, detail=True)
-            paths = [
-                found
-                for found, info in matches.items()
-                if info["type"] != "directory" and not is_debris(posixpath.basename(found))
-            ]
-            problem = f"no file matches {location}"
-        else:
-            paths, problem = [], f"{location} does not exist"
-    if not paths:
-        raise DataError(
-            f"{place}: {problem}. Check the path; a relative one starts at the pipeline file."
-        )
-    remote = "://" in location
-    return sorted(filesystem.unstrip_protocol(found) if remote else found for found in paths)
+# A file with a UTF-16 or UTF-32 mark is that. Windows-1252 fits nearly any bytes, so it is last.
+_ENCODINGS = ("utf_32", "utf_16", "utf_8", "cp1252")
 
 
 def exists(url: str) -> bool:
@@ -71,52 +44,53 @@ def exists(url: str) -> bool:
         return bool(filesystem.exists(path))
 
 
-def is_reachable(location: str) -> bool:
-    location = (_in_archive(location) or [location])[0]
-    filesystem, path = resolve(location)
-    with reading(location):
-        return exists(location) or bool(glob.has_magic(path) and filesystem.glob(path))
+def split_archive(url: str) -> tuple[str, str]:
+    """`extract.zip` and `labs.csv` for `extract.zip/labs.csv`. Other URLs have no second part."""
+    found = _IN_ARCHIVE.fullmatch(url)
+    return (found[1], found[2] or "") if found and not os.path.isdir(found[1]) else (url, "")
 
 
-def stem(url: str) -> str:
-    """A file's name without its folder and without the endings of a table."""
-    name = posixpath.basename(url)
-    endings = [ending for ending in TABLES if name.lower().endswith(ending)]
-    return name[: -len(max(endings, key=len))] if endings else name
+def archive_at(url: str) -> AbstractFileSystem:
+    """A .zip as a file system."""
+    with reading(url):
+        return _open_archive(url, stamp([url]))
 
 
-def encoding_of(content: bytes) -> str:
-    """That of a byte-order mark, else UTF-8 if the bytes are that, else Windows' Western one."""
-    from bs4.dammit import UnicodeDammit
-
-    text = UnicodeDammit(content or b" ", user_encodings=["utf-8", "windows-1252"])
-    return text.original_encoding or "utf-8"
-
-
-def is_packed(url: str) -> bool:
-    return url.lower().endswith(tuple(_COMPRESSIONS))
-
-
-def is_debris(relative_path: str) -> bool:
-    """Hidden files, and what macOS, Spark and Office leave beside data."""
-    return any(name.startswith((".", "_", "~$")) for name in relative_path.split("/"))
+@lru_cache(maxsize=4)
+def _open_archive(url: str, version: str) -> AbstractFileSystem:
+    """It stays open, since reading its index for each of many members would take too long."""
+    filesystem, path = resolve(url)
+    archive = ZipFileSystem(filesystem.open(path, "rb", _BLOCK_BYTES))
+    for member in archive.zip.infolist():
+        if member.flag_bits & 1:
+            raise DataError(f"{url} has a password. Unpack it, and give the folder.")
+        if member.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+            zipfile.ZIP_BZIP2,
+            zipfile.ZIP_LZMA,
+        ):
+            raise DataError(
+                f"{url} is packed by a method that Python cannot unpack, such as Deflate64, "
+                "which Windows uses for large files. Unpack it, and give the folder."
+            )
+    return archive
 
 
 @contextmanager
 def opened(url: str, *, unpack: bool = False) -> Iterator[IO[bytes]]:
-    container, member = _in_archive(url) or (url, "")
-    filesystem, path = resolve(container)
-    compression = _COMPRESSIONS.get(posixpath.splitext(url.lower())[1]) if unpack else None
+    """The file's bytes. With `unpack`, those of a file such as `labs.csv.gz` are decompressed."""
+    archive, member = split_archive(url)
+    filesystem, path = (archive_at(archive), member) if member else resolve(url)
+    decompress = _DECOMPRESSORS.get(posixpath.splitext(url.lower())[1]) if unpack else None
     with reading(url), ExitStack() as stack:
-        # s3fs would fetch 50 MB to read a header.
-        file = stack.enter_context(filesystem.open(path, "rb", 1 << 22))
-        if member:
-            file = stack.enter_context(stack.enter_context(zipfile.ZipFile(file)).open(member))
-        yield stack.enter_context(compr[compression](file, mode="rb")) if compression else file
+        file = stack.enter_context(filesystem.open(path, "rb", _BLOCK_BYTES))
+        yield stack.enter_context(decompress(file)) if decompress else file
 
 
 @contextmanager
 def reading(url: str) -> Iterator[None]:
+    """Turn a failure to read, or damage, into a message that names the file."""
     try:
         yield
     except Exception as error:
@@ -129,11 +103,23 @@ def reading(url: str) -> Iterator[None]:
         ) from None
 
 
+def encoding_of(content: bytes) -> str:
+    """The first of the usual encodings that fits the bytes. Any other must be named."""
+    from charset_normalizer import from_bytes
+
+    # Tables look like noise to the library's measure of prose, so that is switched off.
+    fits = from_bytes(
+        content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False
+    )
+    names = {name for fit in fits for name in fit.could_be_from_charset}
+    return next((name for name in _ENCODINGS if name in names), "utf_8").replace("_", "-")
+
+
 def stamp(urls: Sequence[str]) -> str:
     """A fingerprint, from metadata alone, that changes whenever the files may have."""
     marks: list[object] = []
     for url in urls:
-        container = (_in_archive(url) or [url])[0]
+        container = split_archive(url)[0]
         with reading(url):
             if "://" in url:
                 filesystem, path = resolve(container)
@@ -146,41 +132,13 @@ def stamp(urls: Sequence[str]) -> str:
 
 
 def checksum(urls: Sequence[str]) -> tuple[int, str]:
-    """The size and XXH3-128 of a file. Several files count with their names."""
+    """The size and XXH3-128 of a file. Several count with their paths, which may hold cells."""
     size, hasher = 0, xxhash.xxh3_128()
     for url in urls:
         if len(urls) > 1:
-            hasher.update(posixpath.basename(url).encode())
+            hasher.update(url.encode(errors="surrogateescape"))
         with opened(url) as file:
-            while content := file.read(1 << 22):
+            while content := file.read(_BLOCK_BYTES):
                 hasher.update(content)
                 size += len(content)
     return size, hasher.hexdigest()
-
-
-def _in_archive(url: str) -> tuple[str, str] | None:
-    """The archive and the path within it, for `extract.zip/labs.csv`."""
-    found = _MEMBER.fullmatch(url)
-    return (found[1], found[2] or "") if found and not os.path.isdir(found[1]) else None
-
-
-def _members(archive: str, within: str, place: str) -> list[str]:
-    with opened(archive) as file, zipfile.ZipFile(file) as packed:
-        names = [n for n in packed.namelist() if n.lower().endswith(TABLES) and not is_debris(n)]
-    patterns = [within, f"{within}/*"] if within else ["*"]
-    if found := sorted({name for pattern in patterns for name in fnmatch.filter(names, pattern)}):
-        return [f"{archive}/{name}" for name in found]
-    raise DataError(f"{place}: {archive} holds no table{f' at {within}' * bool(within)}.")
-
-
-def _walk(folder: str) -> list[str]:
-    if "://" in folder:
-        filesystem, path = resolve(folder)
-        return list(filesystem.find(path))
-    # fsspec passes over linked folders and unreadable ones, and their rows would vanish.
-    walk = os.walk(folder, followlinks=True, onerror=_raise)
-    return [os.path.join(parent, name) for parent, _, names in walk for name in names]
-
-
-def _raise(error: OSError) -> None:
-    raise error

@@ -1,19 +1,34 @@
 """Columns that rows take from another table."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import polars as pl
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
-from ehrscale.sources.columns import Column, plain
-from ehrscale.sources.files import TABLES, find_files, stamp
+from ehrscale.sources.columns import Column, locate, plain
+from ehrscale.sources.dates import as_iso
+from ehrscale.sources.endings import TABLES
+from ehrscale.sources.files import stamp
+from ehrscale.sources.listing import find_files, partition_cells
+from ehrscale.sources.numbers import Notation
 from ehrscale.sources.rules import Join
-from ehrscale.sources.tabular import Spelling, read_header, read_table
-from ehrscale.sources.templates import as_text, key_of
+from ehrscale.sources.spelling import Spelling
+from ehrscale.sources.tabular import read_header, read_table
+from ehrscale.sources.templates import key_of
+from ehrscale.sources.values import (
+    SODIUM,
+    Markers,
+    concat_cells,
+    exact_ids,
+    locator,
+    mixed,
+    texts_of,
+    whole_numbers,
+)
 
 _KEY = "key"
 
@@ -27,7 +42,12 @@ class Lookup:
     @classmethod
     def of(cls, join: Join) -> "Lookup":
         urls = tuple(find_files(join.path, TABLES, "join.path"))
-        return cls(join, urls, tuple(read_header(urls[0], _keys(join), join.part(Spelling))))
+        join.refuse_idle(urls)
+        sought = [replace(key, required=False) for key in _keys(join)]
+        header = read_header(urls[0], sought, join)
+        header += [name for name in partition_cells(urls[0]) if name not in header]
+        locate(urls[0], _keys(join), header)
+        return cls(join, urls, tuple(header))
 
     def column_for(self, name: str) -> Column | None:
         own = plain(name).removeprefix(f"{plain(self.join.name)}." if self.join.name else "")
@@ -50,7 +70,7 @@ class Lookup:
         table = _load(
             self.urls, stamp(self.urls), _keys(join), (*columns,), join.part(Spelling), join.several
         )
-        key = batch.rows.select(_key(map(key_of, join.on), batch.rows.schema)).to_series()
+        key = _key(batch.rows, map(key_of, join.on))
         # A hash join would index the whole table again for each batch.
         place = table[_KEY].search_sorted(key.fill_null(""))
         found = table.select(pl.all().gather(place.set(place == len(table), None)))
@@ -66,10 +86,11 @@ def _keys(join: Join) -> tuple[Column, ...]:
     return tuple(Column(f"key {i}", name, option="on") for i, name in enumerate(join.on.values()))
 
 
-def _key(columns: Iterable[str], types: pl.Schema) -> pl.Expr:
-    """One text for all of a key's columns. pandas writes the ids of a column with gaps as 17.0."""
-    texts = [as_text(name, types[name]).str.replace(r"^(\d+)\.0$", "$1") for name in columns]
-    return pl.concat_str(texts, separator="\x1f").alias(_KEY)
+def _key(rows: pl.DataFrame, columns: Iterable[str]) -> pl.Series:
+    """One text for all of a key's columns."""
+    ids = (exact_ids(rows[name], "key for a join", locator(rows)) for name in columns)
+    texts = [whole_numbers(texts_of(cells)) for cells in ids]
+    return pl.select(pl.concat_str(*map(pl.lit, texts), separator="\x1f").alias(_KEY)).to_series()
 
 
 @lru_cache(maxsize=4)
@@ -81,19 +102,19 @@ def _load(
     spelling: Spelling,
     several: str,
 ) -> pl.DataFrame:
-    names, values = [key.role for key in keys], [column.role for column in columns]
+    values = [column.role for column in columns]
     frames = [pl.DataFrame(schema={_KEY: pl.String} | dict.fromkeys(values, pl.Null))]
-    for url in urls:
-        for batch in read_table(url, keys + columns, spelling):
-            if batch.set_aside:
-                _, line, reason, *_ = batch.set_aside[0].row(0)
-                raise DataError(f"{url}, line {line}: {reason}. A joined table must be whole.")
-            frames.append(batch.rows.select(_key(names, batch.rows.schema), *values))
-    table = pl.concat(frames, how="vertical_relaxed").drop_nulls(_KEY)
-    table = table.sort(_KEY, *values, nulls_last=True)
+    for rows in (rows for url in urls for rows in _read(url, keys + columns, spelling)):
+        rows = rows.with_columns(_unless_empty(rows[key.role], spelling.markers) for key in keys)
+        lent = [_as_declared(rows, name, spelling) for name in values]
+        frames.append(pl.DataFrame([_key(rows, (key.role for key in keys)), *lent]))
+    table = concat_cells(frames).drop_nulls(_KEY)
+    # A marker is as empty as an empty cell, but is passed on: it may be read as a code.
+    filled = {f"filled {n}": spelling.markers.emptied(pl.col(n), table.schema[n]) for n in values}
+    table = table.with_columns(**filled).sort(_KEY, *filled, *values, nulls_last=True)
     # Sorted rows need no hashing, which would take several times the table's memory.
-    distinct = pl.col(_KEY) if several == "smallest" else pl.struct(pl.all())
-    table = table.filter(distinct.ne_missing(distinct.shift()))
+    distinct = pl.col(_KEY) if several == "smallest" else pl.struct(_KEY, *filled)
+    table = table.filter(distinct.ne_missing(distinct.shift())).drop(*filled)
     is_torn = table[_KEY].eq_missing(table[_KEY].shift())
     if torn := int((is_torn | is_torn.shift(-1, fill_value=False)).sum()):
         raise DataError(
@@ -102,3 +123,35 @@ def _load(
             "`several: smallest`."
         )
     return table.rechunk()
+
+
+def _read(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[pl.DataFrame]:
+    in_path = {plain(name): cell for name, cell in partition_cells(url).items()}
+    sought = [replace(column, required=plain(column.name) not in in_path) for column in columns]
+    for batch in read_table(url, sought, spelling):
+        batch.refuse_faults("Correct it, since a joined table must be whole.")
+        absent = [column for column in columns if column.role not in batch.rows]
+        yield batch.rows.with_columns(
+            pl.lit(in_path[plain(column.name)], pl.String).alias(column.role) for column in absent
+        )
+
+
+def _unless_empty(keys: pl.Series, markers: Markers) -> pl.Expr:
+    """An empty key matches nothing. Among names, and not among numbers, NA is sodium."""
+    if keys.dtype == pl.String and not keys.str.contains(r"^\d+$").any():
+        markers = markers.sparing(SODIUM)
+    return markers.emptied(pl.col(keys.name), keys.dtype).alias(keys.name)
+
+
+def _as_declared(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series:
+    """A column, with what its own table's keys settle made plain to the table that borrows it."""
+    own_markers = replace(spelling.markers, usual=())
+    cells = rows.select(own_markers.emptied(pl.col(name), rows.schema[name]).alias(name))[name]
+    if cells.dtype == pl.String and spelling.day_first is not None:
+        cells = as_iso(cells, spelling.day_first)
+    if cells.dtype == pl.String and (spelling.decimal or spelling.accounting):
+        spelling = spelling.model_copy(update={"accounting": bool(spelling.accounting)})
+        numbers = Notation.of_column(spelling, cells).read(cells, pl.Float64, locator(rows))
+        if numbers.count():
+            return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
+    return cells

@@ -1,24 +1,24 @@
 """Tables of labels, splits and attributes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import polars as pl
 
 from ehrscale import durations
-from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, conform
+from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, Split, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
-from ehrscale.sources.survey import survey_table
-from ehrscale.sources.tabular import estimate_rows, is_blank
-from ehrscale.sources.templates import as_text
+from ehrscale.sources.survey import Sample, survey_table
+from ehrscale.sources.tabular import estimate_rows
 from ehrscale.sources.times import Clock
-from ehrscale.sources.timing import Timing, for_survey
+from ehrscale.sources.timing import Timing, sample_of_times
+from ehrscale.sources.values import Locate, locator, subject_ids, texts_of, whole_numbers
 from ehrscale.store.manifest import Reading
-from ehrscale.subjects import typed_ids
 
 ATTRIBUTE = "attribute "  # Starts the role of each.
+LEFT_OUT = "left_out"  # The split of the subjects that `split_names` leaves out.
 MEDS_LABEL_TYPES: dict[str, LabelType] = {
     "boolean_value": "boolean",
     "integer_value": "number",
@@ -45,14 +45,18 @@ _TIMES = {
 }
 _LABEL_ROLES = ("label", *MEDS_LABEL_TYPES)
 _BOOLEANS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0"], True),
-    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0"], False),
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00"], False),
 }
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["tuning", "tune", "validation", "valid", "val", "dev"], "tuning"),
     **dict.fromkeys(["held_out", "held out", "held-out", "heldout", "holdout", "test"], "held_out"),
 }
+_UNKNOWN_SPLIT = (
+    "its split is not train, tuning or held_out (map it or leave it out with `cohort.split_names`, "
+    "or draw new splits with `cohort.splits`)"
+)
 _EXPECTED: dict[LabelType, str] = {
     "boolean": "true or false (map it with `values`, or set `label_type: class` or `number`)",
     "number": "a number",
@@ -69,10 +73,9 @@ class LabelReader(Reader):
     label_type: LabelType | None = None
     values: Mapping[str, str | None] | None = None  # Any other label is unknown.
     at: str | None = None  # A prediction time that counts from the origin.
+    split_names: Mapping[str, Split | None] = field(default_factory=dict)
 
     def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
-        # A prediction at a date is at its midnight anyway, so there is nothing to find out.
-        known = known.model_copy(update={"holds_dates": {"time": False}})
         return survey_table(pieces, self._samples, self.layout.rules, known)
 
     def estimate_rows(self, piece: Piece) -> int:
@@ -80,85 +83,91 @@ class LabelReader(Reader):
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
         for batch in self.layout.read(piece):
-            yield self.tidy(batch, piece.url, reading)
+            yield self.tidy(batch, reading)
 
-    def tidy(self, batch: Batch, url: str, reading: Reading) -> Batch:
+    def tidy(self, batch: Batch, reading: Reading) -> Batch:
         """Turn what the layout has read into prediction rows."""
-        batch.rows = self._with_roles(batch.rows)
-        notation = Notation(self.layout.rules.decimal, reading.decimal)
-        cells = batch.cell_types
-        faults = {"its subject is empty": is_blank("subject", cells["subject"])}
-        read = self._times(batch, url, reading, notation, faults)
-        if "split" in cells:
-            read["split"] = _word("split").replace_strict(_SPLITS, default=None)
-            unknown = "its split is not train, tuning or held_out (`cohort.splits` draws new ones)"
-            faults[unknown] = pl.col("read_split").is_null()
-        read |= self._labels(batch, url, notation, faults)
-        texts = [role for role in cells if role == "stay" or role.startswith(ATTRIBUTE)]
-        read |= {r: pl.when(~is_blank(r, cells[r])).then(as_text(r, cells[r])) for r in texts}
+        batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+        faults = self.layout.subject_faults(batch.rows)
+        read = self._times(batch, reading, faults)
+        if "split" in batch.rows:
+            read["split"] = self._splits(batch.rows["split"])
+            faults[_UNKNOWN_SPLIT] = pl.col("read_split").is_null()
+        read |= self._labels(batch, Notation.of(self.layout.rules, reading), faults)
+        texts = [c.name for c in batch.rows if c.name == "stay" or c.name.startswith(ATTRIBUTE)]
+        read |= {role: self._attribute(batch.rows, role) for role in texts}
 
         batch.rows = batch.rows.with_columns(**{f"read_{name}": v for name, v in read.items()})
         batch.put_aside(faults)
         kept = batch.rows.select("file", "line", **{name: f"read_{name}" for name in read})
-        kept = kept.with_columns(subject_id=typed_ids(batch.rows["subject"]))
+        kept = kept.with_columns(subject_id=subject_ids(batch.rows))
         batch.rows = conform(kept, LABEL_ROW | dict.fromkeys(texts, pl.String()))
         return batch
 
-    def _with_roles(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """A `missing` marker is an empty cell in every role but the subject's."""
-        others = [role for role in self.layout.roles if role != "subject"]
-        rows = self.layout.with_roles(rows, ["subject"])
-        return self.layout.with_roles(self.layout.without_markers(rows), others)
-
-    def _samples(self, piece: Piece) -> Iterator[dict[str, pl.Series]]:
+    def _samples(self, piece: Piece) -> Iterator[Sample]:
+        roles = [role for role in _LABEL_ROLES if self._type_of(role) == "number"]
         for batch in self.layout.read(piece):
-            rows = self._with_roles(batch.rows)
-            numbers = {f"number {role}": rows[role] for role in _LABEL_ROLES if role in rows}
-            yield for_survey(self.layout, rows, list(_TIMES)) | numbers
+            rows = self.layout.with_roles(batch.rows, [*_TIMES, *roles])
+            sample = sample_of_times(self.layout, rows, list(_TIMES))
+            sample.numbers += [rows[role] for role in roles if role in rows]
+            yield sample
+
+    def _type_of(self, role: str) -> LabelType:
+        return self.label_type or MEDS_LABEL_TYPES.get(role, "boolean")
+
+    def _splits(self, cells: pl.Series) -> pl.Series:
+        own = {name.lower(): split or LEFT_OUT for name, split in self.split_names.items()}
+        return _words(cells).replace_strict(_SPLITS | own, default=None, return_dtype=pl.String)
+
+    def _attribute(self, rows: pl.DataFrame, role: str) -> pl.Series:
+        """Its text. In a column of numbers, such as scores, `4,5` is written as 4.5."""
+        cells, texts = rows[role], texts_of(rows[role])
+        if role == "stay" or texts.str.contains(r"[^\d\s.,'()\u2212eE+-]").any():
+            return texts
+        notation = Notation.of_column(self.layout.rules, cells)
+        if notation.mark == "." and not texts.str.contains(r"[,\u2212]|^\(").any():
+            return texts
+        numbers = texts_of(notation.read(cells, pl.Float64, locator(rows)))
+        return numbers.zip_with(texts.str.contains(r"\D"), texts).fill_null(texts)
 
     def _times(
-        self,
-        batch: Batch,
-        url: str,
-        reading: Reading,
-        notation: Notation,
-        faults: dict[str, pl.Expr],
+        self, batch: Batch, reading: Reading, faults: dict[str, pl.Expr]
     ) -> dict[str, pl.Series | pl.Expr]:
-        timing = Timing(self.layout, Clock(reading.day_first, self.timezone, "earliest"), notation)
-        cells, read = batch.cell_types, dict[str, pl.Series | pl.Expr]()
-        for role, column in ((r, c) for r, c in _TIMES.items() if r in cells):
-            read[column], blank = timing.read(batch, role, url), is_blank(role, cells[role])
+        timing = Timing(self.layout, Clock(self.timezone, "earliest"), reading)
+        read = dict[str, pl.Series | pl.Expr]()
+        for role, column in ((r, c) for r, c in _TIMES.items() if r in batch.rows):
+            read[column], is_empty = timing.read(batch, role), pl.col(role).is_null()
             if role not in ("stay_end", "onset"):
-                faults[f"its {column} is empty"] = blank
-            faults[f"its {column} {timing.complaint}"] = ~blank & pl.col(f"read_{column}").is_null()
+                faults[f"its {column} is empty"] = is_empty
+            is_unread = ~is_empty & pl.col(f"read_{column}").is_null()
+            faults[f"its {column} {timing.complaint}"] = is_unread
         if self.at:
             since = pl.duration(microseconds=durations.signed(self.at))
-            read["prediction_time"] = pl.lit(timing.origins(batch, url)) + since
+            read["prediction_time"] = pl.lit(timing.origins(batch)) + since
             faults["its origin is no date"] = pl.col("read_prediction_time").is_null()
-        if "stay_start" in cells:
+        if "stay_start" in batch.rows:
             begins_later = pl.col("read_stay_start") > pl.col("read_prediction_time")
             faults["its stay_start lies after its prediction_time"] = begins_later
         return read
 
     def _labels(
-        self, batch: Batch, url: str, notation: Notation, faults: dict[str, pl.Expr]
+        self, batch: Batch, notation: Notation, faults: dict[str, pl.Expr]
     ) -> dict[str, pl.Series | pl.Expr]:
         roles = [role for role in _LABEL_ROLES if role in batch.rows and batch.rows[role].count()]
         read: dict[str, pl.Series | pl.Expr] = {}
         for role in roles:
-            dtype = batch.rows[role].dtype
-            cell = pl.col(role)
+            cells, label_type = batch.rows[role], self._type_of(role)
             if self.values is not None:
-                word = as_text(role, dtype).str.to_lowercase().str.replace(r"^(\d+)\.0+$", "$1")
                 meanings = {given.lower(): meant for given, meant in self.values.items()}
-                cell = word.replace_strict(meanings, default=None, return_dtype=pl.String)
-            batch.rows = batch.rows.with_columns(cell.alias(role))
-            label_type = self.label_type or MEDS_LABEL_TYPES.get(role, "boolean")
+                cells = _words(cells).replace_strict(meanings, default=None, return_dtype=pl.String)
+                cells = self.layout.rules.markers.for_ids.without_markers(cells)
+                batch.rows = batch.rows.with_columns(cells.alias(role))
+                notation = Notation()  # A pipeline writes its numbers with a point.
+            label = pl.lit(_label(cells, label_type, notation, locator(batch.rows)))
             column = LABEL_COLUMNS[label_type]
-            label = _label(batch.rows[role], label_type, notation, url)
             read[column] = pl.coalesce(read[column], label) if column in read else label
-            given = ~is_blank(role, batch.rows[role].dtype)
-            faults[f"its label is not {_EXPECTED[label_type]}"] = given & label.is_null()
+            is_unread = pl.col(role).is_not_null() & label.is_null()
+            faults[f"its label is not {_EXPECTED[label_type]}"] = is_unread
         if len(roles) > 1:
             filled = pl.sum_horizontal(pl.col(roles).is_not_null())
             faults["it has labels in several columns (choose one with `label`)"] = filled > 1
@@ -169,15 +178,17 @@ def are_booleans(words: Iterable[str | None]) -> bool:
     return all(word is None or word.lower() in _BOOLEANS for word in words)
 
 
-def _word(column: str) -> pl.Expr:
-    return pl.col(column).cast(pl.String).str.strip_chars().str.to_lowercase()
+def _words(cells: pl.Series) -> pl.Series:
+    return whole_numbers(texts_of(cells).str.strip_chars()).str.to_lowercase()
 
 
-def _label(cells: pl.Series, label_type: LabelType, notation: Notation, url: str) -> pl.Expr:
+def _label(
+    cells: pl.Series, label_type: LabelType, notation: Notation, locate: Locate
+) -> pl.Series:
     if label_type == "number":
-        return pl.lit(notation.read(cells, pl.Float64, url))
+        return notation.read(cells, pl.Float64, locate)
     if label_type == "class":
-        return pl.when(~is_blank(cells.name, cells.dtype)).then(pl.col(cells.name).cast(pl.String))
+        return cells.cast(pl.String) if cells.dtype.is_float() else texts_of(cells)
     if cells.dtype == pl.Boolean:
-        return pl.col(cells.name)
-    return _word(cells.name).replace_strict(_BOOLEANS, default=None)
+        return cells
+    return _words(cells).replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)

@@ -14,11 +14,22 @@ from ehrscale.globs import matches
 from ehrscale.sources import templates
 from ehrscale.sources.base import Batch, Piece
 from ehrscale.sources.columns import Column, locate, plain, require_readable
-from ehrscale.sources.files import PARQUET, TABLES, find_files, stem
+from ehrscale.sources.endings import TABLES, stem
 from ehrscale.sources.joins import Lookup
+from ehrscale.sources.listing import find_files, partition_cells
 from ehrscale.sources.rules import Condition, Rules, Where
 from ehrscale.sources.tabular import read_header, read_table
-from ehrscale.sources.templates import as_text, key_of
+from ehrscale.sources.templates import key_of
+from ehrscale.sources.values import (
+    NO_MARKERS,
+    Markers,
+    exact_ids,
+    locator,
+    recoded,
+    texts_of,
+    trimmed,
+    whole_numbers,
+)
 
 # What `{column}` and `{cell}` stand for in a wide table.
 COLUMN, CELL = key_of("column"), key_of("cell")
@@ -44,7 +55,8 @@ class Layout:
     wide: tuple[str, ...] = ()
     not_wide: tuple[str, ...] = ()
     spellings: tuple[str, ...] = ()  # Of the headers that the files spell in several ways.
-    verbatim: bool = False  # Whether typed text keeps its spaces.
+    verbatim: bool = False  # Whether typed text keeps its spaces and its markers.
+    codes_may_be_empty: bool = False
 
     @classmethod
     def of(cls, **names: str) -> "Layout":
@@ -83,6 +95,7 @@ class Layout:
     def pieces(self, path: str, place: str, *, together: bool = False) -> list[Piece]:
         """A piece changes with its joined tables. A file per patient is too small for a task."""
         urls = find_files(path, TABLES, place)
+        self.rules.refuse_idle(urls)
         joined = tuple(url for lookup in self._lookups for url in lookup.urls)
         size = _FILES_PER_PIECE if len(urls) > _FILES_PER_PIECE else 1
         size = len(urls) if together else size
@@ -107,7 +120,7 @@ class Layout:
         places = self._places(url, header)
         keys = [c.role for c in places.own] + [c.role for _, cs in places.joined for c in cs]
         types = dict.fromkeys([*keys, *places.from_path, COLUMN, CELL], pl.String())
-        return {r for r, ts in self.roles.items() if templates.evaluate(ts, types) is not None}
+        return {role for role in self.roles if self._cells(role, types, NO_MARKERS) is not None}
 
     def require(self, url: str, header: Sequence[str], roles: Sequence[str]) -> None:
         """With all its columns optional and absent, a role would go unread without a word."""
@@ -123,11 +136,12 @@ class Layout:
         """Each role that a file lacks, its column's name, and an unread column that is like it."""
         places = self._places(url, header)
         named = {plain(column.name) for column in places.own if column.option != "columns"}
+        in_path = [name for name in partition_cells(url) if key_of(name) not in places.from_path]
         for role, pattern in patterns.items():
             names = [each.name for each in templates.placeholders(self.roles.get(role, ()))]
             # A wide table's glob would take a recording time for one more code.
             read = named if role == "known_time" else {plain(each.name) for each in places.own}
-            similar = [h for h in header if plain(h) not in read and _fits(pattern, h)]
+            similar = [h for h in [*header, *in_path] if plain(h) not in read and _fits(pattern, h)]
             if names and similar and role not in self.present(url, header):
                 yield role, names[0], similar[0]
 
@@ -171,32 +185,49 @@ class Layout:
         positions = locate(place, places.own, frame.columns)
         cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
         require_readable(place, places.own, cells)
-        rows = self._trimmed(cells).with_columns(
+        rows = (cells if self.verbatim else trimmed(cells)).with_columns(
             file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)
         )
         return self._ruled(Batch(rows), places)
 
     def with_roles(self, rows: pl.DataFrame, roles: Sequence[str]) -> pl.DataFrame:
-        """The rows with a column for each of these roles that they fill."""
+        """The rows with a column for each of these roles that they fill. Empty cells are null."""
         types = {column.name: column.dtype for column in rows}
-        cells = {role: templates.evaluate(self.roles.get(role, ()), types) for role in roles}
+        cells = {role: self._cells(role, types, self._markers_for(role)) for role in roles}
         return rows.with_columns(**{role: cell for role, cell in cells.items() if cell is not None})
 
-    def is_missing(self, column: str, dtype: pl.DataType) -> pl.Expr:
-        """Whether a cell is one of the declared markers. `-1` stands for -1.0 too."""
-        if not self.rules.missing:
-            return pl.lit(False)
-        text = as_text(column, dtype).str.replace(r"^(-?\d+)[.,]0+$", "$1")
-        markers = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", marker) for marker in self.rules.missing]
-        return text.is_in(markers).fill_null(False)
+    def has_declared_marker(self, rows: pl.DataFrame, role: str) -> pl.Expr:
+        """Whether a role is empty because one of its columns holds a marker of `missing`."""
+        keys = [each.key for each in templates.placeholders(self.roles[role]) if each.key in rows]
+        marked = [self.rules.markers.is_declared(pl.col(key), rows.schema[key]) for key in keys]
+        return pl.col(role).is_null() & pl.any_horizontal(False, *marked)
 
-    def without_markers(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """The rows, with an empty cell for each declared marker in a named column."""
-        named = [column for column in rows if self.rules.missing and column.name.startswith("$")]
-        return rows.with_columns(
-            pl.when(~self.is_missing(column.name, column.dtype)).then(column.name)
-            for column in named
-        )
+    def subject_faults(self, rows: pl.DataFrame) -> dict[str, pl.Expr]:
+        """Why a row may have no subject, the more telling reason first."""
+        is_empty = pl.col("subject").is_null()
+        written = self._cells("subject", rows.schema, NO_MARKERS)
+        if written is None or not rows["subject"].has_nulls():
+            return {"its subject is empty": is_empty}
+        marker = "its subject is a marker for an empty cell (if NA is an id, set `not_missing: NA`)"
+        return {marker: is_empty & written.is_not_null(), "its subject is empty": is_empty}
+
+    def _cells(
+        self, role: str, types: Mapping[str, pl.DataType], markers: Markers
+    ) -> pl.Expr | None:
+        return templates.evaluate(self.roles.get(role, ()), types, markers)
+
+    def _markers_for(self, role: str) -> Markers:
+        markers = self.rules.markers
+        if role == "subject":
+            return markers.for_ids
+        if role == "code":
+            given = self.roles.get(role, ())
+            has_default = any(each.default is not None for each in templates.placeholders(given))
+            may_be_empty = self.codes_may_be_empty or has_default or len(given) > 1
+            return markers.for_codes(may_be_empty=may_be_empty)
+        if role == "parent":
+            return markers.for_codes(may_be_empty=True)
+        return NO_MARKERS if role == "text" and self.verbatim else markers
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
@@ -210,23 +241,10 @@ class Layout:
     def _read_files(self, piece: Piece) -> Iterator[tuple[Batch, _Places]]:
         for url in piece.files:
             places = self._places(url, self._header(url))
-            for batch in read_table(url, places.own, self.rules):
-                if url.lower().endswith(PARQUET):
-                    batch.rows = self._trimmed(batch.rows)
+            for batch in read_table(url, places.own, self.rules, verbatim=self.verbatim):
                 if constants := {k: pl.lit(v, pl.String) for k, v in places.from_path.items()}:
                     batch.rows = batch.rows.with_columns(**constants)
                 yield batch, places
-
-    def _trimmed(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Databases pad their text, and the same table as CSV would lose that."""
-        texts = [c for c in rows if c.dtype in (pl.String, pl.Categorical) and c.name != "file"]
-        padded = [
-            column.cast(pl.String).str.strip_chars().replace("", None)
-            for column in ([] if self.verbatim else texts)
-            for cells in [column if column.dtype == pl.String else column.unique().cast(pl.String)]
-            if cells.str.contains(r"^\s|\s$|^$").any()
-        ]
-        return rows.with_columns(padded)
 
     def _places(self, url: str, header: Sequence[str]) -> _Places:
         """A name is looked for in the file, then in its path, then in the joined tables."""
@@ -247,13 +265,14 @@ class Layout:
         if lent or any(join.only_matched for join in self.rules.join):
             places.joined.extend((each, lent.get(i, [])) for i, each in enumerate(self._lookups))
         places.own.extend(self._wide_columns(url, header))
-        locate(url, places.own, header)
+        locate(url, [*places.own, *map(_as_optional, self.columns)], header)
         return places
 
     def _path_cells(self, url: str) -> dict[str, str | None]:
         cells: dict[str, str | None] = {
             "file": stem(url),
             "folder": posixpath.basename(posixpath.dirname(url)),
+            **partition_cells(url),
         }
         if pattern := self.rules.from_path:
             if not (found := re.search(pattern, url)):
@@ -282,11 +301,11 @@ class Layout:
         for lookup, columns in places.joined:
             is_wanted = pl.repeat(not lookup.join.for_rows, len(batch.rows), eager=True)
             for where in lookup.join.for_rows:
-                is_wanted |= _meets(batch.rows, where)
+                is_wanted |= self._meets(batch.rows, where)
             lookup.add_to(batch, columns, is_wanted)
             self._recode(batch, [column.role for column in columns])
         for name, condition in rules.where.items():
-            if (holds := _holds(batch.rows, name, condition)) is not None:
+            if (holds := self._holds(batch.rows, name, condition)) is not None:
                 batch.leave_out(f"filter on {name.strip('{?}')}", ~holds)
         return batch
 
@@ -299,14 +318,28 @@ class Layout:
             [plain(k.removeprefix(WIDE).removeprefix("$")) for k in keys], dtype=pl.String
         )
         are_integers = matches(names, [plain(glob) for glob in self.rules.integers])
-        types, changed = batch.rows.schema, {}
         for key, name, is_integer in zip(keys, names, are_integers, strict=True):
-            text = as_text(key, types[key])
-            if is_integer and not types[key].is_integer():
-                text = changed[key] = text.str.replace(r"^(-?\d+)\.0+$", "$1")
+            cells = batch.rows[key]
+            if is_integer and not cells.dtype.is_integer():
+                ids = self.rules.markers.for_ids.without_markers(cells)
+                cells = whole_numbers(texts_of(exact_ids(ids, name, locator(batch.rows))))
             if name in maps:
-                changed[key] = text.replace({old: new or None for old, new in maps[name].items()})
-        batch.rows = batch.rows.with_columns(**changed)
+                cells = recoded(cells, maps[name])
+            batch.rows = batch.rows.with_columns(cells)
+
+    def _holds(self, rows: pl.DataFrame, name: str, condition: Condition) -> pl.Series | None:
+        """None if the rows lack the column."""
+        markers = self.rules.markers.sparing(*condition.one_of, *condition.none_of)
+        if (cell := templates.evaluate((name,), rows.schema, markers)) is None:
+            return None
+        return condition.holds(rows.with_columns(cell=cell)["cell"], self.rules, locator(rows))
+
+    def _meets(self, rows: pl.DataFrame, where: Where) -> pl.Series:
+        meets = pl.repeat(True, len(rows), eager=True)
+        for name, condition in where.items():
+            holds = self._holds(rows, name, condition)
+            meets &= False if holds is None else holds
+        return meets
 
 
 def _fits(pattern: re.Pattern[str], name: str) -> bool:
@@ -317,24 +350,3 @@ def _fits(pattern: re.Pattern[str], name: str) -> bool:
 
 def _as_optional(column: Column) -> Column:
     return replace(column, required=False)
-
-
-def _holds(rows: pl.DataFrame, name: str, condition: Condition) -> pl.Series | None:
-    """None if the rows lack the column."""
-    if (cell := templates.evaluate((name,), rows.schema)) is None:
-        return None
-    cells = rows.with_columns(cell=cell).select("cell")
-    holds = condition.holds(as_text("cell", cells.dtypes[0]))
-    if not (condition.one_of or condition.none_of):
-        return cells.select(holds).to_series()
-    # Statuses and types have few values, and matching globs is slow.
-    meeting = cells.unique().filter(holds).to_series()
-    return cells.to_series().is_in(meeting.implode(), nulls_equal=True)
-
-
-def _meets(rows: pl.DataFrame, where: Where) -> pl.Series:
-    meets = pl.repeat(True, len(rows), eager=True)
-    for name, condition in where.items():
-        holds = _holds(rows, name, condition)
-        meets &= False if holds is None else holds
-    return meets

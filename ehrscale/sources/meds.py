@@ -6,12 +6,14 @@ from typing import Literal
 import polars as pl
 
 from ehrscale.sources.base import Piece, Source, Table, Withheld
+from ehrscale.sources.endings import PARQUET
 from ehrscale.sources.events import MEDS_ROLES, EventReader
-from ehrscale.sources.files import PARQUET, exists, find_files, opened
+from ehrscale.sources.files import exists, opened
 from ehrscale.sources.labels import LabelReader
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files
 from ehrscale.sources.lookalikes import LOOKALIKES
-from ehrscale.sources.tabular import Spelling, read_header
+from ehrscale.sources.parquet import parquet_header
 from ehrscale.sources.times import Timezone
 from ehrscale.spec import Location
 
@@ -64,7 +66,7 @@ class Meds(Source):
     def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
         column = "parent_codes" if role == "parent" else role
         for url in self.vocabulary_files():
-            if {"code", column} <= set(read_header(url, (), Spelling())):
+            if {"code", column} <= set(parquet_header(url)):
                 with opened(url) as file:
                     found = pl.read_parquet(file.read(), columns=["code", column])
                 found = found.explode(column) if found[column].dtype.is_nested() else found
@@ -78,6 +80,13 @@ class Meds(Source):
         inside = re.fullmatch(r"(.*)/data(/[^/]+){0,2}", self.path)
         root = inside[1] if inside and not exists(f"{self.path}/metadata") else self.path
         return f"{root}/metadata"
+
+    def advice_on(self, message: str) -> str:
+        if re.search(r"`(decimal|day_first|accounting|not_missing|elapsed|time_format)\b", message):
+            return (
+                "MEDS has typed columns. To set such a key, read these files with `format: table`."
+            )
+        return ""
 
     def local_timezone(self) -> str | None:
         return self.timezone

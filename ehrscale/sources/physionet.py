@@ -16,9 +16,11 @@ from pydantic import Field
 from ehrscale.errors import DataError
 from ehrscale.schema import EVENT_COLUMNS, TIME, Split, conform
 from ehrscale.sources.base import Batch, Piece, Reader, Source, Table, Withheld
-from ehrscale.sources.files import exists, find_files, is_debris, opened
+from ehrscale.sources.endings import is_debris
+from ehrscale.sources.files import exists, opened
 from ehrscale.sources.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files
 from ehrscale.sources.numbers import Notation
 from ehrscale.sources.templates import fixed
 from ehrscale.spec import Location, OneOrMore, Shorthand
@@ -145,7 +147,7 @@ class _StayReader(Reader):
     def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]:
         stays = _stay_files(piece)
         while some := list(itertools.islice(stays, 1000)):
-            yield _events(pl.DataFrame(some, ["file", "subject", "text"], orient="row"), piece.url)
+            yield _events(pl.DataFrame(some, ["file", "subject", "text"], orient="row"))
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,10 @@ def _stay_files(piece: Piece) -> Iterator[tuple[str, str, str]]:
     for place, content in _members(piece):
         name = posixpath.basename(place)
         if not re.fullmatch(r"\d+\.txt", name, re.IGNORECASE):
-            continue
+            raise DataError(
+                f"{place} is not named as a stay's file is, like 100001.txt, so it would go "
+                "unread. Rename it, or move it away."
+            )
         if name in seen:
             raise DataError(f"{piece.url} holds a stay twice, once as {place}. Remove one copy.")
         seen.add(name)
@@ -188,7 +193,7 @@ def _members(piece: Piece) -> Iterator[tuple[str, bytes]]:
             if url.endswith(".zip"):
                 with zipfile.ZipFile(file) as archive:
                     for name in archive.namelist():
-                        if not is_debris(name.removeprefix("./")):
+                        if not (name.endswith("/") or is_debris(name.removeprefix("./"))):
                             yield f"{url}/{name}", archive.read(name)
             elif url.endswith(_PACKINGS[2:]):
                 with tarfile.open(fileobj=file, mode="r|*") as tar:
@@ -200,7 +205,7 @@ def _members(piece: Piece) -> Iterator[tuple[str, bytes]]:
                 yield url, file.read()
 
 
-def _events(stays: pl.DataFrame, url: str) -> Batch:
+def _events(stays: pl.DataFrame) -> Batch:
     text = pl.col("text")
     lines = stays.with_columns(text.str.strip_suffix("\n").str.split("\n"))
     lines = lines.with_columns(line=pl.int_ranges(1, text.list.len() + 1)).explode("text", "line")
@@ -213,7 +218,7 @@ def _events(stays: pl.DataFrame, url: str) -> Batch:
     batch = Batch(
         rows.with_columns(
             time=(minutes * 60_000_000).cast(TIME),
-            numeric_value=Notation(".").read(rows["cell"], pl.Float32, url),
+            numeric_value=Notation().read_plain(rows["cell"], pl.Float32),
         ),
         zoned={False},
     )

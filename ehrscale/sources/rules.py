@@ -1,16 +1,19 @@
 """What a pipeline can say of any table's rows, whether they are events, labels or attributes."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import polars as pl
 from pydantic import AfterValidator, Field
 
 from ehrscale.globs import matching
-from ehrscale.sources.tabular import Spelling
-from ehrscale.sources.templates import Template, Templates, optional
-from ehrscale.sources.times import formatted
+from ehrscale.sources.dates import formatted
+from ehrscale.sources.numbers import Notation
+from ehrscale.sources.spelling import Spelling
+from ehrscale.sources.templates import Template, Templates, fixed, optional
+from ehrscale.sources.values import Locate, texts_of, whole_numbers
 from ehrscale.spec import Location, OneOrMore, Shorthand, Signed, Spec, Text, short_for
 
 
@@ -28,26 +31,33 @@ class Condition(Spec):
     empty: bool | None = None
     """Whether it is empty."""
 
-    def holds(self, text: pl.Expr) -> pl.Expr:
-        word = text.str.to_lowercase().str.replace(r"^(-?\d+)\.0+$", "$1")
-        # `> 89` is at least 18.
-        number = (
-            text.str.strip_chars_start("<>=≤≥ ")
-            .str.replace(",", ".")
-            .cast(pl.Float64, strict=False)
-        )
-        tests = [pl.lit(True)]
-        if self.one_of:
-            tests.append(matching(word, [glob.lower() for glob in self.one_of]))
-        if self.none_of:
-            tests.append(~matching(word, [glob.lower() for glob in self.none_of]).fill_null(False))
-        if self.min is not None:
-            tests.append(number >= self.min)
-        if self.max is not None:
-            tests.append(number <= self.max)
+    def holds(self, cells: pl.Series, spelling: Spelling, locate: Locate) -> pl.Series:
+        """Whether each cell meets it. Markers that its globs name, as `[NA, K]` does, are kept."""
+        meets = pl.repeat(True, len(cells), eager=True)
+        if self.one_of or self.none_of:
+            meets &= self._fits_globs(texts_of(cells))
+        filled = spelling.markers.without_markers(cells)
+        if self.min is not None or self.max is not None:
+            if filled.dtype == pl.String:  # `> 89` is at least 18.
+                filled = filled.str.strip_chars_start("<>=≤≥ ")
+            numbers = Notation.of_column(spelling, filled).read(filled, pl.Float64, locate)
+            low = -math.inf if self.min is None else self.min
+            high = math.inf if self.max is None else self.max
+            meets &= numbers.is_between(low, high)
         if self.empty is not None:
-            tests.append(text.is_null() == self.empty)
-        return pl.all_horizontal(tests).fill_null(False)
+            meets &= filled.is_null() == self.empty
+        return meets.fill_null(False)
+
+    def _fits_globs(self, texts: pl.Series) -> pl.Series:
+        # Statuses and types have few values, and matching globs is slow.
+        distinct = texts.unique()
+        word = pl.lit(whole_numbers(distinct).str.to_lowercase())
+        fits = pl.lit(True)
+        if self.none_of:
+            fits &= ~matching(word, [glob.lower() for glob in self.none_of]).fill_null(False)
+        if self.one_of:
+            fits &= matching(word, [glob.lower() for glob in self.one_of]).fill_null(False)
+        return texts.is_in(distinct.to_frame().filter(fits).to_series().implode(), nulls_equal=True)
 
 
 def _as_pairs(given: Any) -> Any:
@@ -72,6 +82,7 @@ def _readable(pattern: str) -> str:
     return pattern
 
 
+TimeFormats = OneOrMore[Annotated[str, AfterValidator(_readable)]]
 Where = dict[Template, Annotated[Condition, short_for("one_of", OneOrMore[Text])]]
 
 
@@ -98,7 +109,7 @@ class Join(Spelling):
 
 class Rules(Spelling):
     """What can be said of any table's rows. The steps apply in the order `from_path`, `integers`,
-    `recode`, `join`, `where`, `missing`, and then the times."""
+    `recode`, `join`, `where`, and then the times."""
 
     join: OneOrMore[Join] = ()
     """Other tables, whose columns are added."""
@@ -108,13 +119,11 @@ class Rules(Spelling):
     """Globs of columns in which `17.0` is 17, as pandas writes ids with gaps."""
     recode: dict[str, dict[Text, Text | None]] = Field(default={})
     """As in `{age: {"> 89": 90, unknown: ""}}`. Other cells stay."""
-    missing: OneOrMore[Text] = ()
-    """Markers such as `[-1, "?"]`. A row with one as its value or code is left out; elsewhere it is
-    an empty cell."""
     where: Where = Field(default={})
     """`{column: condition}`, which a row must meet. A glob or a list is short for `one_of`."""
-    time_format: Annotated[str, AfterValidator(_readable)] | None = None
-    """A `strptime` pattern, for spellings such as `%d/%m/%y`, whose years lie in 1970 to 2069."""
+    time_format: TimeFormats | None = None
+    """One or more `strptime` patterns, for spellings such as `%d/%m/%y`, whose years lie in 1970
+    to 2069. ISO 8601 is still read."""
     elapsed: Literal["ms", "s", "min", "h", "d", "y", "hh:mm"] | None = None
     """Times are numbers of `ms`, `s`, `min`, `h`, `d` or `y` (365.25 days), or `hh:mm`, since
     `origin`. Whole days count as dates."""
@@ -123,9 +132,23 @@ class Rules(Spelling):
     shift: Signed | None = None
     """A duration to add to every time, such as the lag of claims."""
 
+    @property
+    def fixed_time(self) -> tuple[str] | None:
+        """The template of a `time` that is a number: so long after the origin, for every row."""
+        time = " ".join(vars(self).get("time") or ())
+        if not re.fullmatch(r"-?\d+(\.\d+)?", time):
+            return None
+        if self.elapsed == "hh:mm":
+            return (fixed(f"{time}:00"),)
+        if self.elapsed:
+            return (fixed(time),)
+        return (fixed("1970-01-01 00:00"),) if time == "0" else None
+
     def roles(self, required: Sequence[str], others: Sequence[str]) -> dict[str, tuple[str, ...]]:
         """The templates of the fields so named. A file may lack a column that nobody named."""
-        given: Mapping[str, tuple[str, ...] | None] = vars(self)
+        given: dict[str, tuple[str, ...] | None] = dict(vars(self))
+        if "time" in required or "time" in others:
+            given["time"] = self.fixed_time or given["time"]
         return {
             role: templates
             if role in required or role in self.model_fields_set

@@ -1,28 +1,33 @@
 """MIMIC and OMOP. Each is a file of table maps under `mappings/`, fitted to a user's folder."""
 
-import os
-import posixpath
+import re
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
 
-import yaml
 from pydantic import Field
 
 from ehrscale.errors import DataError, SpecError, unknown
+from ehrscale.sources.columns import Column, plain
 from ehrscale.sources.dictionaries import Dictionary
-from ehrscale.sources.files import TABLES, find_files, stem
-from ehrscale.sources.layout import Layout
+from ehrscale.sources.extracts import Extract
 from ehrscale.sources.lookalikes import LOOKALIKES
+from ehrscale.sources.rules import TimeFormats
+from ehrscale.sources.spelling import Spelling
 from ehrscale.sources.table import Mapped, Ranges, TableMap
+from ehrscale.sources.tabular import read_header
 from ehrscale.spec import Location, OneOrMore
+from ehrscale.store.manifest import Omissions
+from ehrscale.yamls import parse_yaml
+
+Entry = dict[str, Any]
 
 
-class Schema(Mapped):
-    """A known schema, whose tables are found at any depth and in any letter case."""
+class Schema(Mapped, Spelling):
+    """A known schema, whose tables are found at any depth and in any letter case. The keys of
+    `Spelling` hold for all of them."""
 
     path: Location
     """A folder or a .zip."""
@@ -32,9 +37,14 @@ class Schema(Mapped):
     """Tables to leave out."""
     ranges: Ranges = Field(default={})
     """`{code glob: [low, high]}`. An event with a value outside is left out."""
+    time_format: TimeFormats | None = None
+    """One or more `strptime` patterns. ISO 8601 is still read."""
+    options: dict[str, dict[str, Any]] = Field(default={})
+    """By table, keys of `TableMap` to add to its mapping, as in `{labevents: {decimal: ","}}`."""
 
     @abstractmethod
-    def mapping_for(self, paths: dict[str, str]) -> str: ...
+    def mapping_for(self, extract: Extract) -> Entry:
+        """The content of its file under `mappings/`."""
 
     def range_globs(self) -> list[str]:
         return list(self.ranges)
@@ -46,35 +56,98 @@ class Schema(Mapped):
             [Dictionary(**entry) for entry in written["dictionaries"]],
         )
 
-    def as_tables(self) -> dict[str, Any]:
+    def as_tables(self) -> Entry:
         """The same source as `format: table` would have it, for the tables that are there."""
-        paths = _tables_under(self.path)
-        mapping = _mapping(self.mapping_for(paths))
-        for name in (name for name in mapping["required"] if name not in paths):
+        extract = _extract_at(self.path)
+        mapping = self.mapping_for(extract)
+        self._check(mapping, extract)
+        tables = [
+            self._placed(mapping["every_table"] | self._completed(entry, extract), extract)
+            for entry in mapping["tables"]
+            if self._is_wanted(entry, mapping) and entry["path"] in extract.paths
+        ]
+        dictionaries = [
+            self._placed(entry, extract)
+            for entry in mapping["dictionaries"]
+            if entry["path"] in extract.paths
+        ]
+        return {"format": "table", "tables": tables, "dictionaries": dictionaries}
+
+    def omissions(self) -> Omissions:
+        extract = _extract_at(self.path)
+        mapping = self.mapping_for(extract)
+        wanted = [entry for entry in mapping["tables"] if self._is_wanted(entry, mapping)]
+        sought = _table_names([*wanted, *mapping["dictionaries"]])
+        known = _table_names([*mapping["tables"], *mapping["dictionaries"]])
+        of_others = [url for name in extract.files.keys() - known for url in extract.files[name]]
+        unused = [url.removeprefix(f"{self.path}/") for url in extract.other_files + of_others]
+        # The shards of a table are one line.
+        names = {re.sub(r"/(part-|\d|[^/]*=).*", "/", name) for name in unused}
+        return Omissions(
+            absent_tables=sorted(sought - extract.paths.keys()), unused_files=sorted(names)
+        )
+
+    def advice_on(self, message: str) -> str:
+        keys = set(re.findall(r"`(\w+)", message)) - set(type(self).model_fields)
+        if "several" in keys or not keys & {*TableMap.model_fields, *Dictionary.model_fields}:
+            return ""
+        return (
+            f"Under `format: {self.format}`, set a table's own key in `options`, by the table's "
+            "name: `options: {TABLE: {KEY: VALUE}}`."
+        )
+
+    def _check(self, mapping: Entry, extract: Extract) -> None:
+        entries = mapping["tables"]
+        known = dict.fromkeys(entry[key] for entry in entries for key in ("path", "name"))
+        known |= dict.fromkeys(sorted(_table_names([*entries, *mapping["dictionaries"]])))
+        for name in (*self.tables, *self.skip_tables, *self.options):
+            if name.lower() not in known:
+                raise SpecError(f"events: {unknown('table', name, known)}")
+        for name in (name for name in mapping["required"] if name not in extract.paths):
             raise DataError(
                 f"events.path: {self.path} has no table '{name}', so it is no whole "
-                f"{self.format} extract. Give the folder that holds all the tables."
+                f"{self.format} extract. Give the folder that holds all the tables, with this one "
+                f"as {name}.csv, {name}.parquet or a folder {name}."
             )
-        known = dict.fromkeys(e[key] for e in mapping["tables"] for key in ("path", "name"))
-        for name in (name for name in self.tables + self.skip_tables if name.lower() not in known):
-            raise SpecError(f"events: {unknown('table', name, known)}")
-        chosen, skipped = ({name.lower() for name in n} for n in (self.tables, self.skip_tables))
-        tables = []
-        for entry in mapping["tables"]:
-            joined = entry.get("join", {}).get("path")
-            if joined and joined not in paths:
-                # Without it, the extract does not say when these rows were recorded.
-                entry = {k: v for k, v in entry.items() if k not in ("join", "known_time")}
-            names = {entry["path"], entry["name"]}
-            is_wanted = not chosen or names & chosen or entry["path"] in mapping["required"]
-            if entry["path"] not in paths and names & chosen:
+        for entry in (each for each in entries if each["path"] not in extract.paths):
+            if _is_among(entry, self.tables):
                 raise DataError(f"events.tables: {self.path} has no table '{entry['path']}'.")
-            if is_wanted and not names & skipped and entry["path"] in paths:
-                ranges = {"ranges": self.ranges} if self.ranges and "value" in entry else {}
-                unused = {role: None for role in LOOKALIKES if role not in entry}
-                tables.append(_placed(mapping["every_table"] | entry, paths) | unused | ranges)
-        dictionaries = [_placed(e, paths) for e in mapping["dictionaries"] if e["path"] in paths]
-        return {"format": "table", "tables": tables, "dictionaries": dictionaries}
+            if self._is_wanted(entry, mapping):
+                extract.refuse_near_miss(entry["path"])
+        self.refuse_idle([url for urls in extract.files.values() for url in urls])
+
+    def _is_wanted(self, entry: Entry, mapping: Entry) -> bool:
+        is_chosen = not self.tables or _is_among(entry, self.tables)
+        is_required = entry["path"] in mapping["required"]
+        return (is_chosen or is_required) and not _is_among(entry, self.skip_tables)
+
+    def _completed(self, entry: Entry, extract: Extract) -> Entry:
+        if "join" in entry and entry["join"]["path"] not in extract.paths:
+            # Without it, the extract does not say when these rows were recorded.
+            entry = {key: v for key, v in entry.items() if key not in ("join", "known_time")}
+        added: Entry = {role: None for role in LOOKALIKES if role not in entry}
+        if self.ranges and entry.keys() & {"value", "value_otherwise"}:
+            added["ranges"] = self.ranges
+        if self.time_format:
+            added["time_format"] = list(self.time_format)
+        return entry | added
+
+    def _placed(self, entry: Entry, extract: Extract, *, is_join: bool = False) -> Entry:
+        """With its table's path, and with the pipeline's keys that apply to that table."""
+        extract.refuse_copies(entry["path"])
+        placed = entry | self._spelling_for(extract.files[entry["path"]])
+        for name, keys in self.options.items():
+            if _is_among(entry, [name]):
+                kind = Spelling if is_join else TableMap if "subject" in entry else Dictionary
+                others = {*TableMap.model_fields, *Dictionary.model_fields} - {*kind.model_fields}
+                placed |= {key: value for key, value in keys.items() if key not in others}
+        if "join" in entry:
+            placed["join"] = self._placed(entry["join"], extract, is_join=True)
+        return placed | {"path": extract.paths[entry["path"]]}
+
+    def _spelling_for(self, urls: Sequence[str]) -> Entry:
+        keys = self.model_fields_set & set(Spelling.model_fields) - set(self.idle_for(urls))
+        return self.part(Spelling).model_dump(mode="json", include=keys)
 
 
 class Mimic(Schema):
@@ -84,58 +157,61 @@ class Mimic(Schema):
     version: Literal["3", "4", "iii", "iv", "III", "IV", 3, 4] | None = None
     """`3` or `4`."""
 
-    def mapping_for(self, paths: dict[str, str]) -> str:
-        if self.version:
-            return "mimic_iii" if str(self.version).lower() in ("3", "iii") else "mimic_iv"
-        patients = find_files(paths.get("patients", self.path), TABLES, "events.path")
-        header = Layout.of(subject="{?subject_id}").header(patients[0])
-        return "mimic_iii" if "dob" in map(str.lower, header) else "mimic_iv"
+    def mapping_for(self, extract: Extract) -> Entry:
+        is_third = str(self.version).lower() in ("3", "iii")
+        if not self.version and "patients" in extract.files:
+            sought = [Column("subject", "subject_id", required=False)]
+            header = read_header(extract.files["patients"][0], sought, self.part(Spelling))
+            is_third = "dob" in map(plain, header)
+        return _mapping("mimic_iii" if is_third else "mimic_iv")
 
 
 class Omop(Schema):
     """The OMOP Common Data Model, 5.3 or 5.4."""
 
     format: Literal["omop"] = "omop"
+    units: Literal["concept", "source"] = "concept"
+    """What gives a code its unit first: `unit_concept_id`, which is the same at every site, or
+    `unit_source_value`."""
 
-    def mapping_for(self, paths: dict[str, str]) -> str:
-        return "omop"
+    def mapping_for(self, extract: Extract) -> Entry:
+        mapping = _mapping("omop")
+        if self.units == "concept":
+            return mapping
+        return mapping | {"tables": [_with_source_units(entry) for entry in mapping["tables"]]}
+
+    def has_concept_ids(self) -> bool:
+        return True
+
+
+def tables_in(path: str) -> set[str]:
+    """The tables of MIMIC and OMOP that lie under a path."""
+    return set(_extract_at(path).files)
+
+
+def _extract_at(path: str) -> Extract:
+    mappings = map(_mapping, ("mimic_iii", "mimic_iv", "omop"))
+    entries = [entry for each in mappings for entry in (*each["tables"], *each["dictionaries"])]
+    return Extract.of(path, _table_names(entries))
 
 
 @cache
-def _mapping(name: str) -> dict[str, Any]:
-    text = files(__package__).joinpath(f"mappings/{name}.yaml").read_text()
-    return dict(yaml.load(text, yaml.BaseLoader))
+def _mapping(name: str) -> Entry:
+    text = files(__package__).joinpath(f"mappings/{name}.yaml").read_text("utf-8")
+    return dict(parse_yaml(text, name)[1])
 
 
-def _placed(entry: dict[str, Any], paths: dict[str, str]) -> dict[str, Any]:
-    joined = {"join": _placed(entry["join"], paths)} if "join" in entry else {}
-    return entry | joined | {"path": paths[entry["path"]]}
+def _table_names(entries: Sequence[Entry]) -> set[str]:
+    """Those that the entries read or join."""
+    return {table["path"] for entry in entries for table in (entry, entry.get("join", entry))}
 
 
-def _tables_under(folder: str) -> dict[str, str]:
-    """By lower-case name: a table's file, or the folder or glob of its shards."""
-    known = {
-        table["path"]
-        for name in ("mimic_iii", "mimic_iv", "omop")
-        for entry in (*_mapping(name)["tables"], *_mapping(name)["dictionaries"])
-        for table in (entry, entry.get("join", entry))
-    }
-    found: dict[str, dict[str, None]] = defaultdict(dict)
-    for url in find_files(folder, TABLES, "events.path"):
-        name, parent = stem(url).lower(), posixpath.dirname(url)
-        shard_of = name.rstrip("0123456789").removesuffix("_part").rstrip("_-.")
-        if parent != folder and stem(parent).lower() in known:
-            found[stem(parent).lower()][parent] = None
-        elif name in known:
-            found[name][url] = None
-        elif shard_of in known:
-            start = posixpath.basename(url)[: len(stem(url).rstrip("0123456789"))]
-            found[shard_of][f"{parent}/{start}[0-9]*"] = None
-    for name, places in found.items():
-        if len(places) > 1:
-            first, second, *_ = (os.path.relpath(place, folder) for place in places)
-            raise DataError(
-                f"events.path: {folder} holds the table '{name}' twice, as {first} and {second}. "
-                "Give the folder of one copy, or move the other away."
-            )
-    return {name: next(iter(places)) for name, places in found.items()}
+def _is_among(entry: Entry, names: Sequence[str]) -> bool:
+    return any(name.lower() in (entry["path"], entry.get("name")) for name in names)
+
+
+def _with_source_units(entry: Entry) -> Entry:
+    if "unit" not in entry:
+        return entry
+    recode = entry["recode"] | {"unit_concept_id": {"0": ""}}
+    return entry | {"unit": entry["unit"][::-1], "recode": recode}

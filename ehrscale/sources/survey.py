@@ -1,21 +1,31 @@
-"""What must hold for a whole table, found by reading no more of it than that takes."""
+"""A table's order of day and month, and its decimal mark, from no more rows than that takes.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+Both are put to a vote of the cells, since one stray cell must not decide for the others.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import polars as pl
 
+from ehrscale.errors import DataError
 from ehrscale.sources.base import Piece
-from ehrscale.sources.numbers import decimal_marks
-from ehrscale.sources.tabular import Spelling
-from ehrscale.sources.times import ambiguous_order, parse_times
-from ehrscale.store.manifest import Reading
+from ehrscale.sources.dates import count_orders
+from ehrscale.sources.numbers import count_marks
+from ehrscale.sources.spelling import Spelling
+from ehrscale.store.manifest import Reading, Votes
 
-# Cells by role. Those whose role starts with "number" are numbers, and all others are times.
-Sample = Mapping[str, pl.Series]
+# A number further down that casts doubt on the mark stops the run, which asks for `decimal`.
+_ROWS_SEARCHED = 200_000
+_VOTES_ENOUGH = 1000
 
-_MAY_HOLD_DATES = ("time", "known_time")
-# A decimal comma that shows only later stops the run, which then asks for `decimal`.
-_ROWS_SEARCHED_FOR_A_MARK = 200_000
+
+@dataclass
+class Sample:
+    """Some rows' cells that are read as times, and as numbers."""
+
+    times: list[pl.Series] = field(default_factory=list)
+    numbers: list[pl.Series] = field(default_factory=list)
 
 
 def survey_table(
@@ -24,70 +34,52 @@ def survey_table(
     spelling: Spelling,
     known: Reading,
 ) -> Reading:
-    survey = _Survey(known, spelling)
-    for piece in pieces:
-        for sample in samples(piece):
-            if any(map(len, sample.values())) and not survey.wants_more_after(sample):
-                break
-        if survey.is_settled:
-            break
-    if survey.needs_order:
-        raise ambiguous_order(pieces[0].url)
-    return survey.reading()
-
-
-class _Survey:
-    def __init__(self, known: Reading, spelling: Spelling) -> None:
-        self._holds_dates = dict(known.holds_dates)
-        self._day_first = known.day_first if spelling.day_first is None else spelling.day_first
-        self._decimal = spelling.decimal or known.decimal
-        self._only_midnights: set[str] = set()
-        self._has_ordered_dates = self._has_points = False
-        self._rows = 0
-        self.is_settled = False
-
-    @property
-    def needs_order(self) -> bool:
-        return self._has_ordered_dates and self._day_first is None
-
-    def wants_more_after(self, cells: Sample) -> bool:
-        """Take in a batch, and say whether the rest of its file could tell more."""
-        self._rows += max(map(len, cells.values()))
-        roles = [role for role in cells if not role.startswith("number")]
-        undecided = [role for role in roles if self._could_show_a_time(role, cells[role])]
-        texts = [c for role, c in cells.items() if role not in roles and c.dtype == pl.String]
-        for text in texts:
-            self._decimal = self._decimal or next(iter(decimal_marks(text)), None)
-            self._has_points = self._has_points or text.str.contains(r"^[+-]?\d+\.\d+$").any()
-        needs_mark = bool(texts) and not self._decimal and self._rows < _ROWS_SEARCHED_FOR_A_MARK
-        unsure = self.needs_order or needs_mark
-        open_roles = {*roles} & {*_MAY_HOLD_DATES} - {*self._holds_dates}
-        self.is_settled = not (unsure or open_roles)
-        return unsure or bool(undecided)
-
-    def reading(self) -> Reading:
-        return Reading(
-            holds_dates=dict.fromkeys(sorted(self._only_midnights), True) | self._holds_dates,
-            day_first=self._day_first,
-            # A file that is added later must not read these points another way.
-            decimal=self._decimal or ("." if self._has_points else None),
+    """How the table is written. `known` is what its files that are stored already have shown."""
+    marks = orders = Votes()
+    earlier_orders = known.orders or Votes()
+    rows = 0
+    for sample in (sample for piece in pieces for sample in samples(piece)):
+        if spelling.day_first is None:
+            orders = sum(map(count_orders, sample.times), orders)
+        if spelling.decimal is None:
+            marks = sum(map(count_marks, sample.numbers), marks)
+        rows += max(map(len, sample.times + sample.numbers), default=0)
+        is_undecided = orders.either and day_first_by(orders + earlier_orders) is None
+        could_be_outvoted = any(
+            votes.cells and votes.proofs < _VOTES_ENOUGH for votes in (marks, orders)
         )
+        has_cells = rows or not (sample.times or sample.numbers)
+        if has_cells and not is_undecided and (rows >= _ROWS_SEARCHED or not could_be_outvoted):
+            break
+    orders += earlier_orders
+    day_first = day_first_by(orders) if spelling.day_first is None else spelling.day_first
+    is_changed = known.day_first not in (None, day_first)
+    if orders.either and (day_first is None or is_changed):
+        raise unclear_order(pieces[0].url)
+    marks += known.marks or Votes()
+    # A file that is added later must not read the points of 1.234 another way.
+    mark = known.decimal or marks.leader or ("." if marks.either else None)
+    return Reading(
+        day_first=day_first,
+        decimal=spelling.decimal or mark,
+        marks=marks,
+        orders=orders,
+    )
 
-    def _could_show_a_time(self, role: str, cells: pl.Series) -> bool:
-        parts = parse_times(cells, self._day_first)
-        if self._day_first is None and parts["needs_order"].any():
-            self._has_ordered_dates = True
-            other = parse_times(cells, day_first=True)
-            if other["wall"].count() != parts["wall"].count():
-                self._day_first = other["wall"].count() > parts["wall"].count()
-                parts = other if self._day_first else parts
-        times = parts.drop_nulls("wall")
-        if role in self._holds_dates or role not in _MAY_HOLD_DATES:
-            return False
-        if times.is_empty():
-            return True
-        if (times["wall"] != times["wall"].dt.truncate("1d")).any():
-            self._holds_dates[role] = False
-            return False
-        self._only_midnights.add(role)
-        return not times["date_only"].all()
+
+def unclear_order(place: str) -> DataError:
+    return DataError(
+        f"{place}: dates are written like 01/02/2024, and the table does not show for certain "
+        "whether the day or the month comes first. Set `day_first: true` or `day_first: false`, "
+        "or write them as 2024-02-01."
+    )
+
+
+def day_first_by(orders: Votes) -> bool | None:
+    """Whether the day comes first, or None if the dates do not show that for certain."""
+    proofs = orders.beyond_typos(orders.leader or "")
+    # Three in five of a year's dates show their order, and fewer if an extract ends on a 14th. So
+    # one date speaks for one other, two for four, and ten or more for ten times as many.
+    if proofs and orders.either <= proofs * min(proofs, 10):
+        return orders.leader == "day"
+    return None

@@ -14,12 +14,13 @@ from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.base import Piece, Source, Table, Withheld
 from ehrscale.sources.columns import plain
 from ehrscale.sources.dictionaries import Dictionary, look_up
+from ehrscale.sources.endings import TABLES
 from ehrscale.sources.events import ONE_PER, EventReader
-from ehrscale.sources.files import TABLES, find_files
 from ehrscale.sources.layout import Layout
+from ehrscale.sources.listing import find_files
 from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.rules import Rules
-from ehrscale.sources.templates import Templates, braced, fixed, placeholders
+from ehrscale.sources.templates import Templates, braced, fixed, is_arithmetic, placeholders
 from ehrscale.sources.times import Precision, Timezone
 from ehrscale.spec import Duration, Location, Name, OneOrMore
 
@@ -43,7 +44,7 @@ class TableMap(Rules):
     subject: Templates = ("subject_id",)
     """The subject's id."""
     time: Templates = ("time",)
-    """When it happened."""
+    """When it happened. A number, such as `0`, is one elapsed time for all rows."""
     code: Templates = ("code",)
     """What happened. A list is joined with `//`."""
     code_otherwise: Templates | None = None
@@ -52,6 +53,9 @@ class TableMap(Rules):
     """One code for every row, such as `MEDS_BIRTH`."""
     value: Templates | None = ("numeric_value",)
     """Used if present. A value that is no finite number (`NEG`, `>6`) is kept as text."""
+    value_otherwise: Templates | None = None
+    """Free text for where `value` is empty. Only a plain number in it is one, and it has no say in
+    the decimal mark."""
     text: Templates | None = ("text_value",)
     """Used if present."""
     known_time: Templates | None = ("known_time",)
@@ -104,7 +108,7 @@ class TableMap(Rules):
 
     def reader(self, timezone: str | None) -> EventReader:
         timed = [] if self.static else ["time"]
-        others = ["time", "value", "text", "known_time", "unit", "bound"]
+        others = ["time", "value", "value_otherwise", "text", "known_time", "unit", "bound"]
         if self.columns or self.event:  # Only a long table has columns by default.
             named = {"time", "known_time", *self.model_fields_set}
             others = [role for role in others if role in named]
@@ -116,10 +120,17 @@ class TableMap(Rules):
             roles["value"] = ("{cell}",)
         roles["code"] = (fixed(self.event) if self.event else code, *(self.code_otherwise or ()))
         roles |= {f"{ONE_PER}{name}": (name,) for name in self.one_per or ()}
+        may_be_empty = self.skip_empty or bool(self.split)
         return EventReader(
-            Layout(roles, self.part(Rules), self.columns, self.skip_columns),
+            Layout(
+                roles,
+                self.part(Rules),
+                self.columns,
+                self.skip_columns,
+                codes_may_be_empty=may_be_empty,
+            ),
             timezone,
-            self.precision,
+            self.precision or ("time" if self.fixed_time else None),
             untimed_are_static=self.static,
             unit_in_code="unit" in self.model_fields_set,
             skip_empty=self.skip_empty,
@@ -142,6 +153,7 @@ class Mapped(Source):
     def event_tables(self, withheld: Withheld) -> list[Table]:
         tables = []
         for place, spec in self._named(self.maps()[0]).items():
+            _refuse_arithmetic(place, spec)
             reader = spec.reader(self.timezone)
             pieces = reader.layout.pieces(spec.path, f"{place}.path", together=bool(spec.one_per))
             reader = _without_labels(place, reader, pieces, withheld)
@@ -205,8 +217,20 @@ class Tables(Mapped):
     def dictionary_settings(self) -> object:
         return self.dictionaries
 
+    def has_concept_ids(self) -> bool:
+        named = (each.name for table in self.tables for each in placeholders(table.code))
+        return any(plain(name).endswith("_concept_id") for name in named)
+
     def event_readers(self) -> dict[str, EventReader]:
         return {place: t.reader(self.timezone) for place, t in self._named(self.tables).items()}
+
+
+def _refuse_arithmetic(place: str, spec: TableMap) -> None:
+    for template in filter(is_arithmetic, spec.value or ()):
+        raise SpecError(
+            f"{place}.value: '{template}' would join texts, such as 120/80, and compute nothing. "
+            "Read each number as a code with `columns`, or give it as `text` if texts are meant."
+        )
 
 
 def _without_labels(
@@ -217,7 +241,11 @@ def _without_labels(
     own = {url for piece in pieces for url in piece.files}
     joined = {url for join in layout.rules.join for url in find_files(join.path, TABLES, place)}
     shares_file = not withheld.files.isdisjoint(own | joined)
-    features = [t for role in ("code", "value", "text") for t in layout.roles.get(role, ())]
+    features = [
+        t
+        for role in ("code", "value", "value_otherwise", "text")
+        for t in layout.roles.get(role, ())
+    ]
     used = placeholders((*features, *layout.rules.where))
     named = {plain(each.name) for each in used} | {*map(plain, layout.wide)}
     for name in (name for name in withheld.labels if shares_file and plain(name) in named):

@@ -10,6 +10,15 @@ import polars as pl
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ehrscale.sources.columns import plain
+from ehrscale.sources.values import (
+    MIXED,
+    Markers,
+    as_mixed,
+    as_text,
+    has_fractions,
+    mixed,
+    true_number,
+)
 from ehrscale.spec import OneOrMore
 
 _PLACEHOLDER = re.compile(r"\{(\??)([^{}|]*)(?:\|([^{}]*))?\}")
@@ -68,42 +77,66 @@ def placeholders(templates: tuple[str, ...]) -> list[Placeholder]:
     return [part for each in templates for part in parse(each) if isinstance(part, Placeholder)]
 
 
-def evaluate(templates: tuple[str, ...], types: Mapping[str, pl.DataType]) -> pl.Expr | None:
-    """The first template that is not empty, or None if the file has the columns of none."""
-    found = [cell for each in templates if (cell := _filled_in(parse(each), types)) is not None]
-    if len(found) < 2:
-        return found[0] if found else None
-    return pl.coalesce(cell.cast(pl.String) for cell in found)
+def evaluate(
+    templates: tuple[str, ...], types: Mapping[str, pl.DataType], markers: Markers
+) -> pl.Expr | None:
+    """The first template that is not empty, or None if the file has the columns of none.
 
-
-def as_text(key: str, dtype: pl.DataType) -> pl.Expr:
-    """A cell as a text file would have it."""
-    cell = pl.col(key)
-    if dtype.is_float() or dtype.is_decimal():
-        return cell.cast(pl.String).replace("NaN", None).str.replace(r"\.0+$", "")
-    return cell.dt.to_string() if dtype == pl.Duration else cell.cast(pl.String)
+    A cell that is one of the `markers` is empty. A single column keeps its type, and true numbers
+    that come to stand among texts stay numbers.
+    """
+    found = [cell for each in templates if (cell := _filled_in(parse(each), types, markers))]
+    if not found:
+        return None
+    kinds = {dtype for _, dtype in found}
+    if len(kinds) == 1:
+        return pl.coalesce(cell for cell, _ in found) if len(found) > 1 else found[0][0]
+    convert = as_mixed if any(map(has_fractions, kinds)) else as_text
+    return pl.coalesce(convert(cell, dtype) for cell, dtype in found)
 
 
 def _filled_in(
-    parts: tuple[str | Placeholder, ...], types: Mapping[str, pl.DataType]
-) -> pl.Expr | None:
-    cells = []
+    parts: tuple[str | Placeholder, ...], types: Mapping[str, pl.DataType], markers: Markers
+) -> tuple[pl.Expr, pl.DataType] | None:
+    """One template's cells and their type."""
+    texts, numbers = [], []
     for part in parts:
         if isinstance(part, str):
-            cells.append(pl.lit(part))
-        elif part.key not in types:
-            if part.default is None:
-                return None
-            cells.append(pl.lit(part.default))
-        elif part.default is not None:
-            cells.append(as_text(part.key, types[part.key]).fill_null(part.default))
+            texts.append(pl.lit(part))
+        elif part.key in types:
+            dtype = types[part.key]
+            cell = markers.emptied(pl.col(part.key), dtype)
+            if len(parts) == 1 and part.default is None:
+                return cell, dtype
+            text = as_text(cell, dtype)
+            texts.append(text if part.default is None else text.fill_null(part.default))
+            if has_fractions(dtype):
+                numbers.append(true_number(cell, dtype))
+        elif part.default is None:
+            return None
         else:
-            cells.append(as_text(part.key, types[part.key]) if len(parts) > 1 else pl.col(part.key))
-    return cells[0] if len(cells) == 1 else pl.concat_str(cells)
+            texts.append(pl.lit(part.default))
+    text = pl.concat_str(texts) if len(texts) > 1 else texts[0]
+    if not numbers:
+        return text, pl.String()
+    # As in `-{age}`, whose point is no mark of thousands.
+    number = pl.when(pl.coalesce(numbers).is_not_null()).then(text.cast(pl.Float64, strict=False))
+    return mixed(text, number), MIXED
+
+
+def is_arithmetic(template: str) -> bool:
+    """Whether it looks as if it computed something, as `{HR}/{SBP}` and `{lb} / 2.2` do."""
+    shape = _PLACEHOLDER.sub("\0", template)
+    return (
+        bool(re.fullmatch(r"[-(\s]*[\0\d.]+([\s()]*[-+*/^][\s()]*[\0\d.]+)+[\s)]*", shape))
+        and "\0" in shape
+    )
 
 
 def _requoted(given: Any) -> Any:
-    """YAML reads an unquoted `{file}` as a mapping."""
+    """YAML reads an unquoted `{file}` as a mapping, and Python may give `time: 0` as a number."""
+    if type(given) in (int, float):
+        return str(given)
     if isinstance(given, dict) and list(given.values()) == [None]:
         return f"{{{next(iter(given))}}}"
     return given

@@ -1,20 +1,81 @@
-"""Excel workbooks, which are read whole and then treated as the CSV that they would save as."""
+"""Excel and ODS workbooks. A sheet is read whole, and its true numbers are kept as they are."""
 
+import io
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, timedelta
 from functools import lru_cache
+from typing import Any
+
+import polars as pl
 
 from ehrscale.errors import DataError, unknown
+from ehrscale.sources.base import Batch
+from ehrscale.sources.columns import LINES_BEFORE_HEADER, Column, best_header, locate
 from ehrscale.sources.files import opened, stamp
+from ehrscale.sources.spelling import Spelling
+from ehrscale.sources.values import mixed
 
 _MOST_BYTES = 50_000_000
+_MOST_EXACT = 1e15  # A workbook keeps fifteen digits.
 
 
-def sheet_as_csv(url: str, sheet: str | None) -> bytes:
-    return _converted(url, sheet, stamp([url]))
+def workbook_header(url: str, columns: Sequence[Column], spelling: Spelling) -> list[str]:
+    return _find_header(url, _sheet(url, spelling.sheet, stamp([url])), columns)[1]
+
+
+def read_workbook(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[Batch]:
+    sheet = _sheet(url, spelling.sheet, stamp([url]))
+    line, names = _find_header(url, sheet, columns)
+    body = sheet.slice(line)
+    cells = {role: _column(body, place) for role, place in locate(url, columns, names).items()}
+    lines = pl.int_range(line + 1, line + 1 + len(body))
+    is_blank = body.select(pl.all_horizontal(pl.col("^text.*$").is_null())).to_series()
+    batch = Batch(body.select(file=pl.lit(url, pl.Categorical), line=lines, **cells))
+    batch.leave_out("blank line", is_blank)
+    yield batch
+
+
+def _find_header(url: str, sheet: pl.DataFrame, columns: Sequence[Column]) -> tuple[int, list[str]]:
+    rows = sheet.head(LINES_BEFORE_HEADER).select(pl.col("^text.*$").fill_null("")).rows()
+    lines = [(line, list(row)) for line, row in enumerate(rows, 1) if any(row)]
+    return best_header(url, ((names, (line, names)) for line, names in lines), columns)
+
+
+def _column(body: pl.DataFrame, place: int) -> pl.Expr:
+    text, number = pl.col(f"text {place}"), pl.col(f"number {place}")
+    return mixed(text, number) if body[f"number {place}"].count() else text
 
 
 @lru_cache(maxsize=2)
-def _converted(url: str, sheet: str | None, version: str) -> bytes:
-    import fastexcel
+def _sheet(url: str, name: str | None, version: str) -> pl.DataFrame:
+    """For each column, every cell's `text`, and the `number` of those that are true fractions."""
+    columns = {}
+    for place, cells in enumerate(zip(*_rows(url, name), strict=True)):
+        # A true midnight comes as a date, and is a time among other times.
+        has_clocks = any(isinstance(cell, datetime) for cell in cells)
+        texts = pl.Series([_text(cell, has_clocks) for cell in cells], dtype=pl.String)
+        fractions = [c if isinstance(c, float) and not c.is_integer() else None for c in cells]
+        columns[f"text {place}"] = texts.str.strip_chars().replace("", None)
+        columns[f"number {place}"] = pl.Series(fractions, dtype=pl.Float64)
+    return pl.DataFrame(columns)
+
+
+def _text(cell: Any, has_clocks: bool) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, int | float):
+        return f"{cell:.15g}" if abs(cell) < _MOST_EXACT else f"{cell:.14E}"
+    if isinstance(cell, timedelta):
+        minutes, seconds = divmod(round(abs(cell).total_seconds()), 60)
+        sign = "-" if cell < timedelta(0) else ""
+        return f"{sign}{minutes // 60:02}:{minutes % 60:02}:{seconds:02}"
+    if has_clocks and type(cell) is date:
+        return f"{cell} 00:00:00"
+    return str(cell)
+
+
+def _rows(url: str, name: str | None) -> list[list[Any]]:
+    from python_calamine import CalamineError, CalamineWorkbook
 
     with opened(url) as file:
         content = file.read(_MOST_BYTES + 1)
@@ -23,21 +84,21 @@ def _converted(url: str, sheet: str | None, version: str) -> bytes:
             f"{url} is over {_MOST_BYTES // 10**6} MB, the limit for a workbook. Save it as CSV."
         )
     try:
-        book = fastexcel.read_excel(content)
-        if sheet is not None and sheet not in book.sheet_names:
-            raise DataError(f"{url}: {unknown('sheet', sheet, book.sheet_names)}")
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        if name is not None and name not in book.sheet_names:
+            raise DataError(f"{url}: {unknown('sheet', name, book.sheet_names)}")
         sheets = [
-            book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
-            for name in ([sheet] if sheet else book.sheet_names)
+            book.get_sheet_by_name(each, load_merged_cells=False)
+            for each in ([name] if name else book.sheet_names)
         ]
-        filled = [each for each in sheets if each.width]
+        filled = [sheet for sheet in sheets if sheet.width]
         if len(filled) > 1:
             raise DataError(
-                f"{url} has the sheets {', '.join(each.name for each in filled)}. Name one with "
+                f"{url} has the sheets {', '.join(sheet.name for sheet in filled)}. Name one with "
                 "the option `sheet`."
             )
-        return filled[0].to_polars().write_csv(include_header=False).encode() if filled else b""
-    except fastexcel.FastExcelError:
+        return filled[0].to_python(skip_empty_area=False) if filled else []
+    except CalamineError:
         raise DataError(
             f"Cannot read {url} as a workbook. Save it again without a password, or as CSV."
         ) from None

@@ -1,5 +1,6 @@
 """The records of format 1. A manifest is all that a reader needs to find a version's data."""
 
+from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Annotated, Any, ClassVar
@@ -28,12 +29,50 @@ class Part(Record):
     checksum: str  # XXH3-64 of each MiB, in hexadecimal, end to end.
 
 
+class Votes(Record):
+    """How many of a table's cells fit `only` one way to read them, and how many `either` way."""
+
+    only: dict[str, int] = {}
+    either: int = 0
+    cells: int = 0  # With those that both ways read alike.
+
+    def __add__(self, other: "Votes") -> "Votes":
+        return Votes(
+            only=dict(sorted((Counter(self.only) + Counter(other.only)).items())),
+            either=self.either + other.either,
+            cells=self.cells + other.cells,
+        )
+
+    @property
+    def proofs(self) -> int:
+        return sum(self.only.values())
+
+    @property
+    def leader(self) -> str | None:
+        """The way that the most cells prove."""
+        return max(self.only, key=lambda way: (self.only[way], way)) if self.proofs else None
+
+    def beyond_typos(self, way: str) -> int:
+        """The cells that prove a way, or 0 if they are so few of all that they may be typos."""
+        proofs = self.only.get(way, 0)
+        return proofs if proofs * 50 > self.cells else 0
+
+
 class Reading(Record):
     """What a table's times and numbers turned out to be."""
 
-    holds_dates: dict[str, bool] = {}  # By time column.
+    holds_dates: dict[str, bool] = {}  # By time column, whether it did in every file.
     day_first: bool | None = None
     decimal: str | None = None
+    orders: Votes | None = None
+    marks: Votes | None = None
+
+
+class Omissions(Record):
+    """What a known schema has and an extract lacks, and the other way round."""
+
+    absent_tables: list[str] = []
+    unused_files: list[str] = []
 
 
 class SourceFile(Record):
@@ -51,6 +90,8 @@ class SourceFile(Record):
     encodings: list[str] = []  # Those that it was found to have, other than UTF.
     repeats: int = 0  # Rows that an earlier file has too.
     zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
+    holds_dates: dict[str, list[bool]] = {}  # By time column: dates, times of day, or both.
+    partial_dates: dict[str, str] = {}  # By code, the longest period given for a time: 1mo or 1y.
     filled: dict[str, int]  # Kept rows that have a value, by column.
     units: dict[str, list[str]] = {}  # By code.
     static_codes: list[str] = []  # Those with a unit that are static facts.
@@ -72,6 +113,8 @@ class EventsRecord(Record):
     request: str  # A fingerprint of the files and settings.
     sources: list[SourceFile]
     readings: dict[str, Reading]  # By table.
+    reading_revision: int = 0
+    omissions: Omissions = Omissions()
     id_type: IdType
     subjects: int
     drops_repeats: bool
@@ -85,6 +128,10 @@ class EventsRecord(Record):
     @property
     def repeats(self) -> int:
         return sum(source.repeats for source in self.sources)
+
+    @property
+    def partial_dates(self) -> dict[str, str]:
+        return dict(sorted(pair for s in self.sources for pair in s.partial_dates.items()))
 
 
 class SplitCounts(Record):
@@ -104,6 +151,7 @@ class Step(Record):
 
 class CohortRecord(Record):
     sources: list[SourceFile]
+    readings: dict[str, Reading] = {}  # By table.
     label_type: LabelType | None
     has_stays: bool
     attributes: list[str] = []

@@ -59,7 +59,7 @@ def test_gzip(project):
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_windows_encodings(project, encoding):
     assert ingest(project, CLEAN.encode(encoding)).rows() == EXPECTED
-    assert ("windows-1252" in str(project.run(table={}))) == (encoding == "cp1252")
+    assert ("cp1252" in str(project.run(table={}))) == (encoding == "cp1252")
     with pytest.raises(DataError, match="Set `encoding`"):
         ingest(project, CLEAN.encode(encoding), encoding="utf-8")
     assert ingest(project, CLEAN.encode(encoding), encoding=encoding).rows() == EXPECTED
@@ -188,9 +188,9 @@ def test_a_note_may_run_over_lines(project):
 
 def test_a_table_has_one_decimal_mark_however_it_is_split(project):
     header = HEADER.replace(",", ";")
-    project.write("events/b.csv", header + "2;2024-01-01;K;4,5\n")
+    project.write("events/b.csv", header + "2;2024-01-01;K;4,5\n2;2024-01-01;K;4,75\n")
     events = ingest(project, header + "1;2024-01-01;PLT;250.000\n")
-    assert events["numeric_value"].to_list() == [250_000, 4.5]
+    assert events["numeric_value"].to_list() == [250_000, 4.5, 4.75]
     with pytest.raises(DataError, match="one decimal mark"):
         ingest(project, header + "3;2024-01-01;K;4.5\n", "c.csv")
 

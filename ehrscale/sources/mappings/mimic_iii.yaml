@@ -1,6 +1,6 @@
 # MIMIC-III. A path is a table's name, and a table that an extract lacks is passed over.
 required: [patients, admissions]
-every_table: {subject: subject_id}
+every_table: {subject: subject_id, integers: ["*_id", "*itemid", "anchor_*", icd_version]}
 tables:
   - {name: gender, path: patients, static: true, code: "GENDER//{gender}", skip_empty: true}
   - {name: birth, path: patients, event: MEDS_BIRTH, time: dob, precision: time,
@@ -36,7 +36,8 @@ tables:
   - {name: cpt, path: cptevents, code: "CPT//{cpt_cd}",
      time: [deathtime, dischtime], precision: time, join: {path: admissions, on: hadm_id}}
   - {name: labs, path: labevents, code: "LAB//{itemid}", time: charttime, precision: time,
-     value: [valuenum, value], bound: value, unit: valueuom}
+     value: valuenum, value_otherwise: value,
+     bound: value, unit: valueuom}
   # A sample has a row for each organism and antibiotic, so their number tells what will grow.
   - {name: cultures, path: microbiologyevents, code: "CULTURE//{spec_itemid}", skip_empty: true,
      time: [charttime, chartdate], precision: mixed, one_per: spec_itemid}
@@ -55,7 +56,8 @@ tables:
   - {name: icu_discharge, path: icustays, code: "ICU_DISCHARGE//{last_careunit|UNK}",
      time: outtime, precision: time, skip_empty: true}
   - {name: charts, path: chartevents, code: "CHART//{itemid}", time: charttime,
-     known_time: storetime, precision: time, value: [valuenum, value], unit: valueuom,
+     known_time: storetime, precision: time, value: valuenum, value_otherwise: value,
+     unit: valueuom,
      where: {error: {none_of: "1"}}}
   - {name: carevue_inputs, path: inputevents_cv, code: "INPUT//{itemid}", time: charttime,
      known_time: storetime, precision: time, value: amount, unit: amountuom,
@@ -79,11 +81,14 @@ tables:
      where: {statusdescription: {none_of: Rewritten}}}
   - {name: icu_dates, path: datetimeevents, code: "CHART//{itemid}", time: charttime,
      known_time: storetime, precision: time, where: {error: {none_of: "1"}}}
+# A bad row of a table that gives events too is counted there.
 dictionaries:
   - {path: d_labitems, code: "LAB//{itemid}", description: "{label} ({fluid})"}
   - {path: d_items, code: itemid, description: label,
      under: [CHART, INPUT, INPUT_START, OUTPUT, ICU_PROCEDURE, CULTURE, ORGANISM]}
   - {path: d_icd_diagnoses, code: "DIAGNOSIS//ICD//9//{icd9_code}", description: long_title}
   - {path: d_icd_procedures, code: "PROCEDURE//ICD//9//{icd9_code}", description: long_title}
-  - {path: drgcodes, code: "DRG//{drg_type}//{drg_code}", description: description}
-  - {path: cptevents, code: "CPT//{cpt_cd}", description: [description, subsectionheader]}
+  - {path: drgcodes, code: "DRG//{drg_type}//{drg_code}", description: description,
+     skip_bad_rows: true}
+  - {path: cptevents, code: "CPT//{cpt_cd}", description: [description, subsectionheader],
+     skip_bad_rows: true}

@@ -1,6 +1,6 @@
 # MIMIC-IV. A path is a table's name, and a table that an extract lacks is passed over.
 required: [patients, admissions]
-every_table: {subject: subject_id}
+every_table: {subject: subject_id, integers: ["*_id", "*itemid", "anchor_*", icd_version]}
 tables:
   - {name: gender, path: patients, static: true, code: "GENDER//{gender}", skip_empty: true}
   - {name: birth, path: patients, event: MEDS_BIRTH,
@@ -33,7 +33,8 @@ tables:
   - {name: hcpcs, path: hcpcsevents, code: "HCPCS//{hcpcs_cd}", time: chartdate, precision: mixed,
      known_time: [deathtime, dischtime], join: {path: admissions, on: hadm_id}}
   - {name: labs, path: labevents, code: "LAB//{itemid}", time: charttime, known_time: storetime,
-     precision: time, value: [valuenum, value], bound: [value, "{?comments}"], unit: valueuom,
+     precision: time, value: valuenum, value_otherwise: value,
+     bound: [value, "{?comments}"], unit: valueuom,
      recode: {value: {___: ""}}}
   # A sample has a row for each test, organism and antibiotic, so their number tells what will grow.
   - {name: cultures, path: microbiologyevents, code: "CULTURE//{spec_itemid}",
@@ -42,7 +43,7 @@ tables:
      time: [charttime, chartdate], known_time: [storetime, storedate, dischtime], precision: mixed,
      one_per: "{?micro_specimen_id}", join: {path: admissions, on: hadm_id}}
   - {name: outpatient, path: omr, code: "OMR//{result_name}", time: chartdate, precision: date,
-     value: result_value}
+     value_otherwise: result_value}
   # Some orders are entered hours after the start that they state.
   - {name: prescriptions, path: prescriptions, code: "PRESCRIPTION//{drug}", time: starttime,
      known_time: entertime, precision: time, skip_empty: true,
@@ -58,7 +59,8 @@ tables:
   - {name: icu_discharge, path: icustays, code: "ICU_DISCHARGE//{last_careunit|UNK}",
      time: outtime, precision: time, skip_empty: true}
   - {name: charts, path: chartevents, code: "CHART//{itemid}", time: charttime,
-     known_time: storetime, precision: time, value: [valuenum, value], unit: valueuom,
+     known_time: storetime, precision: time, value: valuenum, value_otherwise: value,
+     unit: valueuom,
      recode: {value: {___: ""}}}
   # An amount is known once its infusion has ended.
   - {name: infusion_starts, path: inputevents, code: "INPUT_START//{itemid}", time: starttime,
@@ -74,6 +76,7 @@ tables:
      known_time: storetime, precision: time, where: {statusdescription: {none_of: Rewritten}}}
   - {name: icu_dates, path: datetimeevents, code: "CHART//{itemid}", time: charttime,
      known_time: storetime, precision: time}
+# A bad row of a table that gives events too is counted there.
 dictionaries:
   - {path: d_labitems, code: "LAB//{itemid}", description: "{label} ({fluid})"}
   - {path: d_items, code: itemid, description: label,
@@ -83,6 +86,9 @@ dictionaries:
   - {path: d_icd_procedures, code: "PROCEDURE//ICD//{icd_version}//{icd_code}",
      description: long_title}
   - {path: d_hcpcs, code: "HCPCS//{code}", description: [long_description, short_description]}
-  - {path: drgcodes, code: "DRG//{drg_type}//{drg_code}", description: description}
-  - {path: microbiologyevents, code: "CULTURE//{spec_itemid}", description: spec_type_desc}
-  - {path: microbiologyevents, code: "ORGANISM//{org_itemid}", description: org_name}
+  - {path: drgcodes, code: "DRG//{drg_type}//{drg_code}", description: description,
+     skip_bad_rows: true}
+  - {path: microbiologyevents, code: "CULTURE//{spec_itemid}", description: spec_type_desc,
+     skip_bad_rows: true}
+  - {path: microbiologyevents, code: "ORGANISM//{org_itemid}", description: org_name,
+     skip_bad_rows: true}

@@ -122,11 +122,16 @@ tables:
     recode:
       measurement_concept_id: {0: ""}
       value_as_concept_id: {0: ""}
-      unit_concept_id: {0: ""}
+      # The commonest units go by their usual names, and all others by their concept.
+      unit_concept_id: &units {
+        0: "", 8541: /min, 8554: "%", 8564: pg, 8582: cm, 8583: fL, 8636: g/L, 8645: U/L,
+        8713: g/dL, 8749: umol/L, 8751: mg/L, 8753: mmol/L, 8840: mg/dL, 8842: ng/mL, 8845: pg/mL,
+        8848: "10*3/uL", 8876: "mm[Hg]", 9529: kg, 9531: kg/m2, 586323: Cel}
       operator_concept_id: {4171756: "<", 4171754: "<=", 4172704: ">", 4171755: ">=", 0: ""}
     bound: ["{?operator_concept_id}", "{?value_source_value}"]
-    value: [value_as_number, "concept {value_as_concept_id}", "{?value_source_value}"]
-    unit: ["{?unit_source_value}", unit_concept_id]
+    value: [value_as_number, "concept {value_as_concept_id}"]
+    value_otherwise: "{?value_source_value}"
+    unit: [unit_concept_id, "{?unit_source_value}"]
     known_time: *visit_end
     join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
            for_rows: {"{?visit_occurrence_id}": *given, "{?measurement_type_concept_id}": *billed}}
@@ -135,9 +140,10 @@ tables:
     time: ["{?observation_datetime}", observation_date]
     code: "OBSERVATION//{observation_concept_id}"
     code_otherwise: "OBSERVATION//SOURCE//{?observation_source_value|UNK}"
-    recode: {observation_concept_id: {0: ""}, value_as_concept_id: {0: ""}, unit_concept_id: {0: ""}}
-    value: [value_as_number, "concept {value_as_concept_id}", "{?value_as_string}"]
-    unit: ["{?unit_source_value}", unit_concept_id]
+    recode: {observation_concept_id: {0: ""}, value_as_concept_id: {0: ""}, unit_concept_id: *units}
+    value: [value_as_number, "concept {value_as_concept_id}"]
+    value_otherwise: "{?value_as_string}"
+    unit: [unit_concept_id, "{?unit_source_value}"]
     known_time: *visit_end
     join: {path: visit_occurrence, on: visit_occurrence_id, several: smallest,
            for_rows: {"{?visit_occurrence_id}": *given, "{?observation_type_concept_id}": *billed}}

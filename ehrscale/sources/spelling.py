@@ -1,0 +1,60 @@
+"""What a pipeline can say of how a file spells things."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from ehrscale.errors import DataError
+from ehrscale.sources.endings import is_text, is_workbook
+from ehrscale.sources.values import Markers
+from ehrscale.spec import OneOrMore, Spec, Text
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name).decode(name, "replace")  # Codecs such as hex and idna are not for files.
+        return codecs.lookup(name).name
+    except (LookupError, UnicodeError):
+        raise ValueError(f"unknown encoding '{name}'. Try utf-8, cp1252 or utf-16.") from None
+
+
+class Spelling(Spec):
+    """How a table's files spell things. Whatever is left out is taken from the files."""
+
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """Of text files, such as `utf-8`, `cp1252` or `utf-16`."""
+    quoting: bool | None = None
+    """Whether a `"` at the start of a cell opens a quotation. It does by default, except in the
+    tab-separated vocabularies of Athena."""
+    sheet: str | None = None
+    """Of a workbook in which several have cells."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark: `"."` or `","`."""
+    accounting: bool | None = None
+    """Whether `(2.25)` and `2.25-` are negative numbers, or text."""
+    day_first: bool | None = None
+    """Whether 01/02/2024 is in February."""
+    missing: OneOrMore[Text] = ()
+    """Your own markers for an empty cell, such as `[-1, "?"]`. A row with one as its value or code
+    is left out."""
+    not_missing: OneOrMore[Text] = ()
+    """Usual markers that mean something here, such as `NA` where that is a subject's id."""
+
+    @property
+    def markers(self) -> Markers:
+        return Markers.of(self.missing, self.not_missing)
+
+    def idle_for(self, urls: Sequence[str]) -> dict[str, str]:
+        """The keys that are set and that none of these files can use, each with what it needs."""
+        needs: dict[str, str] = {}
+        if not any(map(is_text, urls)):
+            needs |= {"encoding": "text file", "quoting": "text file"}
+        if not any(map(is_workbook, urls)):
+            needs |= {"sheet": "workbook"}
+        return {key: kind for key, kind in needs.items() if getattr(self, key) is not None}
+
+    def refuse_idle(self, urls: Sequence[str]) -> None:
+        for key, kind in self.idle_for(urls).items():
+            raise DataError(f"{urls[0]} is no {kind}, so `{key}` would have no effect. Remove it.")
