@@ -166,7 +166,7 @@ class LabelReader(Reader):
             label = pl.lit(_label(cells, label_type, notation, locator(batch.rows)))
             column = LABEL_COLUMNS[label_type]
             read[column] = pl.coalesce(read[column], label) if column in read else label
-            is_unread = pl.col(role).is_not_null() & label.is_null()
+            is_unread = pl.col(role).is_not_null() & pl.col(f"read_{column}").is_null()
             faults[f"its label is not {_EXPECTED[label_type]}"] = is_unread
         if len(roles) > 1:
             filled = pl.sum_horizontal(pl.col(roles).is_not_null())

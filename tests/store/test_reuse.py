@@ -15,10 +15,10 @@ MODEL = {"kind": "xgboost", "rounds": 5}
 def files_read(monkeypatch):
     names, read_table = set(), layout.read_table
 
-    def spy(url, *arguments):
+    def spy(url, *arguments, **options):
         if "/events/" in url:
             names.add(os.path.basename(url))
-        return read_table(url, *arguments)
+        return read_table(url, *arguments, **options)
 
     monkeypatch.setattr(layout, "read_table", spy)
     return names
@@ -190,7 +190,7 @@ def test_blocks_in_another_order_are_another_version(small):
     assert swapped.features.columns["block"].to_list() == ["b", "a"]
 
 
-def test_a_column_of_dates_stays_one_for_its_pipeline_alone(project):
+def test_a_column_of_dates_stays_one_when_a_file_of_times_is_added(project):
     def hour(**options):
         return project.stored_events(project.run(table={}, **options))["time"][0].hour
 
@@ -199,4 +199,4 @@ def test_a_column_of_dates_stays_one_for_its_pipeline_alone(project):
     assert hour() == 23
     for later in ("2,2024-02-01 09:00,A\n", "3,2024-02-01 09:00,A\n"):
         project.write("events/b.csv", header + later)
-        assert (hour(), hour(name="fresh")) == (23, 0)
+        assert (hour(), hour(name="fresh")) == (23, 23)
