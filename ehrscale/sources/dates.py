@@ -12,13 +12,7 @@ from ehrscale.store.manifest import Votes
 PERIOD = pl.Enum(["1h", "1d", "1mo", "1y"])
 # The orders of day and month that a date such as 13/01/2024 fits.
 ORDER = pl.Enum(["day", "month", "either"])
-_PARTS: dict[str, pl.DataType] = {
-    "wall": TIME,
-    "offset": pl.Duration("us"),
-    "period": PERIOD,
-    "order": ORDER,
-    "is_midnight": pl.Boolean(),
-}
+_MICROSECONDS_PER_DAY = 86_400_000_000
 
 # Nearly all large files have one of these, by its length and its eleventh character.
 _COMMON_FORMATS = {
@@ -111,18 +105,21 @@ def formatted(texts: pl.Series, pattern: str) -> pl.DataFrame:
         wall = pl.select(_first_day(pl.lit(texts), pattern, period)).to_series()
     # %Y would take 13/06/24 for the year 24.
     wall = wall.set((wall.dt.year() < 1000).fill_null(False), None)
-    return _parts(wall.cast(TIME), period=pl.lit(period))
+    return _parts(wall.cast(TIME), period)
 
 
-def _parts(wall: pl.Series, **given: pl.Expr | pl.Series) -> pl.DataFrame:
-    frame = wall.to_frame("wall").with_columns(**given)
-    absent = {name: pl.lit(None, dtype) for name, dtype in _PARTS.items() if name not in frame}
-    frame = frame.with_columns(**absent).cast(pl.Schema(_PARTS)).select(*_PARTS)
-    if "is_midnight" in given:
-        return frame
-    has_clock = pl.col("period").is_null() | (pl.col("period") == "1h")
-    is_midnight = pl.col("wall").to_physical() % 86_400_000_000 == 0
-    return frame.with_columns(is_midnight=pl.when(has_clock).then(is_midnight))
+def _parts(
+    wall: pl.Series, period: str | None = None, **given: pl.Expr | pl.Series
+) -> pl.DataFrame:
+    """Of times that all have one period, and otherwise the parts that are `given`."""
+    is_midnight = pl.col("wall").to_physical() % _MICROSECONDS_PER_DAY == 0
+    parts: dict[str, pl.Expr | pl.Series] = {
+        "offset": pl.lit(None, pl.Duration("us")),
+        "period": pl.lit(period, PERIOD),
+        "order": pl.lit(None, ORDER),
+        "is_midnight": pl.lit(None, pl.Boolean) if period else is_midnight,
+    }
+    return wall.to_frame("wall").with_columns(**parts | given)
 
 
 def _of_typed(cells: pl.Series) -> pl.DataFrame:
@@ -134,7 +131,7 @@ def _of_typed(cells: pl.Series) -> pl.DataFrame:
         return _parts(cells.dt.total_microseconds().cast(TIME), is_midnight=pl.lit(False))
     if not cells.count():
         return _parts(pl.Series(dtype=TIME).clear(len(cells)))
-    period = pl.lit("1d" if cells.dtype == pl.Date else None)
+    period = "1d" if cells.dtype == pl.Date else None
     return _parts(cells.cast(TIME, strict=False), period=period)
 
 
@@ -145,7 +142,7 @@ def _of_common_format(texts: pl.Series) -> pl.DataFrame | None:
     wall = texts.str.to_datetime(pattern, time_unit="us", strict=False, cache=False)
     if wall.null_count() > texts.null_count() or (texts.str.len_bytes() != len(sample)).any():
         return None
-    return _parts(wall, period=pl.lit("1d" if len(sample) == 10 else None))
+    return _parts(wall, "1d" if len(sample) == 10 else None)
 
 
 def _of_formats(texts: pl.Series, patterns: Sequence[str], general: pl.DataFrame) -> pl.DataFrame:
@@ -179,14 +176,14 @@ def _of_any_spelling(texts: pl.Series, day_first: bool | None) -> pl.DataFrame:
     zone = pl.col("hours", "minutes").cast(pl.Int64, strict=False).fill_null(0)
     minutes = pl.col("hours") * 60 + pl.col("minutes")
     signed = pl.when(pl.col("sign") == "-").then(-minutes).otherwise(minutes)
-    found = pieces.with_columns(zone).select(
-        "order",
+    period = pl.when(~has_clock).then("period").when(is_hour).then(pl.lit("1h"))
+    return pieces.with_columns(zone).select(
         wall=wall,
         offset=pl.when(pl.col("zone").is_not_null()).then(pl.duration(minutes=signed)),
-        period=pl.when(~has_clock).then("period").when(is_hour).then(pl.lit("1h")),
+        period=pl.when(wall.is_not_null()).then(period).cast(PERIOD),
+        order=pl.col("order").cast(ORDER),
         is_midnight=pl.when(has_clock & wall.is_not_null()).then(since_midnight == pl.duration()),
     )
-    return _parts(found["wall"], **found.drop("wall").to_dict())
 
 
 def _dates(pieces: pl.DataFrame, day_first: bool | None) -> pl.DataFrame:

@@ -109,24 +109,32 @@ def read_delimited(
         for block in blocks:
             cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
             parsed += len(block)
-            for position, name in enumerate(names):
-                if b"\n" in (block[name].buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+            spaced = {
+                position for position, name in enumerate(names) if _may_have_spaces(block[name])
+            }
+            for position in sorted(spaced):
+                name = names[position]
+                if b"\n" in block[name].buffers()[2].to_pybytes():
                     _refuse_open_quotes(url, header, cells["line"], cells[name], position)
-            batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions)
+            batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions, spaced)
             uneven.account_in(batch)
             if not (spelling.encoding or encoding.startswith("utf")):
                 batch.encodings.add(encoding)
             yield batch
 
 
-def _tidied(url: str, cells: pl.DataFrame, positions: dict[str, int]) -> Batch:
-    def text(position: int) -> pl.Expr:
-        stripped = pl.col(str(position)).str.strip_chars()
-        return pl.when(stripped != "").then(stripped)
+def _may_have_spaces(cells: pa.Array) -> bool:
+    """Whether any byte is other than visible ASCII. That is far quicker to see than to trim."""
+    content = np.frombuffer(cells.buffers()[2] or b"", np.int8)
+    return len(content) > 0 and content.min() <= ord(" ")
 
-    roles = {role: text(position) for role, position in positions.items()}
-    file = pl.lit(url, pl.Categorical)
-    batch = Batch(cells.with_columns(**roles, file=file))
+
+def _tidied(url: str, cells: pl.DataFrame, positions: dict[str, int], spaced: set[int]) -> Batch:
+    cells = cells.with_columns(
+        pl.col(str(at)).str.strip_chars() for at in spaced & {*positions.values()}
+    )
+    roles = {role: pl.when(pl.col(str(at)) != "").then(str(at)) for role, at in positions.items()}
+    batch = Batch(cells.with_columns(**roles, file=pl.lit(url, pl.Categorical)))
     if all(batch.rows[role].has_nulls() for role in roles):
         others = [name for name in cells.columns[:-1] if int(name) not in positions.values()]
         blank = [pl.col(role).is_null() for role in roles]

@@ -84,6 +84,9 @@ class EventReader(Reader):
         batch.rows = self.layout.with_roles(batch.rows, roles)
         if "subject" not in batch.rows:  # One patient's events, given in memory.
             batch.rows = batch.rows.with_columns(subject=pl.lit(0, pl.Int64))
+        if "code" in batch.rows and batch.rows["code"].dtype == pl.String:
+            # Few codes repeat many times, so whatever is asked of them is asked once of each.
+            batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
         self._leave_out_empty(batch)
         batch.put_aside(self._read_times(batch, timing), self._codes)
         if self.one_per:
@@ -211,9 +214,8 @@ class EventReader(Reader):
         return pl.concat_str(code.cast(pl.String), _unit(rows), separator="//", ignore_nulls=True)
 
     def _events(self, batch: Batch, rows: pl.DataFrame, notation: Notation) -> pl.DataFrame:
-        locate = locator(rows)
         if not self.layout.verbatim:
-            rows = rows.with_columns(exact_ids(rows["code"], "code", locate))
+            rows = rows.with_columns(exact_ids(rows["code"], "code", locator(rows)))
         number, text = self._values(rows, notation)
         events = rows.select(
             subject_id=subject_ids(rows),

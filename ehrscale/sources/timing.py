@@ -65,8 +65,8 @@ class Timing:
         else:
             parts = self._with_dates(batch, role, self._parts(batch.rows, role))
             times, zoned = self.clock.instants(parts)
-            is_partial = parts["period"].is_in(["1mo", "1y"])
-            if role == "time" and is_partial.any():
+            if role == "time" and parts["period"].max() in ("1mo", "1y"):
+                is_partial = parts["period"].is_in(["1mo", "1y"])
                 batch.rows = batch.rows.with_columns(
                     **{PARTIAL: pl.when(is_partial).then(parts["period"])}
                 )
@@ -147,7 +147,7 @@ class Timing:
                 period=pl.when(is_finer & pl.lit(is_date)).then(day).otherwise(period)
             )
         if parts["wall"].count():
-            is_timed = parts.select((period.is_null() & pl.col("wall").is_not_null()).any()).item()
+            is_timed = parts["period"].count() < parts["wall"].count()
             batch.holds_dates.add((role, not is_timed))
         return parts
 

@@ -205,13 +205,15 @@ def whole_numbers(texts: pl.Series) -> pl.Series:
 
 def exact_ids(cells: pl.Series, what: str, locate: Locate) -> pl.Series:
     """Ids or codes as integers or text. Any that have lost digits, and would merge, are refused."""
-    if cells.dtype.is_integer() or cells.dtype == pl.Categorical:
+    if cells.dtype.is_integer():
+        return cells
+    if cells.dtype == pl.Categorical and not _have_exponents(texts_of(cells.unique())).any():
         return cells
     texts = texts_of(cells)
     is_rounded = pl.Series([False])
     if cells.dtype.is_float():
         is_rounded = cells.abs() >= (2**24 if cells.dtype == pl.Float32 else 2**53)
-    elif (has_exponent := texts.str.contains("+", literal=True)).any():
+    elif (has_exponent := _have_exponents(texts)).any():
         texts = texts.zip_with(~has_exponent, whole_numbers(texts))
         is_rounded = texts.str.contains(_ROUNDED)
     if is_rounded.any():
@@ -221,6 +223,10 @@ def exact_ids(cells: pl.Series, what: str, locate: Locate) -> pl.Series:
             "column as text."
         )
     return texts
+
+
+def _have_exponents(texts: pl.Series) -> pl.Series:
+    return texts.str.contains(r"\d[eE]\+\d")
 
 
 def subject_ids(rows: pl.DataFrame) -> pl.Series:
