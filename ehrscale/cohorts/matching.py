@@ -17,9 +17,10 @@ def refuse_near_misses(rows: pl.DataFrame, subjects: pl.Series) -> None:
         dotted = near["subject_id"].cast(pl.String).str.contains(r"\.0+$").any()
         dotted = dotted or subjects.cast(pl.String).str.contains(r"\.0+$").any()
         cause = "a trailing '.0' (7.0 is not 7)" if dotted else "leading zeros (007 is not 7)"
+        fix = "name that column under `integers`" if dotted else "export them as text"
         raise DataError(
             f"{first_place(near)}: the subject has no events, but would match but for {cause}. "
-            "Write ids the same way here and in the events: export them as text."
+            f"Write ids the same way here and in the events: {fix}."
         )
 
 

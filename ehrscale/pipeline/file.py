@@ -4,6 +4,7 @@ import json
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from ehrscale.spec import Spec, explain, plain_key
 from ehrscale.yamls import parse_yaml
 
 _MOST_BYTES = 1 << 22
+_LAYOUT_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 _NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
 
 Given = Mapping[str, Any] | str | os.PathLike[str]
@@ -90,7 +92,9 @@ def _read(url: str) -> str:
             raise SpecError(
                 f"{url} is over {_MOST_BYTES >> 20} MiB, the limit for a pipeline file."
             )
-        return content.decode(encoding_of(content)).lstrip("\ufeff")
+        text = unicodedata.normalize("NFC", content.decode(encoding_of(content)).lstrip("\ufeff"))
+        # Text that was copied from a web page has no-break spaces, which YAML takes for letters.
+        return _LAYOUT_SPACES.sub(lambda spaces: " " * len(spaces[0]), text)
     except UnicodeError:
         raise SpecError(f"{url} is not text. Save the pipeline as UTF-8 YAML.") from None
     except Exception as error:

@@ -18,6 +18,7 @@ from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import LINES_BEFORE_HEADER, Column, best_header, locate
 from ehrscale.sources.files import encoding_of, opened
 from ehrscale.sources.spelling import Spelling
+from ehrscale.sources.values import tidy_text
 
 _SEPARATORS = ",;\t|"
 # OHDSI's vocabularies come with no quoting, and some of their names start with a quote.
@@ -109,30 +110,22 @@ def read_delimited(
         for block in blocks:
             cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
             parsed += len(block)
-            spaced = {
-                position for position, name in enumerate(names) if _may_have_spaces(block[name])
-            }
-            for position in sorted(spaced):
-                name = names[position]
-                if b"\n" in block[name].buffers()[2].to_pybytes():
+            for position, name in enumerate(names):
+                content = np.frombuffer(block[name].buffers()[2] or b"", np.int8)
+                # The least byte shows what there is to tidy, far sooner than tidying would.
+                least = content.min(initial=127)
+                if least <= ord("\n") and ord("\n") in content:
                     _refuse_open_quotes(url, header, cells["line"], cells[name], position)
-            batch = _tidied(url, cells.filter(pl.col("line") > header.line), positions, spaced)
+                if least <= ord(" ") and position in used:
+                    cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=least >= 0))
+            batch = _with_roles(url, cells.filter(pl.col("line") > header.line), positions)
             uneven.account_in(batch)
             if not (spelling.encoding or encoding.startswith("utf")):
                 batch.encodings.add(encoding)
             yield batch
 
 
-def _may_have_spaces(cells: pa.Array) -> bool:
-    """Whether any byte is other than visible ASCII. That is far quicker to see than to trim."""
-    content = np.frombuffer(cells.buffers()[2] or b"", np.int8)
-    return len(content) > 0 and content.min() <= ord(" ")
-
-
-def _tidied(url: str, cells: pl.DataFrame, positions: dict[str, int], spaced: set[int]) -> Batch:
-    cells = cells.with_columns(
-        pl.col(str(at)).str.strip_chars() for at in spaced & {*positions.values()}
-    )
+def _with_roles(url: str, cells: pl.DataFrame, positions: dict[str, int]) -> Batch:
     roles = {role: pl.when(pl.col(str(at)) != "").then(str(at)) for role, at in positions.items()}
     batch = Batch(cells.with_columns(**roles, file=pl.lit(url, pl.Categorical)))
     if all(batch.rows[role].has_nulls() for role in roles):

@@ -122,13 +122,13 @@ class LabelReader(Reader):
     def _attribute(self, rows: pl.DataFrame, role: str) -> pl.Series:
         """Its text. In a column of numbers, such as scores, `4,5` is written as 4.5."""
         cells, texts = rows[role], texts_of(rows[role])
-        if role == "stay" or texts.str.contains(r"[^\d\s.,'()\u2212eE+-]").any():
+        if role == "stay" or texts.str.contains(r"[^\d\s.,'()\u2212\uff0eeE+-]").any():
             return texts
         notation = Notation.of_column(self.layout.rules, cells)
-        if notation.mark == "." and not texts.str.contains(r"[,\u2212]|^\(").any():
+        if notation.mark == "." and not texts.str.contains(r",|^\(|[^ -~]").any():
             return texts
         numbers = texts_of(notation.read(cells, pl.Float64, locator(rows)))
-        return numbers.zip_with(texts.str.contains(r"\D"), texts).fill_null(texts)
+        return numbers.zip_with(texts.str.contains("[^0-9]"), texts).fill_null(texts)
 
     def _times(
         self, batch: Batch, reading: Reading, faults: dict[str, pl.Expr]

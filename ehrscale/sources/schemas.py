@@ -14,15 +14,20 @@ from ehrscale.sources.columns import Column, plain
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.extracts import Extract
 from ehrscale.sources.lookalikes import LOOKALIKES
-from ehrscale.sources.rules import TimeFormats
+from ehrscale.sources.rules import Join, TimeFormats
 from ehrscale.sources.spelling import Spelling
 from ehrscale.sources.table import Mapped, Ranges, TableMap
 from ehrscale.sources.tabular import read_header
-from ehrscale.spec import Location, OneOrMore
+from ehrscale.spec import Location, OneOrMore, Spec
 from ehrscale.store.manifest import Omissions
 from ehrscale.yamls import parse_yaml
 
 Entry = dict[str, Any]
+
+_TABLE_KEYS = sorted(
+    {*TableMap.model_fields, *Dictionary.model_fields, *Join.model_fields}
+    - {"path", "name", "join"}
+)
 
 
 class Schema(Mapped, Spelling):
@@ -40,7 +45,7 @@ class Schema(Mapped, Spelling):
     time_format: TimeFormats | None = None
     """One or more `strptime` patterns. ISO 8601 is still read."""
     options: dict[str, dict[str, Any]] = Field(default={})
-    """By table, keys of `TableMap` to add to its mapping, as in `{labevents: {decimal: ","}}`."""
+    """By table, keys to add to its mapping, as in `{labevents: {decimal: ","}}`."""
 
     @abstractmethod
     def mapping_for(self, extract: Extract) -> Entry:
@@ -62,12 +67,14 @@ class Schema(Mapped, Spelling):
         mapping = self.mapping_for(extract)
         self._check(mapping, extract)
         tables = [
-            self._placed(mapping["every_table"] | self._completed(entry, extract), extract)
+            self._placed(
+                mapping["every_table"] | self._completed(entry, extract), TableMap, extract
+            )
             for entry in mapping["tables"]
             if self._is_wanted(entry, mapping) and entry["path"] in extract.paths
         ]
         dictionaries = [
-            self._placed(entry, extract)
+            self._placed(entry, Dictionary, extract)
             for entry in mapping["dictionaries"]
             if entry["path"] in extract.paths
         ]
@@ -89,7 +96,7 @@ class Schema(Mapped, Spelling):
 
     def advice_on(self, message: str) -> str:
         keys = set(re.findall(r"`(\w+)", message)) - set(type(self).model_fields)
-        if "several" in keys or not keys & {*TableMap.model_fields, *Dictionary.model_fields}:
+        if not keys & set(_TABLE_KEYS):
             return ""
         return (
             f"Under `format: {self.format}`, set a table's own key in `options`, by the table's "
@@ -103,6 +110,9 @@ class Schema(Mapped, Spelling):
         for name in (*self.tables, *self.skip_tables, *self.options):
             if name.lower() not in known:
                 raise SpecError(f"events: {unknown('table', name, known)}")
+        for name, options in self.options.items():
+            for key in options.keys() - set(_TABLE_KEYS):
+                raise SpecError(f"events.options.{name}: {unknown('key', key, _TABLE_KEYS)}")
         for name in (name for name in mapping["required"] if name not in extract.paths):
             raise DataError(
                 f"events.path: {self.path} has no table '{name}', so it is no whole "
@@ -132,17 +142,17 @@ class Schema(Mapped, Spelling):
             added["time_format"] = list(self.time_format)
         return entry | added
 
-    def _placed(self, entry: Entry, extract: Extract, *, is_join: bool = False) -> Entry:
-        """With its table's path, and with the pipeline's keys that apply to that table."""
+    def _placed(self, entry: Entry, kind: type[Spec], extract: Extract) -> Entry:
+        """With its table's path, and with those of the pipeline's keys that apply to it."""
         extract.refuse_copies(entry["path"])
         placed = entry | self._spelling_for(extract.files[entry["path"]])
-        for name, keys in self.options.items():
-            if _is_among(entry, [name]):
-                kind = Spelling if is_join else TableMap if "subject" in entry else Dictionary
-                others = {*TableMap.model_fields, *Dictionary.model_fields} - {*kind.model_fields}
-                placed |= {key: value for key, value in keys.items() if key not in others}
+        for options in (own for name, own in self.options.items() if _is_among(entry, [name])):
+            for key, value in options.items():
+                if key in kind.model_fields:
+                    adds = isinstance(value, dict) and key in ("recode", "where")
+                    placed[key] = placed.get(key, {}) | value if adds else value
         if "join" in entry:
-            placed["join"] = self._placed(entry["join"], extract, is_join=True)
+            placed["join"] = self._placed(entry["join"], Join, extract)
         return placed | {"path": extract.paths[entry["path"]]}
 
     def _spelling_for(self, urls: Sequence[str]) -> Entry:

@@ -48,8 +48,8 @@ class Timing:
             return "does not fit `time_format` (a year of two digits is %y)"
         skipped = ", or the clocks skipped it for summer time" if self.clock.timezone else ""
         return (
-            "is not a real date or time (write it as 2024-03-01 08:30, or set `elapsed` for a "
-            f"number, or `time_format`, as for a year of two digits){skipped}"
+            f"is not a real date or time{skipped} (set `time_format` for another spelling, or "
+            "`elapsed` for a number: Excel's days are `elapsed: d` with `origin: 1899-12-30`)"
         )
 
     def read(self, batch: Batch, role: str) -> pl.Series:

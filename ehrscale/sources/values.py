@@ -110,14 +110,21 @@ def recoded(cells: pl.Series, replacements: Mapping[str, str | None]) -> pl.Seri
     return pl.select(text).to_series().alias(cells.name)
 
 
+def tidy_text(text: pl.Expr, *, is_ascii: bool = False) -> pl.Expr:
+    """Without padding, and with one way to write é, of which macOS has another."""
+    return text.str.strip_chars() if is_ascii else text.str.strip_chars().str.normalize("NFC")
+
+
 def trimmed(rows: pl.DataFrame) -> pl.DataFrame:
     """Databases pad their text, and the same table as CSV would lose that."""
     padded = []
     for column in rows:
         if column.dtype in (pl.String, pl.Categorical) and column.name != "file":
             cells = column if column.dtype == pl.String else column.unique().cast(pl.String)
-            if cells.str.contains(r"^\s|\s$|^$").any():
-                padded.append(column.cast(pl.String).str.strip_chars().replace("", None))
+            if cells.str.contains(
+                r"^\s|\s$|^$|[\u0300-\u036f\u1100-\u11ff\u212b\u2126\u3099\u309a]"
+            ).any():
+                padded.append(tidy_text(pl.col(column.name).cast(pl.String)).replace("", None))
     return rows.with_columns(padded)
 
 

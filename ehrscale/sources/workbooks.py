@@ -13,7 +13,7 @@ from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import LINES_BEFORE_HEADER, Column, best_header, locate
 from ehrscale.sources.files import opened, stamp
 from ehrscale.sources.spelling import Spelling
-from ehrscale.sources.values import mixed
+from ehrscale.sources.values import mixed, tidy_text
 
 _MOST_BYTES = 50_000_000
 _MOST_EXACT = 1e15  # A workbook keeps fifteen digits.
@@ -55,7 +55,7 @@ def _sheet(url: str, name: str | None, version: str) -> pl.DataFrame:
         has_clocks = any(isinstance(cell, datetime) for cell in cells)
         texts = pl.Series([_text(cell, has_clocks) for cell in cells], dtype=pl.String)
         fractions = [c if isinstance(c, float) and not c.is_integer() else None for c in cells]
-        columns[f"text {place}"] = texts.str.strip_chars().replace("", None)
+        columns[f"text {place}"] = pl.select(tidy_text(pl.lit(texts)).replace("", None)).to_series()
         columns[f"number {place}"] = pl.Series(fractions, dtype=pl.Float64)
     return pl.DataFrame(columns)
 

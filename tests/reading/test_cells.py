@@ -276,3 +276,25 @@ def test_b19_a_value_is_no_formula(project, template):
         read(project, event="ratio", value=template)
     assert numbers(read(project, columns=["HR", "SBP"])) == [120, 80]
     assert "120" in read(project, event="ratio", text=template)["text_value"][0]
+
+
+def test_excels_serial_dates_as_the_message_advises(project):
+    project.write("events/a.csv", with_times("45304.5"))
+    [unit], [origin] = (advice(lambda: read(project), key) for key in ("elapsed", "origin"))
+    events = read(project, **unit, origin=str(origin["origin"]))
+    assert events["time"].to_list() == [datetime(2024, 1, 13, 12)]
+
+
+def test_ids_with_a_point_as_the_message_advises(project):
+    project.write("events/a.csv", lines(f"7,{NOON},K,"))
+    project.write("labels.csv", f"subject_id,prediction_time,split\n7.0,{NOON},train\n")
+    with pytest.raises(DataError, match="`integers`"):
+        project.run(table={})
+    assert project.table(table={}, cohort={"integers": "subject_id"})["w/K/all/count"] == [1]
+
+
+def test_an_accent_has_one_spelling(project):
+    rows = pl.DataFrame({"subject_id": [3], "time": NOON, "code": "e\u0301"})
+    project.write("events/b.parquet", rows)
+    events = read(project, lines(f"1,{NOON},é,", f"2,{NOON},e\u0301,"))
+    assert events["code"].to_list() == ["é"] * 3

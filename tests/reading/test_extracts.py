@@ -153,3 +153,13 @@ def test_b20_nor_is_it_in_another_format(project):
     events = long_table(project, "1,2020-01-01,CONDITION//80180", "1,2020-01-01,CONDITION//201826")
     with pytest.raises(SpecError, match="`hierarchy: source`"):
         features_at(project, events, [(1, "2021-01-01")], windowed(hierarchy="icd"))
+
+
+def test_b15_and_a_key_of_a_joined_table(project):
+    stays = [*STAY, (1, "2150-01-01 08:00", "2150-01-06 08:00")]
+    events = mimic(
+        project, 4, stays, diagnoses_icd="subject_id,hadm_id,icd_code,icd_version\n1,1,I10,10"
+    )
+    [fix] = advice(lambda: read_source(project, events), "several")
+    found = of_kind(project, events | {"options": {"admissions": fix}}, "DIAGNOSIS")
+    assert found["time"].dt.day().to_list() == [5]
