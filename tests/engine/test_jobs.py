@@ -107,6 +107,7 @@ def test_a_job_whose_scheduler_died_is_lost(project, monkeypatch):
             job.wait(60)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_every_stage(tmp_path):
     """The driver's among them. A replacement joins each time."""
     pipeline = synthetic(6000, model=MODEL | {"rounds": 300, "early_stopping": None}, partitions=64)

@@ -27,6 +27,7 @@ def daily(project):
     project.labels(*[(i, day(20)) for i in range(8)])
 
 
+@pytest.mark.slow
 def test_eight_processes_lose_no_commit(anywhere):
     daily(anywhere)
     path = anywhere.save(anywhere.pipeline(partitions=2))
