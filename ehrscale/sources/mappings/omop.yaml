@@ -124,9 +124,10 @@ tables:
       value_as_concept_id: {0: ""}
       # The commonest units go by their usual names, and all others by their concept.
       unit_concept_id: &units {
-        0: "", 8541: /min, 8554: "%", 8564: pg, 8582: cm, 8583: fL, 8636: g/L, 8645: U/L,
-        8713: g/dL, 8749: umol/L, 8751: mg/L, 8753: mmol/L, 8840: mg/dL, 8842: ng/mL, 8845: pg/mL,
-        8848: "10*3/uL", 8876: "mm[Hg]", 9529: kg, 9531: kg/m2, 586323: Cel}
+        0: "", 8482: pH, 8541: /min, 8554: "%", 8564: pg, 8582: cm, 8583: fL, 8636: g/L, 8645: U/L,
+        8713: g/dL, 8723: mg/g, 8748: ug/L, 8749: umol/L, 8751: mg/L, 8753: mmol/L, 8815: "10*6/uL",
+        8837: ug/dL, 8840: mg/dL, 8842: ng/mL, 8845: pg/mL, 8848: "10*3/uL", 8876: "mm[Hg]",
+        9529: kg, 9531: kg/m2, 586323: Cel}
       operator_concept_id: {4171756: "<", 4171754: "<=", 4172704: ">", 4171755: ">=", 0: ""}
     bound: ["{?operator_concept_id}", "{?value_source_value}"]
     value: [value_as_number, "concept {value_as_concept_id}"]
