@@ -25,7 +25,7 @@ def with_attributes(
         elif isinstance(attribute, Selector):
             assert timeline
             cells = from_events(attribute, rows, timeline)
-            found[name] = Markers((), spec.missing_markers).without_markers(cells)
+            found[name] = Markers(usual=(), declared=spec.missing_markers).without_markers(cells)
         else:
             found[name] = rows[ATTRIBUTE + name]
     kept = ["subject_id", "prediction_time", "label", "label_end", "stay_start", "outcome_time"]

@@ -49,7 +49,7 @@ class AttributeTable(Rules):
     subject: Templates = ("subject_id",)
     """The subject's id."""
     time: Templates | None = None
-    """From when a value holds."""
+    """From when a value holds. A date means the end of that day."""
     value: Templates
     """The attribute's column."""
 
@@ -163,7 +163,7 @@ class Cohort(Spec):
                 )
                 pieces = layout.pieces(spec.path, f"{place}.path")
                 layout.header(pieces[0].url)
-                tables.append(Table(place, pieces, LabelReader(layout, timezone)))
+                tables.append(Table(place, pieces, LabelReader(layout, timezone, leaning="latest")))
         return tables
 
     def withheld(self) -> Withheld:

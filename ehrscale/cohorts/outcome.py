@@ -263,7 +263,7 @@ class Outcome(Derived):
         outcome = np.where(
             (outcome == index) & only_own, outcomes.next_time(subject, index), outcome
         )
-        soonest = np.where(outcome < NEVER, timeline.soonest(self.outcome, outcome), NEVER)
+        soonest = np.where(outcome < NEVER, earliest(outcome), NEVER)
         seen_until = np.minimum(closes, last_seen)
         positive = soonest <= seen_until
         death = timeline.select(DEATH_CODE).next_time(subject, time)
@@ -274,19 +274,24 @@ class Outcome(Derived):
             label=positive | (dies & (self.on_death == "positive")),
             label_end=closes,
             unsure=soonest <= opens,
-            partly_after=positive & (outcome < NEVER) & (earliest(outcome) > seen_until),
             undecided=undecided & ~positive,
             outcome_time=np.where(positive, soonest, np.where(dies, earliest(death), NEVER)),
-            maybe_dead=dies & ~positive & (timeline.soonest(DEATH_CODE, death) <= time),
+            maybe_dead=dies & ~positive & (earliest(death) <= time),
             dies=dies & ~(positive & (outcome >= death)),  # A death that is the outcome stays.
             censored=~(positive | dies) & (closes > last_seen),
             unobserved=last_seen < time,
         )
+        if timeline.partial_codes:
+            funnel.add(
+                loose=timeline.spans(self.outcome, subject, opens)
+                | timeline.spans(DEATH_CODE, subject, time)
+                | (timeline.spans(self.outcome, subject, seen_until) & ~positive)
+            )
         if self.follow_up or extract.has_periods:
             funnel.drop("outside follow-up", pl.col("unobserved"))
         funnel.drop("an outcome's date lies on both sides of the prediction", pl.col("unsure"))
-        if timeline.has_partial_dates:
-            funnel.drop("an outcome's month or year runs past the horizon", pl.col("partly_after"))
+        if timeline.partial_codes:
+            funnel.drop("only a month or a year is known, which leaves it open", pl.col("loose"))
         funnel.drop("not at risk: died on the day of the prediction", pl.col("maybe_dead"))
         funnel.drop("a result is only a bound, which leaves the outcome open", pl.col("undecided"))
         if self.on_death == "leave_out":

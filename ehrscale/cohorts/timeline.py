@@ -1,7 +1,7 @@
 """One partition's events, as a cohort asks about them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +25,24 @@ DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min
 def earliest(times: Array) -> Array:
     """When events may have happened at the soonest. A date is stored as its last microsecond."""
     return np.where((times + 1) % _QUARTER_HOUR == 0, times + 1 - DAY, times)
+
+
+def _period_starts(ends: Array, known: Array) -> Array:
+    """Where the days, months or years that have these last microseconds begin.
+
+    Ingest keeps a month's or a year's start as its `known_time`. An event that was recorded later
+    has no room for that, and is taken for the longest period that ends with it.
+    """
+    starts = last_day = earliest(ends)
+    noon = (last_day + DAY // 2).astype("datetime64[us]")
+    for unit in ("M", "Y"):
+        period = noon.astype(f"datetime64[{unit}]")
+        ends_period = (noon + np.timedelta64(1, "D")).astype(period.dtype) > period
+        start = period.astype("datetime64[us]").astype(np.int64)
+        is_marked = (known > start - DAY) & (known < start + DAY)  # A zone moves it.
+        starts = np.where(ends_period & (known > ends), start, starts)
+        starts = np.where(ends_period & is_marked, known, starts)
+    return starts
 
 
 @dataclass(frozen=True)
@@ -83,11 +101,10 @@ class Timeline:
         self,
         read: Callable[[list[str]], SortedEvents],
         descendants: Mapping[Selector, list[str]],
-        partial_dates: Mapping[str, str] | None = None,
+        partial_codes: Sequence[str] = (),
     ) -> None:
-        """`partial_dates` has the codes for which some times are only a month (1mo) or a year."""
-        self._partial_dates = partial_dates or {}
-        self.has_partial_dates = bool(partial_dates)
+        """For the `partial_codes`, some times are only a month or a year."""
+        self.partial_codes = partial_codes
         events = read(["time", "code", "known_time"])
         self._read, self._table, self._descendants = read, events.table, descendants
         self._selected: dict[tuple[Selector, bool], Moments] = {}
@@ -125,23 +142,21 @@ class Timeline:
             position = position[selector.must_hold(*self.possible_values(position))]
         return self.at(position)
 
-    def soonest(self, selector: Selector | str, times: Array) -> Array:
-        """As `earliest`, for times of these codes, which may stand for a month or a year."""
-        selector = Selector(codes=selector) if isinstance(selector, str) else selector
-        periods = (
-            set(map(self._partial_dates.get, self.codes.filter(self.chosen_codes(selector))))
-            if self._partial_dates
-            else set()
+    def spans(self, selector: Selector | str, subject: Array, moment: Array) -> Array:
+        """Whether an event with only a month or a year may lie on either side of each moment."""
+        events = self.select(selector)
+        is_partial = self.codes.is_in(list(self.partial_codes)).to_numpy()[
+            self.code[events.position]
+        ]
+        events = events.where(is_partial & (earliest(events.time) < events.time))
+        if not len(events.time):
+            return np.zeros(len(subject), bool)
+        starts = _period_starts(events.time, self._known_time[events.position])
+        begun = replace(events, time=starts[np.lexsort((starts, events.subject))])
+        last_days = replace(events, time=earliest(events.time))
+        return np.asarray(
+            begun.count_until(subject, moment) > last_days.count_until(subject, moment)
         )
-        soonest = day = earliest(times)
-        # A stored time does not say which it was, so each that ends such a period may be one.
-        for unit in ["M", "Y"] if "1y" in periods else ["M"] if "1mo" in periods else []:
-            noon = (np.where(day < times, day, 0) + DAY // 2).astype("datetime64[us]")
-            period = noon.astype(f"datetime64[{unit}]")
-            ends_period = (noon + np.timedelta64(1, "D")).astype(period.dtype) > period
-            start = period.astype("datetime64[us]").astype(np.int64)
-            soonest = np.where(ends_period, start, soonest)
-        return soonest
 
     def undecided(self, selector: Selector) -> Moments:
         """The results that are a bound, such as `>4`, and may or may not meet the limits."""
@@ -192,6 +207,8 @@ class Timeline:
 
     @cached_property
     def _known_time(self) -> Array:
+        if "known_time" not in self._table.column_names:
+            return np.full(len(self._time), NO_TIME)
         return filled(self._table["known_time"], NO_TIME)
 
     def _positions(self, chosen: pl.Series, static: bool) -> Array:

@@ -11,8 +11,8 @@ from ehrscale.sources.dates import count_orders, parse_times
 from ehrscale.sources.labels import are_booleans
 from ehrscale.sources.layout import WIDE, Layout
 from ehrscale.sources.lookalikes import LOOKALIKES
-from ehrscale.sources.survey import day_first_by
 from ehrscale.sources.values import as_text
+from ehrscale.sources.votes import is_settled, leader
 
 _SAMPLE_ROWS = 5000
 # For each role, patterns of a column's plain name, the most telling first.
@@ -81,7 +81,7 @@ class Guess:
 
     def needs_order(self, name: str) -> bool:
         orders = count_orders(self.cells[name])
-        return orders.either > 0 and day_first_by(orders) is None
+        return not is_settled(orders, leader(orders))
 
     def holds_numbers(self, name: str) -> bool:
         cells = self.cells[name].drop_nulls()

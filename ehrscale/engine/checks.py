@@ -9,6 +9,7 @@ from ehrscale.errors import DataError
 from ehrscale.globs import matches
 from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.base import Table
+from ehrscale.sources.votes import refuse_unsettled
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.storage import Storage
 from ehrscale.subjects import loose_ids
@@ -22,8 +23,10 @@ _SAME_BIRTH = timedelta(days=731)  # Two births that were worked out from ages m
 def refuse_bad_rows(
     storage: Storage, tables: Sequence[Table], sources: Sequence[SourceFile]
 ) -> None:
+    """Refuse a table with cells that could be read in two ways, or with too many bad rows."""
     for table in tables:
         own = [source for source in sources if source.table == table.name]
+        refuse_unsettled([source.votes for source in own])
         rows, bad = sum(s.rows for s in own), sum(s.set_aside for s in own)
         limit = table.max_bad_rows or 0
         if bad <= (limit * rows if limit < 1 else limit):

@@ -23,7 +23,7 @@ from ehrscale.cohorts.stays import (
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.engine.checks import refuse_bad_rows, refuse_lost_codes, refuse_mixed_zones
 from ehrscale.engine.context import Context
-from ehrscale.engine.intake import identify, take_in
+from ehrscale.engine.intake import identify, survey, take_in
 from ehrscale.engine.shuffle import Spill, joined, read_spills
 from ehrscale.engine.vocabulary import descendants_of
 from ehrscale.errors import DataError
@@ -69,13 +69,13 @@ def build_cohort(
     reads_events = isinstance(spec, Derived) or bool(spec.selectors())
     data = [(p.events if reads_events else p.subjects).checksum for p in events.partitions]
     identities = [item.identity for item in inputs]
-    of_codes = list(descendants.values()), events.partial_dates
+    of_codes = list(descendants.values()), events.partial_codes
     key = fingerprint("cohort", _REVISION, identities, data, spec, of_codes)
     if cohort := storage.receipts.find(key, CohortRecord):
         refuse_mixed_zones([*events.sources, *cohort.sources])
         return cohort
 
-    with take_in(context, "reading labels", key, inputs, {}) as intake:
+    with take_in(context, "reading labels", key, inputs, survey(context, inputs, {})) as intake:
         sources = [taken.source for taken in intake.taken]
         refuse_bad_rows(storage, tables, sources)
         refuse_mixed_zones([*events.sources, *sources])
@@ -92,7 +92,7 @@ def build_cohort(
             has_stays=spec.has_stays if isinstance(spec, Derived) else has_stays,
             extract=spec.survey(codes, find_end) if isinstance(spec, Derived) else None,
             descendants=descendants,
-            partial_dates=events.partial_dates,
+            partial_codes=events.partial_codes,
             readings=intake.readings,
             count=len(events.partitions),
             label_inputs=label_inputs,
@@ -204,7 +204,7 @@ class _PartitionBuilder:
     has_stays: bool
     extract: Extract | None
     descendants: Mapping[Selector, list[str]]
-    partial_dates: Mapping[str, str]
+    partial_codes: Sequence[str]
     readings: dict[str, Reading]
     count: int
     label_inputs: int  # The origins from this one on are other tables.
@@ -290,7 +290,7 @@ class _PartitionBuilder:
         if not (self.spec.selectors() or isinstance(self.spec, Derived)):
             return None
         read = partial(read_events, self.storage.parts, partition)
-        return Timeline(read, self.descendants, self.partial_dates)
+        return Timeline(read, self.descendants, self.partial_codes)
 
     def _candidates(
         self, labels: pl.DataFrame, subjects: pl.Series, timeline: Timeline | None

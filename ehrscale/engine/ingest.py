@@ -23,6 +23,7 @@ from ehrscale.engine.intake import (
     checksums,
     identify,
     identity_of,
+    survey,
     take_in,
 )
 from ehrscale.engine.shuffle import ORIGIN, Spill, joined, read_spills
@@ -94,9 +95,9 @@ def ingest(
     elif found := context.storage.receipts.find(key, EventsRecord):
         events = found
     elif previous and job.can_extend(previous, inputs):
-        events = job.run(key, request, inputs, previous, previous.readings)
+        events = job.run(key, request, inputs, previous)
     else:
-        events = job.run(key, request, inputs, None, {})
+        events = job.run(key, request, inputs, None)
     job.check(events.sources)
     source.check_codes(context.storage.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
@@ -104,12 +105,17 @@ def ingest(
     return events
 
 
+def _differ(one: Reading, other: Reading) -> bool:
+    """Whether stored files would now be read in another way."""
+    return one.day_first != other.day_first or (one.decimal or ".") != (other.decimal or ".")
+
+
 def _with_date_columns(reading: Reading, sources: Sequence[SourceFile]) -> Reading:
     """Note which time columns held dates in all of a table's files, as fresh events will too."""
     found: dict[str, bool] = {}
     for source in sources:
-        for role, holds_dates in source.holds_dates.items():
-            found[role] = found.get(role, True) and all(holds_dates)
+        for role, precisions in source.precisions.items():
+            found[role] = found.get(role, True) and precisions == ["date"]
     return reading.model_copy(update={"holds_dates": found})
 
 
@@ -152,11 +158,13 @@ class _Ingest:
         request: str,
         inputs: Sequence[Input],
         base: EventsRecord | None,
-        readings: dict[str, Reading],
     ) -> EventsRecord:
         storage = self.context.storage
         held = {identity_of(source): source for source in base.sources} if base else {}
         new = [item for item in inputs if item.identity not in held]
+        readings = survey(self.context, new, base.readings if base else {})
+        if base and any(_differ(known, readings[table]) for table, known in base.readings.items()):
+            return self.run(key, request, inputs, None)
         with take_in(self.context, "reading events", key, new, readings) as intake:
             sources = [*held.values(), *(taken.source for taken in intake.taken)]
             self.check(sources)

@@ -13,8 +13,9 @@ from ehrscale.engine.shuffle import ROWS_PER_SPILL, Spill, read_spills, regroupi
 from ehrscale.errors import DataError
 from ehrscale.sources import files
 from ehrscale.sources.base import Piece, Reader, Table
+from ehrscale.sources.votes import sum_votes
 from ehrscale.spec import fingerprint
-from ehrscale.store.manifest import Part, Reading, Record, SourceFile
+from ehrscale.store.manifest import Part, Reading, Record, SourceFile, Votes
 from ehrscale.store.storage import Storage
 
 
@@ -112,11 +113,10 @@ def checksums(context: Context, urls: Sequence[str]) -> list[str]:
     return [content.checksum for _, content in found]
 
 
-@contextmanager
-def take_in(
-    context: Context, label: str, key: str, inputs: Sequence[Input], known: Mapping[str, Reading]
-) -> Iterator[Intake]:
-    """Spill the inputs. The spills go once the block, which must record its result, is done."""
+def survey(
+    context: Context, inputs: Sequence[Input], known: Mapping[str, Reading]
+) -> dict[str, Reading]:
+    """How each table is to be read, from its inputs and what is `known` of its stored files."""
     by_table: dict[str, list[Input]] = defaultdict(list)
     for item in inputs:
         by_table[item.table].append(item)
@@ -125,7 +125,14 @@ def take_in(
         for table, items in by_table.items()
     ]
     found = context.cluster.map("", _survey, surveys)
-    readings = dict(zip(by_table, found, strict=True))
+    return {**known, **dict(zip(by_table, found, strict=True))}
+
+
+@contextmanager
+def take_in(
+    context: Context, label: str, key: str, inputs: Sequence[Input], readings: dict[str, Reading]
+) -> Iterator[Intake]:
+    """Spill the inputs. The spills go once the block, which must record its result, is done."""
     jobs = [
         (fingerprint("spill", context.name, key, item.identity, reading), item, reading)
         for item in inputs
@@ -133,7 +140,7 @@ def take_in(
     ]
     taken = context.cluster.map(label, partial(_take_once, context.storage), jobs)
     by_key = {job[0]: each for job, each in zip(jobs, taken, strict=True)}
-    intake = Intake(context, by_key, {**known, **readings})
+    intake = Intake(context, by_key, readings)
     yield intake
     intake.discard()
 
@@ -177,8 +184,9 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
     filled: Counter[str] = Counter()
     zoned: set[bool] = set()
     units: dict[str, set[str]] = defaultdict(set)
-    holds_dates: set[tuple[str, bool]] = set()
-    partial_dates: set[tuple[str, str]] = set()
+    precisions: set[tuple[str, str]] = set()
+    partial_codes: set[str] = set()
+    votes: dict[str, Votes] = {}
     static_codes: set[str] = set()
     encodings: set[str] = set()
     text_ids, extra = False, 0
@@ -197,8 +205,9 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         left_out += batch.left_out
         filled += Counter({column.name: column.count() for column in batch.rows})
         zoned |= batch.zoned
-        holds_dates |= batch.holds_dates
-        partial_dates |= batch.partial_dates
+        precisions |= batch.precisions
+        partial_codes |= batch.partial_codes
+        votes = sum_votes([votes, batch.votes])
         static_codes |= batch.static_codes
         encodings |= batch.encodings
         extra += batch.extra
@@ -223,11 +232,12 @@ def _take(storage: Storage, item: Input, reading: Reading) -> Taken:
         set_aside=aside.total,
         left_out=left_out,
         zoned=sorted(zoned),
-        holds_dates={
-            role: sorted(found for own, found in holds_dates if own == role)
-            for role, _ in sorted(holds_dates)
+        precisions={
+            role: sorted(precision for own, precision in precisions if own == role)
+            for role, _ in sorted(precisions)
         },
-        partial_dates=dict(sorted(partial_dates)),  # A year sorts after a month.
+        partial_codes=sorted(partial_codes),
+        votes=votes,
         filled=filled,
         units={code: sorted(names) for code, names in units.items()},
         static_codes=sorted(static_codes),

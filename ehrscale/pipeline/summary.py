@@ -187,7 +187,7 @@ def _events(events: EventsRecord) -> Summary:
         "codes_with_mixed_units": len(mixed_units(events.sources)),
         "encodings": sorted({name for source in events.sources for name in source.encodings}),
         "date_columns": _date_columns(events),
-        "codes_with_partial_dates": len(events.partial_dates),
+        "codes_with_partial_dates": len(events.partial_codes),
         **_spellings(events.readings),
         **events.omissions.model_dump(),
     }
@@ -196,7 +196,9 @@ def _events(events: EventsRecord) -> Summary:
 def _date_columns(events: EventsRecord) -> list[str]:
     """The time columns that held only dates in some file."""
     of_tables = [(t, r.holds_dates) for t, r in events.readings.items()]
-    of_files = [(s.table, {c: any(h) for c, h in s.holds_dates.items()}) for s in events.sources]
+    of_files = [
+        (s.table, {c: "date" in p for c, p in s.precisions.items()}) for s in events.sources
+    ]
     names = (f"{table}.{c}" for table, own in of_tables + of_files for c in own if own[c])
     return list(dict.fromkeys(names))
 

@@ -24,8 +24,9 @@ from ehrscale.sources.layout import Layout
 from ehrscale.sources.lookalikes import LOOKALIKES
 from ehrscale.sources.templates import optional, placeholders
 from ehrscale.sources.units import FittedUnits
+from ehrscale.sources.votes import refuse_unsettled
 from ehrscale.store.layout import read_state
-from ehrscale.store.manifest import Manifest, Reading
+from ehrscale.store.manifest import Manifest, Reading, Votes
 from ehrscale.store.parts import Parts
 
 # With their ids unread, several patients would be scored as one.
@@ -43,7 +44,7 @@ class FreshFeatures:
         source: Source = source_of(manifest.spec["events"])
         self._own_tables = [
             (
-                replace(reader, untimed_are_static=True),
+                _for_memory(reader, manifest),
                 manifest.events.readings.get(table, Reading()),
             )
             for table, reader in source.event_readers().items()
@@ -128,8 +129,32 @@ class FreshFeatures:
         for _, name, similar in layout.lookalikes(place, frame.columns, patterns):
             raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
         batch = replace(reader, layout=layout).tidy(layout.take(frame, place), reading)
+        refuse_unsettled([_unproven(batch.votes, reading)])
         self._units.check(batch.units)
         return self._requests.accepted(batch), has_ids
+
+
+def _for_memory(reader: EventReader, manifest: Manifest) -> EventReader:
+    """Any row may be static. Where `(1)` was text for the fit, it still is."""
+    rules = reader.layout.rules
+    if not manifest.events.reading_revision:
+        rules = rules.model_copy(update={"accounting": False})
+    return replace(reader, layout=replace(reader.layout, rules=rules), untimed_are_static=True)
+
+
+def _unproven(votes: dict[str, Votes], reading: Reading) -> dict[str, Votes]:
+    """The votes on what the stored table did not show. All else is read as that was."""
+    stored_ways = {reading.decimal, {True: "day", False: "month", None: None}[reading.day_first]}
+    stored = (reading.marks or Votes()) + (reading.orders or Votes())
+
+    def is_shown(way: str | None) -> bool:
+        return (
+            way is not None
+            and way in stored_ways
+            and (not stored.cells or stored.only.get(way, 0) > 1)
+        )
+
+    return {key: own for key, own in votes.items() if not is_shown(own.way)}
 
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:

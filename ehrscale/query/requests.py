@@ -20,6 +20,7 @@ from ehrscale.sources.layout import Layout
 from ehrscale.sources.listing import find_files
 from ehrscale.sources.rules import Rules
 from ehrscale.sources.times import Clock
+from ehrscale.sources.votes import refuse_unsettled
 from ehrscale.store.manifest import Contents, Reading
 
 Moment = date | str  # A datetime is a date too.
@@ -60,6 +61,7 @@ class Requests:
                 piece = Piece.file(url)
                 batches += reader.read(piece, reader.survey([piece], Reading()))
         empty = pl.DataFrame(schema={"subject_id": pl.Int64, **LABEL_ROW})
+        refuse_unsettled([batch.votes for batch in batches])
         rows = pl.concat([empty, *map(self.accepted, batches)], how="vertical_relaxed")
         return rows.select("subject_id", "prediction_time", "file", "line")
 
@@ -77,9 +79,8 @@ class Requests:
             )
         time = "prediction_time" if "prediction_time" in map(plain, header) else "time"
         roles = {"subject": ("subject_id",), "time": (time,)}
-        return LabelReader(
-            Layout(roles, Rules(not_missing="NA")), self.timezone
-        )  # It may be an id.
+        rules = Rules(not_missing="NA")  # It may be a subject's id.
+        return LabelReader(Layout(roles, rules), self.timezone)
 
     def _check_zones(self, zoned: set[bool], what: str) -> None:
         if len(zoned | self._zoned) > 1:

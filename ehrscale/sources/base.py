@@ -13,8 +13,9 @@ from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.errors import DataError, SpecError
 from ehrscale.sources.values import as_text, concat_cells
+from ehrscale.sources.votes import sum_votes
 from ehrscale.spec import Spec, fingerprint, one_of
-from ehrscale.store.manifest import Omissions, Reading
+from ehrscale.store.manifest import Omissions, Reading, Votes
 
 # Raise this when the same file would give other rows. Stored events are then read again.
 READING_REVISION = 4
@@ -64,8 +65,10 @@ class Batch:
     set_aside: list[pl.DataFrame] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
     zoned: set[bool] = field(default_factory=set)
-    holds_dates: set[tuple[str, bool]] = field(default_factory=set)  # Time roles, and if they do.
-    partial_dates: set[tuple[str, str]] = field(default_factory=set)  # Codes, and 1mo or 1y.
+    precisions: set[tuple[str, str]] = field(default_factory=set)  # A role, and `date` or `time`.
+    partial_codes: set[str] = field(default_factory=set)  # With a month or a year for a time.
+    separator: str = ""  # Files that differ in it come from different systems.
+    votes: dict[str, Votes] = field(default_factory=dict)
     units: set[tuple[str, str]] = field(default_factory=set)
     static_codes: set[str] = field(default_factory=set)  # Of those that have units.
     extra: int = 0  # Events beyond the first, of rows that hold several.
@@ -82,6 +85,8 @@ class Batch:
             concat_cells([batch.rows for batch in batches]),
             [frame for batch in batches for frame in batch.set_aside],
             sum((batch.left_out for batch in batches), Counter()),
+            separator=batches[0].separator,
+            votes=sum_votes(batch.votes for batch in batches),
             encodings={name for batch in batches for name in batch.encodings},
             joined={key: name for batch in batches for key, name in batch.joined.items()},
         )
@@ -91,6 +96,10 @@ class Batch:
         if count := int(leaving.sum()):
             self.left_out[rule] += count
             self.rows = self.rows.filter(~leaving)
+
+    def add_votes(self, column: str, votes: Votes | None) -> None:
+        if votes and votes.cells:
+            self.votes = sum_votes([self.votes, {f"{column} {self.separator}": votes}])
 
     def refuse_faults(self, fix: str) -> None:
         """Stop at the first row that was set aside, for a table in which none may be."""

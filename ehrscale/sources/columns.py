@@ -50,18 +50,30 @@ def best_header(
     Each candidate is a line's cells, and what is to be returned for it.
     """
     wanted = {plain(column.name) for column in columns}
-    best, best_score = None, None
+    seen: list[tuple[tuple[int, bool, int], list[str], Found]] = []
     for names, found in candidates:
         hits = len(wanted & set(map(plain, names)))
         filled = sum(map(bool, names))
         score = hits, filled > 1, filled if hits or _looks_like_names(names) else 0
-        if best_score is None or score > best_score:
-            best, best_score = found, score
+        seen.append((score, names, found))
         if hits >= max(len(wanted), 2):
             break
-    if best is None:
+    if not seen:
         raise DataError(f"{url} is empty. It needs a header line, at least.")
-    return best
+    best = max(range(len(seen)), key=lambda place: seen[place][0])
+    (hits, *_), header, found = seen[best]
+    if hits and any(_looks_like_a_row(cells, header) for _, cells, _ in seen[:best]):
+        raise DataError(
+            f"{url} has what looks like a row above its header, where it would go unread. Move "
+            "the header to the top, or remove the lines above it."
+        )
+    return found
+
+
+def _looks_like_a_row(cells: Sequence[str], header: Sequence[str]) -> bool:
+    """A title fills few cells, and one that groups the columns has no numbers."""
+    is_full = sum(map(bool, cells)) >= max(3, sum(map(bool, header)) / 2)
+    return len(cells) == len(header) and is_full and any(cell[:1].isdigit() for cell in cells)
 
 
 def columns_in_words(url: str, header: Sequence[str], wanted: Sequence[str] = ()) -> str:

@@ -1,5 +1,6 @@
 """Dates and times as files spell them. Polars parses them, by the tables of formats here."""
 
+import re
 from collections.abc import Sequence
 
 import polars as pl
@@ -27,7 +28,10 @@ _COMMON_FORMATS = {
 # Any other cell is cut into its date, its clock and its zone.
 _PIECES = r"""(?x)^
     (?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\s)?
-    (?P<date> \d{8} | \d{4}\D+\d\d?\D+\d\d?日? | \d{4}\W[a-z]+\W\d\d? | .+?\d{4} | .*)
+    (?P<date>
+        \d{8} | \d{4}[-/.年]\s?\w+?[-/.月]\s?\d\d?日? | \d{4}\s\w+\s\d\d?
+        | \d{4}-(?:\d\d|unk?)(?:-(?:unk?)?)? | .+?\d{4} | .*
+    )
     (?:
         (?P<gap> [t\s,:_]*)
         (?P<clock> \d\d?[:.h]\d\d(?:[:.]\d\d(?:[.,:]\d+)?)? | \d{4}(?:\d\d(?:\.\d+)?)? | \d\d?)
@@ -43,7 +47,7 @@ _DATE_FORMATS = [
     (r"^\d\d? ?[a-z]+ ?\d{4}$", "%d %B %Y", "1d"),
     (r"^[a-z]+ \d\d? \d{4}$", "%B %d %Y", "1d"),
     (r"^\d{4} [a-z]+ \d\d?$", "%Y %B %d", "1d"),
-    (rf"^{_YEAR} \d\d$", "%Y %m", "1mo"),
+    (rf"^{_YEAR} \d\d?$", "%Y %m", "1mo"),
     (rf"^\d\d? {_YEAR}$", "%m %Y", "1mo"),
     (r"^[a-z]+ ?\d{4}$", "%B %Y", "1mo"),
     (rf"^{_YEAR}$", "%Y", "1y"),
@@ -79,10 +83,15 @@ def parse_times(
 def count_orders(cells: pl.Series) -> Votes:
     """How many cells fit only the day first, only the month first, or either."""
     orders = parse_times(cells, None)["order"]
+    return votes_of(orders, cells.count())
+
+
+def votes_of(orders: pl.Series, cells: int) -> Votes:
+    """The count of the `order` that `parse_times` gave for so many filled cells."""
     if not orders.count():
         return Votes()
     only = {order: int((orders == order).sum()) for order in ("day", "month")}
-    return Votes(only=only, either=int((orders == "either").sum()), cells=cells.count())
+    return Votes(only=only, either=int((orders == "either").sum()), cells=cells)
 
 
 def as_iso(texts: pl.Series, day_first: bool) -> pl.Series:
@@ -93,19 +102,26 @@ def as_iso(texts: pl.Series, day_first: bool) -> pl.Series:
 
 def formatted(texts: pl.Series, pattern: str) -> pl.DataFrame:
     """The parts of texts that fit a `strptime` pattern. Polars raises if that is no pattern."""
-    if "%z" in pattern or "%:z" in pattern or "%#z" in pattern:
-        instant = texts.str.strptime(pl.Datetime("us", "UTC"), pattern, strict=False)
-        return _of_typed(instant)
-    if any(mark in pattern for mark in ("%H", "%I", "%T", "%R", "%s", "%X", "%c")):
-        period, wall = None, texts.str.strptime(TIME, pattern, strict=False)
-    elif any(mark in pattern for mark in ("%d", "%e", "%j", "%F", "%D", "%x", "%u", "%w", "%a")):
-        period, wall = "1d", texts.str.strptime(pl.Date, pattern, strict=False)
+    pattern = pattern.replace(".%f", "%.f")  # To Polars, %f alone is a count of nanoseconds.
+    fields = set(re.findall(r"%[-_0:#.\d]*([A-Za-z+])", pattern))
+    if "Z" in fields:
+        raise pl.exceptions.ComputeError("%Z would ignore the zone: use %z, or set `timezone`")
+    if fields & set("z+"):
+        utc = texts.str.strptime(pl.Datetime("us", "UTC"), pattern, strict=False)
+        written = texts.str.replace(r"(?:Z|[+-]\d\d:?(?:\d\d)?)$", "")
+        wall = utc = utc.dt.replace_time_zone(None)
+        if pattern.endswith("z"):  # The wall clock shows whether it is a midnight.
+            wall = written.str.strptime(TIME, re.sub(r"%[:#]*z$", "", pattern), strict=False)
+        offset = wall - utc
+        parts = _parts(wall.set(offset.is_null(), None), offset=offset)
+    elif fields & set("HIklTRrsXc"):
+        parts = _parts(texts.str.strptime(TIME, pattern, strict=False))
     else:
-        period = "1mo" if any(mark in pattern for mark in ("%m", "%b", "%B")) else "1y"
-        wall = pl.select(_first_day(pl.lit(texts), pattern, period)).to_series()
+        period = "1d" if fields & set("dejFDxvuwaA") else "1mo" if fields & set("mbBh") else "1y"
+        days = pl.select(_first_day(pl.lit(texts), pattern, period)).to_series()
+        parts = _parts(days.cast(TIME), period)
     # %Y would take 13/06/24 for the year 24.
-    wall = wall.set((wall.dt.year() < 1000).fill_null(False), None)
-    return _parts(wall.cast(TIME), period)
+    return parts.select(pl.when(pl.col("wall").dt.year() >= 1000).then(pl.all()))
 
 
 def _parts(
@@ -148,11 +164,14 @@ def _of_common_format(texts: pl.Series) -> pl.DataFrame | None:
 def _of_formats(texts: pl.Series, patterns: Sequence[str], general: pl.DataFrame) -> pl.DataFrame:
     is_iso = texts.str.contains(r"^\d{4}(-\d\d?-\d|-\d\d$|$)")
     parts = general.select(pl.when(is_iso).then(pl.all()))
-    for pattern in reversed(patterns):
-        own = formatted(texts, pattern)
-        fits = own["wall"].is_not_null()
-        parts = pl.DataFrame([column.zip_with(fits, parts[column.name]) for column in own])
-    return parts
+    readings = [formatted(texts, pattern) for pattern in patterns]
+    for reading in readings:
+        fits = reading["wall"].is_not_null()
+        parts = pl.DataFrame([column.zip_with(fits, parts[column.name]) for column in reading])
+    # Patterns that both fit, and disagree, have read nothing.
+    walls = [pl.lit(reading["wall"]) for reading in readings]
+    agree = pl.min_horizontal(walls).eq_missing(pl.max_horizontal(walls))
+    return parts.select(pl.when(agree).then(pl.all()))
 
 
 def _of_any_spelling(texts: pl.Series, day_first: bool | None) -> pl.DataFrame:
@@ -163,7 +182,8 @@ def _of_any_spelling(texts: pl.Series, day_first: bool | None) -> pl.DataFrame:
     pieces = pieces.join(
         _clocks(pieces), ["clock", "half"], "left", nulls_equal=True, maintain_order="left"
     )
-    has_clock = pl.col("clock").is_not_null()
+    # A clock says nothing without its day.
+    has_clock = pl.col("clock").is_not_null() & ((pl.col("period") == "1d") | (pl.col("gap") == ""))
     since_midnight = pl.when(has_clock).then("since_midnight").otherwise(pl.duration(days=0))
     # Only a clock such as that of 20240113083000 needs no gap before it.
     is_compact = pl.col("date").str.contains(rf"^{_YEAR}\d{{4}}$") & pl.col("clock").str.contains(
@@ -191,6 +211,7 @@ def _dates(pieces: pl.DataFrame, day_first: bool | None) -> pl.DataFrame:
     dates = pieces.select("date").unique()
     # Trials write an unknown day or month as UN, UNK or a dash. With no month, a day says nothing.
     words = pl.col("date").str.replace(r"^\w+\Wunk?\W(\d{4})$|^(\d{4})(?:---|\Wunk?\W).*", "$1$2")
+    words = words.str.replace(r"^\d{4}\.\d+$", "")  # That is a number, and no month.
     words = words.str.replace_all(r"[-/.,\s年月日]+|\bunk?\b", " ")
     words = words.str.replace(r"(\d)(?:st|nd|rd|th) ", "$1 ").str.replace(r"sept\b", "sep")
     dates = dates.with_columns(words=words.str.replace_all(" +", " ").str.strip_chars())

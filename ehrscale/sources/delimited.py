@@ -119,6 +119,8 @@ def read_delimited(
                 if least <= ord(" ") and position in used:
                     cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=least >= 0))
             batch = _with_roles(url, cells.filter(pl.col("line") > header.line), positions)
+            batch.separator = header.separator
+            _leave_out_headers(batch, {role: header.names[at] for role, at in positions.items()})
             uneven.account_in(batch)
             if not (spelling.encoding or encoding.startswith("utf")):
                 batch.encodings.add(encoding)
@@ -135,6 +137,13 @@ def _with_roles(url: str, cells: pl.DataFrame, positions: dict[str, int]) -> Bat
         batch.leave_out("blank line", pl.all_horizontal(blank))
     batch.rows = batch.rows.select("file", "line", *roles)
     return batch
+
+
+def _leave_out_headers(batch: Batch, names: dict[str, str]) -> None:
+    """Files that were joined end to end repeat their header."""
+    tests = [pl.col(role) == name.strip() for role, name in names.items()]
+    if len(tests) > 1 and batch.rows.select(tests[0].any()).item():
+        batch.leave_out("repeated header", pl.all_horizontal(tests))
 
 
 class _UnevenLines:
@@ -197,8 +206,8 @@ def _refuse_open_quotes(
 @contextmanager
 def _decoding(url: str, encoding: str) -> Iterator[None]:
     wrong_encoding = DataError(
-        f"{url} is not {encoding} text. Set `encoding` (Windows saves cp1252 or utf-16). If it is "
-        "no text file, give it its own ending, such as .parquet, .xlsx or .csv.gz."
+        f"{url} is not {encoding} text. If it is no text file, give it its own ending, such as "
+        ".parquet, .xlsx or .csv.gz. Set `encoding` if it is one (Windows saves cp1252 or utf-16)."
     )
     try:
         yield

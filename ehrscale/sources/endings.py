@@ -28,8 +28,8 @@ _OTHER_FORMATS = {
 # What operating systems, Office, Spark and publishers leave beside data.
 _DEBRIS = re.compile(
     r"\..*|~\$.*|__MACOSX|Thumbs\.db|desktop\.ini|.*:Zone\.Identifier"
-    r"|_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_.*)|.*_\$folder\$"
-    r"|(README.*|LICEN[CS]E|CHANGELOG|(SHA\d+|MD5)SUMS|robots|index)\.(txt|html)"
+    r"|_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)|.*_\$folder\$"
+    r"|(README.*|LICEN[CS]E|CHANGELOG|(SHA\d+|MD5)SUMS|robots)\.txt|index\.html|.*manifest"
     r"|README|LICEN[CS]E|(SHA\d+|MD5)SUMS|.*\.(crc|lock|md|ya?ml|md5|sha256)",
     re.IGNORECASE,
 )

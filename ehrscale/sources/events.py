@@ -15,7 +15,7 @@ from ehrscale.sources.numbers import Notation, split_bound
 from ehrscale.sources.survey import Sample, survey_table
 from ehrscale.sources.templates import key_of, optional, placeholders
 from ehrscale.sources.times import Clock, Precision
-from ehrscale.sources.timing import PARTIAL, Timing, sample_of_times
+from ehrscale.sources.timing import PERIOD_START, Timing, sample_of_times
 from ehrscale.sources.values import as_text, exact_ids, locator, subject_ids, texts_of
 from ehrscale.store.manifest import Reading
 
@@ -55,9 +55,9 @@ class EventReader(Reader):
         batches: Iterable[Batch] = self.layout.read(piece)
         if self.one_per and (batches := list(batches)):
             batches = [Batch.concat(batches)]
-        holds_dates = cache(partial(self._holds_dates, reading))
+        find_dates = cache(partial(self._find_dates, reading))
         for batch in batches:
-            yield self.tidy(batch, reading, holds_dates, piece.files)
+            yield self.tidy(batch, reading, find_dates, piece.files)
 
     @property
     def one_per(self) -> list[str]:
@@ -68,17 +68,16 @@ class EventReader(Reader):
         self,
         batch: Batch,
         reading: Reading,
-        holds_dates: Callable[[str, str], bool] | None = None,
+        find_dates: Callable[[str, str], set[str]] | None = None,
         files: Sequence[str] = (),
     ) -> Batch:
         """Turn what the layout has read, perhaps from several `files`, into events.
 
-        `holds_dates` says of a file and a time role whether all of its times are midnights.
-        Rows from memory have no file, and follow the stored table.
+        `find_dates` is as for `Timing`.
         """
         notation = Notation.of(self.layout.rules, reading)
         clock = Clock(self.timezone, "latest")
-        timing = Timing(self.layout, clock, reading, self.precision, holds_dates)
+        timing = Timing(self.layout, clock, reading, self.precision, find_dates)
         is_several = bool(self.layout.wide or self.split)
         roles = ["subject", *_TIME_ROLES, *self.one_per, *([] if is_several else _CELL_ROLES)]
         batch.rows = self.layout.with_roles(batch.rows, roles)
@@ -89,6 +88,8 @@ class EventReader(Reader):
             batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
         self._leave_out_empty(batch)
         batch.put_aside(self._read_times(batch, timing), self._codes)
+        for cells in _number_columns(batch.rows):
+            batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
         if self.one_per:
             self._keep_one_row_per_event(batch)
         if len(files) > 1:
@@ -108,16 +109,15 @@ class EventReader(Reader):
         for batch in self.layout.read(piece):
             rows = self.layout.with_roles(batch.rows, [*_TIME_ROLES, "value"])
             sample = sample_of_times(self.layout, rows, _TIME_ROLES)
-            values = [c for c in rows if c.name == "value" or c.name.startswith(WIDE)]
-            sample.numbers += map(self.layout.rules.markers.without_markers, values)
+            sample.numbers += map(self.layout.rules.markers.without_markers, _number_columns(rows))
             yield sample
 
-    def _holds_dates(self, reading: Reading, url: str, role: str) -> bool:
-        """Databases export a date with a midnight. It takes the whole file to rule out times."""
+    def _find_dates(self, reading: Reading, url: str, role: str) -> set[str]:
         timing = Timing(self.layout, Clock(self.timezone, "latest"), reading)
         batches = self.layout.read(Piece.file(url))
-        rows = (self.layout.with_roles(batch.rows, [role]) for batch in batches)
-        return not any(timing.has_times_of_day(each, role) for each in rows)
+        return timing.columns_of_dates(
+            (Batch(self.layout.with_roles(batch.rows, [role])) for batch in batches), role
+        )
 
     def _leave_out_empty(self, batch: Batch) -> None:
         for role in ("value", "code") if self.layout.rules.missing else ():
@@ -140,6 +140,8 @@ class EventReader(Reader):
 
     def _keep_one_row_per_event(self, batch: Batch) -> None:
         """The row that is known first, and of several the least, so that order plays no part."""
+        for role in (role for role in self.one_per if role in batch.rows):
+            exact_ids(batch.rows[role], role.removeprefix(ONE_PER), locator(batch.rows))
         event = [c for c in ("subject", "read_time", "code", *self.one_per) if c in batch.rows]
         order = [c for c in ("read_known_time", *_CELL_ROLES) if c in batch.rows]
         batch.rows = batch.rows.sort(order, nulls_last=True)
@@ -162,7 +164,7 @@ class EventReader(Reader):
             times = pl.Series(dtype=TIME).clear(len(batch.rows))
             if role in batch.rows:
                 times = timing.read(batch, role)
-                if role == "time" and (self.precision != "time" or PARTIAL in batch.rows):
+                if role == "time" and (self.precision != "time" or PERIOD_START in batch.rows):
                     times = _with_early_births(times, timing, batch)
                 if times.has_nulls():
                     is_unread = pl.col(role).is_not_null() & pl.col(f"read_{role}").is_null()
@@ -172,6 +174,14 @@ class EventReader(Reader):
             delay = pl.duration(microseconds=durations.microseconds(self.known_after))
             known = pl.max_horizontal("read_known_time", pl.col("read_time") + delay)
             batch.rows = batch.rows.with_columns(read_known_time=known)
+        if PERIOD_START in batch.rows:
+            # A recording time that is no later than the event hides nothing. So it can tell
+            # cohorts how early a time that is only a month or a year may have been.
+            known, start = pl.col("read_known_time"), pl.col(PERIOD_START)
+            is_free = start.is_not_null() & (known <= pl.col("read_time")).fill_null(True)
+            batch.rows = batch.rows.with_columns(
+                read_known_time=pl.when(is_free).then(start).otherwise(known)
+            )
         return faults
 
     def _spread(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
@@ -216,7 +226,7 @@ class EventReader(Reader):
     def _events(self, batch: Batch, rows: pl.DataFrame, notation: Notation) -> pl.DataFrame:
         if not self.layout.verbatim:
             rows = rows.with_columns(exact_ids(rows["code"], "code", locator(rows)))
-        number, text = self._values(rows, notation)
+        number, text = self._values(batch, rows, notation)
         events = rows.select(
             subject_id=subject_ids(rows),
             time="read_time",
@@ -231,9 +241,10 @@ class EventReader(Reader):
             measured = measured.filter(number.is_not_null()).drop_nulls().unique()
             batch.units |= set(measured.drop("time").rows())
             batch.static_codes |= set(measured.filter("time")["code"])
-        if PARTIAL in rows:
-            periods = pl.DataFrame([events["code"], rows[PARTIAL]]).drop_nulls().unique()
-            batch.partial_dates |= set(periods.rows())
+        if PERIOD_START in rows:
+            batch.partial_codes |= set(
+                events["code"].filter(rows[PERIOD_START].is_not_null()).unique()
+            )
         kept = Batch(events, left_out=batch.left_out)
         if markers := self.layout.rules.markers.numbers:  # In any spelling, such as (1) for -1.
             is_marker = pl.col("numeric_value").is_in(
@@ -244,12 +255,16 @@ class EventReader(Reader):
             kept.leave_out("outside its plausible range", self._is_implausible())
         return conform(kept.rows, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
 
-    def _values(self, rows: pl.DataFrame, notation: Notation) -> tuple[pl.Series, pl.Expr]:
+    def _values(
+        self, batch: Batch, rows: pl.DataFrame, notation: Notation
+    ) -> tuple[pl.Series, pl.Expr]:
         """Each row's number and text."""
         value = rows.get_column("value", default=pl.Series(dtype=pl.Float32).clear(len(rows)))
         if value.dtype == pl.Boolean or value.dtype.is_temporal():
             value = texts_of(value)
         number = notation.read(value, pl.Float32, locator(rows))
+        if self.split:  # Its values were not there to be counted before.
+            batch.add_votes("value", notation.votes(value, locator(rows)))
         text = as_text("text", rows["text"].dtype) if "text" in rows else pl.lit(None, pl.String)
         if number.null_count() > value.null_count():
             text = pl.coalesce(text, _unless_number(value, number))
@@ -263,6 +278,7 @@ class EventReader(Reader):
             bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
             if bounds.count():
                 number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows)))
+                batch.add_votes("value", notation.votes(bounds, locator(rows)))
         return number, text
 
     def _is_implausible(self) -> pl.Expr:
@@ -273,6 +289,10 @@ class EventReader(Reader):
             above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
             tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
         return pl.any_horizontal(tests)
+
+
+def _number_columns(rows: pl.DataFrame) -> list[pl.Series]:
+    return [cells for cells in rows if cells.name == "value" or cells.name.startswith(WIDE)]
 
 
 def _with_early_births(times: pl.Series, timing: Timing, batch: Batch) -> pl.Series:
@@ -304,7 +324,7 @@ def _unless_number(cells: pl.Series, number: pl.Series) -> pl.Expr:
 def _bound_in_words(rows: pl.DataFrame, number: pl.Series, notation: Notation) -> pl.Expr:
     """`<0.5`, from `<` beside that number, or from a remark that starts so and fits the number."""
     parts = split_bound(texts_of(rows["bound"]))
-    lenient = replace(notation, is_declared=True)  # A remark does not stop the run.
+    lenient = replace(notation, is_given=True)  # A remark does not stop the run.
     stated = pl.lit(lenient.read(parts["number"], pl.Float32, locator(rows)))
     operator, value = pl.lit(parts["operator"]), pl.lit(number)
     fits = (stated == value).fill_null(True)

@@ -1,5 +1,6 @@
 """Finding a known schema's tables among the files of an extract, however they were cut up."""
 
+import fnmatch
 import glob
 import os
 import posixpath
@@ -13,7 +14,7 @@ from ehrscale.sources.endings import TABLES, stem
 from ehrscale.sources.listing import list_files
 
 # What exporters put after a table's name: `_0_0_0.snappy`, `0000_part_00`, `-00000-of-00002`.
-_SHARD = r"(?:[-_. ]*(?:\d+|parts?|shard|chunk|of|c\d+|[0-9a-f]{8}[0-9a-f-]*)(?=[-_. ]|\d|$))*"
+_SHARD = r"(?>[-_. ]*(?:\d++|parts?|shard|chunk|of|c\d++|[0-9a-f]{8}[0-9a-f-]*+)(?=[-_. \d]|$))*"
 _CODEC = r"(?:\.(?:snappy|gz|gzip|zstd?|lz4|brotli|csv|parquet))*"
 # And before it: a database's schema, as in `cdm.person`.
 _SCHEMA = r"(?:[\w-]+\.)*"
@@ -25,6 +26,7 @@ _OTHER_TABLE = re.compile(r".*_(detail|cost|era|cause)\b")
 class Extract:
     """By table, its `paths` (a file, a folder or a glob) and its `files`; and all other files."""
 
+    folder: str
     paths: dict[str, str]
     files: dict[str, list[str]]
     other_files: list[str]
@@ -47,10 +49,15 @@ class Extract:
         for table, by_place in places.items():
             place, files[table] = next(iter(by_place.items()))
             paths[table] = _glob_for(files[table], urls) if place.endswith("*") else place
+            if place.endswith("*"):  # A file that the glob takes in too would be read as a shard.
+                strays = set(fnmatch.filter(urls, paths[table])) - set(files[table])
+                by_place |= {
+                    url: [url] for url in sorted(strays) if url.count("/") == place.count("/")
+                }
             if len(by_place) > 1:
                 shown = [own[0] if at.endswith("*") else at for at, own in by_place.items()]
                 copies[table] = [at.removeprefix(f"{folder}/") for at in shown]
-        return cls(paths, files, others, copies)
+        return cls(folder, paths, files, others, copies)
 
     def refuse_copies(self, table: str) -> None:
         if places := self.copies.get(table):
@@ -62,8 +69,8 @@ class Extract:
     def refuse_near_miss(self, table: str) -> None:
         """For a table that was not found: a file that bears its name may be that table."""
         for url in self.other_files:
-            name = posixpath.basename(url).lower()
-            if re.search(rf"(^|[^a-z]){table}s?([^a-z]|$)", name) and not _OTHER_TABLE.match(name):
+            name = url.removeprefix(self.folder).lower()
+            if re.search(rf"[^a-z]{table}s?([^a-z]|$)", name) and not _OTHER_TABLE.match(name):
                 raise DataError(
                     f"events.path: there is no table '{table}', but there is {url}, which would "
                     f"go unread. If it is that table, save it as {table}.csv or {table}.parquet, "

@@ -31,6 +31,7 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 _BLOCK_BYTES = 1 << 22  # By default, s3fs would fetch 50 MB to read a header.
 _IN_ARCHIVE = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
+_UTF8_LETTER = re.compile(rb"^[^\0]*?[ -~]\xc3[\x80-\xbf][ -~]")
 _DAMAGE = (
     EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException,
 )  # fmt: skip
@@ -61,6 +62,8 @@ def _open_archive(url: str, version: str) -> AbstractFileSystem:
     """It stays open, since reading its index for each of many members would take too long."""
     filesystem, path = resolve(url)
     archive = ZipFileSystem(filesystem.open(path, "rb", _BLOCK_BYTES))
+    if len(archive.zip.NameToInfo) < len(archive.zip.infolist()):
+        raise DataError(f"{url} holds two files of one name. Pack it again, with both renamed.")
     for member in archive.zip.infolist():
         if member.flag_bits & 1:
             raise DataError(f"{url} has a password. Unpack it, and give the folder.")
@@ -107,6 +110,8 @@ def encoding_of(content: bytes) -> str:
     """The first of the usual encodings that fits the bytes. Any other must be named."""
     from charset_normalizer import from_bytes
 
+    if _UTF8_LETTER.search(content):  # One stray byte is not to garble all the other letters.
+        return "utf-8"
     # Tables look like noise to the library's measure of prose, so that is switched off.
     fits = from_bytes(
         content, cp_isolation=list(_ENCODINGS), threshold=float("inf"), preemptive_behaviour=False

@@ -4,22 +4,25 @@ import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import polars as pl
 
 from ehrscale.errors import DataError
+from ehrscale.schema import TIME
 from ehrscale.sources.base import Batch
 from ehrscale.sources.columns import Column, locate, plain
-from ehrscale.sources.dates import as_iso
+from ehrscale.sources.dates import as_iso, count_orders, parse_times
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.files import stamp
 from ehrscale.sources.listing import find_files, partition_cells
-from ehrscale.sources.numbers import Notation
-from ehrscale.sources.rules import Join
+from ehrscale.sources.numbers import read_each
+from ehrscale.sources.rules import Join, Rules
 from ehrscale.sources.spelling import Spelling
 from ehrscale.sources.tabular import read_header, read_table
 from ehrscale.sources.templates import key_of
 from ehrscale.sources.values import (
+    MIDNIGHT,
     SODIUM,
     Markers,
     concat_cells,
@@ -29,8 +32,28 @@ from ehrscale.sources.values import (
     texts_of,
     whole_numbers,
 )
+from ehrscale.sources.votes import leader, may_be_typos
 
 _KEY = "key"
+
+
+@dataclass(frozen=True)
+class _Order:
+    """How the borrowing table reads dates and numbers, and so which of several is the smallest."""
+
+    day_first: bool | None
+    time_format: tuple[str, ...]
+    decimal: Literal[".", ","] | None
+
+    def ranks(self, cells: pl.Series) -> list[pl.Series]:
+        """What to sort the cells by. As text, 10 would come before 9."""
+        if cells.dtype.is_numeric() or cells.dtype.is_temporal():
+            return [cells]
+        day_first = self.day_first
+        if day_first is None and (way := leader(count_orders(cells))):
+            day_first = way == "day"
+        numbers, _ = read_each(cells, Spelling(decimal=self.decimal), lambda _: "")
+        return [parse_times(cells, day_first, self.time_format)["wall"], numbers, texts_of(cells)]
 
 
 @dataclass(frozen=True)
@@ -38,16 +61,22 @@ class Lookup:
     join: Join
     urls: tuple[str, ...]
     header: tuple[str, ...]
+    order: "_Order"
 
     @classmethod
-    def of(cls, join: Join) -> "Lookup":
+    def of(cls, join: Join, borrower: Rules) -> "Lookup":
         urls = tuple(find_files(join.path, TABLES, "join.path"))
         join.refuse_idle(urls)
         sought = [replace(key, required=False) for key in _keys(join)]
         header = read_header(urls[0], sought, join)
         header += [name for name in partition_cells(urls[0]) if name not in header]
         locate(urls[0], _keys(join), header)
-        return cls(join, urls, tuple(header))
+        return cls(
+            join,
+            urls,
+            tuple(header),
+            _Order(borrower.day_first, borrower.time_format or (), borrower.decimal),
+        )
 
     def column_for(self, name: str) -> Column | None:
         own = plain(name).removeprefix(f"{plain(self.join.name)}." if self.join.name else "")
@@ -68,7 +97,12 @@ class Lookup:
             if key_of(column) not in batch.rows:
                 raise DataError(f"{batch.rows['file'][0]} has no column '{column}' to join on.")
         table = _load(
-            self.urls, stamp(self.urls), _keys(join), (*columns,), join.part(Spelling), join.several
+            self.urls,
+            stamp(self.urls),
+            _keys(join),
+            (*columns,),
+            join.part(Spelling),
+            self.order if join.several == "smallest" else None,
         )
         key = _key(batch.rows, map(key_of, join.on))
         # A hash join would index the whole table again for each batch.
@@ -88,9 +122,12 @@ def _keys(join: Join) -> tuple[Column, ...]:
 
 def _key(rows: pl.DataFrame, columns: Iterable[str]) -> pl.Series:
     """One text for all of a key's columns."""
-    ids = (exact_ids(rows[name], "key for a join", locator(rows)) for name in columns)
-    texts = [whole_numbers(texts_of(cells)) for cells in ids]
-    return pl.select(pl.concat_str(*map(pl.lit, texts), separator="\x1f").alias(_KEY)).to_series()
+    texts = (pl.lit(_key_texts(rows, name)) for name in columns)
+    return pl.select(pl.concat_str(texts, separator="\x1f").alias(_KEY)).to_series()
+
+
+def _key_texts(rows: pl.DataFrame, name: str) -> pl.Series:
+    return whole_numbers(texts_of(exact_ids(rows[name], "key for a join", locator(rows))))
 
 
 @lru_cache(maxsize=4)
@@ -100,21 +137,33 @@ def _load(
     keys: tuple[Column, ...],
     columns: tuple[Column, ...],
     spelling: Spelling,
-    several: str,
+    order: _Order | None,
 ) -> pl.DataFrame:
+    """One row for each key, sorted. Of several, it is the smallest in an `order`, or refused."""
     values = [column.role for column in columns]
-    frames = [pl.DataFrame(schema={_KEY: pl.String} | dict.fromkeys(values, pl.Null))]
-    for rows in (rows for url in urls for rows in _read(url, keys + columns, spelling)):
-        rows = rows.with_columns(_unless_empty(rows[key.role], spelling.markers) for key in keys)
-        lent = [_as_declared(rows, name, spelling) for name in values]
-        frames.append(pl.DataFrame([_key(rows, (key.role for key in keys)), *lent]))
-    table = concat_cells(frames).drop_nulls(_KEY)
-    # A marker is as empty as an empty cell, but is passed on: it may be read as a code.
-    filled = {f"filled {n}": spelling.markers.emptied(pl.col(n), table.schema[n]) for n in values}
-    table = table.with_columns(**filled).sort(_KEY, *filled, *values, nulls_last=True)
+    frames = [pl.DataFrame(schema=dict.fromkeys([key.role for key in keys] + values, pl.Null))]
+    for url in urls:
+        if batches := [
+            _tidied(rows, keys, values, spelling) for rows in _read(url, keys + columns, spelling)
+        ]:
+            rows = concat_cells(batches)
+            frames.append(
+                rows.with_columns(map(_without_midnights, rows[values])) if len(urls) > 1 else rows
+            )
+    table = concat_cells(frames)
+    ids = [pl.lit(_unless_empty(table[key.role], spelling.markers)) for key in keys]
+    table = table.select(pl.concat_str(ids, separator="\x1f").alias(_KEY), *values).drop_nulls(_KEY)
+    table = table.sort(_KEY)
     # Sorted rows need no hashing, which would take several times the table's memory.
-    distinct = pl.col(_KEY) if several == "smallest" else pl.struct(_KEY, *filled)
-    table = table.filter(distinct.ne_missing(distinct.shift())).drop(*filled)
+    if not table[_KEY].eq(table[_KEY].shift()).any():
+        return table.rechunk()
+    # A marker is as empty as an empty cell, but is passed on: it may be read as a code.
+    filled = [spelling.markers.without_markers(table[name]) for name in values]
+    ranks = [rank for cells in filled for rank in order.ranks(cells)] if order else filled
+    by = {f"rank {number}": rank for number, rank in enumerate(ranks)}
+    table = table.with_columns(**by).sort(_KEY, *by, *values, nulls_last=True)
+    distinct = pl.col(_KEY) if order else pl.struct(_KEY, *by)
+    table = table.filter(distinct.ne_missing(distinct.shift())).drop(*by)
     is_torn = table[_KEY].eq_missing(table[_KEY].shift())
     if torn := int((is_torn | is_torn.shift(-1, fill_value=False)).sum()):
         raise DataError(
@@ -136,11 +185,28 @@ def _read(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[p
         )
 
 
-def _unless_empty(keys: pl.Series, markers: Markers) -> pl.Expr:
-    """An empty key matches nothing. Among names, and not among numbers, NA is sodium."""
-    if keys.dtype == pl.String and not keys.str.contains(r"^\d+$").any():
-        markers = markers.sparing(SODIUM)
-    return markers.emptied(pl.col(keys.name), keys.dtype).alias(keys.name)
+def _tidied(
+    rows: pl.DataFrame, keys: Sequence[Column], values: Sequence[str], spelling: Spelling
+) -> pl.DataFrame:
+    lent = [_as_declared(rows, name, spelling) for name in values]
+    return pl.DataFrame([*(_key_texts(rows, key.role) for key in keys), *lent])
+
+
+def _without_midnights(cells: pl.Series) -> pl.Series:
+    """One file's dates are still dates once its rows stand among the times of another."""
+    if cells.dtype not in (pl.String, TIME):
+        return cells
+    texts = texts_of(cells)
+    others = texts.count() - int(texts.str.contains(MIDNIGHT).sum())
+    return texts.str.replace(MIDNIGHT, "") if may_be_typos(others, texts.count()) else cells
+
+
+def _unless_empty(keys: pl.Series, markers: Markers) -> pl.Series:
+    """An empty key matches nothing. Among names, and not among ids, NA is sodium."""
+    keys = keys.cast(pl.String)
+    others = keys.filter(keys != SODIUM)
+    are_ids = others.str.contains(r"\d").sum() * 2 > len(others)
+    return (markers if are_ids else markers.sparing(SODIUM)).without_markers(keys)
 
 
 def _as_declared(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series:
@@ -150,8 +216,7 @@ def _as_declared(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series
     if cells.dtype == pl.String and spelling.day_first is not None:
         cells = as_iso(cells, spelling.day_first)
     if cells.dtype == pl.String and (spelling.decimal or spelling.accounting):
-        spelling = spelling.model_copy(update={"accounting": bool(spelling.accounting)})
-        numbers = Notation.of_column(spelling, cells).read(cells, pl.Float64, locator(rows))
+        numbers, _ = read_each(cells, spelling, locator(rows))
         if numbers.count():
             return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
     return cells

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import polars as pl
 
@@ -9,12 +10,12 @@ from ehrscale import durations
 from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, Split, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.layout import Layout
-from ehrscale.sources.numbers import Notation
+from ehrscale.sources.numbers import Notation, read_each
 from ehrscale.sources.survey import Sample, survey_table
 from ehrscale.sources.tabular import estimate_rows
 from ehrscale.sources.times import Clock
 from ehrscale.sources.timing import Timing, sample_of_times
-from ehrscale.sources.values import Locate, locator, subject_ids, texts_of, whole_numbers
+from ehrscale.sources.values import Locate, exact_ids, locator, subject_ids, texts_of, whole_numbers
 from ehrscale.store.manifest import Reading
 
 ATTRIBUTE = "attribute "  # Starts the role of each.
@@ -73,6 +74,8 @@ class LabelReader(Reader):
     label_type: LabelType | None = None
     values: Mapping[str, str | None] | None = None  # Any other label is unknown.
     at: str | None = None  # A prediction time that counts from the origin.
+    # A value of an attribute holds from the end of its date, where a prediction is at its start.
+    leaning: Literal["earliest", "latest"] = "earliest"
     split_names: Mapping[str, Split | None] = field(default_factory=dict)
 
     def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
@@ -88,6 +91,10 @@ class LabelReader(Reader):
     def tidy(self, batch: Batch, reading: Reading) -> Batch:
         """Turn what the layout has read into prediction rows."""
         batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+        # A marker that the pipeline gives a meaning has that one.
+        for role, meanings in (("label", self.values), ("split", self.split_names)):
+            if meanings:
+                batch.rows = self.layout.with_roles(batch.rows, [role], spared=meanings)
         faults = self.layout.subject_faults(batch.rows)
         read = self._times(batch, reading, faults)
         if "split" in batch.rows:
@@ -95,7 +102,7 @@ class LabelReader(Reader):
             faults[_UNKNOWN_SPLIT] = pl.col("read_split").is_null()
         read |= self._labels(batch, Notation.of(self.layout.rules, reading), faults)
         texts = [c.name for c in batch.rows if c.name == "stay" or c.name.startswith(ATTRIBUTE)]
-        read |= {role: self._attribute(batch.rows, role) for role in texts}
+        read |= {role: self._attribute(batch, role) for role in texts}
 
         batch.rows = batch.rows.with_columns(**{f"read_{name}": v for name, v in read.items()})
         batch.put_aside(faults)
@@ -117,23 +124,29 @@ class LabelReader(Reader):
 
     def _splits(self, cells: pl.Series) -> pl.Series:
         own = {name.lower(): split or LEFT_OUT for name, split in self.split_names.items()}
-        return _words(cells).replace_strict(_SPLITS | own, default=None, return_dtype=pl.String)
+        return (
+            _words(cells)
+            .fill_null("")
+            .replace_strict(_SPLITS | own, default=None, return_dtype=pl.String)
+        )
 
-    def _attribute(self, rows: pl.DataFrame, role: str) -> pl.Series:
-        """Its text. In a column of numbers, such as scores, `4,5` is written as 4.5."""
-        cells, texts = rows[role], texts_of(rows[role])
-        if role == "stay" or texts.str.contains(r"[^\d\s.,'()\u2212\uff0eeE+-]").any():
+    def _attribute(self, batch: Batch, role: str) -> pl.Series:
+        """Its text, in which a number such as the score `4,5` is written as 4.5."""
+        cells, locate = batch.rows[role], locator(batch.rows)
+        texts = texts_of(cells)
+        # It may be an id, by which rows are grouped.
+        exact_ids(texts.set(~texts.str.contains(r"E\+?1\d$").fill_null(False), None), role, locate)
+        if role == "stay":
             return texts
-        notation = Notation.of_column(self.layout.rules, cells)
-        if notation.mark == "." and not texts.str.contains(r",|^\(|[^ -~]").any():
-            return texts
-        numbers = texts_of(notation.read(cells, pl.Float64, locator(rows)))
-        return numbers.zip_with(texts.str.contains("[^0-9]"), texts).fill_null(texts)
+        numbers, votes = read_each(cells, self.layout.rules, locate)
+        batch.add_votes(role, votes)
+        is_as_read = (texts.cast(pl.Float64, strict=False) == numbers) | numbers.is_null()
+        return texts.zip_with(is_as_read.fill_null(False), texts_of(numbers))
 
     def _times(
         self, batch: Batch, reading: Reading, faults: dict[str, pl.Expr]
     ) -> dict[str, pl.Series | pl.Expr]:
-        timing = Timing(self.layout, Clock(self.timezone, "earliest"), reading)
+        timing = Timing(self.layout, Clock(self.timezone, self.leaning), reading, "mixed")
         read = dict[str, pl.Series | pl.Expr]()
         for role, column in ((r, c) for r, c in _TIMES.items() if r in batch.rows):
             read[column], is_empty = timing.read(batch, role), pl.col(role).is_null()
@@ -162,8 +175,13 @@ class LabelReader(Reader):
                 cells = _words(cells).replace_strict(meanings, default=None, return_dtype=pl.String)
                 cells = self.layout.rules.markers.for_ids.without_markers(cells)
                 batch.rows = batch.rows.with_columns(cells.alias(role))
-                notation = Notation()  # A pipeline writes its numbers with a point.
+                notation = Notation(is_given=True)  # A pipeline writes its numbers with a point.
             label = pl.lit(_label(cells, label_type, notation, locator(batch.rows)))
+            if label_type == "number":
+                batch.add_votes(role, notation.votes(cells, locator(batch.rows)))
+                is_marker = label.is_in(self.layout.rules.markers.numbers).fill_null(False)
+                batch.rows = batch.rows.with_columns(pl.when(~is_marker).then(role).alias(role))
+                label = pl.when(~is_marker).then(label)
             column = LABEL_COLUMNS[label_type]
             read[column] = pl.coalesce(read[column], label) if column in read else label
             is_unread = pl.col(role).is_not_null() & pl.col(f"read_{column}").is_null()

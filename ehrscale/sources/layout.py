@@ -168,7 +168,7 @@ class Layout:
         waiting: list[Batch] = []
         places = None
         for batch, new_places in self._read_files(piece):
-            if places and waiting and batch.rows.schema != waiting[0].rows.schema:
+            if places and waiting and not _are_alike(batch, waiting[0]):
                 yield self._ruled(Batch.concat(waiting), places)
                 waiting = []
             waiting.append(batch)
@@ -190,11 +190,28 @@ class Layout:
         )
         return self._ruled(Batch(rows), places)
 
-    def with_roles(self, rows: pl.DataFrame, roles: Sequence[str]) -> pl.DataFrame:
-        """The rows with a column for each of these roles that they fill. Empty cells are null."""
+    def with_roles(
+        self, rows: pl.DataFrame, roles: Sequence[str], spared: Iterable[str] = ()
+    ) -> pl.DataFrame:
+        """The rows with a column for each of these roles that they fill.
+
+        A marker for an empty cell becomes null, unless it is among those `spared`.
+        """
         types = {column.name: column.dtype for column in rows}
-        cells = {role: self._cells(role, types, self._markers_for(role)) for role in roles}
+        cells = {
+            role: self._cells(role, types, self._markers_for(role).sparing(*spared))
+            for role in roles
+        }
         return rows.with_columns(**{role: cell for role, cell in cells.items() if cell is not None})
+
+    def template_used(self, rows: pl.DataFrame, role: str) -> pl.Expr:
+        """For each row, the first of a role's templates that is not empty."""
+        given, markers = self.roles[role], self._markers_for(role)
+        cells = {each: templates.evaluate((each,), rows.schema, markers) for each in given[:-1]}
+        filled = [
+            pl.when(c.is_not_null()).then(pl.lit(t)) for t, c in cells.items() if c is not None
+        ]
+        return pl.coalesce(*filled, pl.lit(given[-1]))
 
     def has_declared_marker(self, rows: pl.DataFrame, role: str) -> pl.Expr:
         """Whether a role is empty because one of its columns holds a marker of `missing`."""
@@ -231,7 +248,7 @@ class Layout:
 
     @cached_property
     def _lookups(self) -> list[Lookup]:
-        return [Lookup.of(join) for join in self.rules.join]
+        return [Lookup.of(join, self.rules) for join in self.rules.join]
 
     def _header(self, url: str) -> list[str]:
         named = [Column(name, name, required=False) for name in self.wide]
@@ -301,11 +318,11 @@ class Layout:
         for lookup, columns in places.joined:
             is_wanted = pl.repeat(not lookup.join.for_rows, len(batch.rows), eager=True)
             for where in lookup.join.for_rows:
-                is_wanted |= self._meets(batch.rows, where)
+                is_wanted |= self._meets(batch, where)
             lookup.add_to(batch, columns, is_wanted)
             self._recode(batch, [column.role for column in columns])
         for name, condition in rules.where.items():
-            if (holds := self._holds(batch.rows, name, condition)) is not None:
+            if (holds := self._holds(batch, name, condition)) is not None:
                 batch.leave_out(f"filter on {name.strip('{?}')}", ~holds)
         return batch
 
@@ -327,19 +344,25 @@ class Layout:
                 cells = recoded(cells, maps[name])
             batch.rows = batch.rows.with_columns(cells)
 
-    def _holds(self, rows: pl.DataFrame, name: str, condition: Condition) -> pl.Series | None:
+    def _holds(self, batch: Batch, name: str, condition: Condition) -> pl.Series | None:
         """None if the rows lack the column."""
         markers = self.rules.markers.sparing(*condition.one_of, *condition.none_of)
-        if (cell := templates.evaluate((name,), rows.schema, markers)) is None:
+        if (cell := templates.evaluate((name,), batch.rows.schema, markers)) is None:
             return None
-        return condition.holds(rows.with_columns(cell=cell)["cell"], self.rules, locator(rows))
+        return condition.holds(
+            batch.rows.with_columns(cell=cell)["cell"].alias(name), self.rules, batch
+        )
 
-    def _meets(self, rows: pl.DataFrame, where: Where) -> pl.Series:
-        meets = pl.repeat(True, len(rows), eager=True)
+    def _meets(self, batch: Batch, where: Where) -> pl.Series:
+        meets = pl.repeat(True, len(batch.rows), eager=True)
         for name, condition in where.items():
-            holds = self._holds(rows, name, condition)
+            holds = self._holds(batch, name, condition)
             meets &= False if holds is None else holds
         return meets
+
+
+def _are_alike(one: Batch, other: Batch) -> bool:
+    return one.rows.schema == other.rows.schema and one.separator == other.separator
 
 
 def _fits(pattern: re.Pattern[str], name: str) -> bool:

@@ -69,10 +69,10 @@ def _files_at(location: str, place: str, *, opens_archives: bool) -> dict[str, b
         matches = _matches(location, opens_archives)
         found = {url: True for url, is_folder in matches.items() if not is_folder}
         for folder in (url for url, is_folder in matches.items() if is_folder):
-            found = dict.fromkeys(_files_in(folder), False) | found
-        for url in [url for url in found if opens_archives and _is_archive(url)]:
-            del found[url]
-            found = dict.fromkeys(_files_in(url), False) | found
+            found.update({url: False for url in _files_in(folder) if url not in found})
+        for archive in [url for url in found if opens_archives and _is_archive(url)]:
+            del found[archive]
+            found.update(dict.fromkeys(_files_in(archive), False))
     urls = [location] if location in found else current_files(sorted(found))
     if urls:
         return {url: found.get(url, False) for url in urls}

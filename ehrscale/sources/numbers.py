@@ -7,6 +7,7 @@ import polars as pl
 from ehrscale.errors import DataError
 from ehrscale.sources.spelling import Spelling
 from ehrscale.sources.values import MIXED, Locate, texts_of
+from ehrscale.sources.votes import unclear_mark
 from ehrscale.store.manifest import Reading, Votes
 
 # Each can only be a number whose decimal mark is the key.
@@ -49,54 +50,62 @@ def split_bound(texts: pl.Series) -> pl.DataFrame:
 
 def count_marks(cells: pl.Series) -> Votes:
     """How many cells fit only a decimal point, only a comma, or either. Typed ones have no say."""
-    if cells.dtype == MIXED:
-        cells = cells.struct["text"].filter(cells.struct["number"].is_null())
-    if cells.dtype != pl.String:
-        return Votes()
-    texts = _tidied(cells.drop_nulls()).str.replace(_ACCOUNTING, "$1$2")
+    texts = _unsigned_texts(cells)
+    numbers = texts.filter(texts.str.contains(_NUMBER))
     return Votes(
-        only={mark: int(texts.str.contains(only).sum()) for mark, only in _ONLY_WITH.items()},
-        either=int(texts.str.contains(_EITHER_WAY).sum()),
-        cells=int(texts.str.contains(_NUMBER).sum()),
+        only={mark: int(numbers.str.contains(only).sum()) for mark, only in _ONLY_WITH.items()},
+        either=int(numbers.str.contains(_EITHER_WAY).sum()),
+        cells=len(numbers),
+        commas=int(numbers.str.contains(",", literal=True).sum()),
     )
 
 
-@dataclass(frozen=True)
+def _untyped(cells: pl.Series) -> pl.Series:
+    """The cells that their file gives as text, and null for the others."""
+    if cells.dtype == MIXED:
+        return cells.struct["text"].set(cells.struct["number"].is_not_null(), None)
+    if cells.dtype in (pl.String, pl.Categorical):
+        return texts_of(cells)
+    return pl.Series(dtype=pl.String)
+
+
+def _unsigned_texts(cells: pl.Series) -> pl.Series:
+    return _tidied(_untyped(cells)).str.replace(_ACCOUNTING, "$1$2")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Notation:
     """A table has one decimal mark, so that no value depends on which file it is in."""
 
     mark: str = "."
-    is_declared: bool = False
-    # Whether enough cells show the mark to say what `1,234` is.
-    is_certain: bool = False
+    # If not, a cell that fits only the other mark stops the run, and the cells' votes are counted.
+    is_given: bool = False
     accounting: bool | None = None
 
     @classmethod
     def of(cls, spelling: Spelling, reading: Reading) -> "Notation":
         """By what the pipeline says, and otherwise by what the table's survey found."""
-        if spelling.decimal:
-            return cls(spelling.decimal, True, True, spelling.accounting)
-        mark, votes = reading.decimal or ".", reading.marks
-        # A wrong guess is out by a thousand, so the cells that show the mark must be the most.
-        is_certain = (
-            votes.beyond_typos(mark) > max(votes.either, 1) if votes else bool(reading.decimal)
+        return cls(
+            mark=spelling.decimal or reading.decimal or ".",
+            is_given=spelling.decimal is not None,
+            accounting=spelling.accounting,
         )
-        return cls(mark, False, is_certain, spelling.accounting)
 
-    @classmethod
-    def of_column(cls, spelling: Spelling, cells: pl.Series) -> "Notation":
-        """For a column that the survey does not cover, by its own cells."""
-        votes = count_marks(cells)
-        return cls.of(spelling, Reading(decimal=votes.leader, marks=votes))
+    def votes(self, cells: pl.Series, locate: Locate) -> Votes | None:
+        """What the cells say of the mark, or None where that is not in question."""
+        if self.is_given:
+            return None
+        if self.mark == "." and not _untyped(cells).str.contains(",", literal=True).any():
+            return None
+        return _cast_votes(cells, self.mark, locate)
 
     def read(self, cells: pl.Series, dtype: type[pl.DataType], locate: Locate) -> pl.Series:
         """Numbers that are finite in float32, and null for all else. Doubt stops the run."""
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             return _finite(cells.cast(dtype))
         if cells.dtype == MIXED:
-            typed = cells.struct["number"]
-            texts = cells.struct["text"].set(typed.is_not_null(), None)
-            return _finite(typed.cast(dtype)).fill_null(self.read(texts, dtype, locate))
+            typed = _finite(cells.struct["number"].cast(dtype))
+            return typed.fill_null(self.read(_untyped(cells), dtype, locate))
         texts = texts_of(cells)
         numbers = texts.cast(dtype, strict=False)
         if self.mark == "," or numbers.null_count() > texts.null_count():
@@ -114,16 +123,16 @@ class Notation:
         texts = texts_of(cells)
         if self.mark == "," and cells.dtype == pl.String:
             is_doubtful = texts.str.contains(_EITHER_WAY)
-            if self.is_certain:
+            if self.is_given:
                 is_doubtful &= texts.str.contains(".", literal=True)
             texts = texts.set(is_doubtful.fill_null(False), None).str.replace(",", ".")
         return _finite(texts.cast(dtype, strict=False))
 
     def _parse(self, cells: pl.Series, dtype: type[pl.DataType], locate: Locate) -> pl.Series:
         texts = self._signed(_tidied(cells), locate)
-        if not self.is_declared:
-            self._refuse_doubt(texts, locate)
         other = "," if self.mark == "." else "."
+        if not self.is_given and (is_contrary := texts.str.contains(_ONLY_WITH[other])).any():
+            raise unclear_mark(locate(is_contrary))
         grouped = rf"^[+-]?[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+(?:[{self.mark}]\d+)?$"
         text = pl.lit(texts)
         digits = (
@@ -141,20 +150,33 @@ class Notation:
             raise DataError(
                 f"{locate(is_doubtful)}: a number is written like (2.25) or 2.25-. Set "
                 "`accounting: true` if that means a negative one, or `accounting: false` to keep "
-                "it as text."
+                "it as text. Or write it as -2.25."
             )
         return texts
 
-    def _refuse_doubt(self, texts: pl.Series, locate: Locate) -> None:
-        is_doubtful = texts.str.contains(_ONLY_WITH["," if self.mark == "." else "."])
-        if not self.is_certain:
-            is_doubtful |= texts.str.contains(_EITHER_WAY)
-        if is_doubtful.any():
-            raise DataError(
-                f"{locate(is_doubtful)}: the table's numbers do not show one decimal mark, so "
-                """1,234 could be about one or over a thousand. Set `decimal: ","` or """
-                """`decimal: "."`. Cells that do not fit it are then text."""
-            )
+
+def read_each(
+    cells: pl.Series, spelling: Spelling, locate: Locate
+) -> tuple[pl.Series, Votes | None]:
+    """The numbers and votes of a column that no survey covers, such as one that `where` tests.
+
+    Unless the mark is given, each cell is read by the one that it fits, and otherwise by a point.
+    """
+    accounting = bool(spelling.accounting)
+    point, comma = (Notation(mark=mark, is_given=True, accounting=accounting) for mark in ".,")
+    if spelling.decimal:
+        notation = point if spelling.decimal == "." else comma
+        return notation.read(cells, pl.Float64, locate), None
+    numbers = point.read(cells, pl.Float64, locate)
+    if numbers.null_count() > cells.null_count():
+        numbers = numbers.fill_null(comma.read(cells, pl.Float64, locate))
+    return numbers, _cast_votes(cells, ".", locate)
+
+
+def _cast_votes(cells: pl.Series, mark: str, locate: Locate) -> Votes:
+    votes = count_marks(cells)
+    example = locate(_unsigned_texts(cells).str.contains(_EITHER_WAY)) if votes.either else None
+    return votes.model_copy(update={"way": mark, "example": example})
 
 
 def _tidied(texts: pl.Series) -> pl.Series:

@@ -3,17 +3,21 @@
 import math
 import re
 from collections.abc import Sequence
+from datetime import date
 from typing import Annotated, Any, Literal
 
 import polars as pl
 from pydantic import AfterValidator, Field
 
+from ehrscale.errors import DataError
 from ehrscale.globs import matching
-from ehrscale.sources.dates import formatted
-from ehrscale.sources.numbers import Notation
+from ehrscale.sources.base import Batch
+from ehrscale.sources.dates import formatted, parse_times
+from ehrscale.sources.numbers import read_each, split_bound
 from ehrscale.sources.spelling import Spelling
 from ehrscale.sources.templates import Template, Templates, fixed, optional
-from ehrscale.sources.values import Locate, texts_of, whole_numbers
+from ehrscale.sources.values import locator, texts_of, whole_numbers
+from ehrscale.sources.votes import unclear_order
 from ehrscale.spec import Location, OneOrMore, Shorthand, Signed, Spec, Text, short_for
 
 
@@ -28,25 +32,50 @@ class Condition(Spec):
     """The least number."""
     max: float | None = None
     """The greatest number."""
+    since: date | None = None
+    """The first date."""
+    before: date | None = None
+    """The day after the last date."""
     empty: bool | None = None
     """Whether it is empty."""
 
-    def holds(self, cells: pl.Series, spelling: Spelling, locate: Locate) -> pl.Series:
-        """Whether each cell meets it. Markers that its globs name, as `[NA, K]` does, are kept."""
+    def holds(self, cells: pl.Series, rules: "Rules", batch: Batch) -> pl.Series:
+        """Whether each of a batch's cells meets it. A marker that its globs name is still there."""
         meets = pl.repeat(True, len(cells), eager=True)
         if self.one_of or self.none_of:
             meets &= self._fits_globs(texts_of(cells))
-        filled = spelling.markers.without_markers(cells)
+        filled = rules.markers.without_markers(cells)
         if self.min is not None or self.max is not None:
-            if filled.dtype == pl.String:  # `> 89` is at least 18.
-                filled = filled.str.strip_chars_start("<>=≤≥ ")
-            numbers = Notation.of_column(spelling, filled).read(filled, pl.Float64, locate)
-            low = -math.inf if self.min is None else self.min
-            high = math.inf if self.max is None else self.max
-            meets &= numbers.is_between(low, high)
+            meets &= self._fits_limits(filled, rules, batch)
+        if self.since or self.before:
+            meets &= self._fits_dates(filled, rules, batch)
         if self.empty is not None:
             meets &= filled.is_null() == self.empty
         return meets.fill_null(False)
+
+    def _fits_limits(self, cells: pl.Series, rules: "Rules", batch: Batch) -> pl.Series:
+        numbers, votes = read_each(cells, rules, locator(batch.rows))
+        batch.add_votes(f"where {cells.name}", votes)
+        if numbers.null_count() > cells.null_count():  # `> 89` is at least 18.
+            bounds = split_bound(texts_of(cells))["number"]
+            numbers = numbers.fill_null(read_each(bounds, rules, locator(batch.rows))[0])
+        low = -math.inf if self.min is None else self.min
+        return numbers.is_between(low, math.inf if self.max is None else self.max)
+
+    def _fits_dates(self, cells: pl.Series, rules: "Rules", batch: Batch) -> pl.Series:
+        locate, fits = locator(batch.rows), []
+        for day_first in (None, False) if rules.day_first is None else (rules.day_first,):
+            times = parse_times(cells, day_first, rules.time_format or ())["wall"]
+            if day_first == rules.day_first and times.null_count() > cells.null_count():
+                raise DataError(
+                    f"{locate(times.is_null() & cells.is_not_null())}: its '{cells.name}' is no "
+                    "date. Correct it, or set `time_format`."
+                )
+            span = self.since or date.min, self.before or date.max
+            fits.append(times.dt.date().is_between(*span, closed="left"))
+        if (differ := fits[0] != fits[-1]).any():  # Only then does the order matter.
+            raise unclear_order(locate(differ))
+        return fits[0]
 
     def _fits_globs(self, texts: pl.Series) -> pl.Series:
         # Statuses and types have few values, and matching globs is slow.
@@ -132,10 +161,9 @@ class Rules(Spelling):
     shift: Signed | None = None
     """A duration to add to every time, such as the lag of claims."""
 
-    @property
-    def fixed_time(self) -> tuple[str] | None:
+    def fixed_time(self, given: Sequence[str] | None) -> tuple[str] | None:
         """The template of a `time` that is a number: so long after the origin, for every row."""
-        time = " ".join(vars(self).get("time") or ())
+        time = " ".join(given or ())
         if not re.fullmatch(r"-?\d+(\.\d+)?", time):
             return None
         if self.elapsed == "hh:mm":
@@ -148,7 +176,7 @@ class Rules(Spelling):
         """The templates of the fields so named. A file may lack a column that nobody named."""
         given: dict[str, tuple[str, ...] | None] = dict(vars(self))
         if "time" in required or "time" in others:
-            given["time"] = self.fixed_time or given["time"]
+            given["time"] = self.fixed_time(given["time"]) or given["time"]
         return {
             role: templates
             if role in required or role in self.model_fields_set

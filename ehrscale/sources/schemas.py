@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ehrscale.errors import DataError, SpecError, unknown
+from ehrscale.schema import BIRTH_CODE
 from ehrscale.sources.columns import Column, plain
 from ehrscale.sources.dictionaries import Dictionary
 from ehrscale.sources.extracts import Extract
@@ -56,10 +57,11 @@ class Schema(Mapped, Spelling):
 
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         written = self.as_tables()
-        return (
-            [TableMap(**entry) for entry in written["tables"]],
-            [Dictionary(**entry) for entry in written["dictionaries"]],
-        )
+        try:
+            tables = [TableMap(**entry) for entry in written["tables"]]
+            return tables, [Dictionary(**entry) for entry in written["dictionaries"]]
+        except SpecError as error:
+            raise SpecError(f"events.options: {str(error).partition(': ')[2]}") from None
 
     def as_tables(self) -> Entry:
         """The same source as `format: table` would have it, for the tables that are there."""
@@ -111,8 +113,7 @@ class Schema(Mapped, Spelling):
             if name.lower() not in known:
                 raise SpecError(f"events: {unknown('table', name, known)}")
         for name, options in self.options.items():
-            for key in options.keys() - set(_TABLE_KEYS):
-                raise SpecError(f"events.options.{name}: {unknown('key', key, _TABLE_KEYS)}")
+            _check_options(name, options, mapping)
         for name in (name for name in mapping["required"] if name not in extract.paths):
             raise DataError(
                 f"events.path: {self.path} has no table '{name}', so it is no whole "
@@ -138,7 +139,10 @@ class Schema(Mapped, Spelling):
         added: Entry = {role: None for role in LOOKALIKES if role not in entry}
         if self.ranges and entry.keys() & {"value", "value_otherwise"}:
             added["ranges"] = self.ranges
-        if self.time_format:
+        if entry.get("event") == BIRTH_CODE and "%y" in "".join(self.time_format or ()):
+            # A birth needs its century, which OMOP's `year_of_birth` has.
+            added["time"] = entry["time"][-1] if isinstance(entry["time"], list) else entry["time"]
+        elif self.time_format:
             added["time_format"] = list(self.time_format)
         return entry | added
 
@@ -146,6 +150,8 @@ class Schema(Mapped, Spelling):
         """With its table's path, and with those of the pipeline's keys that apply to it."""
         extract.refuse_copies(entry["path"])
         placed = entry | self._spelling_for(extract.files[entry["path"]])
+        if "also_empty" in entry:
+            placed["also_empty"] = [*entry["also_empty"], *self.also_empty]
         for options in (own for name, own in self.options.items() if _is_among(entry, [name])):
             for key, value in options.items():
                 if key in kind.model_fields:
@@ -209,6 +215,19 @@ def _extract_at(path: str) -> Extract:
 def _mapping(name: str) -> Entry:
     text = files(__package__).joinpath(f"mappings/{name}.yaml").read_text("utf-8")
     return dict(parse_yaml(text, name)[1])
+
+
+def _check_options(name: str, options: Entry, mapping: Entry) -> None:
+    """Each must be a key of something that the table is used as."""
+    uses: dict[type[Spec], list[Entry]] = {
+        TableMap: mapping["tables"],
+        Join: [entry["join"] for entry in mapping["tables"] if "join" in entry],
+        Dictionary: mapping["dictionaries"],
+    }
+    kinds = [kind for kind, entries in uses.items() if any(_is_among(e, [name]) for e in entries)]
+    keys = [key for key in _TABLE_KEYS if any(key in kind.model_fields for kind in kinds)]
+    if idle := sorted(options.keys() - keys):
+        raise SpecError(f"events.options.{name}: {unknown('key', idle[0], keys)}")
 
 
 def _table_names(entries: Sequence[Entry]) -> set[str]:

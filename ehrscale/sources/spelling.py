@@ -8,7 +8,7 @@ from pydantic import AfterValidator
 
 from ehrscale.errors import DataError
 from ehrscale.sources.endings import is_text, is_workbook
-from ehrscale.sources.values import Markers
+from ehrscale.sources.values import USUAL_MARKERS, Markers
 from ehrscale.spec import OneOrMore, Spec, Text
 
 
@@ -37,14 +37,17 @@ class Spelling(Spec):
     day_first: bool | None = None
     """Whether 01/02/2024 is in February."""
     missing: OneOrMore[Text] = ()
-    """Your own markers for an empty cell, such as `[-1, "?"]`. A row with one as its value or code
-    is left out."""
+    """Markers such as `[-1, "?"]`. A row with one as its value or code is left out. Elsewhere, also
+    in a time, it is an empty cell."""
+    also_empty: OneOrMore[Text] = ()
+    """How your export writes an empty cell, such as `<null>`. No row is left out for it."""
     not_missing: OneOrMore[Text] = ()
     """Usual markers that mean something here, such as `NA` where that is a subject's id."""
 
     @property
     def markers(self) -> Markers:
-        return Markers.of(self.missing, self.not_missing)
+        usual = tuple(marker for marker in USUAL_MARKERS if marker not in self.not_missing)
+        return Markers(usual=usual, declared=self.missing, added=self.also_empty)
 
     def idle_for(self, urls: Sequence[str]) -> dict[str, str]:
         """The keys that are set and that none of these files can use, each with what it needs."""
@@ -56,5 +59,6 @@ class Spelling(Spec):
         return {key: kind for key, kind in needs.items() if getattr(self, key) is not None}
 
     def refuse_idle(self, urls: Sequence[str]) -> None:
-        for key, kind in self.idle_for(urls).items():
+        if idle := self.idle_for(urls):
+            key, kind = idle.popitem()
             raise DataError(f"{urls[0]} is no {kind}, so `{key}` would have no effect. Remove it.")

@@ -94,7 +94,7 @@ class TableMap(Rules):
             raise ValueError("`event` gives every row one code. Remove `code` and `columns`.")
         if self.origin and not self.elapsed:
             raise ValueError("`origin` needs `elapsed`, the unit of the times that count from it.")
-        if self.event == BIRTH_CODE and "%y" in (self.time_format or ""):
+        if self.event == BIRTH_CODE and "%y" in "".join(self.time_format or ()):
             raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
         if self.one_per and (self.columns or self.split):
             raise ValueError("`one_per` needs one event in a row. Remove `columns` and `split`.")
@@ -130,7 +130,7 @@ class TableMap(Rules):
                 codes_may_be_empty=may_be_empty,
             ),
             timezone,
-            self.precision or ("time" if self.fixed_time else None),
+            self.precision or ("time" if self.fixed_time(self.time) else None),
             untimed_are_static=self.static,
             unit_in_code="unit" in self.model_fields_set,
             skip_empty=self.skip_empty,
@@ -226,9 +226,9 @@ class Tables(Mapped):
 
 
 def _refuse_arithmetic(place: str, spec: TableMap) -> None:
-    for template in filter(is_arithmetic, spec.value or ()):
+    if formulas := [template for template in spec.value or () if is_arithmetic(template)]:
         raise SpecError(
-            f"{place}.value: '{template}' would join texts, such as 120/80, and compute nothing. "
+            f"{place}.value: '{formulas[0]}' would join texts, as in 120/80, and compute nothing. "
             "Read each number as a code with `columns`, or give it as `text` if texts are meant."
         )
 

@@ -13,9 +13,9 @@ from ehrscale.sources.columns import plain
 from ehrscale.sources.values import (
     MIXED,
     Markers,
-    as_mixed,
     as_text,
     has_fractions,
+    in_common_type,
     mixed,
     true_number,
 )
@@ -91,8 +91,7 @@ def evaluate(
     kinds = {dtype for _, dtype in found}
     if len(kinds) == 1:
         return pl.coalesce(cell for cell, _ in found) if len(found) > 1 else found[0][0]
-    convert = as_mixed if any(map(has_fractions, kinds)) else as_text
-    return pl.coalesce(convert(cell, dtype) for cell, dtype in found)
+    return pl.coalesce(in_common_type(cell, dtype, kinds) for cell, dtype in found)
 
 
 def _filled_in(
@@ -112,6 +111,8 @@ def _filled_in(
             texts.append(text if part.default is None else text.fill_null(part.default))
             if has_fractions(dtype):
                 numbers.append(true_number(cell, dtype))
+            if part.default and re.fullmatch(r"-?\d+\.\d+", part.default):
+                numbers.append(pl.when(cell.is_null()).then(float(part.default)))
         elif part.default is None:
             return None
         else:

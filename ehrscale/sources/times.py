@@ -30,6 +30,19 @@ class Clock:
     # made at the earliest.
     leaning: Literal["latest", "earliest"]
 
+    def with_local_midnights(self, parts: pl.DataFrame) -> pl.DataFrame:
+        """A date that was exported in UTC, as 23:00 of the day before, is a midnight again."""
+        if not (self.timezone and parts["offset"].count()):
+            return parts
+        utc = (pl.col("wall") - pl.col("offset")).dt.replace_time_zone("UTC")
+        local = utc.dt.convert_time_zone(self.timezone).dt.replace_time_zone(None)
+        is_local = (local == local.dt.truncate("1d")).fill_null(False)
+        return parts.with_columns(
+            wall=pl.when(is_local).then(local).otherwise("wall"),
+            offset=pl.when(~is_local).then("offset"),
+            is_midnight=pl.col("is_midnight") | is_local,
+        )
+
     def wall_times(self, parts: pl.DataFrame) -> pl.Series:
         """Each time on the wall clock, at the end or the start of its period."""
         if self.leaning == "earliest" or not parts["period"].count():

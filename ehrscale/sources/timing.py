@@ -1,6 +1,6 @@
 """A table's time columns: dates and times, or time elapsed since an origin."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -9,15 +9,16 @@ from ehrscale import durations
 from ehrscale.schema import TIME
 from ehrscale.sources import templates
 from ehrscale.sources.base import Batch
-from ehrscale.sources.dates import PERIOD, parse_times
+from ehrscale.sources.dates import PERIOD, parse_times, votes_of
 from ehrscale.sources.layout import Layout
 from ehrscale.sources.numbers import Notation
-from ehrscale.sources.survey import Sample, unclear_order
+from ehrscale.sources.survey import Sample
 from ehrscale.sources.times import Clock, Precision
 from ehrscale.sources.values import locator, texts_of
+from ehrscale.sources.votes import may_be_typos, unclear_order
 from ehrscale.store.manifest import Reading
 
-PARTIAL = "partial date"  # The column of periods, where some times are only a month or a year.
+PERIOD_START = "start of a partial date"  # The column for times that are a month or a year.
 
 _DAY = durations.microseconds("1d")
 # Ages are in years of the calendar's mean length.
@@ -26,7 +27,8 @@ _UNITS |= {"y": durations.microseconds("365.25d"), "hh:mm": _UNITS["s"]}
 _FURTHEST = 2.5e17  # Microseconds from 1970 to near the year 9999.
 # Workbooks and Parquet give a date its midnight, and Excel gives a clock a date.
 _BETWEEN_DATE_AND_CLOCK = r" (?:00:00:00(?:\.0+)? )?1899-12-3[01] | 00:00:00(?:\.0+)? "
-_AGREEING_PER_TYPO = 50  # With fewer, the dates in the other order may be no typos.
+# Times that are so often midnight are dates. Those of twelve-hourly charts are half the time.
+_SHARE_OF_MIDNIGHTS = 0.9
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Timing:
     clock: Clock
     reading: Reading
     precision: Precision | None = None
-    # Whether a file has only midnights in a role. Without it, the reading says.
-    holds_dates: Callable[[str, str], bool] | None = None
+    # For a file and a role, the result of `columns_of_dates`. Rows from memory go by the reading.
+    find_dates: Callable[[str, str], set[str]] | None = None
 
     @property
     def complaint(self) -> str:
@@ -53,36 +55,50 @@ class Timing:
         )
 
     def read(self, batch: Batch, role: str) -> pl.Series:
-        """A role's times, null where they are unreadable."""
+        """A role's times, null where they are unreadable.
+
+        The batch notes their zones, precision and votes, and gains `PERIOD_START` if need be.
+        """
         rules, cells = self.layout.rules, batch.rows[role]
         is_as_given = self.precision == "time" and not (self.clock.timezone or rules.elapsed)
         if cells.dtype == TIME and is_as_given:
             times, zoned = cells, {False} if cells.count() else set()
         elif rules.elapsed:
-            parts = self._with_dates(batch, role, self._parts(batch.rows, role))
+            parts = self._with_dates(batch, role, self._parts(batch, role))
             elapsed = self.clock.wall_times(parts).to_physical().cast(pl.Duration("us"))
             times, zoned = self.origins(batch) + elapsed, set()
         else:
-            parts = self._with_dates(batch, role, self._parts(batch.rows, role))
+            parts = self._with_dates(batch, role, self._parts(batch, role))
             times, zoned = self.clock.instants(parts)
             if role == "time" and parts["period"].max() in ("1mo", "1y"):
+                starts = self._shifted(replace(self.clock, leaning="earliest").instants(parts)[0])
                 is_partial = parts["period"].is_in(["1mo", "1y"])
                 batch.rows = batch.rows.with_columns(
-                    **{PARTIAL: pl.when(is_partial).then(parts["period"])}
+                    pl.when(is_partial).then(starts).alias(PERIOD_START)
                 )
         batch.zoned |= zoned
-        return times + _span(durations.signed(rules.shift)) if rules.shift else times
+        return self._shifted(times)
 
-    def has_times_of_day(self, rows: pl.DataFrame, role: str) -> bool:
-        """Whether any of a role's cells shows a time other than midnight."""
-        return not self._parts(rows, role)["is_midnight"].all()
+    def columns_of_dates(self, batches: Iterable[Batch], role: str) -> set[str]:
+        """Of a role's templates, those whose times in one whole file are nearly all midnights.
+
+        Databases export a date with a midnight.
+        """
+        counts = [
+            self._count_midnights(each, role, self._parts(each, role))
+            for each in batches
+            if len(each.rows)
+        ]
+        totals = pl.concat(counts).group_by("template").agg(pl.sum("midnights", "clocks"))
+        are_dates = pl.col("midnights") >= _SHARE_OF_MIDNIGHTS * pl.col("clocks")
+        return set(totals.filter(are_dates)["template"])
 
     def origins(self, batch: Batch) -> pl.Series:
         """What elapsed times count from."""
         if (cells := _origin_cells(self.layout, batch.rows)) is None:
             batch.zoned.add(self.clock.timezone is not None)
             return pl.zeros(len(batch.rows), pl.Int64, eager=True).cast(TIME)
-        parts = self._parse(cells, batch.rows)
+        parts = self._parse(cells, batch)
         if not self.layout.rules.time_format:  # A month is too loose to count hours from.
             is_loose = pl.col("period").is_in(["1mo", "1y"]).fill_null(False)
             parts = parts.with_columns(wall=pl.when(~is_loose).then("wall"))
@@ -90,34 +106,38 @@ class Timing:
         batch.zoned |= zoned
         return origins
 
-    def _parts(self, rows: pl.DataFrame, role: str) -> pl.DataFrame:
-        cells, given = rows[role], self.layout.roles[role]
+    def _shifted(self, times: pl.Series) -> pl.Series:
+        shift = self.layout.rules.shift
+        return times + _span(durations.signed(shift)) if shift else times
+
+    def _parts(self, batch: Batch, role: str) -> pl.DataFrame:
+        cells, given = batch.rows[role], self.layout.roles[role]
         if unit := self.layout.rules.elapsed:
-            return self._elapsed(cells, unit, rows)
+            return self._elapsed(cells, unit, batch)
         if any(len(templates.parse(each)) > 2 for each in given):
             cells = texts_of(cells).str.replace(_BETWEEN_DATE_AND_CLOCK, " ")
-        return self._parse(cells, rows)
+        return self.clock.with_local_midnights(self._parse(cells, batch))
 
-    def _parse(self, cells: pl.Series, rows: pl.DataFrame) -> pl.DataFrame:
+    def _parse(self, cells: pl.Series, batch: Batch) -> pl.DataFrame:
         rules = self.layout.rules
         day_first = self.reading.day_first if rules.day_first is None else rules.day_first
         parts = parse_times(cells, day_first, rules.time_format or ())
-        order = parts["order"]
-        if rules.day_first is not None or not order.count():
+        orders, locate = parts["order"], locator(batch.rows)
+        if rules.day_first is not None or not orders.count():
             return parts
-        is_unclear = order == "either"
-        if day_first is not None:
-            is_unclear = order == ("month" if day_first else "day")
-            agreeing = (order == ("day" if day_first else "month")).sum()
-            if is_unclear.sum() * _AGREEING_PER_TYPO <= agreeing:
-                return parts
-        if is_unclear.any():
-            raise unclear_order(locator(rows)(is_unclear))
+        votes = votes_of(orders, cells.count())
+        way, other = {True: ("day", "month"), False: ("month", "day"), None: (None, "")}[day_first]
+        if way and not may_be_typos(votes.only[other], votes.only[way]):
+            raise unclear_order(locate(orders == other))
+        example = locate(orders == "either") if votes.either else None
+        batch.add_votes("dates", votes.model_copy(update={"way": way, "example": example}))
         return parts
 
-    def _elapsed(self, cells: pl.Series, unit: str, rows: pl.DataFrame) -> pl.DataFrame:
+    def _elapsed(self, cells: pl.Series, unit: str, batch: Batch) -> pl.DataFrame:
         """As the parts of times that count from 1970."""
-        if unit == "hh:mm":
+        if cells.dtype == pl.Duration:
+            amount = cells.dt.total_microseconds() / _UNITS[unit]
+        elif unit == "hh:mm":
             clock = texts_of(cells).str.extract_groups(r"^(-?)(\d+)(?::([0-5]\d)(?::(\d\d))?)$")
             sign, *fields = clock.struct.unnest()
             hours, minutes, seconds = (each.cast(pl.Float64, strict=False) for each in fields)
@@ -125,7 +145,8 @@ class Timing:
             amount *= (sign + "1").cast(pl.Int8)
         else:
             notation = Notation.of(self.layout.rules, self.reading)
-            amount = notation.read(cells, pl.Float64, locator(rows))
+            amount = notation.read(cells, pl.Float64, locator(batch.rows))
+            batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
         span = pl.lit((amount * _UNITS[unit]).round())
         span = pl.when(span.abs() < _FURTHEST).then(span.cast(pl.Int64, strict=False))
         spans = pl.select(span.cast(pl.Duration("us"))).to_series()
@@ -139,7 +160,7 @@ class Timing:
         period = pl.col("period")
         if self.precision == "time":
             return parts.with_columns(period=pl.when(period != "1d").then(period))
-        is_date = self._are_dates(batch.rows, role, parts)
+        is_date = self._are_dates(batch, role, parts)
         if is_date.any():
             is_finer = period.is_null() | (period == "1h")
             day = pl.lit("1d", PERIOD)
@@ -148,29 +169,46 @@ class Timing:
             )
         if parts["wall"].count():
             is_timed = parts["period"].count() < parts["wall"].count()
-            batch.holds_dates.add((role, not is_timed))
+            batch.precisions.add((role, "time" if is_timed else "date"))
+        if is_date.any() and not self.precision:
+            batch.precisions.add((role, "date"))
         return parts
 
-    def _are_dates(self, rows: pl.DataFrame, role: str, parts: pl.DataFrame) -> pl.Series:
+    def _are_dates(self, batch: Batch, role: str, parts: pl.DataFrame) -> pl.Series:
         unit, is_midnight = self.layout.rules.elapsed, parts["is_midnight"]
         if self.precision == "date" and not unit:
             return parts["wall"].is_not_null()
         if self.precision or unit == "d":
             return is_midnight
-        if self.holds_dates is None:
+        if self.find_dates is None:
             return is_midnight & self.reading.holds_dates.get(role, False)
-        if not is_midnight.any():
-            return is_midnight
-        suggests_dates = is_midnight
-        if unit:  # Unix times have midnights. The hours 0 and 24 of a stay are no dates.
+        is_date = pl.repeat(False, len(parts), eager=True)
+        if unit not in (None, "s", "ms") or not is_midnight.any():
+            return is_date
+        # Only a file that this batch casts doubt on is read again, to its end.
+        counts = self._count_midnights(batch, role, parts)
+        doubtful = counts.filter(pl.col("midnights") * 2 > pl.col("clocks"))
+        for (template,), files in doubtful.group_by("template"):
+            urls = [url for url in files["file"] if template in self.find_dates(url, role)]
+            of_template = self.layout.template_used(batch.rows, role) == template
+            is_date |= batch.rows.select(pl.col("file").is_in(urls) & of_template).to_series()
+        return is_date & is_midnight
+
+    def _count_midnights(self, batch: Batch, role: str, parts: pl.DataFrame) -> pl.DataFrame:
+        """By `file` and `template`, the cells that have `clocks`, and their `midnights`."""
+        is_midnight = parts["is_midnight"]
+        if self.layout.rules.elapsed:  # Unix times have midnights, and a stay's second 0 is none.
             is_far = parts["wall"].to_physical().abs() >= 365 * _DAY
-            suggests_dates = is_midnight & is_far & (unit in ("s", "ms"))
-        files = rows["file"]
-        suspects = set(files.filter(suggests_dates).unique()) - set(
-            files.filter(~is_midnight).unique()
+            is_midnight = is_midnight.set((is_midnight & ~is_far).fill_null(False), None)
+        template = self.layout.template_used(batch.rows, role)
+        rows = batch.rows.select("file", template=template, is_midnight=is_midnight)
+        counts = (
+            pl.col("is_midnight").sum().alias("midnights"),
+            pl.count("is_midnight").alias("clocks"),
         )
-        of_dates = [url for url in suspects if self.holds_dates(url, role)]
-        return is_midnight & files.is_in(of_dates)
+        if rows["file"][0] == rows["file"][-1] and len(self.layout.roles[role]) == 1:
+            return rows.select(pl.first("file", "template"), *counts)  # Quicker than a group.
+        return rows.group_by("file", "template").agg(counts)
 
 
 def sample_of_times(layout: Layout, rows: pl.DataFrame, roles: Sequence[str]) -> Sample:

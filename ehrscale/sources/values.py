@@ -5,7 +5,7 @@ Numbers and times go on to `numbers.py` and `dates.py`.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -25,10 +25,11 @@ MIXED = pl.Struct({"text": pl.String, "number": pl.Float64})
 # Gives the file and the line of the first row for which a mask is true.
 Locate = Callable[[pl.Series], str]
 
+MIDNIGHT = r"[ T]00:00(:00(\.0+)?)?$"
 _ZERO_DECIMALS = r"^(-?\d+)\.0+$"
 # R writes 100000 as 1e+05, which is exact. Excel writes 1.23457E+11, which is not.
 _ROUND_NUMBER = r"^\d(\.\d\d?)?e\+(0\d|1[0-4])$"
-_ROUNDED = r"(^|/)\d([.,]\d+[eE]|E)\+\d\d($|/)"
+_ROUNDED = r"(^|/)\d([.,]\d+[eE]\+?|E\+)\d\d?($|/)"
 
 
 def locator(rows: pl.DataFrame) -> Locate:
@@ -73,7 +74,10 @@ def mixed(text: pl.Expr, number: pl.Expr) -> pl.Expr:
     return pl.when(text.is_not_null()).then(pl.struct(text=text, number=number))
 
 
-def as_mixed(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+def in_common_type(cell: pl.Expr, dtype: pl.DataType, types: Iterable[pl.DataType]) -> pl.Expr:
+    """The cell as text, or as mixed if one of the `types` that it is to stand among needs that."""
+    if not any(map(has_fractions, types)):
+        return as_text(cell, dtype)
     return cell if dtype == MIXED else mixed(as_text(cell, dtype), true_number(cell, dtype))
 
 
@@ -86,8 +90,7 @@ def concat_cells(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:
     varied = [name for name, found in types.items() if len(found) > 1]
 
     def alike(name: str, dtype: pl.DataType) -> pl.Expr:
-        convert = as_mixed if any(map(has_fractions, types[name])) else as_text
-        return convert(pl.col(name), dtype).alias(name)
+        return in_common_type(pl.col(name), dtype, types[name]).alias(name)
 
     if varied:
         frames = [
@@ -134,17 +137,15 @@ class Markers:
 
     usual: tuple[str, ...] = USUAL_MARKERS
     declared: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, missing: Sequence[str], not_missing: Sequence[str]) -> "Markers":
-        return cls(tuple(m for m in USUAL_MARKERS if m not in not_missing), tuple(missing))
+    added: tuple[str, ...] = ()  # As the usual ones, and in codes too.
 
     def sparing(self, *texts: str) -> "Markers":
         """Without these, in any letter case."""
         spared = {text.lower() for text in texts}
         return Markers(
-            tuple(marker for marker in self.usual if marker.lower() not in spared),
-            tuple(marker for marker in self.declared if marker.lower() not in spared),
+            usual=tuple(marker for marker in self.usual if marker.lower() not in spared),
+            declared=tuple(marker for marker in self.declared if marker.lower() not in spared),
+            added=tuple(marker for marker in self.added if marker.lower() not in spared),
         )
 
     @property
@@ -164,13 +165,15 @@ class Markers:
         return pl.select(_plain_number(pl.lit(texts))).to_series().drop_nulls().to_list()
 
     def is_declared(self, cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        """Whether a cell is a declared marker. `-1` stands for -1.0 and -1E+00 too."""
+        """`-1` stands for -1.0 and -1E+00, and a date for its midnight."""
         if not self.declared:
             return pl.lit(False)
         text = as_text(cell, dtype)
         is_marker = text.is_in(self.declared)
         if numbers := self.numbers:
             is_marker |= _plain_number(text).is_in(numbers)
+        if days := [re.sub(MIDNIGHT, "", m) for m in self.declared if re.match(r"\d{4}-\d\d-", m)]:
+            is_marker |= text.str.replace(MIDNIGHT, "").is_in(days)
         return is_marker.fill_null(False)
 
     def emptied(self, cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -180,7 +183,8 @@ class Markers:
             is_empty.append(cell.is_nan())
         elif dtype in (pl.String, pl.Categorical, MIXED):
             text = as_text(cell, dtype) if dtype == MIXED else cell
-            is_empty.append(text.is_in(["", *self.usual]) if self.usual else text == "")
+            words = self.usual + self.added
+            is_empty.append(text.is_in(["", *words]) if words else text == "")
         if self.declared:
             is_empty.append(self.is_declared(cell, dtype))
         return pl.when(~pl.any_horizontal(is_empty)).then(cell) if is_empty else cell
@@ -194,9 +198,11 @@ NO_MARKERS = Markers(usual=())
 
 
 def _plain_number(text: pl.Expr) -> pl.Expr:
-    """Null for the code `099`, and for `9,000`, which may be thousands."""
+    """Null for the code `099`, and for `9,000` and `9.000`, which may be thousands."""
     number = text.str.replace_many(["\u2212", ","], ["-", "."]).cast(pl.Float64, strict=False)
-    return pl.when(~text.str.contains(r"^0\d|^\d+,\d{3}$") & number.is_finite()).then(number)
+    return pl.when(~text.str.contains(r"^0\d|^[1-9]\d*[.,]\d{3}$") & number.is_finite()).then(
+        number
+    )
 
 
 def whole_numbers(texts: pl.Series) -> pl.Series:
@@ -233,7 +239,7 @@ def exact_ids(cells: pl.Series, what: str, locate: Locate) -> pl.Series:
 
 
 def _have_exponents(texts: pl.Series) -> pl.Series:
-    return texts.str.contains(r"\d[eE]\+\d")
+    return texts.str.contains(r"\d[eE]\+?\d")
 
 
 def subject_ids(rows: pl.DataFrame) -> pl.Series:

@@ -100,5 +100,6 @@ def _rows(url: str, name: str | None) -> list[list[Any]]:
         return filled[0].to_python(skip_empty_area=False) if filled else []
     except CalamineError:
         raise DataError(
-            f"Cannot read {url} as a workbook. Save it again without a password, or as CSV."
+            f"Cannot read {url} as a workbook. If it is text, give it the ending .csv. "
+            "Otherwise save it again, without a password."
         ) from None

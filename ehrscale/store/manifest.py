@@ -30,32 +30,24 @@ class Part(Record):
 
 
 class Votes(Record):
-    """How many of a table's cells fit `only` one way to read them, and how many `either` way."""
+    """How many cells fit `only` one way to read them, and how many `either` way."""
 
-    only: dict[str, int] = {}
+    only: dict[str, int] = {}  # By way: a decimal mark, or `day` or `month` first.
     either: int = 0
     cells: int = 0  # With those that both ways read alike.
+    commas: int = 0  # Numbers that have one.
+    way: str | None = None  # The way in which they were read.
+    example: str | None = None  # The file and line of a cell that fits either way.
 
     def __add__(self, other: "Votes") -> "Votes":
         return Votes(
             only=dict(sorted((Counter(self.only) + Counter(other.only)).items())),
             either=self.either + other.either,
             cells=self.cells + other.cells,
+            commas=self.commas + other.commas,
+            way=self.way or other.way,
+            example=self.example or other.example,
         )
-
-    @property
-    def proofs(self) -> int:
-        return sum(self.only.values())
-
-    @property
-    def leader(self) -> str | None:
-        """The way that the most cells prove."""
-        return max(self.only, key=lambda way: (self.only[way], way)) if self.proofs else None
-
-    def beyond_typos(self, way: str) -> int:
-        """The cells that prove a way, or 0 if they are so few of all that they may be typos."""
-        proofs = self.only.get(way, 0)
-        return proofs if proofs * 50 > self.cells else 0
 
 
 class Reading(Record):
@@ -90,8 +82,9 @@ class SourceFile(Record):
     encodings: list[str] = []  # Those that it was found to have, other than UTF.
     repeats: int = 0  # Rows that an earlier file has too.
     zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
-    holds_dates: dict[str, list[bool]] = {}  # By time column: dates, times of day, or both.
-    partial_dates: dict[str, str] = {}  # By code, the longest period given for a time: 1mo or 1y.
+    precisions: dict[str, list[str]] = {}  # By time column: `date`, `time`, or both.
+    partial_codes: list[str] = []  # Those for which some time is only a month or a year.
+    votes: dict[str, Votes] = {}  # By column and separator, where a cell could be in doubt.
     filled: dict[str, int]  # Kept rows that have a value, by column.
     units: dict[str, list[str]] = {}  # By code.
     static_codes: list[str] = []  # Those with a unit that are static facts.
@@ -130,8 +123,8 @@ class EventsRecord(Record):
         return sum(source.repeats for source in self.sources)
 
     @property
-    def partial_dates(self) -> dict[str, str]:
-        return dict(sorted(pair for s in self.sources for pair in s.partial_dates.items()))
+    def partial_codes(self) -> list[str]:
+        return sorted({code for source in self.sources for code in source.partial_codes})
 
 
 class SplitCounts(Record):

@@ -48,7 +48,7 @@ def clean_rows(draw):
 
     def time():
         day = datetime(2024, draw.randint(1, 12), draw.randint(1, last_day))
-        return day + timedelta(minutes=draw.randrange(1, 1440))
+        return day + timedelta(minutes=30 * draw.randrange(48))
 
     codes = ["NA", "K", "250.00", "007", "é µ"]
     return [
@@ -145,10 +145,16 @@ def as_parquet(draw, rows, texts, spoilt):
     return ".parquet", write
 
 
-def lay_out(draw, project, ending, write):
+def lay_out(draw, project, rows, ending, write):
     count = draw.choice([1, 3])
     pattern = draw.choice(["{}", "_part-{}", "year=202{}/part-0", "deep/er/{}"])
-    files = {pattern.format(n) + ending: write(range(n, ROWS, count)) for n in range(count)}
+    # Files that are cut by a column's values are as unlike as can be.
+    column = draw.choice([0, 1, 3])
+    order = sorted(range(ROWS), key=lambda n: str(rows[n][column]), reverse=draw.random() < 0.5)
+    size = ROWS // count
+    files = {
+        pattern.format(n) + ending: write(order[n * size : (n + 1) * size]) for n in range(count)
+    }
     if draw.random() < 0.2:
         content = io.BytesIO()
         with zipfile.ZipFile(content, "w") as archive:
@@ -165,7 +171,7 @@ def outcome(project, seed):
     texts = as_texts(draw, rows)
     spoilt = spoil(draw, texts)
     saved_as = draw.choice([as_delimited, as_delimited, as_workbook, as_parquet])
-    lay_out(draw, project, *saved_as(draw, rows, texts, spoilt))
+    lay_out(draw, project, rows, *saved_as(draw, rows, texts, spoilt))
     try:
         events = read(project, events={"max_bad_rows": 0.05})
     except EhrscaleError as error:  # The command line prints these, and exits with 2.

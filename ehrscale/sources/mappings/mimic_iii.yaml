@@ -1,13 +1,15 @@
 # MIMIC-III. A path is a table's name, and a table that an extract lacks is passed over.
 required: [patients, admissions]
-every_table: {subject: subject_id, integers: ["*_id", "*itemid", "anchor_*", icd_version]}
+# No code of MIMIC is NA, which is how R writes an empty cell.
+every_table: {subject: subject_id, also_empty: [NA],
+              integers: ["*_id", "*itemid", "anchor_*", icd_version]}
 tables:
   - {name: gender, path: patients, static: true, code: "GENDER//{gender}", skip_empty: true}
   - {name: birth, path: patients, event: MEDS_BIRTH, time: dob, precision: time,
-     where: {dob: {none_of: "1*"}}}
+     where: {dob: {since: 2000-01-01}}}
   # Patients over 89 were made 300 years old at their first admission. They become 90.
   - {name: birth_over_89, path: patients, event: MEDS_BIRTH, time: dob, precision: time,
-     where: {dob: "1*"}, shift: 76700d}
+     where: {dob: {before: 2000-01-01}}, shift: 76700d}
   - {name: death, path: patients, event: MEDS_DEATH, time: deathtime, precision: time,
      skip_empty: true, join: {path: admissions, on: subject_id, several: smallest}}
   - {name: death_elsewhere, path: patients, event: MEDS_DEATH, time: dod, precision: date,

@@ -1,6 +1,8 @@
 # MIMIC-IV. A path is a table's name, and a table that an extract lacks is passed over.
 required: [patients, admissions]
-every_table: {subject: subject_id, integers: ["*_id", "*itemid", "anchor_*", icd_version]}
+# No code of MIMIC is NA, which is how R writes an empty cell.
+every_table: {subject: subject_id, also_empty: [NA],
+              integers: ["*_id", "*itemid", "anchor_*", icd_version]}
 tables:
   - {name: gender, path: patients, static: true, code: "GENDER//{gender}", skip_empty: true}
   - {name: birth, path: patients, event: MEDS_BIRTH,
