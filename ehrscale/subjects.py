@@ -17,6 +17,9 @@ def as_integers(ids: pl.Series) -> pl.Series:
         return ids.cast(pl.Int64, strict=False)
     text = ids.cast(pl.String)
     numbers = text.cast(pl.Int64, strict=False)
+    least = text.min()
+    if isinstance(least, str) and least >= "1":  # None starts with a zero or a sign.
+        return numbers
     canonical = numbers.cast(pl.String) == text
     return pl.select(pl.when(canonical).then(numbers)).to_series().alias(ids.name)
 

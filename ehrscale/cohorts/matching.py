@@ -14,25 +14,32 @@ def refuse_near_misses(rows: pl.DataFrame, subjects: pl.Series) -> None:
         return
     near = unmatched.filter(loose_ids(unmatched["subject_id"]).is_in(loose_ids(subjects).implode()))
     if len(near):
-        dotted = near["subject_id"].cast(pl.String).str.contains(r"\.0+$").any()
-        dotted = dotted or subjects.cast(pl.String).str.contains(r"\.0+$").any()
-        cause = "a trailing '.0' (7.0 is not 7)" if dotted else "leading zeros (007 is not 7)"
-        fix = "name that column under `integers`" if dotted else "export them as text"
         raise DataError(
-            f"{first_place(near)}: the subject has no events, but would match but for {cause}. "
-            f"Write ids the same way here and in the events: {fix}."
+            f"{first_place(near)}: the subject has no events, but would match but for leading "
+            "zeros (007 is not 7). Write ids the same way here and in the events: export them as "
+            "text."
         )
+
+
+def with_stored_spelling(rows: pl.DataFrame, subjects: pl.Series) -> pl.DataFrame:
+    """The id 7.0 is read as 7, and a version of the first release may hold it as it was written."""
+    if subjects.dtype != pl.String or not subjects.str.ends_with(".0").any():
+        return rows
+    ids = rows["subject_id"].cast(pl.String)
+    is_stored_so = (ids + ".0").is_in(subjects.implode())
+    return rows.with_columns((ids + ".0").zip_with(is_stored_so, ids).alias("subject_id"))
 
 
 def matched_ids(labels: pl.DataFrame, subjects: pl.Series) -> pl.Series:
     """The labels' ids in the events' type."""
+    labels = with_stored_spelling(labels, subjects)
     refuse_near_misses(labels, subjects)
     ids = ids_like(labels["subject_id"], subjects.dtype)
     if ids.has_nulls():
         raise DataError(
             f"{first_place(labels.filter(ids.is_null()))}: the subject matches no events. The "
-            "events' ids are plain integers, and this one is other text, or has leading zeros "
-            "or a trailing '.0'. Write ids the same way in labels and events."
+            "events' ids are plain integers, and this one is other text, or has leading zeros. "
+            "Write ids the same way in labels and events."
         )
     return ids
 

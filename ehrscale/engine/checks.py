@@ -83,8 +83,7 @@ def refuse_near_ids(events: pl.DataFrame, origins: Sequence[tuple[str, str]]) ->
     ):
         raise DataError(
             f"{torn['url'][0]} and {torn['url'][1]} have subject ids that differ only by leading "
-            "zeros or a trailing '.0'. Write them alike: `integers` removes a '.0', and `recode` "
-            "or a template can do the rest."
+            "zeros. Write them alike, with `recode` or a template if need be."
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.matching import refuse_near_misses
+from ehrscale.cohorts.matching import refuse_near_misses, with_stored_spelling
 from ehrscale.kernels.jit import Array
 from ehrscale.query import forms
 from ehrscale.query.matrix import Chosen, StoredMatrix
@@ -49,6 +49,7 @@ def look_up(
 
 def _latest(requests: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
     subjects = rows["subject_id"]
+    requests = with_stored_spelling(requests, subjects)
     refuse_near_misses(requests, subjects)
     asked = requests.with_columns(ids_like(requests["subject_id"], subjects.dtype))
     return (

@@ -88,7 +88,7 @@ class EventReader(Reader):
             batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
         self._leave_out_empty(batch)
         batch.put_aside(self._read_times(batch, timing), self._codes)
-        for cells in _number_columns(batch.rows):
+        for cells in (cells for cells in batch.rows if cells.name.startswith(WIDE)):
             batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
         if self.one_per:
             self._keep_one_row_per_event(batch)
@@ -109,7 +109,8 @@ class EventReader(Reader):
         for batch in self.layout.read(piece):
             rows = self.layout.with_roles(batch.rows, [*_TIME_ROLES, "value"])
             sample = sample_of_times(self.layout, rows, _TIME_ROLES)
-            sample.numbers += map(self.layout.rules.markers.without_markers, _number_columns(rows))
+            values = [c for c in rows if c.name == "value" or c.name.startswith(WIDE)]
+            sample.numbers += map(self.layout.rules.markers.without_markers, values)
             yield sample
 
     def _find_dates(self, reading: Reading, url: str, role: str) -> set[str]:
@@ -262,9 +263,10 @@ class EventReader(Reader):
         value = rows.get_column("value", default=pl.Series(dtype=pl.Float32).clear(len(rows)))
         if value.dtype == pl.Boolean or value.dtype.is_temporal():
             value = texts_of(value)
-        number = notation.read(value, pl.Float32, locator(rows))
-        if self.split:  # Its values were not there to be counted before.
-            batch.add_votes("value", notation.votes(value, locator(rows)))
+        count = partial(batch.add_votes, "value")
+        # The columns of a wide table have each been counted already.
+        is_counted = self.layout.roles.get("value") == ("{cell}",)
+        number = notation.read(value, pl.Float32, locator(rows), None if is_counted else count)
         text = as_text("text", rows["text"].dtype) if "text" in rows else pl.lit(None, pl.String)
         if number.null_count() > value.null_count():
             text = pl.coalesce(text, _unless_number(value, number))
@@ -277,8 +279,7 @@ class EventReader(Reader):
         if self.bounded:
             bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
             if bounds.count():
-                number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows)))
-                batch.add_votes("value", notation.votes(bounds, locator(rows)))
+                number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows), count))
         return number, text
 
     def _is_implausible(self) -> pl.Expr:
@@ -289,10 +290,6 @@ class EventReader(Reader):
             above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
             tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
         return pl.any_horizontal(tests)
-
-
-def _number_columns(rows: pl.DataFrame) -> list[pl.Series]:
-    return [cells for cells in rows if cells.name == "value" or cells.name.startswith(WIDE)]
 
 
 def _with_early_births(times: pl.Series, timing: Timing, batch: Batch) -> pl.Series:

@@ -1,5 +1,6 @@
 """Numbers as files spell them: `1.5`, `1,5`, `1.234,5`, `(1.5)`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import polars as pl
@@ -99,18 +100,26 @@ class Notation:
             return None
         return _cast_votes(cells, self.mark, locate)
 
-    def read(self, cells: pl.Series, dtype: type[pl.DataType], locate: Locate) -> pl.Series:
-        """Numbers that are finite in float32, and null for all else. Doubt stops the run."""
+    def read(
+        self,
+        cells: pl.Series,
+        dtype: type[pl.DataType],
+        locate: Locate,
+        count: Callable[[Votes | None], None] | None = None,
+    ) -> pl.Series:
+        """Numbers that are finite in float32, and null for all else. `count` gets their votes."""
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             return _finite(cells.cast(dtype))
         if cells.dtype == MIXED:
             typed = _finite(cells.struct["number"].cast(dtype))
-            return typed.fill_null(self.read(_untyped(cells), dtype, locate))
+            return typed.fill_null(self.read(_untyped(cells), dtype, locate, count))
         texts = texts_of(cells)
         numbers = texts.cast(dtype, strict=False)
         if self.mark == "," or numbers.null_count() > texts.null_count():
             is_odd = texts.is_not_null() & (numbers.is_null() | (self.mark == ","))
             places = is_odd.arg_true()
+            if count:
+                count(self.votes(texts, locate))
 
             def locate_odd(mask: pl.Series) -> str:
                 return locate(is_odd.clone().scatter(places, mask.fill_null(False)))

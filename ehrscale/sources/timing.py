@@ -188,8 +188,9 @@ class Timing:
         # Only a file that this batch casts doubt on is read again, to its end.
         counts = self._count_midnights(batch, role, parts)
         doubtful = counts.filter(pl.col("midnights") * 2 > pl.col("clocks"))
-        for (template,), files in doubtful.group_by("template"):
-            urls = [url for url in files["file"] if template in self.find_dates(url, role)]
+        for template in doubtful["template"].unique():
+            files = doubtful.filter(template=template)["file"]
+            urls = [url for url in files if template in self.find_dates(url, role)]
             of_template = self.layout.template_used(batch.rows, role) == template
             is_date |= batch.rows.select(pl.col("file").is_in(urls) & of_template).to_series()
         return is_date & is_midnight

@@ -161,7 +161,9 @@ class Markers:
     @property
     def numbers(self) -> list[float]:
         """The declared markers that are numbers."""
-        texts = pl.Series(self.declared, dtype=pl.String)
+        if not self.declared:
+            return []
+        texts = pl.Series(self.declared)
         return pl.select(_plain_number(pl.lit(texts))).to_series().drop_nulls().to_list()
 
     def is_declared(self, cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -250,4 +252,4 @@ def subject_ids(rows: pl.DataFrame) -> pl.Series:
         if ids.dtype == pl.Int64:
             return ids
     cells = cells.cast(pl.String) if cells.dtype == pl.Categorical else cells
-    return typed_ids(exact_ids(cells, "subject", locator(rows)))
+    return typed_ids(whole_numbers(texts_of(exact_ids(cells, "subject", locator(rows)))))

@@ -75,8 +75,6 @@ def test_named_columns_and_types(known):
     [
         (7, "007", "line 3: .*leading zeros"),
         ("007", "7", "line 3: .*leading zeros"),
-        (7, "7.0", r"line 3: .*trailing '\.0'"),
-        ("7.0", "7", r"line 3: .*trailing '\.0'"),
         (7, "P7", "line 3: .*plain integers"),
     ],
 )

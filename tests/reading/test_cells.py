@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ehrscale.cohorts.matching import matched_ids
 from ehrscale.errors import DataError, SpecError
 from tests.promise.helpers import YEAR, labels_of, long_table
 from tests.reading.helpers import (
@@ -285,12 +286,17 @@ def test_excels_serial_dates_as_the_message_advises(project):
     assert events["time"].to_list() == [datetime(2024, 1, 13, 12)]
 
 
-def test_ids_with_a_point_as_the_message_advises(project):
-    project.write("events/a.csv", lines(f"7,{NOON},K,"))
-    project.write("labels.csv", f"subject_id,prediction_time,split\n7.0,{NOON},train\n")
-    with pytest.raises(DataError, match="`integers`"):
-        project.run(table={})
-    assert project.table(table={}, cohort={"integers": "subject_id"})["w/K/all/count"] == [1]
+@pytest.mark.parametrize(("event_id", "label_id"), [("7", "7.0"), ("7.0", "7")])
+def test_ids_as_pandas_writes_them(project, event_id, label_id):
+    project.write("events/a.csv", lines(f"{event_id},{NOON},K,"))
+    project.write("labels.csv", f"subject_id,prediction_time,split\n{label_id},{NOON},train\n")
+    table = project.table(table={})
+    assert (table["subject_id"], table["w/K/all/count"]) == ([7], [1])
+
+
+def test_ids_that_the_first_release_stored_with_a_point_are_found():
+    asked = pl.DataFrame({"subject_id": [7, 8]})
+    assert matched_ids(asked, pl.Series(["7.0", "8"])).to_list() == ["7.0", "8"]
 
 
 def test_an_accent_has_one_spelling(project):

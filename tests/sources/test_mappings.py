@@ -269,9 +269,8 @@ def test_a_block_past_the_limit_on_columns_is_refused(project):
         project.run(windowed(None, every.split(), lookback="2000d", step="1d"))
 
 
-@pytest.mark.parametrize("other", ["007", "7.0"])
-def test_one_patient_does_not_become_two(project, other):
-    ids = {"a.csv": "7", "b.csv": other}
+def test_one_patient_does_not_become_two(project):
+    ids = {"a.csv": "7", "b.csv": "007"}
     tables = [
         {"path": project.write(n, f"subject_id,time,code\n{i},{NOON},{n}\n")}
         for n, i in ids.items()
