@@ -71,6 +71,8 @@ class EventSorter:
         A row may repeat within one file. The second copy in a file matches only a second
         copy in another.
         """
+        if not len(origin) or origin.min() == origin.max():
+            return np.empty(0, np.int64)
         in_run = self._repeats | np.append(self._repeats[1:], False)
         rows = self._order[in_run]
         run = np.cumsum(~self._repeats[in_run])
@@ -98,7 +100,8 @@ class EventSorter:
         code = pa.DictionaryArray.from_arrays(
             borrowed(self._code[order]), self._codes.to_arrow(), safe=False
         )
-        counts = np.bincount(self._subject[order], minlength=len(self._subjects))
+        kept = self._subject if without is None else self._subject[order]
+        counts = np.bincount(kept, minlength=len(self._subjects))
         subjects = pl.DataFrame({"subject_id": self._subjects, "events": counts})
         return SortedEvents(table.add_column(2, "code", code), subjects)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import islice
 from typing import TypeVar
 
 import dask
@@ -23,6 +24,7 @@ def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> lis
 def read_ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
     """Make each item while the one before is used. One file is one task, and often all there is."""
     with closing(items), ThreadPoolExecutor(1) as pool:
+        yield from islice(items, 2)  # A small file is not worth a thread.
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)

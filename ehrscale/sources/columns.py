@@ -50,24 +50,26 @@ def best_header(
     Each candidate is a line's cells, and what is to be returned for it.
     """
     wanted = {plain(column.name) for column in columns}
-    seen: list[tuple[tuple[int, bool, int], list[str], Found]] = []
+    above: list[list[str]] = []
+    seen: list[list[str]] = []
+    best, best_score, header = None, (-1, False, 0), list[str]()
     for names, found in candidates:
         hits = len(wanted & set(map(plain, names)))
         filled = sum(map(bool, names))
         score = hits, filled > 1, filled if hits or _looks_like_names(names) else 0
-        seen.append((score, names, found))
-        if hits >= max(len(wanted), 2):
+        if score > best_score:
+            best, best_score, header, above = found, score, names, seen.copy()
+        elif best_score[0] and _looks_like_a_row(names, header):
             break
-    if not seen:
+        seen.append(names)
+    if best is None:
         raise DataError(f"{url} is empty. It needs a header line, at least.")
-    best = max(range(len(seen)), key=lambda place: seen[place][0])
-    (hits, *_), header, found = seen[best]
-    if hits and any(_looks_like_a_row(cells, header) for _, cells, _ in seen[:best]):
+    if best_score[0] and any(_looks_like_a_row(cells, header) for cells in above):
         raise DataError(
             f"{url} has what looks like a row above its header, where it would go unread. Move "
             "the header to the top, or remove the lines above it."
         )
-    return found
+    return best
 
 
 def _looks_like_a_row(cells: Sequence[str], header: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from ehrscale import durations
 from ehrscale.globs import matching
 from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.sources.base import Batch, Piece, Reader
+from ehrscale.sources.endings import is_text
 from ehrscale.sources.layout import CELL, COLUMN, WIDE, Layout
 from ehrscale.sources.numbers import Notation, split_bound
 from ehrscale.sources.survey import Sample, survey_table
@@ -18,6 +19,7 @@ from ehrscale.sources.times import Clock, Precision
 from ehrscale.sources.timing import PERIOD_START, Timing, sample_of_times
 from ehrscale.sources.values import as_text, exact_ids, locator, subject_ids, texts_of
 from ehrscale.store.manifest import Reading
+from ehrscale.threads import read_ahead
 
 MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "subject": ("subject_id",),
@@ -56,8 +58,9 @@ class EventReader(Reader):
         if self.one_per and (batches := list(batches)):
             batches = [Batch.concat(batches)]
         find_dates = cache(partial(self._find_dates, reading))
-        for batch in batches:
-            yield self.tidy(batch, reading, find_dates, piece.files)
+        events = (self.tidy(batch, reading, find_dates, piece.files) for batch in batches)
+        # Parsing text takes as long as spilling it, so the two are done side by side.
+        yield from read_ahead(events) if is_text(piece.url) else events
 
     @property
     def one_per(self) -> list[str]:
@@ -162,14 +165,15 @@ class EventReader(Reader):
                     is_lost |= ~is_matched & pl.col("known_time").is_null()
             faults = {"it has no match in the joined table": is_lost} | faults
         for role in _TIME_ROLES:
-            times = pl.Series(dtype=TIME).clear(len(batch.rows))
-            if role in batch.rows:
-                times = timing.read(batch, role)
-                if role == "time" and (self.precision != "time" or PERIOD_START in batch.rows):
-                    times = _with_early_births(times, timing, batch)
-                if times.has_nulls():
-                    is_unread = pl.col(role).is_not_null() & pl.col(f"read_{role}").is_null()
-                    faults[f"its {role} {timing.complaint}"] = is_unread
+            if role not in batch.rows:
+                batch.rows = batch.rows.with_columns(pl.lit(None, TIME).alias(f"read_{role}"))
+                continue
+            times = timing.read(batch, role)
+            if role == "time" and (self.precision != "time" or PERIOD_START in batch.rows):
+                times = _with_early_births(times, timing, batch)
+            if times.has_nulls():
+                is_unread = pl.col(role).is_not_null() & pl.col(f"read_{role}").is_null()
+                faults[f"its {role} {timing.complaint}"] = is_unread
             batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
         if self.known_after:
             delay = pl.duration(microseconds=durations.microseconds(self.known_after))

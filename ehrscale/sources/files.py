@@ -31,7 +31,7 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 }
 _BLOCK_BYTES = 1 << 22  # By default, s3fs would fetch 50 MB to read a header.
 _IN_ARCHIVE = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
-_UTF8_LETTER = re.compile(rb"^[^\0]*?[ -~]\xc3[\x80-\xbf][ -~]")
+_UTF8_LETTER = re.compile(rb"\xc3[\x80-\xbf][ -~]")
 _DAMAGE = (
     EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException,
 )  # fmt: skip
@@ -110,7 +110,8 @@ def encoding_of(content: bytes) -> str:
     """The first of the usual encodings that fits the bytes. Any other must be named."""
     from charset_normalizer import from_bytes
 
-    if _UTF8_LETTER.search(content):  # One stray byte is not to garble all the other letters.
+    # One stray byte is not to garble all the other letters.
+    if b"\0" not in content and _UTF8_LETTER.search(content):
         return "utf-8"
     # Tables look like noise to the library's measure of prose, so that is switched off.
     fits = from_bytes(

@@ -298,9 +298,19 @@ class Layout:
         return {key_of(name): cell for name, cell in cells.items()}
 
     def _wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
-        """A glob takes no column that has another use. A name's spelling becomes the code."""
         if not self.wide:
             return []
+        if (key := tuple(header)) not in self._wide_by_header:
+            self._wide_by_header[key] = self._find_wide_columns(url, header)
+        return self._wide_by_header[key]
+
+    @cached_property
+    def _wide_by_header(self) -> dict[tuple[str, ...], list[Column]]:
+        """With a file for each patient, one header comes many times."""
+        return {}
+
+    def _find_wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
+        """A glob takes no column that has another use. A name's spelling becomes the code."""
         named = {plain(name): name for name in self.wide if "*" not in name}
         names = pl.Series([plain(name) for name in header], dtype=pl.String)
         used = [plain(c.name) for c in self.columns if c.option not in ("where", "recode")]

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
 from ehrscale.errors import DataError
 from ehrscale.sources.base import Batch
@@ -47,9 +46,7 @@ def read_table(
     elif is_workbook(url):
         yield from read_workbook(url, columns, spelling)
     else:
-        batches = read_delimited(url, columns, spelling)
-        yield from islice(batches, 2)  # A small file is not worth a thread.
-        yield from read_ahead(batches)
+        yield from read_ahead(read_delimited(url, columns, spelling))
 
 
 def estimate_rows(url: str) -> int:
