@@ -12,7 +12,7 @@ from ehrscale.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.sources.base import Batch, Piece, Reader
 from ehrscale.sources.endings import is_text
 from ehrscale.sources.layout import CELL, COLUMN, WIDE, Layout
-from ehrscale.sources.numbers import Notation, split_bound
+from ehrscale.sources.numbers import Notation, bound_in_words, split_bound
 from ehrscale.sources.survey import Sample, survey_table
 from ehrscale.sources.templates import key_of, optional, placeholders
 from ehrscale.sources.times import Clock, Precision
@@ -279,7 +279,7 @@ class EventReader(Reader):
             number = number.fill_null(notation.read_plain(free_text, pl.Float32))
             text = pl.coalesce(text, _unless_number(free_text, number))
         if "bound" in rows and rows["bound"].count():
-            text = pl.coalesce(text, _bound_in_words(rows, number, notation))
+            text = pl.coalesce(text, bound_in_words(rows["bound"], number, notation.mark))
         if self.bounded:
             bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
             if bounds.count():
@@ -320,17 +320,6 @@ def _unless_number(cells: pl.Series, number: pl.Series) -> pl.Expr:
     lower = written.str.to_lowercase()
     word = pl.when(lower.is_in(["true", "false"])).then(lower).otherwise(written)
     return pl.when(number.is_null()).then(word)
-
-
-def _bound_in_words(rows: pl.DataFrame, number: pl.Series, notation: Notation) -> pl.Expr:
-    """`<0.5`, from `<` beside that number, or from a remark that starts so and fits the number."""
-    parts = split_bound(texts_of(rows["bound"]))
-    lenient = replace(notation, is_given=True)  # A remark does not stop the run.
-    stated = pl.lit(lenient.read(parts["number"], pl.Float32, locator(rows)))
-    operator, value = pl.lit(parts["operator"]), pl.lit(number)
-    fits = (stated == value).fill_null(True)
-    written = pl.coalesce(value, stated).cast(pl.String).str.strip_suffix(".0")
-    return pl.when(fits).then(operator + written)
 
 
 def _unit(rows: pl.DataFrame) -> pl.Expr:

@@ -23,6 +23,7 @@ _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _NUMBER = r"^[+-]?[\d.,]*\d(?:[eE][+-]?\d+)?$"
 _SPACED = r"^[+-]?[1-9]\d{0,2}(?:[\s'\u2019]\d{3})+(?:[.,]\d+)?$"
 _ACCOUNTING = r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$"
+_CELLS_PER_REMARK = 1000
 # The minus of typesetting, and the wide characters of East Asian keyboards.
 _PLAIN_CHARACTERS = {"\u2212": "-"} | {chr(ord(c) + 0xFEE0): c for c in "0123456789+-.,"}
 _OPERATORS = {
@@ -124,7 +125,10 @@ class Notation:
             def locate_odd(mask: pl.Series) -> str:
                 return locate(is_odd.clone().scatter(places, mask.fill_null(False)))
 
-            numbers = numbers.scatter(places, self._parse(texts.gather(places), dtype, locate_odd))
+            odd = _tidied(texts.gather(places))
+            if self.accounting is None:
+                self._refuse_accounting(odd, texts.count(), locate_odd)
+            numbers = numbers.scatter(places, self._parse(odd, dtype, locate_odd))
         return _finite(numbers)
 
     def read_plain(self, cells: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
@@ -137,8 +141,9 @@ class Notation:
             texts = texts.set(is_doubtful.fill_null(False), None).str.replace(",", ".")
         return _finite(texts.cast(dtype, strict=False))
 
-    def _parse(self, cells: pl.Series, dtype: type[pl.DataType], locate: Locate) -> pl.Series:
-        texts = self._signed(_tidied(cells), locate)
+    def _parse(self, texts: pl.Series, dtype: type[pl.DataType], locate: Locate) -> pl.Series:
+        if self.accounting:
+            texts = texts.str.replace(_ACCOUNTING, "-$1$2")
         other = "," if self.mark == "." else "."
         if not self.is_given and (is_contrary := texts.str.contains(_ONLY_WITH[other])).any():
             raise unclear_mark(locate(is_contrary))
@@ -152,16 +157,16 @@ class Notation:
         )
         return pl.select(digits.str.replace(",", ".").cast(dtype, strict=False)).to_series()
 
-    def _signed(self, texts: pl.Series, locate: Locate) -> pl.Series:
-        if self.accounting:
-            return texts.str.replace(_ACCOUNTING, "-$1$2")
-        if self.accounting is None and (is_doubtful := texts.str.contains(_ACCOUNTING)).any():
+    def _refuse_accounting(self, texts: pl.Series, filled: int, locate: Locate) -> None:
+        is_doubtful = texts.str.contains(_ACCOUNTING)
+        doubtful = texts.filter(is_doubtful)
+        # A rare `(4)` among many results is a remark, and no amount of money.
+        if len(doubtful) * _CELLS_PER_REMARK > filled or doubtful.str.contains("[.,]").any():
             raise DataError(
                 f"{locate(is_doubtful)}: a number is written like (2.25) or 2.25-. Set "
                 "`accounting: true` if that means a negative one, or `accounting: false` to keep "
                 "it as text. Or write it as -2.25."
             )
-        return texts
 
 
 def read_each(
@@ -180,6 +185,21 @@ def read_each(
     if numbers.null_count() > cells.null_count():
         numbers = numbers.fill_null(comma.read(cells, pl.Float64, locate))
     return numbers, _cast_votes(cells, ".", locate)
+
+
+def bound_in_words(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Series:
+    """`<0.5`, from `<` beside that value, or from a remark that starts so and fits the value."""
+    parts = split_bound(texts_of(remarks))
+    written = parts["number"]
+    by_point, by_comma = (
+        Notation(mark=each, is_given=True).read(written, pl.Float32, lambda _: "") for each in ".,"
+    )
+    agrees = by_point.eq_missing(values) | by_comma.eq_missing(values)
+    fits = agrees | values.is_null() | written.is_null()
+    # With no value beside it, `1,000` stays as it is written, and cohorts allow for both readings.
+    is_doubtful = written.str.contains(_EITHER_WAY) & (written.str.contains(",") | (mark == ","))
+    stated = written.zip_with(is_doubtful.fill_null(False), texts_of(by_point.fill_null(by_comma)))
+    return (parts["operator"] + texts_of(values).fill_null(stated)).set(~fits, None)
 
 
 def _cast_votes(cells: pl.Series, mark: str, locate: Locate) -> Votes:

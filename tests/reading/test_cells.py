@@ -304,3 +304,13 @@ def test_an_accent_has_one_spelling(project):
     project.write("events/b.parquet", rows)
     events = read(project, lines(f"1,{NOON},é,", f"2,{NOON},e\u0301,"))
     assert events["code"].to_list() == ["é"] * 3
+
+
+def test_a_rare_number_in_brackets_is_a_remark(project):
+    assert read(project, with_values("(4)", *["5"] * 1000))["text_value"][0] == "(4)"
+
+
+def test_a_bound_in_a_remark_is_not_multiplied(project):
+    rows = f"1;{NOON};SG;;>1.050", f"2;{NOON};K;;<0.5", f"3;{NOON};K;4,5;>4,5", f"4;{NOON};K;4,6;>9"
+    events = read(project, lines(*rows, header=HEADER.replace(",", ";") + ";note"), bound="note")
+    assert events["text_value"].to_list() == [">1.050", "<0.5", ">4.5", None]
