@@ -212,6 +212,8 @@ def test_b8_a_subject_named_na(project):
 def test_b8_ids_and_codes_that_excel_rounded(project, row):
     with pytest.raises(DataError, match=r"line 3: its (subject|code) is a long number that was"):
         read(project, lines(f"7,{NOON},K,", row.format(NOON)))
+    as_text = read(project, lines(f"123456789012,{NOON},45201612345678,"))
+    assert as_text.select("subject_id", "code").rows() == [(123456789012, "45201612345678")]
 
 
 def test_b8_ids_as_r_and_parquet_write_them(project):

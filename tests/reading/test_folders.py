@@ -129,6 +129,7 @@ def test_b17_an_archive_that_cannot_be_unpacked(project, flags, method, cause):
     struct.pack_into("<HH", content, content.index(b"PK\x01\x02") + 8, flags, method)
     with pytest.raises(DataError, match=rf"a\.zip.*{cause}.*Unpack it"):
         read(project, bytes(content), "a.zip")
+    assert subjects(project, path=project.write("unpacked/a.csv", one(1)).parent) == [1]
 
 
 def test_b18_zstandard(project):
@@ -179,3 +180,23 @@ def test_b21_a_fourth_split_is_mapped_or_left_out(project):
     assert "split_names" in result.attrition["rule"][-1]
     with pytest.raises(SpecError, match="makes its own"):
         project.run(cohort={"split_names": {"pilot": None}, "splits": {"train": 1}})
+
+
+def test_parquet_without_an_ending_is_read_once_it_has_one(project):
+    rows = pl.DataFrame({"subject_id": [1], "time": day(1), "code": "K"})
+    named = project.write("events/000000_0.parquet", rows)
+    bare = named.rename(named.with_suffix(""))
+    with pytest.raises(DataError, match=r"its own ending, such as \.parquet"):
+        read(project, path=bare)
+    bare.rename(named)
+    assert subjects(project) == [1]
+
+
+@pytest.mark.parametrize("marker", ["metadata/00001.metadata.json", ".hoodie/hoodie.properties"])
+def test_iceberg_and_hudi_tables_are_refused_until_exported(project, marker):
+    rows = pl.DataFrame({"subject_id": [1], "time": day(1), "code": "K"})
+    project.write("events/data/0-0a1b2c3d-0000-4000-8000-0a1b2c3d4e5f.parquet", rows)
+    project.write(f"events/{marker}", "{}")
+    with pytest.raises(DataError, match=r"Iceberg or Hudi.*Export"):
+        read(project, path=project.folder / "events/data")
+    assert subjects(project, path=project.write("export.parquet", rows)) == [1]
