@@ -301,12 +301,9 @@ def _with_early_births(times: pl.Series, timing: Timing, batch: Batch) -> pl.Ser
     if "code" not in batch.rows:
         return times
     code = batch.rows["code"]
-    if code.dtype not in (pl.String, pl.Categorical):
+    if code.dtype != pl.Categorical:
         return times
-    is_birth = code == BIRTH_CODE
-    is_birth |= (code.cat if code.dtype == pl.Categorical else code.str).starts_with(
-        f"{BIRTH_CODE}//"
-    )
+    is_birth = (code == BIRTH_CODE) | code.cat.starts_with(f"{BIRTH_CODE}//")
     if not is_birth.any():
         return times
     early = replace(timing, clock=replace(timing.clock, leaning="earliest"))

@@ -26,11 +26,10 @@ from ehrscale.sources.values import (
     SODIUM,
     Markers,
     concat_cells,
-    exact_ids,
+    id_texts,
     locator,
     mixed,
     texts_of,
-    whole_numbers,
 )
 from ehrscale.sources.votes import leader, may_be_typos
 
@@ -127,7 +126,7 @@ def _key(rows: pl.DataFrame, columns: Iterable[str]) -> pl.Series:
 
 
 def _key_texts(rows: pl.DataFrame, name: str) -> pl.Series:
-    return whole_numbers(texts_of(exact_ids(rows[name], "key for a join", locator(rows))))
+    return id_texts(rows[name], "key for a join", locator(rows))
 
 
 @lru_cache(maxsize=4)
@@ -211,8 +210,7 @@ def _unless_empty(keys: pl.Series, markers: Markers) -> pl.Series:
 
 def _as_declared(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series:
     """A column, with what its own table's keys settle made plain to the table that borrows it."""
-    own_markers = replace(spelling.markers, usual=())
-    cells = rows.select(own_markers.emptied(pl.col(name), rows.schema[name]).alias(name))[name]
+    cells = replace(spelling.markers, usual=()).without_markers(rows[name])
     if cells.dtype == pl.String and spelling.day_first is not None:
         cells = as_iso(cells, spelling.day_first)
     if cells.dtype == pl.String and (spelling.decimal or spelling.accounting):

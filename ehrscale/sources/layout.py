@@ -23,12 +23,10 @@ from ehrscale.sources.templates import key_of
 from ehrscale.sources.values import (
     NO_MARKERS,
     Markers,
-    exact_ids,
+    id_texts,
     locator,
     recoded,
-    texts_of,
     trimmed,
-    whole_numbers,
 )
 
 # What `{column}` and `{cell}` stand for in a wide table.
@@ -349,7 +347,7 @@ class Layout:
             cells = batch.rows[key]
             if is_integer and not cells.dtype.is_integer():
                 ids = self.rules.markers.for_ids.without_markers(cells)
-                cells = whole_numbers(texts_of(exact_ids(ids, name, locator(batch.rows))))
+                cells = id_texts(ids, name, locator(batch.rows))
             if name in maps:
                 cells = recoded(cells, maps[name])
             batch.rows = batch.rows.with_columns(cells)

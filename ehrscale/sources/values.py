@@ -240,6 +240,11 @@ def exact_ids(cells: pl.Series, what: str, locate: Locate) -> pl.Series:
     return texts
 
 
+def id_texts(cells: pl.Series, what: str, locate: Locate) -> pl.Series:
+    """Exact ids as text, in which 17.0 is 17."""
+    return whole_numbers(texts_of(exact_ids(cells, what, locate)))
+
+
 def _have_exponents(texts: pl.Series) -> pl.Series:
     return texts.str.contains(r"\d[eE]\+?\d")
 
@@ -252,4 +257,4 @@ def subject_ids(rows: pl.DataFrame) -> pl.Series:
         if ids.dtype == pl.Int64:
             return ids
     cells = cells.cast(pl.String) if cells.dtype == pl.Categorical else cells
-    return typed_ids(whole_numbers(texts_of(exact_ids(cells, "subject", locator(rows)))))
+    return typed_ids(id_texts(cells, "subject", locator(rows)))
