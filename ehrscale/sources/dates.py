@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from ehrscale.schema import TIME
-from ehrscale.sources.values import texts_of
+from ehrscale.sources.values import MIXED, texts_of
 from ehrscale.store.manifest import Votes
 
 # What a cell gives where it gives no instant, as Polars writes such lengths.
@@ -70,6 +70,10 @@ def parse_times(
     if cells.dtype in (pl.Datetime, pl.Date, pl.Duration) or not cells.count():
         return _of_typed(cells)
     texts = texts_of(cells).alias("cell")
+    if formats and cells.dtype == MIXED:
+        is_typed = cells.struct["is_time"].fill_null(False)
+        typed, written = parse_times(texts, day_first), parse_times(texts, day_first, formats)
+        return pl.DataFrame([part.zip_with(is_typed, written[part.name]) for part in typed])
     if not formats and (parts := _of_common_format(texts)) is not None:
         return parts
     distinct = texts.unique()

@@ -121,6 +121,7 @@ def read_delimited(
             batch = _with_roles(url, cells.filter(pl.col("line") > header.line), positions)
             batch.separator = header.separator
             _leave_out_headers(batch, {role: header.names[at] for role, at in positions.items()})
+            _leave_out_underline(batch, header, list(positions))
             uneven.account_in(batch)
             if not (spelling.encoding or encoding.startswith("utf")):
                 batch.encodings.add(encoding)
@@ -144,6 +145,14 @@ def _leave_out_headers(batch: Batch, names: dict[str, str]) -> None:
     tests = [pl.col(role) == name.strip() for role, name in names.items()]
     if len(tests) > 1 and batch.rows.select(tests[0].any()).item():
         batch.leave_out("repeated header", pl.all_horizontal(tests))
+
+
+def _leave_out_underline(batch: Batch, header: Header, roles: Sequence[str]) -> None:
+    """sqlcmd draws a line of dashes below the header."""
+    if len(batch.rows) and batch.rows["line"][0] == header.line + 1:
+        are_dashes = [pl.col(role).str.contains("^-+$") for role in roles]
+        is_underline = pl.all_horizontal(pl.col("line") == header.line + 1, *are_dashes)
+        batch.leave_out("line of dashes", is_underline)
 
 
 class _UnevenLines:

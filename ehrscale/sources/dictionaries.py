@@ -1,6 +1,6 @@
 """Tables about codes: what each means, and which lie above it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
@@ -57,21 +57,46 @@ class Dictionary(Rules):
             )
             for prefix in [f"{name}//" for name in self.under] or [""]
         )
-        layout, found = self.layout, [pl.DataFrame(schema={"code": pl.String, role: pl.String})]
-        for piece in layout.pieces(self.path, "path") if len(asked) and self.files(role) else ():
+        found = [pl.DataFrame(schema={"code": pl.String, role: pl.String})]
+        for rows in self._read(role) if len(asked) and self.files(role) else ():
+            answer = pl.col("prefix") + pl.col(role) if role == "parent" else pl.col(role)
+            found.append(rows.join(asked, on="code").select(code="asked", **{role: answer}))
+        answers = pl.concat(found).drop_nulls().unique()
+        if role == "parent":
+            self._refuse_retyped(answers["parent"])
+        return answers
+
+    def _read(self, role: str) -> Iterator[pl.DataFrame]:
+        """Frames with `code` and the role as text, from the files that have the role."""
+        layout = self.layout
+        for piece in layout.pieces(self.path, "path"):
             for batch in layout.read(piece):
                 if not self.skip_bad_rows:
                     batch.refuse_faults(
                         "Correct it, or set `skip_bad_rows: true` on the dictionary."
                     )
                 rows = layout.with_roles(batch.rows, ["code", role])
-                if role not in rows:
-                    continue
-                code = exact_ids(rows["code"], "code", locator(rows))
-                rows = rows.select(texts_of(code), texts_of(rows[role]))
-                answer = pl.col("prefix") + pl.col(role) if role == "parent" else pl.col(role)
-                found.append(rows.join(asked, on="code").select(code="asked", **{role: answer}))
-        return pl.concat(found).drop_nulls().unique()
+                if role in rows:
+                    code = exact_ids(rows["code"], "code", locator(rows))
+                    yield rows.select(texts_of(code), texts_of(rows[role]))
+
+    def _refuse_retyped(self, parents: pl.Series) -> None:
+        """`Salt` and `SALT.` are likely one parent. Read codes differ so, but each has a row."""
+        parent = pl.col("parent")
+        folded = parent.str.normalize("NFKC").str.to_lowercase().str.strip_chars_end(". ")
+        alike = parents.unique().sort().to_frame().with_columns(folded=folded)
+        alike = alike.filter(pl.col("folded").is_duplicated())
+        if alike.is_empty():
+            return
+        listed = pl.concat(rows["code"] for rows in self._read("parent"))
+        listed = pl.concat([f"{name}//" + listed for name in self.under] or [listed])
+        unlisted = alike.filter(~parent.is_in(listed.implode()))
+        if len(unlisted):
+            first, second, *_ = alike.filter(folded=unlisted["folded"][0])["parent"]
+            raise DataError(
+                f"{self.path} has the parents '{first}' and '{second}'. Spell them alike if they "
+                "are one. If they are two, give each a row of its own as a code."
+            )
 
 
 def look_up(dictionaries: Sequence[Dictionary], codes: pl.Series, role: str) -> pl.DataFrame:

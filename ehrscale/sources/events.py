@@ -124,7 +124,11 @@ class EventReader(Reader):
         )
 
     def _leave_out_empty(self, batch: Batch) -> None:
-        for role in ("value", "code") if self.layout.rules.missing else ():
+        # With an empty recording time or an empty static time, a row would be seen too early.
+        roles = ["value", "code", "known_time"]
+        if self.untimed_are_static:
+            roles.append("time")
+        for role in roles if self.layout.rules.missing else ():
             if role in batch.rows:
                 is_marked = self.layout.has_declared_marker(batch.rows, role)
                 batch.leave_out("missing marker", is_marked)

@@ -214,7 +214,10 @@ class Layout:
     def has_declared_marker(self, rows: pl.DataFrame, role: str) -> pl.Expr:
         """Whether a role is empty because one of its columns holds a marker of `missing`."""
         keys = [each.key for each in templates.placeholders(self.roles[role]) if each.key in rows]
-        marked = [self.rules.markers.is_declared(pl.col(key), rows.schema[key]) for key in keys]
+        markers = self.rules.markers
+        if role in ("time", "known_time"):  # There, NULL is how an export writes an empty cell.
+            markers = markers.sparing(*markers.usual)
+        marked = [markers.is_declared(pl.col(key), rows.schema[key]) for key in keys]
         return pl.col(role).is_null() & pl.any_horizontal(False, *marked)
 
     def subject_faults(self, rows: pl.DataFrame) -> dict[str, pl.Expr]:

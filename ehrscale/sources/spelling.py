@@ -37,8 +37,8 @@ class Spelling(Spec):
     day_first: bool | None = None
     """Whether 01/02/2024 is in February."""
     missing: OneOrMore[Text] = ()
-    """Markers such as `[-1, "?"]`. A row with one as its value or code is left out. Elsewhere, also
-    in a time, it is an empty cell."""
+    """Markers such as `[-1, "?"]`. A row with one as its value, code or recording time is left
+    out. Elsewhere it is an empty cell."""
     also_empty: OneOrMore[Text] = ()
     """How your export writes an empty cell, such as `<null>`. No row is left out for it."""
     not_missing: OneOrMore[Text] = ()

@@ -29,6 +29,7 @@ _FURTHEST = 2.5e17  # Microseconds from 1970 to near the year 9999.
 _BETWEEN_DATE_AND_CLOCK = r" (?:00:00:00(?:\.0+)? )?1899-12-3[01] | 00:00:00(?:\.0+)? "
 # Times that are so often midnight are dates. Those of twelve-hourly charts are half the time.
 _SHARE_OF_MIDNIGHTS = 0.9
+_MONTHS_IN_DOUBT = 3
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class Timing:
         way, other = {True: ("day", "month"), False: ("month", "day"), None: (None, "")}[day_first]
         if way and not may_be_typos(votes.only[other], votes.only[way]):
             raise unclear_order(locate(orders == other))
+        if way and votes.either and (is_doubtful := _may_be_swapped(batch.rows, parts)).any():
+            raise unclear_order(locate(is_doubtful))
         example = locate(orders == "either") if votes.either else None
         batch.add_votes("dates", votes.model_copy(update={"way": way, "example": example}))
         return parts
@@ -219,6 +222,22 @@ def sample_of_times(layout: Layout, rows: pl.DataFrame, roles: Sequence[str]) ->
         return Sample(times=[] if rules.time_format else cells)
     origin = None if rules.time_format else _origin_cells(layout, rows)
     return Sample(times=[] if origin is None else [origin], numbers=cells)
+
+
+def _may_be_swapped(rows: pl.DataFrame, parts: pl.DataFrame) -> pl.Series:
+    """The rows of each file whose dates would be a few days of one month in the other order.
+
+    Such a file, as an extract of 1 to 10 March is, has no date that could show its own order.
+    """
+    either = pl.col("wall").filter(pl.col("order") == "either")
+    is_one_day_of_several_months = (
+        (either.dt.day().n_unique() == 1)
+        & (either.dt.year().n_unique() == 1)
+        & (either.dt.month().n_unique() >= _MONTHS_IN_DOUBT)
+    )
+    is_unproven = (pl.col("order") == "either").all()
+    is_doubtful = (is_one_day_of_several_months & is_unproven).over("file")
+    return parts.with_columns(rows["file"]).select(is_doubtful).to_series()
 
 
 def _origin_cells(layout: Layout, rows: pl.DataFrame) -> pl.Series | None:

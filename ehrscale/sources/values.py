@@ -19,13 +19,15 @@ USUAL_MARKERS = (
     "#N/A", "#NULL!", "#VALUE!", "#DIV/0!",
 )  # fmt: skip
 SODIUM = "NA"
-# A column in which true numbers stand among texts. A `number` is never parsed again.
-MIXED = pl.Struct({"text": pl.String, "number": pl.Float64})
+# A column in which typed cells stand among texts. A `number` is never parsed again, and the text
+# of a cell that `is_time` is ISO 8601, whatever format the other cells have.
+MIXED = pl.Struct({"text": pl.String, "number": pl.Float64, "is_time": pl.Boolean})
 
 # Gives the file and the line of the first row for which a mask is true.
 Locate = Callable[[pl.Series], str]
 
 MIDNIGHT = r"[ T]00:00(:00(\.0+)?)?$"
+_TIMES = (pl.Date, pl.Datetime)
 _ZERO_DECIMALS = r"^(-?\d+)\.0+$"
 # R writes 100000 as 1e+05, which is exact. Excel writes 1.23457E+11, which is not.
 _ROUND_NUMBER = r"^\d(\.\d\d?)?e\+(0\d|1[0-4])$"
@@ -70,15 +72,18 @@ def true_number(cell: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     return cell.cast(pl.Float64) if dtype.is_numeric() else pl.lit(None, pl.Float64)
 
 
-def mixed(text: pl.Expr, number: pl.Expr) -> pl.Expr:
-    return pl.when(text.is_not_null()).then(pl.struct(text=text, number=number))
+def mixed(text: pl.Expr, number: pl.Expr, is_time: pl.Expr | bool = False) -> pl.Expr:
+    cell = pl.struct(text=text, number=number, is_time=text.is_not_null() & is_time)
+    return pl.when(text.is_not_null()).then(cell)
 
 
 def in_common_type(cell: pl.Expr, dtype: pl.DataType, types: Iterable[pl.DataType]) -> pl.Expr:
     """The cell as text, or as mixed if one of the `types` that it is to stand among needs that."""
-    if not any(map(has_fractions, types)):
+    if not any(has_fractions(other) or other in _TIMES for other in types):
         return as_text(cell, dtype)
-    return cell if dtype == MIXED else mixed(as_text(cell, dtype), true_number(cell, dtype))
+    if dtype == MIXED:
+        return cell
+    return mixed(as_text(cell, dtype), true_number(cell, dtype), is_time=dtype in _TIMES)
 
 
 def concat_cells(frames: Sequence[pl.DataFrame]) -> pl.DataFrame:

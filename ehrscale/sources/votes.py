@@ -72,5 +72,5 @@ def unclear_order(place: str) -> DataError:
     return DataError(
         f"{place}: dates are written like 01/02/2024, and the table does not show for certain "
         "whether the day or the month comes first. Set `day_first: true` or `day_first: false`, "
-        "or write them as 2024-02-01."
+        "or write them as 2024-02-01. Files that differ in this need a table each."
     )

@@ -1,10 +1,13 @@
-"""Excel and ODS workbooks. A sheet is read whole, and its true numbers are kept as they are."""
+"""Excel and ODS workbooks. A sheet is read whole, and its typed cells are kept as they are."""
 
 import io
+import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
+from xml.etree import ElementTree
 
 import polars as pl
 
@@ -17,6 +20,8 @@ from ehrscale.sources.values import mixed, tidy_text
 
 _MOST_BYTES = 50_000_000
 _MOST_EXACT = 1e15  # A workbook keeps fifteen digits.
+_STYLES = "xl/styles.xml"
+_BUILTIN_MONTH = 17  # The number of the format `mmm-yy`.
 
 
 def workbook_header(url: str, columns: Sequence[Column], spelling: Spelling) -> list[str]:
@@ -43,12 +48,14 @@ def _find_header(url: str, sheet: pl.DataFrame, columns: Sequence[Column]) -> tu
 
 def _column(body: pl.DataFrame, place: int) -> pl.Expr:
     text, number = pl.col(f"text {place}"), pl.col(f"number {place}")
-    return mixed(text, number) if body[f"number {place}"].count() else text
+    if body[f"number {place}"].count() or body[f"is_time {place}"].any():
+        return mixed(text, number, pl.col(f"is_time {place}"))
+    return text
 
 
 @lru_cache(maxsize=2)
 def _sheet(url: str, name: str | None, version: str) -> pl.DataFrame:
-    """For each column, every cell's `text`, and the `number` of those that are true fractions."""
+    """By column, every cell's `text`, whether it `is_time`, and a true fraction's `number`."""
     columns = {}
     for place, cells in enumerate(zip(*_rows(url, name), strict=True)):
         # A true midnight comes as a date, and is a time among other times.
@@ -57,6 +64,7 @@ def _sheet(url: str, name: str | None, version: str) -> pl.DataFrame:
         fractions = [c if isinstance(c, float) and not c.is_integer() else None for c in cells]
         columns[f"text {place}"] = pl.select(tidy_text(pl.lit(texts)).replace("", None)).to_series()
         columns[f"number {place}"] = pl.Series(fractions, dtype=pl.Float64)
+        columns[f"is_time {place}"] = pl.Series([isinstance(cell, date) for cell in cells])
     return pl.DataFrame(columns)
 
 
@@ -97,9 +105,49 @@ def _rows(url: str, name: str | None) -> list[list[Any]]:
                 f"{url} has the sheets {', '.join(sheet.name for sheet in filled)}. Name one with "
                 "the option `sheet`."
             )
-        return filled[0].to_python(skip_empty_area=False) if filled else []
+        if not filled:
+            return []
+        rows = filled[0].to_python(skip_empty_area=False)
     except CalamineError:
         raise DataError(
             f"Cannot read {url} as a workbook. If it is text, give it the ending .csv. "
             "Otherwise save it again, without a password."
         ) from None
+    if url.lower().endswith((".xlsx", ".xlsm")):
+        _restore_partial_dates(rows, content, filled[0].name)
+    return rows
+
+
+def _restore_partial_dates(rows: list[list[Any]], content: bytes, sheet: str) -> None:
+    """Excel stores a typed `2020-03` as 1 March, and only the cell's format shows no day.
+
+    Calamine gives no formats. openpyxl does, but is ten times slower, so it reads the sheet only
+    if the workbook has such a format.
+    """
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if _STYLES not in archive.namelist():
+            return
+        styles = ElementTree.fromstring(archive.read(_STYLES))
+    formats = [style.get("formatCode", "") for style in styles.iterfind(".//{*}numFmt")]
+    has_builtin = styles.find(f"{{*}}cellXfs/*[@numFmtId='{_BUILTIN_MONTH}']") is not None
+    if not (has_builtin or any(map(_period_shown, formats))):
+        return
+    import openpyxl
+
+    cells = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)[sheet]
+    cells.reset_dimensions()  # Some programs write a wrong size.
+    for row, formatted_row in zip(rows, cells.iter_rows(), strict=False):
+        for place, (value, cell) in enumerate(zip(row, formatted_row, strict=False)):
+            is_first_of_month = type(value) is date and value.day == 1
+            if is_first_of_month and (period := _period_shown(cell.number_format or "")):
+                is_year = period == "year" and value.month == 1
+                row[place] = f"{value:%Y}" if is_year else f"{value:%Y-%m}"
+
+
+@cache
+def _period_shown(number_format: str) -> str | None:
+    """`month` or `year` for a format such as `mmm-yy`, which shows no day."""
+    fields = set(re.sub(r'\[.*?\]|".*?"|\\.', "", number_format).lower())
+    if "y" not in fields or "d" in fields:
+        return None
+    return "month" if "m" in fields else "year"

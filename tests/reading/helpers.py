@@ -59,11 +59,11 @@ def last_moment(day):
     return datetime.fromisoformat(day) + timedelta(days=1, microseconds=-1)
 
 
-def workbook(*rows):
+def workbook(*rows, date_format="dd/mm/yyyy hh:mm"):
     """Each cell keeps its Python type."""
     content = io.BytesIO()
     with xlsxwriter.Workbook(content, {"in_memory": True}) as book:
-        sheet, stamp = book.add_worksheet(), book.add_format({"num_format": "dd/mm/yyyy hh:mm"})
+        sheet, stamp = book.add_worksheet(), book.add_format({"num_format": date_format})
         for number, row in enumerate(rows):
             for place, cell in enumerate(row):
                 sheet.write(number, place, cell, stamp if isinstance(cell, date) else None)

@@ -19,6 +19,7 @@ from tests.reading.helpers import (
     lines,
     numbers,
     read,
+    read_source,
     run_table,
     with_times,
     with_values,
@@ -71,6 +72,47 @@ def test_b2_true_dates_need_not_fit_the_time_format(project):
     content = workbook(HEADER.split(","), *([n, time, "K", 1] for n, time in enumerate(times)))
     events = read(project, content, "a.xlsx", time_format="%d/%m/%y %H:%M")
     assert events["time"].to_list() == [times[0], datetime(2024, 4, 3, 9), times[2]]
+
+
+def test_b2_nor_does_a_format_swap_their_day_and_month(project):
+    times = [datetime(2024, 2, 1, 8, 30), "2024-03-04 09:00:00"]
+    content = workbook(HEADER.split(","), *([n, time, "K", 1] for n, time in enumerate(times)))
+    swapped = {"time_format": "%Y-%d-%m %H:%M:%S"}
+    expected = [times[0], datetime(2024, 4, 3, 9)]
+    assert read(project, content, "a.xlsx", **swapped)["time"].to_list() == expected
+    rows = pl.DataFrame({"subject_id": [0, 1], "a": [times[0], None], "b": times[1], "code": "K"})
+    path = project.write("typed.parquet", rows)
+    assert read(project, path=path, time=["a", "b"], **swapped)["time"].to_list() == expected
+
+
+@pytest.mark.parametrize(
+    ("shown", "last_day"),
+    [
+        (17, "2020-01-31"),
+        ("[$-409]mmmm\\ yyyy;@", "2020-01-31"),
+        ("yyyy", "2020-12-31"),
+        ("d-mmm-yy", "2020-01-01"),
+    ],
+)
+def test_b5_a_workbooks_month_counts_from_its_end(project, shown, last_day):
+    rows = [[], [None, *HEADER.split(",")], [None, 1, date(2020, 1, 1), "K", 1]]
+    content = workbook(*rows, [None, 2, date(2020, 3, 17), "K", 1], date_format=shown)
+    times = read(project, content, "a.xlsx")["time"].to_list()
+    assert times == [last_moment(last_day), last_moment("2020-03-17")]
+
+
+def test_b3_ten_days_in_the_other_order_are_not_spread_over_a_year(project):
+    days = [date(2024, month, day) for month in range(1, 13) for day in range(1, 29)]
+    project.write("events/a.csv", with_times(*(f"{day:%d/%m/%Y}" for day in days)))
+    assert len(read(project, with_times("01/03/2023", "02/03/2023", "04/03/2023"), "b.csv")) == 339
+    with pytest.raises(DataError, match=r"b\.csv, line 2.*a table each"):
+        read(project, with_times("03/01/2023", "03/02/2023", "03/04/2023"), "b.csv")
+    tables = [
+        {"path": str(project.folder / "events" / name), "day_first": is_day_first}
+        for name, is_day_first in (("a.csv", True), ("b.csv", False))
+    ]
+    times = read_source(project, {"format": "table", "tables": tables})["time"]
+    assert times.filter(times.dt.year() == 2023).dt.month().to_list() == [3, 3, 3]
 
 
 def test_b3_one_typo_moves_no_dates(project):

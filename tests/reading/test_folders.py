@@ -98,6 +98,37 @@ def test_b12_a_delta_table_that_lacks_a_file(project):
         read(project)
 
 
+def test_b12_a_delta_table_with_mapped_columns_is_refused_until_exported(project):
+    folder = project.folder / "events"
+    rows = pl.DataFrame({"subject_id": [1], "time": day(1), "code": "K"})
+    deltalake.write_deltalake(folder, rows, configuration={"delta.columnMapping.mode": "name"})
+    with pytest.raises(DataError, match=r"column mapping.*Export its current rows"):
+        read(project)
+    assert subjects(project, path=project.write("export.parquet", rows)) == [1]
+
+
+@pytest.mark.parametrize("retyped", ["SALT", "Salt.", "\uff33alt"])
+def test_a_retyped_parent_is_no_new_ancestor(project, retyped):
+    project.write("events/a.csv", lines(f"1,{NOON},K,1", f"1,{NOON},CL,1"))
+
+    project.labels((1, day(30)))
+
+    def columns(*rows):
+        names = {"path": project.write("names.csv", lines(*rows, header="code,parent"))}
+        block = {"kind": "windowed", "windows": "all", "aggregations": "count"}
+        result = project.run(
+            block | {"codes": "*", "hierarchy": "source"},
+            table={},
+            events={"dictionaries": names},
+        )
+        return set(result.features.columns["code"])
+
+    with pytest.raises(DataError, match=r"names\.csv has the parents.*Spell them alike"):
+        columns("K,Salt", f"CL,{retyped}")
+    assert columns("K,Salt", "CL,Salt") == {"K", "CL", "Salt"}
+    assert {"Salt", retyped} <= columns("K,Salt", f"CL,{retyped}", "Salt,", f"{retyped},")
+
+
 def test_b13_a_renamed_folder_moves_its_rows(project):
     rows = pl.DataFrame({"time": [day(1)], "code": "K"})
     for subject in range(1000, 1520):
@@ -153,6 +184,8 @@ def test_b18_other_formats_are_refused_for_their_true_cause(project, name, cause
     for given in (path, path.parent):
         with pytest.raises(DataError, match=cause):
             read(project, path=given)
+    path.unlink()
+    assert read(project, one(1), "a.csv")["subject_id"].to_list() == [1]
 
 
 def test_b20_windows_paths():

@@ -190,6 +190,19 @@ def test_the_smallest_of_several_is_so_by_value(project, cells):
 def test_a_row_above_the_header_does_not_vanish(project):
     with pytest.raises(DataError, match="a row above its header"):
         read(project, f"1,{NOON},K,1\n" + lines(f"2,{NOON},K,1"))
+    assert len(read(project, lines(f"1,{NOON},K,1", f"2,{NOON},K,1"))) == 2
+
+
+def test_a_line_of_dashes_is_no_subject(project):
+    events = read(project, "subject_id,sex\n----------,---\n1,F\n2,M\n", static=True, columns="sex")
+    assert events["subject_id"].to_list() == [1, 2]
+
+
+def test_a_placeholder_for_a_recording_time_shows_nothing_early(project):
+    rows = [f"1,{NOON},K,1,9999-12-31", f"2,{NOON},K,1,NULL", f"3,{NOON},K,1,2024-01-14"]
+    project.write("events/a.csv", lines(*rows, header=f"{HEADER},known_time"))
+    assert read(project, missing=["9999-12-31", "NULL"])["subject_id"].to_list() == [2, 3]
+    assert read(project, also_empty="9999-12-31")["subject_id"].to_list() == [1, 2, 3]
 
 
 def test_a_repeated_header_is_no_subject(project):
