@@ -66,7 +66,7 @@ def in_torch(folder: Path) -> None:
 
 def epoch(scratch: Path) -> None:
     import ehrscale
-    from ehrscale.models.neural.fitting import fit
+    from ehrscale.models.learners.neural.fitting import fit
 
     features = ehrscale.run(
         pipeline(SUBJECTS), store=scratch, until="features", progress=False

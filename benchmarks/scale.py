@@ -16,8 +16,8 @@ from distributed import Client
 from watch import local_cluster, watched
 
 import ehrscale
-from ehrscale.engine.connection import connect
-from ehrscale.locations import resolve
+from ehrscale.cluster.connection import connect
+from ehrscale.core.locations import resolve
 
 
 def study(client: Client, store: str, subjects: int, model: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rapidfuzz.distance import Levenshtein
 from rapidfuzz.process import cdist
 
 import ehrscale
-from ehrscale.features.symbolic import search
+from ehrscale.features.families.symbolic import search
 
 
 def through_rapidfuzz(words: list[str], labels: np.ndarray, table: pl.DataFrame, counts) -> None:

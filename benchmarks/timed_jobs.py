@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import ehrscale
-from ehrscale.features.aggregation import AGGREGATIONS
+from ehrscale.features.families.aggregation import AGGREGATIONS
 
 MILLION = 1_000_000
 

@@ -15,7 +15,7 @@ import cloudpickle
 import psutil
 from distributed import Client
 
-from ehrscale.engine.connection import connect
+from ehrscale.cluster.connection import connect
 
 # Workers on other machines cannot import this file.
 cloudpickle.register_pickle_by_value(sys.modules[__name__])

@@ -20,8 +20,8 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
-from ehrscale import forests
-from ehrscale.threads import in_threads
+from ehrscale.core.threads import in_threads
+from ehrscale.models import forests
 
 EDGES = [1, 2, 3, 4, 5, 6, 7, 14, 21, 30, 60, 90]
 

@@ -9,7 +9,8 @@ from .cohorts import AcuteKidneyInjury as AcuteKidneyInjury
 from .cohorts import AdverseDrugEvent as AdverseDrugEvent
 from .cohorts import Labels as Labels
 from .cohorts import Outcome as Outcome
-from .errors import EhrscaleError as EhrscaleError
+from .core.errors import EhrscaleError as EhrscaleError
+from .core.plugins import load_plugin as load_plugin
 from .features import Demographics as Demographics
 from .features import Intervals as Intervals
 from .features import Patterns as Patterns
@@ -33,7 +34,7 @@ from .models import Svm as Svm
 from .models import WeightedForest as WeightedForest
 from .models import XGBoost as XGBoost
 from .pipeline.spec import Pipeline as Pipeline
-from .plugins import load_plugin as load_plugin
+from .serving.transformer import FeatureTransformer as FeatureTransformer
 from .sources import Meds as Meds
 from .sources import Mimic as Mimic
 from .sources import Omop as Omop
@@ -42,4 +43,3 @@ from .sources import Synthetic as Synthetic
 from .sources import TableMap as TableMap
 from .sources import Tables as Tables
 from .studies.spec import Study as Study
-from .transformer import FeatureTransformer as FeatureTransformer

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ehrscale.engine.cluster import Cluster, Threads
-from ehrscale.engine.progress import Bars, Progress
-from ehrscale.errors import SpecError, unknown
-from ehrscale.locations import absolute, store_url
+from ehrscale.cluster.base import Cluster, Threads
+from ehrscale.cluster.progress import Bars, Progress
+from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.locations import absolute, store_url
 from ehrscale.pipeline.file import load_pipeline, load_spec
-from ehrscale.pipeline.run import Outcome, run_pipeline
+from ehrscale.pipeline.run import PublishedRun, run_pipeline
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, lineage, summarise
 from ehrscale.query.diff import Difference, diff
@@ -23,11 +23,11 @@ from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.query.protection import refuse_overwriting
 from ehrscale.sources.base import SET_ASIDE
-from ehrscale.sources.files import exists
+from ehrscale.sources.readers.files import exists
+from ehrscale.store.backend import Backend
 from ehrscale.store.jobs import Job
 from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import Manifest
-from ehrscale.store.storage import Storage
 from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
 
@@ -50,7 +50,7 @@ class Store:
 
     def __init__(self, url: Path | None = None) -> None:
         self.url = store_url(url)
-        self._storage = Storage(self.url)
+        self._backend = Backend(self.url)
 
     def __repr__(self) -> str:
         return f"Store({self.url!r})"
@@ -59,22 +59,22 @@ class Store:
         return self._versions.get(name if version is None else f"{name}@{version}")
 
     def features(self, name: str, version: int | str | None = None) -> FeatureSet:
-        return FeatureSet.of(self._storage.parts, self.manifest(name, version))
+        return FeatureSet.of(self._backend.parts, self.manifest(name, version))
 
     def model(self, name: str, version: int | str | None = None) -> Model:
-        return Model(self._storage.parts, self.manifest(name, version))
+        return Model(self._backend.parts, self.manifest(name, version))
 
     def study(self, name: str, version: int | str | None = None) -> "StudyResults":
         from ehrscale.studies.results import StudyResults
 
-        return StudyResults(self._storage.parts, self.manifest(name, version))
+        return StudyResults(self._backend.parts, self.manifest(name, version))
 
     def learned(self, name: str, block: str) -> dict[str, pl.DataFrame]:
         """The tables that a block has learned, such as its shapelets, weights or cuts."""
         blocks = self.manifest(name).features
         if block not in blocks:
             raise SpecError(unknown("block", block, blocks))
-        return dict(read_state(self._storage.parts, blocks[block].state))
+        return dict(read_state(self._backend.parts, blocks[block].state))
 
     def report(self, name: str, output: Path | None = None, *, min_count: int = 11) -> str:
         """One self-contained HTML page on a run or a study, also written to any `output`."""
@@ -82,7 +82,7 @@ class Store:
 
         if output:
             self.check_output(name, output)
-        page = render(self._storage.parts, self.manifest(name), min_count)
+        page = render(self._backend.parts, self.manifest(name), min_count)
         if output:
             with replacing(output) as file:
                 file.write(page.encode())
@@ -98,20 +98,20 @@ class Store:
         Raises:
             EhrscaleError: If writing there would do harm.
         """
-        refuse_overwriting(output, self._storage.files, self.manifest(name))
+        refuse_overwriting(output, self._backend.files, self.manifest(name))
 
     def events(self, name: str, version: int | str | None = None) -> EventSet:
-        return EventSet(self._storage.parts, self.manifest(name, version))
+        return EventSet(self._backend.parts, self.manifest(name, version))
 
     def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
         """The source rows that could not be used, with their file, line and reason."""
         sources = self.manifest(name, version).events.sources
-        frames = [self._storage.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
+        frames = [self._backend.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
         return pl.concat([pl.DataFrame(schema=SET_ASIDE), *frames], how="diagonal")
 
     def ls(self, name: str | None = None, *, subject: int | str | None = None) -> list[Summary]:
         """A summary of each version: all, one pipeline's, or those that hold a subject."""
-        if not (name or self._storage.exists()):
+        if not (name or self._backend.exists()):
             return []
         versions, summaries = self._versions, []
         for each in [versions.locate(name)[0]] if name else versions.names():
@@ -119,7 +119,7 @@ class Store:
             summaries += [
                 _tagged(m, tags)
                 for m in reversed(list(versions.history(each)))
-                if subject is None or holds_subject(self._storage.parts, m, subject)
+                if subject is None or holds_subject(self._backend.parts, m, subject)
             ]
         return summaries
 
@@ -133,7 +133,7 @@ class Store:
         }
 
     def diff(self, a: str, b: str) -> Difference:
-        return diff(self._storage.parts, self.manifest(a), self.manifest(b))
+        return diff(self._backend.parts, self.manifest(a), self.manifest(b))
 
     def tag(self, reference: str, tag: str, *, move: bool = False) -> str:
         """Returns the tagged version as `NAME@N`."""
@@ -146,7 +146,7 @@ class Store:
         """Check one version, a bare name's versions, or the whole store."""
         located = [self._versions.locate(reference)] if reference else []
         located = located or [(name, None) for name in self._versions.names()]
-        return verify(self._storage, [(n, i) for n, one in located for i in self._numbers(n, one)])
+        return verify(self._backend, [(n, i) for n, one in located for i in self._numbers(n, one)])
 
     def drop(self, *references: str, all_versions: bool = False) -> list[str]:
         """Drop versions for good. Their files stay until `gc`."""
@@ -160,28 +160,28 @@ class Store:
 
     def gc(self, *, dry_run: bool = False) -> Collected:
         """Remove the parts that no version needs. It refuses while a run is in flight."""
-        self._storage.require()
-        return collect_garbage(self._storage, dry_run=dry_run)
+        self._backend.require()
+        return collect_garbage(self._backend, dry_run=dry_run)
 
     def jobs(self) -> list[Job]:
         """The submitted jobs, oldest first."""
-        return Job.all(self._storage.files) if self._storage.exists() else []
+        return Job.all(self._backend.files) if self._backend.exists() else []
 
     def job(self, id: str) -> Job:
-        self._storage.require()
-        return Job(self._storage.files, id)
+        self._backend.require()
+        return Job(self._backend.files, id)
 
     @property
     def _versions(self) -> Versions:
-        self._storage.require()
-        return self._storage.versions
+        self._backend.require()
+        return self._backend.versions
 
     def _numbers(self, name: str, number: int | None) -> list[int]:
         return [number] if number else self._versions.numbers(name)
 
 
 @dataclass(frozen=True, repr=False)
-class Result(Outcome):
+class Result(PublishedRun):
     """An outcome, with the way to its features and its model."""
 
     store: Store
@@ -236,7 +236,7 @@ def run(
     spec = load_pipeline(pipeline, overrides).until(until)
     store = _opened(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
-        outcome = run_pipeline(spec, Storage(store.url), cluster)
+        outcome = run_pipeline(spec, Backend(store.url), cluster)
     return Result(**vars(outcome), store=store)
 
 
@@ -258,7 +258,7 @@ def compare(
     spec = load_spec(Study, study, overrides)
     store = _opened(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
-        manifest, _ = run_study(spec, Storage(store.url), cluster)
+        manifest, _ = run_study(spec, Backend(store.url), cluster)
     return store.study(manifest.name, manifest.version)
 
 
@@ -278,12 +278,12 @@ def submit(
     spec = load_pipeline(pipeline, overrides).until(until)
     store = _opened(store)
     with _connected(client, scheduler, tls) as connected:
-        return driver.submit(spec, Storage(store.url), connected)
+        return driver.submit(spec, Backend(store.url), connected)
 
 
 def init(*files: Path, output: Path | None = None, expand: bool = False) -> str:
     """Draft a pipeline from these files or folders, and write it to `output` if that is given."""
-    from ehrscale.drafting.draft import draft
+    from ehrscale.sources.drafting.draft import draft
 
     if output and exists(absolute(output)):
         raise SpecError(f"{output} exists. Name a new file, or remove that one.")
@@ -316,7 +316,7 @@ def _cluster(
         raise SpecError(f"workers: give at least 1, not {workers}.")
     bars = Bars() if progress else Progress()
     if client or scheduler:
-        from ehrscale.engine.remote import Remote
+        from ehrscale.cluster.remote import Remote
 
         with _connected(client, scheduler, tls) as connected:
             yield Remote(bars, connected)
@@ -327,7 +327,7 @@ def _cluster(
 def _connected(
     client: "Client | None", scheduler: Path | None, tls: Path | None
 ) -> AbstractContextManager["Client"]:
-    from ehrscale.engine.connection import connect
+    from ehrscale.cluster.connection import connect
 
     if client and not scheduler:
         return nullcontext(client)

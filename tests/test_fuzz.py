@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ehrscale
-from ehrscale import durations
+from ehrscale.core import durations
+from ehrscale.core.spec import Spec, fingerprint, subclasses
 from ehrscale.pipeline.file import load_spec, parse_overrides
-from ehrscale.spec import Spec, fingerprint, subclasses
 from ehrscale.store.manifest import Reading
 from tests.support import REPOSITORY, Project, synthetic
 

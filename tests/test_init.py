@@ -1,7 +1,7 @@
 import pytest
 
 import ehrscale
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.support import command
 
 FILES = {

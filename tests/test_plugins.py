@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import ehrscale
-from ehrscale.errors import SpecError, StoreError
+from ehrscale.core.errors import SpecError, StoreError
 from tests.support import REPOSITORY, cells_of, day, examples
 
 EXAMPLE = REPOSITORY / "examples/jumps.py"

@@ -7,8 +7,8 @@ import yaml
 from jsonschema import Draft202012Validator
 
 import ehrscale
-from ehrscale.features.aggregation import AGGREGATIONS
-from ehrscale.reference import json_schema, reference_page
+from ehrscale.features.families.aggregation import AGGREGATIONS
+from ehrscale.manual.options import json_schema, reference_page
 from tests.support import REPOSITORY, examples
 
 PAGES = sorted(path.relative_to(REPOSITORY) for path in (REPOSITORY / "docs").glob("*.md"))

@@ -1,8 +1,8 @@
 import numpy as np
 import polars as pl
 
+from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.hashing import hash_integers
-from ehrscale.subjects import subject_hashes
 
 
 def test_integers_hash_as_the_published_splitmix64_sequence():

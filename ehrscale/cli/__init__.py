@@ -9,7 +9,7 @@ import sys
 import typer
 
 from ehrscale.cli import browse, diff, jobs, read, run, start, upkeep
-from ehrscale.errors import EhrscaleError
+from ehrscale.core.errors import EhrscaleError
 
 app = typer.Typer(
     help="Versioned, leak-free features and models from health records.",

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
 from ehrscale.cli.output import emit, headed, print_columns, print_json
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 
 
 def ls(
@@ -42,8 +42,8 @@ def describe(
     as_json: AsJson = False,
 ) -> None:
     """Show a version: its summary, lineage and spec."""
+    from ehrscale.core.yaml_text import dump_yaml
     from ehrscale.pipeline.summary import as_text, summary_lines
-    from ehrscale.yamls import dump_yaml
 
     opened = ehrscale.Store(store)
     if columns + codes + tables + set_aside > 1:

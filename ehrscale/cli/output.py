@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ehrscale.errors import CONTROL_CHARACTERS, printable
+from ehrscale.core.errors import CONTROL_CHARACTERS, printable
 
 if TYPE_CHECKING:
     import polars as pl

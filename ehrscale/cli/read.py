@@ -9,7 +9,7 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, SplitName, StoreUrl
 from ehrscale.cli.output import emit
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 
 
 def query(

@@ -94,7 +94,7 @@ def certificates(
     days: Annotated[int, Option(min=1, max=36500, help="How long they are valid.")] = 365,
 ) -> None:
     """Make the certificates for one cluster's mutual TLS."""
-    from ehrscale.engine.certificates import make_certificates
+    from ehrscale.cluster.certificates import make_certificates
 
     make_certificates(folder, hosts=hosts or [], days=days)
     print(f"Wrote {folder}, valid for {days} days. Its keys admit anyone to the cluster.")

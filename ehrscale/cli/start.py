@@ -56,7 +56,7 @@ def schema(
     markdown: Annotated[bool, Option("--markdown", help="Every key, as a page to read.")] = False,
 ) -> None:
     """Print the JSON Schema of a pipeline file, for editors."""
-    from ehrscale.reference import json_schema, reference_page
+    from ehrscale.manual.options import json_schema, reference_page
 
     if markdown:
         print(reference_page(), end="")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, Reference, StoreUrl
 from ehrscale.cli.output import report
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
 
 
 def tag(

@@ -8,16 +8,16 @@ import numpy as np
 import polars as pl
 from pydantic import AfterValidator
 
-from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, Extract, index_rows
-from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.attrition import Candidates
+from ehrscale.cohorts.derived import Coverage, Derived, index_rows
 from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
-from ehrscale.errors import DataError, SpecError
-from ehrscale.globs import matches
+from ehrscale.core import durations
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.globs import matches
+from ehrscale.core.spec import Count, OneOrMore, Signed
+from ehrscale.core.vocabularies import icd_of, split_code
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.spec import Count, OneOrMore, Signed
-from ehrscale.store.manifest import Step
-from ehrscale.vocabularies import icd_of, split_code
+from ehrscale.store.manifest import AttritionStep
 
 
 def _icd10(code: str) -> str:
@@ -51,7 +51,7 @@ class AdverseDrugEvent(Derived):
                 "such as 'DX//*' if diagnoses have a prefix that does not suggest ICD."
             )
 
-    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+    def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         if positives < self.min_positives:
             raise DataError(
                 f"The cohort has {positives:,} positives, too few to learn {self.target} from. "
@@ -68,7 +68,7 @@ class AdverseDrugEvent(Derived):
         parts = map(split_code, codes.filter(self._category(codes)))
         return sorted({f"{prefix}{leaf[:3]}*" for prefix, leaf in parts})
 
-    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
         category = timeline.with_codes(self._category(timeline.codes))
         targets = timeline.with_codes(self._starting(timeline.codes, self.target))
         funnel = index_rows(

@@ -3,16 +3,16 @@
 import numpy as np
 import polars as pl
 
-from ehrscale.arrays import filled
 from ehrscale.cohorts.base import AttributeTable, Cohort
 from ehrscale.cohorts.matching import first_place, refuse_near_misses
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.errors import DataError
-from ehrscale.schema import ROW_KEYS
-from ehrscale.sources.labels import ATTRIBUTE
-from ehrscale.sources.values import Markers
-from ehrscale.subjects import ids_like
+from ehrscale.core.arrays import filled
+from ehrscale.core.errors import DataError
+from ehrscale.core.schema import ROW_KEYS
+from ehrscale.core.subjects import ids_like
+from ehrscale.sources.mapping.labels import ATTRIBUTE
+from ehrscale.sources.parsing.values import Markers
 
 
 def with_attributes(

@@ -9,13 +9,8 @@ import polars as pl
 from pydantic import AfterValidator, Field, SerializeAsAny, model_validator
 
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.schema import Split
-from ehrscale.sources.base import Source, Table, Withheld
-from ehrscale.sources.labels import ATTRIBUTE, LabelReader
-from ehrscale.sources.layout import Layout
-from ehrscale.sources.rules import Rules
-from ehrscale.sources.templates import Templates
-from ehrscale.spec import (
+from ehrscale.core.schema import Split
+from ehrscale.core.spec import (
     STORED,
     Location,
     Name,
@@ -27,6 +22,11 @@ from ehrscale.spec import (
     one_of,
     stored_kind,
 )
+from ehrscale.sources.base import Source, SourceTable, Withheld
+from ehrscale.sources.mapping.labels import ATTRIBUTE, LabelReader
+from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.templates import Templates
 
 _RESERVED = {
     "subject_id",
@@ -139,11 +139,13 @@ class Cohort(Spec):
         """What stands for an empty cell in all of its attributes."""
         return ()
 
-    def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
+    def tables(
+        self, source: Source, *, needs_label: bool
+    ) -> tuple[list[SourceTable], list[SourceTable]]:
         """The tables of labels, and of splits if the source has to supply those."""
         return [], [] if self.makes_splits else source.split_tables()
 
-    def with_split_names(self, tables: list[Table]) -> list[Table]:
+    def with_split_names(self, tables: list[SourceTable]) -> list[SourceTable]:
         return [
             replace(table, reader=replace(table.reader, split_names=self.split_names))
             if isinstance(table.reader, LabelReader)
@@ -151,7 +153,7 @@ class Cohort(Spec):
             for table in tables
         ]
 
-    def attribute_tables(self, timezone: str | None) -> list[Table]:
+    def attribute_tables(self, timezone: str | None) -> list[SourceTable]:
         tables = []
         for name, spec in self.attributes.items():
             if isinstance(spec, AttributeTable):
@@ -163,7 +165,9 @@ class Cohort(Spec):
                 )
                 pieces = layout.pieces(spec.path, f"{place}.path")
                 layout.header(pieces[0].url)
-                tables.append(Table(place, pieces, LabelReader(layout, timezone, leaning="latest")))
+                tables.append(
+                    SourceTable(place, pieces, LabelReader(layout, timezone, leaning="latest"))
+                )
         return tables
 
     def withheld(self) -> Withheld:

@@ -10,17 +10,17 @@ import numpy as np
 import polars as pl
 from pydantic import AfterValidator, model_validator
 
-from ehrscale import durations
+from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.base import Cohort, ColumnAttribute
-from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Rule, RuleList, Selector
 from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline
-from ehrscale.errors import DataError
+from ehrscale.core import durations
+from ehrscale.core.errors import DataError
+from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, TIME
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, TIME
-from ehrscale.store.manifest import Step
+from ehrscale.store.manifest import AttritionStep
 
 Take = Literal["first", "last", "every"]
 _COUNTING = {"codes", "count", "within"}
@@ -28,7 +28,7 @@ _YEAR = durations.microseconds("365.25d")
 
 
 @dataclass(frozen=True)
-class Extract:
+class Coverage:
     """What a cohort must know of the whole source before it looks at one partition."""
 
     has_periods: bool  # Whether it has observation periods.
@@ -66,18 +66,18 @@ class Derived(Cohort):
         return self
 
     @abstractmethod
-    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
         """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`."""
 
-    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find_stays(self, timeline: Timeline, extract: Coverage) -> Candidates:
         """For a cohort of stays: rows with their `index` and `end`, the open ones among them."""
         raise NotImplementedError
 
-    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Coverage:
         """`find_end` reads every partition, for the end of the extract by these ending events."""
-        return Extract(OBSERVATION_END in codes, NEVER, None)
+        return Coverage(OBSERVATION_END in codes, NEVER, None)
 
-    def rows(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def rows(self, timeline: Timeline, extract: Coverage) -> Candidates:
         funnel = self.find(timeline, extract)
         times = [
             name for name in ("stay_start", "label_end", "outcome_time") if name in funnel.rows
@@ -98,7 +98,7 @@ class Derived(Cohort):
     def check_codes(self, codes: pl.Series) -> None:
         """Refuse what the source's codes show to be wrong."""
 
-    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+    def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         """Refuse what the whole cohort's counts show to be wrong."""
 
     def selectors(self) -> dict[str, Selector]:
@@ -107,7 +107,7 @@ class Derived(Cohort):
         own = {name: value for name, value in self if isinstance(value, Selector)}
         return own | {key: rule for key, rule in rules.items() if rule.codes} | super().selectors()
 
-    def apply_rules(self, funnel: Funnel, timeline: Timeline) -> None:
+    def apply_rules(self, funnel: Candidates, timeline: Timeline) -> None:
         first, last = self.index_between
         if first:
             funnel.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - DAY)
@@ -119,11 +119,11 @@ class Derived(Cohort):
             funnel.drop(f"excluded: has {rule.in_words}", _holds(rule, funnel, timeline))
 
 
-def index_rows(name: str, index: Moments, take: Take) -> Funnel:
+def index_rows(name: str, index: Moments, take: Take) -> Candidates:
     """A row for each index event. Those at one instant are one."""
     columns = {"subject": index.subject, "index": index.time, "known": index.known}
     rows = pl.DataFrame(columns | {"position": index.position})
-    funnel = Funnel(
+    funnel = Candidates(
         name, rows.unique(["subject", "index"], keep="first", maintain_order=True), "subject"
     )
     if take != "every":
@@ -137,7 +137,7 @@ def end_of_day(day: date) -> int:
     return ((day - date(1970, 1, 1)).days + 1) * DAY - 1
 
 
-def _holds(rule: Rule, funnel: Funnel, timeline: Timeline) -> Array:
+def _holds(rule: Rule, funnel: Candidates, timeline: Timeline) -> Array:
     subject, time = funnel["subject"], funnel["time"]
     if rule.age:
         age = ages(timeline, subject, time)

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, Extract, Take, index_rows
-from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.attrition import Candidates
+from ehrscale.cohorts.derived import Coverage, Derived, Take, index_rows
 from ehrscale.cohorts.selectors import Events, Selector
 from ehrscale.cohorts.stays import (
     drop_open_stays,
@@ -21,14 +20,15 @@ from ehrscale.cohorts.stays import (
     stay_ends,
 )
 from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline, earliest
-from ehrscale.errors import DataError, SpecError
-from ehrscale.globs import matches
+from ehrscale.core import durations
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.globs import matches
+from ehrscale.core.schema import DEATH_CODE
+from ehrscale.core.spec import Duration
+from ehrscale.core.vocabularies import icd_of
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, kidney_injuries
-from ehrscale.schema import DEATH_CODE
-from ehrscale.spec import Duration
-from ehrscale.store.manifest import Step
-from ehrscale.vocabularies import icd_of
+from ehrscale.store.manifest import AttritionStep
 
 # The rise that is an injury, and the level at admission that is end-stage disease.
 _LIMITS = {"mg/dL": (0.3, 4.0), "umol/L": (26.5, 353.6)}
@@ -72,7 +72,7 @@ class AcuteKidneyInjury(Derived):
                 "only the codes of one unit."
             )
 
-    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+    def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         refuse_stays_ended_by_death(attrition, "discharge")
         if is_mostly_unpaired(attrition):
             raise DataError(
@@ -86,11 +86,11 @@ class AcuteKidneyInjury(Derived):
     def measured(self) -> dict[str, Selector]:
         return super().measured() | {"creatinine": self.creatinine}
 
-    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Coverage:
         starts = self.discharge and starts_matching(self.discharge, codes)
         return replace(super().survey(codes, find_end), stay_starts=starts)
 
-    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
         funnel = self.find_stays(timeline, extract)
         drop_open_stays(funnel, timeline, extract.open_from)
         self.apply_rules(funnel, timeline)
@@ -125,7 +125,7 @@ class AcuteKidneyInjury(Derived):
         funnel.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
         return funnel
 
-    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find_stays(self, timeline: Timeline, extract: Coverage) -> Candidates:
         if self.admission:
             starts = timeline.select(self.admission)
         else:

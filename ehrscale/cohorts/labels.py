@@ -7,23 +7,23 @@ from typing import Literal, Self
 import polars as pl
 from pydantic import model_validator
 
-from ehrscale import durations
+from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.base import AttributeTable, Cohort, ColumnAttribute
-from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.matching import first_place
 from ehrscale.cohorts.stays import spell_numbers
-from ehrscale.errors import DataError, SpecError
-from ehrscale.schema import ROW_KEYS, LabelType
-from ehrscale.sources.base import Source, Table, Withheld
-from ehrscale.sources.columns import columns_in_words
+from ehrscale.core import durations
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.schema import ROW_KEYS, LabelType
+from ehrscale.core.spec import Duration, Location, Signed, Text
+from ehrscale.sources.base import Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
-from ehrscale.sources.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
-from ehrscale.sources.layout import Layout
-from ehrscale.sources.listing import find_files
-from ehrscale.sources.rules import Rules
-from ehrscale.sources.templates import Templates, optional, placeholders
-from ehrscale.sources.times import Timezone
-from ehrscale.spec import Duration, Location, Signed, Text
+from ehrscale.sources.mapping.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
+from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.templates import Templates, optional, placeholders
+from ehrscale.sources.parsing.clock import Timezone
+from ehrscale.sources.readers.headers import columns_in_words
+from ehrscale.sources.readers.listing import find_files
 
 # Unread, such a column would let its held-out subjects be trained on.
 _LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
@@ -98,7 +98,9 @@ class Labels(Cohort, Rules):
     def missing_markers(self) -> tuple[str, ...]:
         return tuple(self.missing)
 
-    def tables(self, source: Source, *, needs_label: bool) -> tuple[list[Table], list[Table]]:
+    def tables(
+        self, source: Source, *, needs_label: bool
+    ) -> tuple[list[SourceTable], list[SourceTable]]:
         if self.path is None:
             columns = [n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)]
             unused = self.model_fields_set - {
@@ -136,7 +138,7 @@ class Labels(Cohort, Rules):
         timezone = self.timezone or source.local_timezone()
         reader = LabelReader(layout, timezone, label_type, self.values, self.at)
         splits = [] if self.makes_splits or "split" in found else source.split_tables()
-        return [Table("labels", pieces, reader)], splits
+        return [SourceTable("labels", pieces, reader)], splits
 
     def withheld(self) -> Withheld:
         if self.path is None:
@@ -154,9 +156,9 @@ class Labels(Cohort, Rules):
             tuple(each.name for given in others for each in placeholders(given or ())),
         )
 
-    def rows(self, labels: pl.DataFrame) -> Funnel:
+    def rows(self, labels: pl.DataFrame) -> Candidates:
         """One partition's prediction rows. `labels` has a column `label`."""
-        funnel, time = Funnel("rows of labels", labels), pl.col("prediction_time")
+        funnel, time = Candidates("rows of labels", labels), pl.col("prediction_time")
         self._settle_repeats(funnel)
         self._add_outcome_times(funnel)
         if self.per == "stay":
@@ -182,7 +184,7 @@ class Labels(Cohort, Rules):
             column += f" = {' or '.join(cases)}"
         return column
 
-    def _settle_repeats(self, funnel: Funnel) -> None:
+    def _settle_repeats(self, funnel: Candidates) -> None:
         rows = funnel.rows
         if self.repeated_rows == "keep":
             return
@@ -204,7 +206,7 @@ class Labels(Cohort, Rules):
                 "twice. Remove the copy, or set cohort.repeated_rows to `drop` or `keep`."
             )
 
-    def _add_outcome_times(self, funnel: Funnel) -> None:
+    def _add_outcome_times(self, funnel: Candidates) -> None:
         if not (self.onset or self.onset_after):
             return
         if funnel.rows["label"].dtype != pl.Boolean:

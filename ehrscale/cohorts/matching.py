@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from ehrscale.errors import DataError
-from ehrscale.subjects import ids_like, loose_ids
+from ehrscale.core.errors import DataError
+from ehrscale.core.subjects import ids_like, loose_ids
 
 
 def refuse_near_misses(rows: pl.DataFrame, subjects: pl.Series) -> None:

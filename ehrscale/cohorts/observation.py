@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline, earliest
+from ehrscale.core.schema import OBSERVATION_END, OBSERVATION_START
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.schema import OBSERVATION_END, OBSERVATION_START
 
 # From 2050 on, an end such as 2099-12-31 or 9999-12-31 says that the subject is still enrolled.
 _PLACEHOLDER_ENDS = int(np.datetime64("2050-01-01", "us").astype(np.int64))

@@ -8,9 +8,8 @@ import numpy as np
 import polars as pl
 from pydantic import BeforeValidator, model_validator
 
-from ehrscale import durations
-from ehrscale.cohorts.derived import Derived, Extract, Take, end_of_day, index_rows
-from ehrscale.cohorts.funnel import Funnel
+from ehrscale.cohorts.attrition import Candidates
+from ehrscale.cohorts.derived import Coverage, Derived, Take, end_of_day, index_rows
 from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Events, Selector
 from ehrscale.cohorts.stays import (
@@ -22,13 +21,14 @@ from ehrscale.cohorts.stays import (
     stay_ends,
 )
 from ehrscale.cohorts.timeline import ALWAYS, DAY, Timeline, earliest
-from ehrscale.errors import DataError, SpecError
-from ehrscale.globs import matches, require_matches
+from ehrscale.core import durations
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.globs import matches, require_matches
+from ehrscale.core.schema import DEATH_CODE, OBSERVATION_END
+from ehrscale.core.spec import Duration, Signed, short_for
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.schema import DEATH_CODE, OBSERVATION_END
-from ehrscale.spec import Duration, Signed, short_for
-from ehrscale.store.manifest import Step
+from ehrscale.store.manifest import AttritionStep
 
 _MOST_ROWS_PER_PARTITION = 50_000_000
 
@@ -117,7 +117,7 @@ class Outcome(Derived):
                 "would have been recorded. `last_event` is a guess that favours the sick."
             )
 
-    def check_counts(self, attrition: Sequence[Step], positives: int) -> None:
+    def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         refuse_stays_ended_by_death(attrition, "until")
         if is_mostly_unpaired(attrition):
             raise DataError(
@@ -135,7 +135,7 @@ class Outcome(Derived):
         words = f"{self.outcome.described(describe)} {' and '.join(limits)}"
         return f"death or {words}" if self.on_death == "positive" else words
 
-    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Extract:
+    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Coverage:
         has_periods = OBSERVATION_END in codes
         if isinstance(self.follow_up, date):
             end = end_of_day(self.follow_up)
@@ -147,7 +147,7 @@ class Outcome(Derived):
             end = find_end(Selector(codes=OBSERVATION_END))
         else:
             end = NEVER
-        return Extract(has_periods, end, self._stay_starts(codes))
+        return Coverage(has_periods, end, self._stay_starts(codes))
 
     def _stay_starts(self, codes: pl.Series) -> Selector | None:
         if not self.until:
@@ -156,7 +156,7 @@ class Outcome(Derived):
             return self.stay_start
         return starts_matching(self.until, codes) or self.stay_start or self.index
 
-    def find(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
         funnel = self._candidates(timeline, extract)
         self.apply_rules(funnel, timeline)
         self._drop_those_past_the_extract(funnel, extract)
@@ -164,7 +164,7 @@ class Outcome(Derived):
         self._label(funnel, timeline, extract)
         return funnel
 
-    def find_stays(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def find_stays(self, timeline: Timeline, extract: Coverage) -> Candidates:
         index, offset = timeline.select(self.index), durations.signed(self.offset)
         funnel = index_rows(f"index events: {self.index.in_words}", index, self.take)
         subject, start = funnel["subject"], funnel["index"]
@@ -183,7 +183,7 @@ class Outcome(Derived):
             drop_unpaired_stays(funnel)
         return funnel
 
-    def _candidates(self, timeline: Timeline, extract: Extract) -> Funnel:
+    def _candidates(self, timeline: Timeline, extract: Coverage) -> Candidates:
         funnel = self.find_stays(timeline, extract)
         # A stay that goes on has a label only if its subject is followed to a horizon.
         is_followed = self.horizon and (self.follow_up or extract.has_periods) and not self.step
@@ -205,7 +205,7 @@ class Outcome(Derived):
             by_code[matches(timeline.codes, [glob]).to_numpy()] = durations.microseconds(horizon)
         return np.take(by_code, timeline.code[position])
 
-    def _step_through(self, funnel: Funnel, step: int) -> None:
+    def _step_through(self, funnel: Candidates, step: int) -> None:
         count = ((pl.col("end") - pl.col("time") + step - 1) // step).clip(1)
         if funnel.rows.select(count.sum()).item() > _MOST_ROWS_PER_PARTITION:
             raise SpecError(
@@ -217,7 +217,7 @@ class Outcome(Derived):
         funnel.rows = steps.unique(["subject", "time"], keep="last", maintain_order=True)
         funnel.note(f"a prediction every {self.step}")
 
-    def _drop_those_past_the_extract(self, funnel: Funnel, extract: Extract) -> None:
+    def _drop_those_past_the_extract(self, funnel: Candidates, extract: Coverage) -> None:
         """Only cases could be labelled there, so the calendar would predict the outcome."""
         if extract.end == NEVER:
             return
@@ -226,7 +226,7 @@ class Outcome(Derived):
         last_day = np.datetime64(extract.end, "us").astype("datetime64[D]")
         funnel.drop(f"its window runs past the extract's end, {last_day}", closes > extract.end)
 
-    def _drop_those_not_at_risk(self, funnel: Funnel, timeline: Timeline) -> None:
+    def _drop_those_not_at_risk(self, funnel: Candidates, timeline: Timeline) -> None:
         outcomes, gap = timeline.select(self.outcome), durations.signed(self.gap)
         died = timeline.select(DEATH_CODE).last_time(funnel["subject"], funnel["time"])
         funnel.drop("not at risk: dead", died > ALWAYS)
@@ -252,7 +252,7 @@ class Outcome(Derived):
             own = np.where(all_ended, outcomes.count(subject, index - 1, index), own)
         return own
 
-    def _label(self, funnel: Funnel, timeline: Timeline, extract: Extract) -> None:
+    def _label(self, funnel: Candidates, timeline: Timeline, extract: Coverage) -> None:
         subject, time = funnel["subject"], funnel["time"]
         opens = time + durations.signed(self.gap)
         closes = np.minimum(funnel["end"], time + funnel["horizon"])
@@ -299,7 +299,7 @@ class Outcome(Derived):
         funnel.drop("censored: follow-up ended before the horizon", pl.col("censored"))
 
     def _last_seen(
-        self, timeline: Timeline, subject: Array, time: Array, extract: Extract
+        self, timeline: Timeline, subject: Array, time: Array, extract: Coverage
     ) -> Array:
         """Where each subject's own follow-up ends."""
         if isinstance(self.follow_up, Selector):

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale.kernels.jit import Array
-from ehrscale.sources.numbers import split_bound
+from ehrscale.sources.parsing.numbers import split_bound
 
 _NUMBER = r"-?\d*[.,]?\d+(?:[.,]\d+)*"
 # A number or a range, and then perhaps a plus, or a flag and a unit.

@@ -6,9 +6,9 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import AfterValidator, Field, model_validator
 
-from ehrscale import durations
+from ehrscale.core import durations
+from ehrscale.core.spec import Count, Duration, OneOrMore, Spec, Text, short_for
 from ehrscale.kernels.jit import Array
-from ehrscale.spec import Count, Duration, OneOrMore, Spec, Text, short_for
 
 
 class Bounds(Spec):

@@ -3,18 +3,18 @@
 import numpy as np
 import polars as pl
 
+from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.base import Cohort
-from ehrscale.cohorts.funnel import Funnel
 from ehrscale.cohorts.matching import first_place
-from ehrscale.errors import DataError
-from ehrscale.schema import SPLITS, Split
-from ehrscale.sources.labels import LEFT_OUT
-from ehrscale.subjects import group_keys, ids_like, loose_ids, subject_draws
+from ehrscale.core.errors import DataError
+from ehrscale.core.schema import SPLITS, Split
+from ehrscale.core.subjects import group_keys, ids_like, loose_ids, subject_draws
+from ehrscale.sources.mapping.labels import LEFT_OUT
 
 _DEFAULT_SHARES: dict[Split, float] = {"train": 0.7, "tuning": 0.15, "held_out": 0.15}
 
 
-def assign_splits(spec: Cohort, funnel: Funnel, given: pl.DataFrame) -> None:
+def assign_splits(spec: Cohort, funnel: Candidates, given: pl.DataFrame) -> None:
     """Add `split`, and `drawn` where nothing gave it. `given` has subjects and their splits."""
     rows, time = funnel.rows, pl.col("prediction_time")
     if spec.split_at:

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.funnel import Funnel, rows_lost
+from ehrscale.cohorts.attrition import Candidates, rows_lost
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import DAY, Moments, Timeline, earliest
-from ehrscale.errors import DataError
-from ehrscale.globs import matches
+from ehrscale.core.errors import DataError
+from ehrscale.core.globs import matches
+from ehrscale.core.schema import DEATH_CODE
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.stays import UNPAIRED, order_marks, pair_marks
 from ehrscale.kernels.timeline import NEVER, positions_after
-from ehrscale.schema import DEATH_CODE
-from ehrscale.store.manifest import Step
+from ehrscale.store.manifest import AttritionStep
 
 _UNPAIRED = "its stay cannot be paired with an end: that is missing, or stays overlap"
 _DIED_IN_OPEN_STAY = "its stay has no end, and the subject died"
@@ -87,11 +87,11 @@ def spell_numbers(rows: pl.DataFrame) -> pl.Series:
     return pauses.fill_null(False).cum_sum()
 
 
-def drop_unpaired_stays(funnel: Funnel) -> None:
+def drop_unpaired_stays(funnel: Candidates) -> None:
     funnel.drop(_UNPAIRED, pl.col("end") == UNPAIRED)
 
 
-def drop_open_stays(funnel: Funnel, timeline: Timeline, open_from: int) -> None:
+def drop_open_stays(funnel: Candidates, timeline: Timeline, open_from: int) -> None:
     """Keeping those that had the outcome, or just the short ones beside them, would bias it."""
     if open_from < NEVER:
         day = np.datetime64(open_from, "us").astype("datetime64[D]")
@@ -103,11 +103,11 @@ def drop_open_stays(funnel: Funnel, timeline: Timeline, open_from: int) -> None:
     funnel.drop(_OPEN, pl.col("end") == NEVER)
 
 
-def has_many_open_stays(attrition: Sequence[Step]) -> bool:
+def has_many_open_stays(attrition: Sequence[AttritionStep]) -> bool:
     return rows_lost(attrition, _OPEN) >= _FEWEST_FOR_A_PATTERN
 
 
-def count_stays_by_day(stays: Funnel) -> pl.DataFrame:
+def count_stays_by_day(stays: Candidates) -> pl.DataFrame:
     by_day = stays.rows.group_by(day=pl.col("index") // DAY)
     return by_day.agg(stays=pl.len().cast(pl.Int64), open=(pl.col("end") == NEVER).sum())
 
@@ -128,7 +128,7 @@ def start_of_open_stays(by_day: pl.DataFrame) -> int:
     return int(day[excess.argmax()]) * DAY if excess.max() >= _FEWEST_FOR_A_PATTERN / 2 else NEVER
 
 
-def refuse_stays_ended_by_death(attrition: Sequence[Step], key: str) -> None:
+def refuse_stays_ended_by_death(attrition: Sequence[AttritionStep], key: str) -> None:
     """Some records have no discharge for those who die, and the cohort would lose just those."""
     died, others = rows_lost(attrition, _DIED_IN_OPEN_STAY), rows_lost(attrition, _OPEN)
     if died >= _FEWEST_FOR_A_PATTERN and died > others + rows_lost(attrition, _UNPAIRED):
@@ -138,7 +138,7 @@ def refuse_stays_ended_by_death(attrition: Sequence[Step], key: str) -> None:
         )
 
 
-def is_mostly_unpaired(attrition: Sequence[Step]) -> bool:
+def is_mostly_unpaired(attrition: Sequence[AttritionStep]) -> bool:
     unpaired = rows_lost(attrition, _UNPAIRED)
     left = next((step.rows for step in attrition if step.rule == _UNPAIRED), 0)
     return unpaired >= _FEWEST_FOR_A_PATTERN and unpaired > left / 2

@@ -7,16 +7,16 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from ehrscale import durations
-from ehrscale.arrays import filled
 from ehrscale.cohorts.results import possible_values
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.events import SortedEvents
-from ehrscale.globs import matches, matching
+from ehrscale.core import durations
+from ehrscale.core.arrays import filled
+from ehrscale.core.events import SortedEvents
+from ehrscale.core.globs import matches, matching
+from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, positions_of
 from ehrscale.kernels.windows import NO_TIME
-from ehrscale.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 
 ALWAYS = -NEVER
 DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min")

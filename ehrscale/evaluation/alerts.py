@@ -3,8 +3,8 @@
 import polars as pl
 
 from ehrscale.cohorts.stays import spell_numbers
+from ehrscale.core.schema import TIME
 from ehrscale.kernels.jit import Array
-from ehrscale.schema import TIME
 from ehrscale.store.manifest import Alerts
 
 _HOUR = 3_600_000_000

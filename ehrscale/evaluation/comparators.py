@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 from ehrscale.evaluation.alerts import elapsed_hours
 from ehrscale.evaluation.metrics import OF_RISKS, Replicates, replicate
 from ehrscale.kernels.jit import Array

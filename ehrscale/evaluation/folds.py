@@ -5,11 +5,11 @@ from typing import Annotated
 import polars as pl
 from pydantic import Field
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
+from ehrscale.core.schema import Split
+from ehrscale.core.spec import OneOrMore, Seed, Spec
+from ehrscale.core.subjects import group_keys, subject_hashes
 from ehrscale.kernels.hashing import hash_integers
-from ehrscale.schema import Split
-from ehrscale.spec import OneOrMore, Seed, Spec
-from ehrscale.subjects import group_keys, subject_hashes
 
 _STRATA_OF_A_NUMBER = 5
 

@@ -7,12 +7,12 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
+from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
 from ehrscale.models.spec import Target
 from ehrscale.store.manifest import Evaluation
-from ehrscale.subjects import subject_hashes
 
 # By metric: its value, and then its value in each resample. NaN is undefined.
 Replicates = dict[str, Array]

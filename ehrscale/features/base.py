@@ -12,18 +12,11 @@ import numpy as np
 import polars as pl
 from pydantic import Field, SerializeAsAny, model_validator
 
-from ehrscale.cells import Cells
-from ehrscale.errors import SpecError
-from ehrscale.features.guard import explained, guarded_cells
-from ehrscale.features.hierarchy import Hierarchy, expanded
-from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
-from ehrscale.features.training import Training
-from ehrscale.globs import matches, require_matches
-from ehrscale.plugins import SOURCES
-from ehrscale.sources.dictionaries import Dictionary
-from ehrscale.sources.files import stamp
-from ehrscale.spec import (
+from ehrscale.core.cells import Cells
+from ehrscale.core.errors import SpecError
+from ehrscale.core.globs import matches, require_matches
+from ehrscale.core.plugins import SOURCES
+from ehrscale.core.spec import (
     STORED,
     Count,
     OneOrMore,
@@ -33,7 +26,14 @@ from ehrscale.spec import (
     one_of,
     stored_kind,
 )
-from ehrscale.vocabularies import fits_both_versions
+from ehrscale.core.vocabularies import fits_both_versions
+from ehrscale.features.hierarchy import Hierarchy, expanded
+from ehrscale.features.history import History
+from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.plugin_validation import explained, guarded_cells
+from ehrscale.features.training import Training
+from ehrscale.sources.mapping.dictionaries import Dictionary
+from ehrscale.sources.readers.files import stamp
 
 # The tables that a block needs besides the events.
 State = Mapping[str, pl.DataFrame]

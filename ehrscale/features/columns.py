@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ehrscale.cells import Cells
-from ehrscale.errors import SpecError
+from ehrscale.core.cells import Cells
+from ehrscale.core.errors import SpecError
 from ehrscale.features.base import Family, State
 from ehrscale.kernels.cells import count_codes, count_surplus
 from ehrscale.kernels.jit import Array

@@ -9,15 +9,15 @@ import numpy as np
 import polars as pl
 from pydantic import BeforeValidator
 
-from ehrscale.arrays import borrowed, filled
-from ehrscale.errors import unknown
+from ehrscale.core.arrays import borrowed, filled
+from ehrscale.core.errors import unknown
+from ehrscale.core.globs import matches, naming
+from ehrscale.core.vocabularies import System, structural_ancestors
 from ehrscale.features.history import History
-from ehrscale.globs import matches, naming
 from ehrscale.kernels.expansion import Expansion, expand_events
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import EventArrays, RowArrays
-from ehrscale.sources.dictionaries import Dictionary
-from ehrscale.vocabularies import System, structural_ancestors
+from ehrscale.sources.mapping.dictionaries import Dictionary
 
 if TYPE_CHECKING:
     from ehrscale.features.base import Family

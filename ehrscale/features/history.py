@@ -6,8 +6,8 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.arrays import borrowed, filled
-from ehrscale.events import SortedEvents
+from ehrscale.core.arrays import borrowed, filled
+from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
 
 

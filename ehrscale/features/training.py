@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import polars as pl
 
-from ehrscale.arrays import filled
-from ehrscale.events import SortedEvents
+from ehrscale.core.arrays import filled
+from ehrscale.core.events import SortedEvents
+from ehrscale.core.subjects import subject_hashes
 from ehrscale.features.hierarchy import expanded
 from ehrscale.features.history import History
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import RowArrays
-from ehrscale.subjects import subject_hashes
 
 if TYPE_CHECKING:
     from ehrscale.features.base import Family

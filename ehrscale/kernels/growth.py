@@ -13,7 +13,7 @@ from ehrscale.kernels.jit import Array, inlined, kernel
 from ehrscale.kernels.trees import Forest
 
 
-class Table(NamedTuple):
+class SortedCells(NamedTuple):
     """Cells that are not 0, in order of column and value, and each row's places among them."""
 
     column_edges: Array
@@ -73,7 +73,7 @@ def draw_columns(urn: Urn, seed: np.uint64, mark: int, marks: Array, drawn: Arra
 
 @kernel
 def grow_tree(
-    table: Table, urn: Urn, candidates: int, seed: np.uint64, importance: Array
+    table: SortedCells, urn: Urn, candidates: int, seed: np.uint64, importance: Array
 ) -> Forest:
     """One tree on a bootstrap sample. Adds its Gini importances, as shares, to `importance`."""
     n = len(table.positive)
@@ -144,7 +144,7 @@ def _race(urn: Urn, seed: np.uint64, column: int) -> float:
 
 @kernel
 def _gather(
-    table: Table,
+    table: SortedCells,
     order: Array,
     place: Array,
     low: int,
@@ -174,7 +174,7 @@ def _gather(
 
 @kernel
 def _best_split(
-    table: Table,
+    table: SortedCells,
     urn: Urn,
     cells: Array,
     tally: Array,
@@ -218,7 +218,7 @@ def _best_split(
 
 @kernel
 def _divide(
-    table: Table,
+    table: SortedCells,
     order: Array,
     place: Array,
     tally: Array,

@@ -10,7 +10,7 @@ RELATIONS = ("before", "overlaps", "contains")
 _DEEPEST = 8
 
 
-class Intervals(NamedTuple):
+class IntervalArrays(NamedTuple):
     """In order of row, start, end and symbol."""
 
     row: Array
@@ -33,7 +33,7 @@ def relation(a_start: int, a_end: int, b_start: int, b_end: int) -> int:
 
 @kernel
 def visit_instances(
-    intervals: Intervals, tree: Tree, labels: Array, counts: Array, entry: int, enough: int
+    intervals: IntervalArrays, tree: Tree, labels: Array, counts: Array, entry: int, enough: int
 ) -> tuple[int, Array, Array, Array]:
     """The next entry, and each row's patterns with the mean duration of their instances.
 

@@ -54,7 +54,7 @@ class RowArrays(NamedTuple):
     stop: Array
 
 
-class Plan(NamedTuple):
+class WindowPlan(NamedTuple):
     chosen: Array  # One flag per code.
     lengths: Array  # Ascending, with ALL and then STAY last.
     disjoint: bool
@@ -80,7 +80,7 @@ class _Tally(NamedTuple):
 
 @kernel
 def aggregate_windows(
-    events: EventArrays, rows: RowArrays, plan: Plan, out: Output, row: int, enough: int
+    events: EventArrays, rows: RowArrays, plan: WindowPlan, out: Output, row: int, enough: int
 ) -> tuple[int, int]:
     """Fill `out` from `row` on, up to `enough` entries and the rest of that row.
 

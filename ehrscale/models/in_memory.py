@@ -10,11 +10,11 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.preparation import Preparation
 from ehrscale.models.spec import Learner, Predictor, Size, Target
-from ehrscale.store.manifest import Rule
+from ehrscale.store.manifest import LearnedRule
 
 Arrays = Mapping[str, Array]
 
@@ -74,7 +74,7 @@ class InMemory(Learner):
         return {}
 
     @classmethod
-    def rules(cls, arrays: Arrays, columns: pl.DataFrame) -> list[Rule]:
+    def rules(cls, arrays: Arrays, columns: pl.DataFrame) -> list[LearnedRule]:
         return []
 
     @abstractmethod
@@ -123,7 +123,7 @@ class _Loaded(Predictor):
     def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
         return self.learner.facts(self.arrays, self._prepared(values), labels)
 
-    def rules(self, columns: pl.DataFrame) -> list[Rule]:
+    def rules(self, columns: pl.DataFrame) -> list[LearnedRule]:
         return self.learner.rules(self.arrays, columns)
 
     def weights(self) -> Array | None:

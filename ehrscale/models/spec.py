@@ -10,12 +10,12 @@ import polars as pl
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.schema import LabelType
+from ehrscale.core.spec import Count, Seed, Spec, one_of, short_for, stored_kind
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import Method, Optimum
-from ehrscale.schema import LabelType
-from ehrscale.spec import Count, Seed, Spec, one_of, short_for, stored_kind
-from ehrscale.store.manifest import Rule
+from ehrscale.store.manifest import LearnedRule
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
@@ -67,7 +67,7 @@ class Predictor(ABC):
         """Numbers about the model, or about how it does on these rows."""
         return {}
 
-    def rules(self, columns: pl.DataFrame) -> list[Rule]:
+    def rules(self, columns: pl.DataFrame) -> list[LearnedRule]:
         """The model itself, if it is a few rules. The columns have their `words`."""
         return []
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 from ehrscale.models.spec import Learner, Range
 
 

@@ -23,32 +23,32 @@ from distributed import (
 )
 from distributed.core import Status
 
-from ehrscale.engine.progress import Advance, Progress
-from ehrscale.engine.remote import Remote
-from ehrscale.errors import ClusterError, ClusterLostError, EhrscaleError
+from ehrscale.cluster.progress import Advance, Progress
+from ehrscale.cluster.remote import Remote
+from ehrscale.core.errors import ClusterError, ClusterLostError, EhrscaleError
+from ehrscale.core.plugins import load_plugin
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import run_pipeline
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.plugins import load_plugin
-from ehrscale.store.jobs import BEAT_SECONDS, Ending, Job, Step, Submission
-from ehrscale.store.storage import Storage
+from ehrscale.store.backend import Backend
+from ehrscale.store.jobs import BEAT_SECONDS, Ending, Job, JobStep, Submission
 
 _WITNESSES = 3
 _MOST_LOSSES_PER_STEP = 6
 _watching: dict[str, "asyncio.Task[None]"] = {}
 
 
-def submit(pipeline: Pipeline, storage: Storage, client: Client) -> Job:
-    storage.exists()
-    make_plan(pipeline, storage.files, Remote(Progress(), client))
-    storage.create()
+def submit(pipeline: Pipeline, backend: Backend, client: Client) -> Job:
+    backend.exists()
+    make_plan(pipeline, backend.files, Remote(Progress(), client))
+    backend.create()
     written = pipeline.model_dump(mode="json", exclude_unset=True)
     submission = Submission(name=pipeline.name, pipeline=written, submitted=datetime.now(UTC))
-    job = Job.create(storage.files, submission)
+    job = Job.create(backend.files, submission)
     modules = [load_plugin(plugin) for plugin in pipeline.plugins]
     # It jumps the queue, since it takes a task slot only for a moment.
-    driver = client.submit(drive, storage.files.url, job.id, modules, key=_key(job), priority=100)
+    driver = client.submit(drive, backend.files.url, job.id, modules, key=_key(job), priority=100)
     fire_and_forget(driver)
     # The client may not leave before the scheduler has the job.
     while not (driver.done() or client.sync(_is_pending, client.scheduler, job)):
@@ -59,8 +59,8 @@ def submit(pipeline: Pipeline, storage: Storage, client: Client) -> Job:
 
 def drive(url: str, job_id: str, modules: list[str]) -> None:
     """Which code to import comes from the client, and never from the store."""
-    storage = Storage(url)
-    job = Job(storage.files, job_id)
+    backend = Backend(url)
+    job = Job(backend.files, job_id)
     # This gives up the task's slot, so even one single-threaded worker can do the work.
     with worker_client() as client:
         try:
@@ -69,7 +69,7 @@ def drive(url: str, job_id: str, modules: list[str]) -> None:
             progress.check(now=True)
             written = job.submission.pipeline
             pipeline = load_pipeline(written, {"plugins": modules} if "plugins" in written else {})
-            outcome = run_pipeline(pipeline, storage, Remote(progress, client))
+            outcome = run_pipeline(pipeline, backend, Remote(progress, client))
             job.end(Ending(state="done", version=outcome.manifest.version, summary=str(outcome)))
         except _StoppedError:
             job.end(Ending(state="cancelled"))
@@ -107,7 +107,7 @@ class _Recorded(Progress):
     """Progress in the job's record, which is also where a cancellation shows."""
 
     def __init__(self, job: Job, client: Client) -> None:
-        self._job, self._client, self._step = job, client, Step(label="starting")
+        self._job, self._client, self._step = job, client, JobStep(label="starting")
         self._checked = self._witnessed = -math.inf
 
     @contextmanager
@@ -115,7 +115,7 @@ class _Recorded(Progress):
         def advance() -> None:
             self._step = self._step.model_copy(update={"done": self._step.done + 1})
 
-        self._step = Step(label=label, total=total)
+        self._step = JobStep(label=label, total=total)
         self.check(now=True)
         yield advance
 

@@ -12,12 +12,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from ehrscale.errors import SpecError
-from ehrscale.locations import absolute, cause_of, is_io_error, resolve
+from ehrscale.core.errors import SpecError
+from ehrscale.core.locations import absolute, cause_of, is_io_error, resolve
+from ehrscale.core.spec import Spec, explain, plain_key
+from ehrscale.core.yaml_text import parse_yaml
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.sources.files import encoding_of
-from ehrscale.spec import Spec, explain, plain_key
-from ehrscale.yamls import parse_yaml
+from ehrscale.sources.readers.files import encoding_of
 
 _MOST_BYTES = 1 << 22
 _LAYOUT_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)

@@ -2,29 +2,29 @@
 
 from dataclasses import dataclass
 
-from ehrscale.engine.context import Context
-from ehrscale.engine.materialise import Block, ancestry, materialise
-from ehrscale.errors import DataError, StoreError
-from ehrscale.features.probe import fitted_family
+from ehrscale.core.errors import DataError, StoreError
+from ehrscale.features.compatibility import fitted_family
+from ehrscale.features.matrix import read_columns
 from ehrscale.pipeline.spec import Fitted, Pipeline
-from ehrscale.query.matrix import read_columns
 from ehrscale.sources import Omop
-from ehrscale.sources.base import Piece, Source, Table
-from ehrscale.sources.labels import LabelReader
-from ehrscale.sources.layout import Layout
-from ehrscale.sources.units import FittedUnits, units_by_code
+from ehrscale.sources.base import Piece, Source, SourceTable
+from ehrscale.sources.mapping.labels import LabelReader
+from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.units import FittedUnits, units_by_code
+from ehrscale.stages.context import RunContext
+from ehrscale.stages.features import Block, ancestry, materialise
+from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
-from ehrscale.store.storage import Storage
 
 _UNITS_BY_CONCEPT_SINCE = 4  # The revision of reading.
 
 
-def read_as_fitted(pipeline: Pipeline, storage: Storage) -> Pipeline:
+def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
     """OMOP's units are part of its codes, so they are named as they were for the fit."""
     source = pipeline.events
     if not (pipeline.fitted and isinstance(source, Omop)) or "units" in source.model_fields_set:
         return pipeline
-    manifest = storage.versions.get(pipeline.fitted.version)
+    manifest = backend.versions.get(pipeline.fitted.version)
     events = manifest.spec["events"]
     is_older = manifest.events.reading_revision < _UNITS_BY_CONCEPT_SINCE
     if events["format"] == "omop" and (is_older or events.get("units") == "source"):
@@ -39,8 +39,8 @@ class Application:
     origin: Origin
 
     @classmethod
-    def of(cls, storage: Storage, spec: Fitted) -> "Application":
-        manifest = storage.versions.get(spec.version)
+    def of(cls, backend: Backend, spec: Fitted) -> "Application":
+        manifest = backend.versions.get(spec.version)
         if manifest.cohort is None or not manifest.features:
             raise StoreError(f"fitted: {manifest.reference} has no features. Name another version.")
         origin = manifest.origin or Origin(
@@ -51,18 +51,18 @@ class Application:
         )
         return cls(spec, manifest, origin)
 
-    def split_tables(self, storage: Storage) -> list[Table]:
+    def split_tables(self, backend: Backend) -> list[SourceTable]:
         """The splits of the fit, so that a subject that was learned is not scored as held out."""
         if self.spec.other_subjects:
             return []
         for part in self.origin.cohort:
-            storage.parts.verify(part)
+            backend.parts.verify(part)
         reader = LabelReader(Layout.of(subject="subject_id", split="split"))
-        pieces = [Piece.file(storage.files.url_of(part.path)) for part in self.origin.cohort]
-        return [Table(Origin.TABLE, pieces, reader)]
+        pieces = [Piece.file(backend.files.url_of(part.path)) for part in self.origin.cohort]
+        return [SourceTable(Origin.TABLE, pieces, reader)]
 
     def materialise(
-        self, context: Context, source: Source, events: EventsRecord, cohort: CohortRecord
+        self, context: RunContext, source: Source, events: EventsRecord, cohort: CohortRecord
     ) -> dict[str, BlockRecord]:
         model, fitted = self.manifest.model, self.manifest.features
         if model and cohort.label_type not in (None, model.label_type):
@@ -76,7 +76,7 @@ class Application:
             if known := state.get("ancestry"):  # A new code may lie under a fitted ancestor.
                 state["ancestry"] = ancestry(context, family, source, events, known)
             given[name] = Block(family, state, block.columns)
-        used = read_columns(context.storage.parts, fitted)["code"].unique()
+        used = read_columns(context.backend.parts, fitted)["code"].unique()
         units = units_by_code(events.sources).items()
         FittedUnits(self.manifest, used).check((code, u) for code, names in units for u in names)
         blocks = materialise(context, given, events, cohort)

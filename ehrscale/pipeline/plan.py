@@ -3,24 +3,24 @@
 from dataclasses import dataclass
 from functools import partial
 
+from ehrscale.cluster.base import Cluster
 from ehrscale.cohorts import Cohort
-from ehrscale.engine.cluster import Cluster
-from ehrscale.locations import paths_in
+from ehrscale.core.locations import paths_in
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.sources.base import Table, Withheld
+from ehrscale.sources.base import SourceTable, Withheld
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Omissions
 
 
 @dataclass(frozen=True)
 class Plan:
-    events: list[Table]
+    events: list[SourceTable]
     vocabulary: list[str]
     omissions: Omissions
     cohort: Cohort | None
-    labels: list[Table]
-    splits: list[Table]
-    attributes: list[Table]
+    labels: list[SourceTable]
+    splits: list[SourceTable]
+    attributes: list[SourceTable]
     label_rows: int  # An estimate.
 
 

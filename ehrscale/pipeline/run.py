@@ -5,23 +5,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ehrscale.engine.assessment import evaluate_held_out
-from ehrscale.engine.cluster import Cluster
-from ehrscale.engine.cohort import build_cohort
-from ehrscale.engine.context import Context
-from ehrscale.engine.ingest import Partitioning, ingest
-from ehrscale.engine.materialise import materialise, prepare_blocks
-from ehrscale.engine.training import require_labels, train
+from ehrscale.cluster.base import Cluster
 from ehrscale.pipeline.fitted import Application, read_as_fitted
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
+from ehrscale.stages.cohort import build_cohort
+from ehrscale.stages.context import RunContext
+from ehrscale.stages.evaluate import evaluate_held_out
+from ehrscale.stages.features import materialise, prepare_blocks
+from ehrscale.stages.ingest import Partitioning, ingest
+from ehrscale.stages.train import require_labels, train
+from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import CohortRecord, Contents, EventsRecord, Manifest
-from ehrscale.store.storage import Storage
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome:
+class PublishedRun:
     """What a run made. Printing it gives the summary."""
 
     manifest: Manifest
@@ -40,9 +40,9 @@ class Outcome:
         return as_text([version, *summary_lines(self.summary()), ("seconds", seconds)])
 
 
-def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outcome:
-    pipeline = read_as_fitted(pipeline, storage)
-    plan, seconds = make_plan(pipeline, storage.files, cluster), dict[Stage, float]()
+def run_pipeline(pipeline: Pipeline, backend: Backend, cluster: Cluster) -> PublishedRun:
+    pipeline = read_as_fitted(pipeline, backend)
+    plan, seconds = make_plan(pipeline, backend.files, cluster), dict[Stage, float]()
 
     @contextmanager
     def timed(stage: Stage) -> Iterator[None]:
@@ -50,9 +50,9 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         yield
         seconds[stage] = time.perf_counter() - started
 
-    with storage.running(pipeline.name) as lease:
-        context = Context(storage, cluster, pipeline.name, lease)
-        applied = Application.of(storage, pipeline.fitted) if pipeline.fitted else None
+    with backend.running(pipeline.name) as lease:
+        context = RunContext(backend, cluster, pipeline.name, lease)
+        applied = Application.of(backend, pipeline.fitted) if pipeline.fitted else None
         cohort, model, held_out, blocks = None, applied and applied.manifest.model, None, {}
         with timed("events"):
             events = events_of(context, pipeline, plan)
@@ -61,7 +61,7 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
             )
         if plan.cohort:
             with timed("cohort"):
-                plan = replace(plan, splits=applied.split_tables(storage)) if applied else plan
+                plan = replace(plan, splits=applied.split_tables(backend)) if applied else plan
                 cohort = cohort_of(context, pipeline, plan, events)
                 pipeline.check_comparators(cohort.label_type)
                 if pipeline.model:
@@ -91,15 +91,15 @@ def run_pipeline(pipeline: Pipeline, storage: Storage, cluster: Cluster) -> Outc
         # If this process slept, a collector may have taken its lease for expired.
         lease.wait_for_gc()
         cluster.progress.check(now=True)
-        manifest, is_new = storage.versions.publish(pipeline.name, contents)
-    return Outcome(manifest, is_new, seconds, storage.files.url)
+        manifest, is_new = backend.versions.publish(pipeline.name, contents)
+    return PublishedRun(manifest, is_new, seconds, backend.files.url)
 
 
 def events_of(
-    context: Context, pipeline: Pipeline, plan: Plan, *, is_only_source: bool = True
+    context: RunContext, pipeline: Pipeline, plan: Plan, *, is_only_source: bool = True
 ) -> EventsRecord:
     """A name with one source builds on the events of its latest version."""
-    latest = context.storage.versions.latest(context.name) if is_only_source else None
+    latest = context.backend.versions.latest(context.name) if is_only_source else None
     partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
     previous = latest.events if latest else None
     source = pipeline.events
@@ -110,7 +110,7 @@ def events_of(
 
 
 def cohort_of(
-    context: Context, pipeline: Pipeline, plan: Plan, events: EventsRecord
+    context: RunContext, pipeline: Pipeline, plan: Plan, events: EventsRecord
 ) -> CohortRecord:
     assert plan.cohort
     others = plan.splits + plan.attributes

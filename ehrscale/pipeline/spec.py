@@ -5,15 +5,15 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ehrscale.cohorts.base import AnyCohort
-from ehrscale.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.locations import absolute
+from ehrscale.core.plugins import load_plugin
+from ehrscale.core.schema import LabelType
+from ehrscale.core.spec import Name, OneOrMore, Spec, short_for
+from ehrscale.core.subjects import BUCKETS
 from ehrscale.features.base import AnyFamily
-from ehrscale.locations import absolute
 from ehrscale.models.spec import AnyLearner
-from ehrscale.plugins import load_plugin
-from ehrscale.schema import LabelType
 from ehrscale.sources.base import AnySource
-from ehrscale.spec import Name, OneOrMore, Spec, short_for
-from ehrscale.subjects import BUCKETS
 
 Stage = Literal["events", "cohort", "features", "model"]
 STAGES: tuple[Stage, ...] = ("events", "cohort", "features", "model")

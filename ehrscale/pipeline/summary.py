@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ehrscale.cohorts.funnel import attrition_lines
-from ehrscale.errors import printable
+from ehrscale.cohorts.attrition import attrition_lines
+from ehrscale.core.errors import printable
+from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.doubts import doubts
 from ehrscale.evaluation.metrics import OF_RISKS, TITLES
-from ehrscale.sources.units import mixed_units
-from ehrscale.spec import fingerprint
+from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.store.manifest import (
     CohortRecord,
     Evaluation,

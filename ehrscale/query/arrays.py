@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
+from ehrscale.features.matrix import Chosen, FeatureBatch, StoredMatrix
 from ehrscale.kernels.jit import Array
-from ehrscale.query.forms import refuse_oversize
-from ehrscale.query.matrix import Batch, Chosen, StoredMatrix
+from ehrscale.query.conversion import refuse_oversize
 
 _SHUFFLED_TOGETHER = 1 << 16
 
@@ -70,9 +70,9 @@ class BinnedArrays:
                 shuffler.shuffle(order)
             for start in range(0, len(order), rows):
                 some = order[start : start + rows]
-                yield self._dense(Batch(pool.rows[some], pool.values[some]))
+                yield self._dense(FeatureBatch(pool.rows[some], pool.values[some]))
 
-    def _dense(self, batch: Batch) -> ArrayBatch:
+    def _dense(self, batch: FeatureBatch) -> ArrayBatch:
         shape = len(batch.rows), len(self.bins), len(self.codes)
         values, mask = np.full(shape, self._empty, np.float32), np.zeros(shape, np.bool_)
         cells = batch.values.tocoo()

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import ndtr
 
+from ehrscale.features.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
-from ehrscale.query.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 
 _FALSE_DISCOVERIES, _BATCH_ROWS = 0.01, 8192
 

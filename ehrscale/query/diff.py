@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ehrscale.core.schema import ROW_KEYS
 from ehrscale.query.features import FeatureSet
-from ehrscale.schema import ROW_KEYS
 from ehrscale.store.manifest import Manifest, Part, content_of
 from ehrscale.store.parts import Parts
 

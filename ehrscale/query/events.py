@@ -12,20 +12,20 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrscale.arrays import borrowed
-from ehrscale.errors import SpecError
-from ehrscale.locations import absolute
+from ehrscale.core.arrays import borrowed
+from ehrscale.core.errors import SpecError
+from ehrscale.core.locations import absolute
+from ehrscale.core.schema import EVENT_COLUMNS, LABEL_COLUMNS, conform
+from ehrscale.core.threads import in_threads
 from ehrscale.query.export import make_folder, replacing, write_tables
 from ehrscale.query.protection import refuse_overwriting
-from ehrscale.schema import EVENT_COLUMNS, LABEL_COLUMNS, conform
 from ehrscale.sources import source_of
-from ehrscale.sources.dictionaries import parents_in
-from ehrscale.sources.files import exists
-from ehrscale.sources.units import mixed_units, units_by_code
+from ehrscale.sources.mapping.dictionaries import parents_in
+from ehrscale.sources.mapping.units import mixed_units, units_by_code
+from ehrscale.sources.readers.files import exists
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import EventPartition, Manifest
 from ehrscale.store.parts import Parts
-from ehrscale.threads import in_threads
 
 _MEDS_VERSION = "0.4.1"
 _MEDS_TYPES = {

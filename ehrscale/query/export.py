@@ -12,8 +12,8 @@ import polars as pl
 import pyarrow.parquet as pq
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError
-from ehrscale.locations import absolute, cause_of, is_io_error, resolve
+from ehrscale.core.errors import SpecError
+from ehrscale.core.locations import absolute, cause_of, is_io_error, resolve
 
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%.f"
 

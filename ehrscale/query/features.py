@@ -11,25 +11,32 @@ import polars as pl
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown
+from ehrscale.core.globs import matches, require_matches
+from ehrscale.core.locations import absolute
+from ehrscale.core.schema import ID_DTYPES, ROW_KEYS, SPLITS
+from ehrscale.core.subjects import ids_like, loose_ids, subject_partitions
+from ehrscale.core.threads import in_threads
 from ehrscale.features.base import family_of
-from ehrscale.globs import matches, require_matches
+from ehrscale.features.matrix import (
+    Chosen,
+    FeatureBatch,
+    StoredMatrix,
+    read_columns,
+    read_rows,
+    stacked,
+)
 from ehrscale.kernels.jit import Array
-from ehrscale.locations import absolute
-from ehrscale.query import forms
+from ehrscale.query import conversion
 from ehrscale.query.arrays import BinnedArrays
 from ehrscale.query.export import make_folder, write_matrix_market, write_tables
-from ehrscale.query.fresh import FreshFeatures
 from ehrscale.query.lookup import look_up
-from ehrscale.query.matrix import Batch, Chosen, StoredMatrix, read_columns, read_rows, stacked
+from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.protection import refuse_overwriting
 from ehrscale.query.requests import Moment, Requests
 from ehrscale.query.tables import as_series
-from ehrscale.schema import ID_DTYPES, ROW_KEYS, SPLITS
 from ehrscale.store.manifest import CohortRecord, Manifest
 from ehrscale.store.parts import Parts
-from ehrscale.subjects import ids_like, loose_ids, subject_partitions
-from ehrscale.threads import in_threads
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +123,7 @@ class FeatureSet:
         self, events: Any, at: Moment | Iterable[Moment], *, stay_start: Moment | None = None
     ) -> pl.DataFrame:
         """These columns for fresh events, in this process."""
-        return forms.wide(self._fresh.compute(events, at, stay_start), self.columns)
+        return conversion.wide(self._fresh.compute(events, at, stay_start), self.columns)
 
     def arrays(
         self, block: str, aggregation: str | None = None, *, carry_forward: bool = False
@@ -147,7 +154,7 @@ class FeatureSet:
         return self._whole().values
 
     def to_numpy(self) -> Array:
-        return forms.dense(self._whole(dense=True).values, self.columns)
+        return conversion.dense(self._whole(dense=True).values, self.columns)
 
     def to_polars(self, *, long: bool = False) -> pl.DataFrame:
         return self._table(self._whole(dense=not long), long)
@@ -168,13 +175,13 @@ class FeatureSet:
             _to_pandas, each, args=[replace(self), long], meta=meta, enforce_metadata=False
         )
 
-    def batches(self, rows: int = BATCH_ROWS) -> Iterator[Batch]:
+    def batches(self, rows: int = BATCH_ROWS) -> Iterator[FeatureBatch]:
         """Sparse batches of `rows` rows, in memory that does not grow with the selection."""
         if rows < 1:
             raise SpecError("A batch needs at least one row.")
         return self._matrix.batches(map(self._choose, self._partitions), rows)
 
-    def at_least_one_batch(self, rows: int = BATCH_ROWS) -> Iterator[Batch]:
+    def at_least_one_batch(self, rows: int = BATCH_ROWS) -> Iterator[FeatureBatch]:
         """`batches`, with an empty one for an empty selection, so that a file gets its header."""
         batches = self.batches(rows)
         yield next(batches, None) or self._empty()
@@ -184,7 +191,7 @@ class FeatureSet:
         """`to_polars` as a stream of at least one table."""
         fitting = max(_DENSE_CELLS_PER_BATCH // max(len(self.columns), 1), 1)
         for batch in self.at_least_one_batch(BATCH_ROWS if long else min(fitting, 8 * BATCH_ROWS)):
-            yield self._table(forms.by_subject(batch), long)
+            yield self._table(conversion.by_subject(batch), long)
 
     def write(self, location: str | os.PathLike[str], *, long: bool = False) -> int:
         """Stream to a Parquet or CSV file. Returns the rows written."""
@@ -227,24 +234,24 @@ class FeatureSet:
         return StoredMatrix(self._parts, self.manifest.features, self.columns)
 
     @cached_property
-    def _fresh(self) -> FreshFeatures:
-        return FreshFeatures(self._parts, self.manifest, self.columns)
+    def _fresh(self) -> OnlineFeatures:
+        return OnlineFeatures(self._parts, self.manifest, self.columns)
 
-    def _whole(self, *, dense: bool = False) -> Batch:
+    def _whole(self, *, dense: bool = False) -> FeatureBatch:
         chosen = [each for each in self._chosen if len(each[1])]
         if dense:
-            forms.refuse_oversize(sum(len(rows) for _, rows in chosen), len(self.columns))
+            conversion.refuse_oversize(sum(len(rows) for _, rows in chosen), len(self.columns))
         batches = in_threads(self._matrix.read, chosen) or [self._empty()]
         rows, values = pl.concat(b.rows for b in batches), stacked([b.values for b in batches])
         del batches
-        return forms.by_subject(Batch(rows, values))
+        return conversion.by_subject(FeatureBatch(rows, values))
 
-    def _empty(self) -> Batch:
+    def _empty(self) -> FeatureBatch:
         rows = read_rows(self._parts, self._cohort.parts[0]).drop("row").clear()
-        return Batch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
+        return FeatureBatch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
 
-    def _table(self, batch: Batch, long: bool) -> pl.DataFrame:
-        return (forms.long if long else forms.wide)(batch, self.columns)
+    def _table(self, batch: FeatureBatch, long: bool) -> pl.DataFrame:
+        return (conversion.long if long else conversion.wide)(batch, self.columns)
 
 
 def _to_pandas(partitions: list[int], features: FeatureSet, long: bool) -> "pd.DataFrame":

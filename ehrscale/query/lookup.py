@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.matching import refuse_near_misses, with_stored_spelling
+from ehrscale.core.schema import TIME
+from ehrscale.core.subjects import ids_like, subject_partitions
+from ehrscale.core.threads import in_threads
+from ehrscale.features.matrix import Chosen, StoredMatrix
 from ehrscale.kernels.jit import Array
-from ehrscale.query import forms
-from ehrscale.query.matrix import Chosen, StoredMatrix
-from ehrscale.schema import TIME
-from ehrscale.subjects import ids_like, subject_partitions
-from ehrscale.threads import in_threads
+from ehrscale.query import conversion
 
 
 def look_up(
@@ -23,7 +23,7 @@ def look_up(
     partition_count: int,
 ) -> pl.DataFrame:
     """One row per key, in the keys' order. With no stored row to show, all of it is null."""
-    forms.refuse_oversize(len(keys), len(columns))
+    conversion.refuse_oversize(len(keys), len(columns))
     numbered = keys.with_row_index("request").with_columns(
         partition=subject_partitions(keys["subject_id"], partition_count)
     )
@@ -38,13 +38,13 @@ def look_up(
         if len(needed):
             stored = matrix.read((partition, rows.filter(pl.col("row").is_in(needed)))).values
             places: Array = found["request"].to_numpy()
-            values[places] = forms.dense(stored, columns)[positions]
+            values[places] = conversion.dense(stored, columns)[positions]
             stored_time[places] = found["stored_time"].to_numpy()
 
     in_threads(answer, asked)
     asked_for = keys.select("subject_id", time="prediction_time")
     stored = pl.Series("prediction_time", stored_time, TIME)
-    return asked_for.hstack([stored, *forms.as_columns(values, columns)])
+    return asked_for.hstack([stored, *conversion.as_columns(values, columns)])
 
 
 def _latest(requests: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:

@@ -4,41 +4,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 import polars as pl
 from dask.system import CPU_COUNT
 from scipy.sparse import csr_matrix
 
-from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown
+from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
+from ehrscale.features.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.kernels.jit import Array
-from ehrscale.models.boosting import Boosted
-from ehrscale.models.calibration import calibrated
-from ehrscale.models.spec import Predictor, Target, learner_of
+from ehrscale.models.learners.boosting import Boosted
+from ehrscale.models.scorer import Scorer
+from ehrscale.models.spec import Predictor
 from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
-from ehrscale.query.fresh import FreshFeatures
-from ehrscale.query.matrix import Batch, StoredMatrix, labelled_rows
+from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.requests import Moment
 from ehrscale.query.risks import count_risks, pathway_factors
-from ehrscale.schema import LABEL_COLUMNS, LABEL_DTYPES, ROW_KEYS
-from ehrscale.store.manifest import Manifest, ModelRecord
+from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts
 
 _BATCH_ROWS = 8192
-
-
-class Scorer:
-    def __init__(self, parts: Parts, record: ModelRecord, threads: int) -> None:
-        self.target = Target(record.label_type, record.classes)
-        content = bytes(parts.open(record.weights).read())
-        self.predictor = learner_of(record.spec["kind"]).load(content, threads)
-        self._calibration = record.calibration
-
-    def scores(self, values: csr_matrix) -> Array:
-        if not values.shape[0]:
-            return np.empty(0, np.float32)
-        scores = self.predictor.scores(values)
-        return calibrated(scores, self._calibration) if self._calibration else scores
 
 
 class Model:
@@ -139,7 +124,7 @@ class Model:
             places = pl.concat_list(pl.int_range(pl.len()))
             factors = columns.with_columns(places=places)
 
-        def batches() -> Iterator[Batch]:
+        def batches() -> Iterator[FeatureBatch]:
             matrix = StoredMatrix(self._parts, self.manifest.features, columns)
             return matrix.batches(labelled_rows(self._parts, cohort, "held_out"), _BATCH_ROWS)
 
@@ -171,19 +156,19 @@ class Model:
         return batch.rows.select(ROW_KEYS).hstack(self._predicted(batch))
 
     @cached_property
-    def _fresh(self) -> FreshFeatures:
-        return FreshFeatures(self._parts, self.manifest, self.columns)
+    def _fresh(self) -> OnlineFeatures:
+        return OnlineFeatures(self._parts, self.manifest, self.columns)
 
     @cached_property
     def _scorer(self) -> Scorer:
         return Scorer(self._parts, self._record, CPU_COUNT)
 
-    def _predictions(self, batch: Batch) -> pl.DataFrame:
+    def _predictions(self, batch: FeatureBatch) -> pl.DataFrame:
         label_type = self._record.label_type
         label = pl.col("label") if "label" in batch.rows else pl.lit(None, LABEL_DTYPES[label_type])
         known = batch.rows.select(*ROW_KEYS, label.alias(LABEL_COLUMNS[label_type]))
         return known.hstack(self._predicted(batch))
 
-    def _predicted(self, batch: Batch) -> pl.DataFrame:
+    def _predicted(self, batch: FeatureBatch) -> pl.DataFrame:
         scores = self._scorer.scores(batch.values)
         return pl.DataFrame(self._scorer.target.predictions(scores, self.threshold))

@@ -6,11 +6,11 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ehrscale.errors import EhrscaleError, SpecError
-from ehrscale.locations import absolute, paths_in
+from ehrscale.core.errors import EhrscaleError, SpecError
+from ehrscale.core.locations import absolute, paths_in
 from ehrscale.sources import source_of
 from ehrscale.sources.endings import is_debris
-from ehrscale.sources.files import exists
+from ehrscale.sources.readers.files import exists
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts

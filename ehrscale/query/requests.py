@@ -7,20 +7,20 @@ from typing import Any, Literal
 
 import polars as pl
 
-from ehrscale.errors import SpecError
-from ehrscale.locations import absolute
+from ehrscale.core.errors import SpecError
+from ehrscale.core.locations import absolute
+from ehrscale.core.schema import TIME
 from ehrscale.query.tables import as_frame, as_series
-from ehrscale.schema import TIME
-from ehrscale.sources.base import Batch, Piece
-from ehrscale.sources.columns import plain
-from ehrscale.sources.dates import parse_times
+from ehrscale.sources.base import Piece, RowBatch
 from ehrscale.sources.endings import TABLES
-from ehrscale.sources.labels import LABEL_ROW, LabelReader
-from ehrscale.sources.layout import Layout
-from ehrscale.sources.listing import find_files
-from ehrscale.sources.rules import Rules
-from ehrscale.sources.times import Clock
-from ehrscale.sources.votes import refuse_unsettled
+from ehrscale.sources.mapping.labels import LABEL_ROW, LabelReader
+from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.parsing.clock import Clock
+from ehrscale.sources.parsing.dates import parse_times
+from ehrscale.sources.parsing.votes import refuse_unsettled
+from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.listing import find_files
 from ehrscale.store.manifest import Contents, Reading
 
 Moment = date | str  # A datetime is a date too.
@@ -65,7 +65,7 @@ class Requests:
         rows = pl.concat([empty, *map(self.accepted, batches)], how="vertical_relaxed")
         return rows.select("subject_id", "prediction_time", "file", "line")
 
-    def accepted(self, batch: Batch) -> pl.DataFrame:
+    def accepted(self, batch: RowBatch) -> pl.DataFrame:
         """A caller's rows are all used or all refused."""
         batch.refuse_faults("Correct the row or leave it out.")
         self._check_zones(batch.zoned, "the rows given")

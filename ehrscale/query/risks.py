@@ -7,8 +7,8 @@ import polars as pl
 from scipy.sparse import csr_matrix
 from scipy.special import ndtri
 
+from ehrscale.features.matrix import FeatureBatch, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
-from ehrscale.query.matrix import Batch, by_whole_subjects, subject_sums
 
 _SHARE_OF_CANDIDATES, _MOST_CANDIDATES, _FEWEST_IN_A_GROUP = 0.1, 100, 20
 
@@ -47,7 +47,7 @@ def pathway_factors(explanation: pl.DataFrame, by: str) -> pl.DataFrame:
 
 
 def count_risks(
-    factors: pl.DataFrame, empty: Array, batches: Callable[[], Iterator[Batch]]
+    factors: pl.DataFrame, empty: Array, batches: Callable[[], Iterator[FeatureBatch]]
 ) -> pl.DataFrame:
     """A factor is the sum of the columns at its `places`. Exposed is above the mean of that.
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 
 
 def as_frame(table: Any) -> pl.DataFrame:

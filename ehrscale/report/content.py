@@ -12,7 +12,7 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     header: list[str]
     rows: list[list[str | Bar]]  # A row of one cell is a heading.
     texts: tuple[int, ...] = (0,)  # The columns that are not numbers.
@@ -22,7 +22,7 @@ class Table:
 class Item:
     title: str = ""
     text: str = ""
-    table: Table | None = None
+    table: ReportTable | None = None
     figures: tuple[Markup, ...] = ()
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 from scipy.stats import spearmanr
 
-from ehrscale.evaluation.giveaways import single_areas
+from ehrscale.evaluation.leakage import single_areas
 from ehrscale.features.base import family_of
+from ehrscale.features.matrix import FeatureBatch
 from ehrscale.kernels.jit import Array
-from ehrscale.query.matrix import Batch
 from ehrscale.query.model import Model
-from ehrscale.report.content import Bar, Item, Table
+from ehrscale.report.content import Bar, Item, ReportTable
 from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.pathways import risk_items
 
@@ -19,7 +19,7 @@ SHOWN = 15
 _CLEAR_TREND = 0.3
 
 
-def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator[Item]:
+def leading_features(model: Model, sample: FeatureBatch, rules: Disclosure) -> Iterator[Item]:
     """One line for each code, by its weightiest column, so that near twins do not fill the list."""
     columns, cells = model.columns, sample.values.tocsc()
     effects, label = model.predictor.contributions(sample.values), sample.rows["label"]
@@ -62,7 +62,9 @@ def leading_features(model: Model, sample: Batch, rules: Disclosure) -> Iterator
     )
     if rows:
         yield Item(
-            "Leading features", text, Table(["Feature", "Direction", "Weight"], rows, (0, 1, 2))
+            "Leading features",
+            text,
+            ReportTable(["Feature", "Direction", "Weight"], rows, (0, 1, 2)),
         )
     if rows and label.dtype == pl.Boolean:
         risks = model.relative_risks(list(named)).with_columns(words=pl.col("name").replace(named))

@@ -5,9 +5,9 @@ from typing import Any
 
 import jinja2
 
-from ehrscale.errors import SpecError, StoreError
+from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.pipeline.summary import lineage
-from ehrscale.report.content import Bar, Item, Table
+from ehrscale.report.content import Bar, Item, ReportTable
 from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.run import run_page
 from ehrscale.report.study import study_page
@@ -78,7 +78,7 @@ def _lineage(manifest: Manifest, rules: Disclosure) -> Item:
     text = f"Made with {libraries}. `ehrscale describe {manifest.reference}` lists the files."
     return Item(
         text=text.replace("`", ""),
-        table=Table(["Step", "Settings", "Fingerprint"], rows, (0, 1, 2)),
+        table=ReportTable(["Step", "Settings", "Fingerprint"], rows, (0, 1, 2)),
     )
 
 

@@ -6,12 +6,12 @@ from functools import partial
 import polars as pl
 
 from ehrscale.features.base import family_of
+from ehrscale.features.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.features.panels import FittedBlock, Panel
 from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
-from ehrscale.query.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.report import figures
-from ehrscale.report.content import Item, Table
+from ehrscale.report.content import Item, ReportTable
 from ehrscale.report.support import Support
 from ehrscale.store.layout import read_state
 
@@ -46,7 +46,7 @@ def as_item(panel: Panel) -> Item:
         cells = panel.table.cast(pl.String).fill_null("")
         is_number = r"^(\W*\d|hidden|under|over|$)"
         texts = [i for i, c in enumerate(cells) if not c.str.contains(is_number).all()]
-        table = Table(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
+        table = ReportTable(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
     drawn = (figures.svg(panel.draw, 9, panel.height),) if panel.draw else ()
     return Item(panel.title, panel.text, table, drawn)
 

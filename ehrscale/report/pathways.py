@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from ehrscale.features.panels import wrapped
 from ehrscale.query.model import Model
 from ehrscale.report import figures
-from ehrscale.report.content import Bar, Item, Table
+from ehrscale.report.content import Bar, Item, ReportTable
 from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.support import Support
 
@@ -99,7 +99,7 @@ def risk_items(title: str, risks: pl.DataFrame, rules: Disclosure) -> Iterator[I
     header = ["Factor", "Above", "Predictions above", "Relative risk"]
     by_line = {f"{number}. {words}": own for number, (words, own) in enumerate(ends, 1)}
     drawn = figures.intervals(by_line, "Relative risk", are_ratios=True)
-    yield Item(title, text, Table(header, rows), (drawn,))
+    yield Item(title, text, ReportTable(header, rows), (drawn,))
 
 
 def _contrast(top: pl.DataFrame, figure: Figure) -> None:

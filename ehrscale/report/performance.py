@@ -19,7 +19,7 @@ from ehrscale.models.spec import Target
 from ehrscale.pipeline.summary import Summary, facts_in_words, with_interval
 from ehrscale.query.model import Model
 from ehrscale.report import figures
-from ehrscale.report.content import Bar, Item, Table
+from ehrscale.report.content import Bar, Item, ReportTable
 from ehrscale.report.disclosure import HIDDEN, Disclosure, subjects_in
 from ehrscale.report.headline import percent
 from ehrscale.store.manifest import Alerts, Evaluation
@@ -112,7 +112,7 @@ def shortcuts(found: Mapping[str, Evaluation], where: str) -> Item:
         "the choice of the cohort may be what predicts. Where records have no dates, calendar time "
         f"is the time since each began. {where}"
     )
-    return Item("What the records' shape alone predicts", text, Table(header, rows))
+    return Item("What the records' shape alone predicts", text, ReportTable(header, rows))
 
 
 def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item:
@@ -129,7 +129,9 @@ def _metrics(shown: dict[str, Any], found: Evaluation, threshold: float) -> Item
         text += f" A flag is a risk of {percent(threshold)} or more, fixed without these rows."
     text += f" Of the model: {facts_in_words(found.facts)}." * bool(found.facts)
     return Item(
-        "Held-out metrics", text, Table(["Metric", "Value (95% interval)", "Meaning"], rows, (0, 2))
+        "Held-out metrics",
+        text,
+        ReportTable(["Metric", "Value (95% interval)", "Meaning"], rows, (0, 2)),
     )
 
 
@@ -165,7 +167,7 @@ def _comparisons(
         ]
         header = ["Comparator", "Predictions", "Its AUROC", "The model's gain in AUROC", "In AUPRC"]
         yield Item(
-            "Against simpler means", "On the same held-out predictions.", Table(header, rows)
+            "Against simpler means", "On the same held-out predictions.", ReportTable(header, rows)
         )
     if found.alerts:
         yield alerts(
@@ -194,7 +196,7 @@ def alerts(counts: dict[str, Alerts], rules: Disclosure, paced_by: str = "the mo
         text = "No onset is recorded, so an alert may have come after it."
     text += " Every flagged prediction without the outcome is a false alert. Elapsed time knows "
     text += f"only how long the stay has lasted, and alerts about as often as {paced_by}."
-    table = Table(["", *header, "False alerts per patient-day"], rows)
+    table = ReportTable(["", *header, "False alerts per patient-day"], rows)
     return Item("Alerts during a stay", text, table)
 
 
@@ -251,5 +253,6 @@ def subgroups(
     if table:
         header = ["", "Predictions", *["With the outcome"] * is_boolean, *map(title, metrics)]
         yield Item(
-            text=f"Held-out predictions, with 95% intervals.{note}", table=Table(header, table)
+            text=f"Held-out predictions, with 95% intervals.{note}",
+            table=ReportTable(header, table),
         )

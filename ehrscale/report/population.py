@@ -7,13 +7,13 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from ehrscale.arrays import filled
 from ehrscale.cohorts.attributes import from_events
 from ehrscale.cohorts.derived import ages
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.query.matrix import read_rows
-from ehrscale.report.content import Bar, Item, Table
+from ehrscale.core.arrays import filled
+from ehrscale.features.matrix import read_rows
+from ehrscale.report.content import Bar, Item, ReportTable
 from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure, count_and_share, subjects_in
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import CohortRecord, EventsRecord
@@ -118,7 +118,7 @@ def attrition(
     text = ""
     if is_vague:
         text = f"Counts are rounded to the nearest {rules.step}, so that small ones stay hidden."
-    return Item(title, text, Table(["Step", "Left out", "Predictions", "Subjects"], rows))
+    return Item(title, text, ReportTable(["Step", "Left out", "Predictions", "Subjects"], rows))
 
 
 def splits(cohort: CohortRecord, sample: pl.DataFrame, rules: Disclosure) -> Item:
@@ -146,7 +146,9 @@ def splits(cohort: CohortRecord, sample: pl.DataFrame, rules: Disclosure) -> Ite
     ]
     width = 4 if cohort.label_type == "boolean" else 3
     header = ["Split", "Predictions", "Subjects", "With the outcome"][:width]
-    return Item("Splits", "No subject is in two.", Table(header, [row[:width] for row in rows]))
+    return Item(
+        "Splits", "No subject is in two.", ReportTable(header, [row[:width] for row in rows])
+    )
 
 
 def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure) -> Iterator[Item]:
@@ -180,7 +182,7 @@ def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure)
         text = f"A sample of {MOST_ROWS:,} predictions from all splits"
     if rows["subject_id"].is_duplicated().any():
         text += ", in which a subject counts as often as it is predicted"
-    yield Item("Baseline by outcome", f"{text}.", Table(["", *groups], table))
+    yield Item("Baseline by outcome", f"{text}.", ReportTable(["", *groups], table))
 
 
 def _outcome_groups(rows: pl.DataFrame) -> dict[str, pl.Series]:

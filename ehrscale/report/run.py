@@ -4,16 +4,16 @@ import numpy as np
 import polars as pl
 
 from ehrscale.evaluation.doubts import doubts
+from ehrscale.features.matrix import StoredMatrix
 from ehrscale.models.spec import Target
 from ehrscale.query.features import FeatureSet
-from ehrscale.query.matrix import StoredMatrix
 from ehrscale.query.model import Model
 from ehrscale.report import headline, population
 from ehrscale.report.content import Page
 from ehrscale.report.disclosure import Disclosure
+from ehrscale.report.importance import reliance
 from ehrscale.report.panels import block_panels
 from ehrscale.report.performance import performance, sample_note, shown_metrics, subgroups
-from ehrscale.report.reliance import reliance
 from ehrscale.report.support import Support
 from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts

@@ -7,7 +7,7 @@ import polars as pl
 from ehrscale.evaluation.metrics import AT_A_THRESHOLD, TITLES, title
 from ehrscale.pipeline.summary import Summary, with_interval
 from ehrscale.report import figures, population
-from ehrscale.report.content import Bar, Card, Item, Page, Table
+from ehrscale.report.content import Bar, Card, Item, Page, ReportTable
 from ehrscale.report.disclosure import HIDDEN, Disclosure
 from ehrscale.report.headline import outcome_in_words
 from ehrscale.report.performance import (
@@ -126,7 +126,7 @@ def _results(
     yield Item(
         dataset,
         text,
-        Table(header, rows),
+        ReportTable(header, rows),
         (figures.intervals(ends, title(metric)),) if ends else (),
     )
     if counts := {r.candidate: r.evaluation.alerts for r in results if r.evaluation.alerts}:
@@ -174,10 +174,10 @@ def _tests(tests: Tests) -> Iterator[Item]:
             [*sorted(pair, key=tests.ranks.__getitem__), p_in_words(p)] for pair, p in pairs
         ]
         text = f"Corrected for the number of pairs by the method of {tests.correction}."
-        yield Item("Pairs", text, Table(["Ranks higher", "Ranks lower", ""], rows, (0, 1)))
+        yield Item("Pairs", text, ReportTable(["Ranks higher", "Ranks lower", ""], rows, (0, 1)))
     if tests.anova is not None:
         rows = [
             [effect, f"F({df}, {error_df}) = {f:.2f}", p_in_words(p)]
             for effect, f, df, error_df, p in tests.anova.drop_nulls().rows()
         ]
-        yield Item("Repeated-measures ANOVA", table=Table(["Factor", "", ""], rows))
+        yield Item("Repeated-measures ANOVA", table=ReportTable(["Factor", "", ""], rows))

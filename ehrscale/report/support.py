@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from ehrscale.query.matrix import StoredMatrix, read_rows
+from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
 

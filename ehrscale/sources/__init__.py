@@ -1,11 +1,11 @@
 """Outside formats, read as batches of events, labels and splits."""
 
 from ehrscale.sources.base import Source, source_of
-from ehrscale.sources.meds import Meds
-from ehrscale.sources.physionet import PhysioNet2012
-from ehrscale.sources.schemas import Mimic, Omop
-from ehrscale.sources.synthetic import Synthetic
-from ehrscale.sources.table import TableMap, Tables
+from ehrscale.sources.formats.meds import Meds
+from ehrscale.sources.formats.physionet import PhysioNet2012
+from ehrscale.sources.formats.schemas import Mimic, Omop
+from ehrscale.sources.formats.synthetic import Synthetic
+from ehrscale.sources.formats.tables import TableMap, Tables
 
 __all__ = [
     "Meds",

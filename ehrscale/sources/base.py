@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
 
-from ehrscale.errors import DataError, SpecError
-from ehrscale.sources.values import as_text, concat_cells
-from ehrscale.sources.votes import sum_votes
-from ehrscale.spec import Spec, fingerprint, one_of
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.spec import Spec, fingerprint, one_of
+from ehrscale.sources.parsing.values import as_text, concat_cells
+from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.store.manifest import Omissions, Reading, Votes
 
 # Raise this when the same file would give other rows. Stored events are then read again.
@@ -58,7 +58,7 @@ class Withheld:
 
 
 @dataclass
-class Batch:
+class RowBatch:
     """Some rows of a piece. Each source row is kept, set aside, or left out by a rule."""
 
     rows: pl.DataFrame
@@ -77,11 +77,11 @@ class Batch:
     joined: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def concat(batches: Sequence["Batch"]) -> "Batch":
+    def concat(batches: Sequence["RowBatch"]) -> "RowBatch":
         """Batches as they came from files."""
         if len(batches) == 1:
             return batches[0]
-        return Batch(
+        return RowBatch(
             concat_cells([batch.rows for batch in batches]),
             [frame for batch in batches for frame in batch.set_aside],
             sum((batch.left_out for batch in batches), Counter()),
@@ -140,7 +140,7 @@ class Reader(ABC):
         return 0
 
     @abstractmethod
-    def read(self, piece: Piece, reading: Reading) -> Iterator[Batch]: ...
+    def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]: ...
 
     @cached_property
     def identity(self) -> str:
@@ -148,7 +148,7 @@ class Reader(ABC):
 
 
 @dataclass(frozen=True)
-class Table:
+class SourceTable:
     name: str
     pieces: Sequence[Piece]
     reader: Reader
@@ -165,19 +165,19 @@ class Source(Spec):
     """Whether to `keep` or `drop` a row that another file has too. Unset, it stops the run."""
 
     @abstractmethod
-    def event_tables(self, withheld: Withheld) -> list[Table]: ...
+    def event_tables(self, withheld: Withheld) -> list[SourceTable]: ...
 
     def event_readers(self) -> Mapping[str, Any]:
         """By table, the `EventReader`s that can also read rows held in memory."""
         return {}
 
-    def label_tables(self) -> list[Table]:
+    def label_tables(self) -> list[SourceTable]:
         raise SpecError(
             f"cohort.path is missing, and a '{self.format}' source has no labels of its own. "
             "Give the path of a label file."
         )
 
-    def split_tables(self) -> list[Table]:
+    def split_tables(self) -> list[SourceTable]:
         return []
 
     def omissions(self) -> Omissions:

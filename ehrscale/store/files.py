@@ -11,8 +11,8 @@ from typing import IO
 
 from fsspec.implementations.local import LocalFileSystem
 
-from ehrscale.errors import DiskFullError, StoreError
-from ehrscale.locations import cause_of, is_io_error, resolve
+from ehrscale.core.errors import DiskFullError, StoreError
+from ehrscale.core.locations import cause_of, is_io_error, resolve
 from ehrscale.store.flushing import FlushedFile, flush_folder
 
 # Back ends whose `pipe_file(mode="create")` has exactly one winner.

@@ -13,7 +13,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal, Self, TypeVar
 
-from ehrscale.errors import ClusterError, StoreError
+from ehrscale.core.errors import ClusterError, StoreError
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Record
 
@@ -32,7 +32,7 @@ class Submission(Record):
     submitted: datetime
 
 
-class Step(Record):
+class JobStep(Record):
     label: str
     done: int = 0
     total: int | None = None
@@ -54,7 +54,7 @@ class Status(Record):
     name: str
     submitted: datetime
     state: State
-    step: Step | None = None
+    step: JobStep | None = None
     version: int | None = None
     summary: str | None = None
     error: str | None = None
@@ -96,8 +96,8 @@ class Job:
         return self._read("end.json", Ending)
 
     @property
-    def step(self) -> Step | None:
-        return self._read("progress.json", Step)
+    def step(self) -> JobStep | None:
+        return self._read("progress.json", JobStep)
 
     @property
     def should_stop(self) -> bool:
@@ -147,7 +147,7 @@ class Job:
     def beat(self) -> None:
         self._files.replace(self._path("alive"), b"")
 
-    def report(self, step: Step) -> None:
+    def report(self, step: JobStep) -> None:
         self._files.replace(self._path("progress.json"), step.model_dump_json().encode())
 
     def count_loss(self, label: str) -> int:

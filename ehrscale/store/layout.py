@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.arrays import borrowed
-from ehrscale.cells import Cells
-from ehrscale.events import SortedEvents
+from ehrscale.core.arrays import borrowed
+from ehrscale.core.cells import Cells
+from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
 from ehrscale.store.manifest import EventPartition, Part
 from ehrscale.store.parts import Parts

@@ -17,7 +17,7 @@ from typing import Literal, Self
 
 import psutil
 
-from ehrscale.errors import DiskFullError, StoreError
+from ehrscale.core.errors import DiskFullError, StoreError
 from ehrscale.store.files import Files
 
 LEASES = "leases"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ehrscale.schema import IdType, LabelType, Split
+from ehrscale.core.schema import IdType, LabelType, Split
 
 # Raise it for any new key that refers to parts: an older release's gc would delete those.
 FORMAT = 1
@@ -134,7 +134,7 @@ class SplitCounts(Record):
     positives: int = 0
 
 
-class Step(Record):
+class AttritionStep(Record):
     """What a rule leaves of a cohort."""
 
     rule: str
@@ -149,7 +149,7 @@ class CohortRecord(Record):
     has_stays: bool
     attributes: list[str] = []
     group_by: str | None = None
-    attrition: list[Step] = []
+    attrition: list[AttritionStep] = []
     splits: dict[Split, SplitCounts]
     rows_without_events: int
     subjects_without_rows: int
@@ -174,7 +174,7 @@ class BlockRecord(Record):
     parts: list[Part]
 
 
-class Rule(Record):
+class LearnedRule(Record):
     conditions: list[str]  # In words.
     rows: int  # Of training, that no earlier rule takes.
     cases: int
@@ -188,7 +188,7 @@ class ModelRecord(Record):
     stopped_on: str | None  # The rows that chose the rounds: "tuning", or "drawn" from training.
     columns: Part
     weights: Part
-    rules: list[Rule] = []
+    rules: list[LearnedRule] = []
     tuned: dict[str, Any] = {}  # The settings that a search changed.
     calibration: dict[str, list[float]] | None = None
     chosen_threshold: float | None = None

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Part
 

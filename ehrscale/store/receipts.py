@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import compress
 from typing import TypeVar
 
+from ehrscale.core.threads import in_threads
 from ehrscale.store.files import Files
 from ehrscale.store.manifest import Record
 from ehrscale.store.parts import Parts
-from ehrscale.threads import in_threads
 
 RECEIPTS = "receipts"
 Result = TypeVar("Result", bound=Record)

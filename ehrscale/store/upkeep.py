@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
+from ehrscale.core.subjects import loose_ids, subject_partitions
+from ehrscale.core.threads import in_threads
+from ehrscale.store.backend import Backend
 from ehrscale.store.files import TEMPORARY
 from ehrscale.store.leases import LIFETIME_SECONDS, Lease
 from ehrscale.store.manifest import PART_PATH, Manifest, Part
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
-from ehrscale.store.storage import Storage
-from ehrscale.subjects import loose_ids, subject_partitions
-from ehrscale.threads import in_threads
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Collected:
     size: int
 
 
-def verify(storage: Storage, versions: Iterable[tuple[str, int]]) -> Verified:
+def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> Verified:
     """Read every byte of these versions against its checksum."""
     users: dict[Part, list[str]] = defaultdict(list)
     faults, count = [], 0
     for name, number in versions:
         try:
-            if manifest := storage.versions.read(name, number):
+            if manifest := backend.versions.read(name, number):
                 count += 1
                 for part in set(manifest.stored_parts()):
                     users[part].append(manifest.reference)
@@ -48,7 +48,7 @@ def verify(storage: Storage, versions: Iterable[tuple[str, int]]) -> Verified:
 
     def fault(part: Part) -> str | None:
         try:
-            storage.parts.verify(part)
+            backend.parts.verify(part)
         except StoreError as error:
             return f"{', '.join(users[part])}: {error}"
         return None
@@ -85,10 +85,10 @@ def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
     )
 
 
-def collect_garbage(storage: Storage, *, dry_run: bool) -> Collected:
+def collect_garbage(backend: Backend, *, dry_run: bool) -> Collected:
     if dry_run:
-        return _garbage(storage)[0]
-    files = storage.files
+        return _garbage(backend)[0]
+    files = backend.files
     with Lease(files, "gc", "gc") as lease:
         if runs := lease.others("run"):
             raise StoreError(
@@ -96,11 +96,11 @@ def collect_garbage(storage: Storage, *, dry_run: bool) -> Collected:
                 "removed. Try again when it has ended. A run that died on another machine "
                 f"counts for {LIFETIME_SECONDS:.0f} seconds more."
             )
-        garbage, kept = _garbage(storage)
+        garbage, kept = _garbage(backend)
         kept_names = set(map(posixpath.basename, kept))
         markers = [f"{DAMAGED}/{name}" for name in files.names(DAMAGED) if name not in kept_names]
         # Receipts go first, so that none outlives its parts if this process is killed.
-        for path in (*storage.receipts.beyond(kept), *garbage.parts, *markers):
+        for path in (*backend.receipts.beyond(kept), *garbage.parts, *markers):
             if not lease.unbroken:
                 raise StoreError(
                     "gc was paused for so long that runs may have begun. Run it again."
@@ -115,13 +115,13 @@ def collect_garbage(storage: Storage, *, dry_run: bool) -> Collected:
     return garbage
 
 
-def _garbage(storage: Storage) -> tuple[Collected, set[str]]:
+def _garbage(backend: Backend) -> tuple[Collected, set[str]]:
     """The parts that no version needs, and those that one does.
 
     A manifest that cannot be read raises, since its parts are then unknown.
     """
-    sizes = storage.files.sizes_under(PARTS)
-    manifests = storage.versions.everything()
+    sizes = backend.files.sizes_under(PARTS)
+    manifests = backend.versions.everything()
     kept = {part.path for manifest in manifests for part in manifest.stored_parts()}
     paths = sorted(path for path in sizes.keys() - kept if re.match(PART_PATH, path))
     return Collected(paths, sum(sizes[path] for path in paths)), kept

@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 
-from ehrscale.errors import DiskFullError, StoreError, did_you_mean
-from ehrscale.spec import check_name, fingerprint
+from ehrscale.core.errors import DiskFullError, StoreError, did_you_mean
+from ehrscale.core.spec import check_name, fingerprint
 from ehrscale.store.files import Files
 from ehrscale.store.leases import editing
 from ehrscale.store.manifest import FORMAT, Contents, Manifest, content_of

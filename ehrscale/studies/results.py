@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrscale.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown
 from ehrscale.evaluation import statistics
 from ehrscale.evaluation.metrics import TITLES, goodness
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval

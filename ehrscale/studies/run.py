@@ -7,21 +7,22 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.engine.assessment import examples_for, find_comparators, find_facts, giveaways_in
-from ehrscale.engine.cluster import Cluster, Inline
-from ehrscale.engine.context import Context, Workplace
-from ehrscale.engine.examples import Examples, Scored
-from ehrscale.engine.folds import Dealt, Fold, deal_folds
-from ehrscale.engine.materialise import Block, materialise, prepare_blocks
-from ehrscale.engine.shortcuts import shortcuts_in_folds
-from ehrscale.engine.training import model_key, train
-from ehrscale.errors import DataError, SpecError
+from ehrscale.cluster.base import Cluster, Inline
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.folds import Folds
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import cohort_of, events_of
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.spec import fingerprint
+from ehrscale.stages.context import Context, RunContext
+from ehrscale.stages.evaluate import examples_for, find_comparators, find_facts, giveaways_in
+from ehrscale.stages.examples import Examples, Scored
+from ehrscale.stages.features import Block, materialise, prepare_blocks
+from ehrscale.stages.folds import Dealt, Fold, deal_folds
+from ehrscale.stages.shortcuts import shortcuts_in_folds
+from ehrscale.stages.train import model_key, train
+from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import (
     CohortRecord,
     Contents,
@@ -35,7 +36,6 @@ from ehrscale.store.manifest import (
     content_of,
 )
 from ehrscale.store.parts import Parts
-from ehrscale.store.storage import Storage
 from ehrscale.studies.scoring import Entry, score_entries
 from ehrscale.studies.spec import Candidate, Study
 
@@ -65,12 +65,12 @@ class _Trial:
     key: str
 
 
-def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifest, bool]:
+def run_study(study: Study, backend: Backend, cluster: Cluster) -> tuple[Manifest, bool]:
     candidates = study.candidates()
     plans = {_data_of(c.pipeline): c.pipeline for c in candidates}
-    planned = {key: make_plan(pipeline, storage.files, cluster) for key, pipeline in plans.items()}
-    with storage.running(study.name) as lease:
-        context, data = Context(storage, cluster, study.name, lease), {}
+    planned = {key: make_plan(pipeline, backend.files, cluster) for key, pipeline in plans.items()}
+    with backend.running(study.name) as lease:
+        context, data = RunContext(backend, cluster, study.name, lease), {}
         for key, pipeline in plans.items():
             events = events_of(context, pipeline, planned[key], is_only_source=len(plans) == 1)
             cohort = cohort_of(context, pipeline, planned[key], events)
@@ -111,7 +111,7 @@ def run_study(study: Study, storage: Storage, cluster: Cluster) -> tuple[Manifes
         spec = first.candidate.pipeline.until("cohort").model_dump(mode="json", exclude_unset=True)
         lease.wait_for_gc()
         contents = Contents(spec=spec, events=first.events, cohort=first.cohort, study=record)
-        return storage.versions.publish(study.name, contents)
+        return backend.versions.publish(study.name, contents)
 
 
 def _data_of(pipeline: Pipeline) -> str:
@@ -144,7 +144,11 @@ def _check(study: Study, cohort: CohortRecord) -> None:
 
 
 def _prepare(
-    context: Context, candidate: Candidate, events: EventsRecord, cohort: CohortRecord, dealt: Dealt
+    context: RunContext,
+    candidate: Candidate,
+    events: EventsRecord,
+    cohort: CohortRecord,
+    dealt: Dealt,
 ) -> _Trial:
     pipeline = candidate.pipeline
     assert pipeline.model
@@ -158,7 +162,7 @@ def _prepare(
     return _Trial(candidate, events, cohort, dealt, blocks, key)
 
 
-def _run_folds(context: Context, study: Study, trials: Sequence[_Trial]) -> list[Entry]:
+def _run_folds(context: RunContext, study: Study, trials: Sequence[_Trial]) -> list[Entry]:
     by_cohort: dict[str, list[_Trial]] = defaultdict(list)
     for trial in trials:
         by_cohort[_data_of(trial.candidate.pipeline)].append(trial)
@@ -177,7 +181,7 @@ def _run_folds(context: Context, study: Study, trials: Sequence[_Trial]) -> list
         t.cohort.rows <= _MOST_ROWS_IN_ONE_TASK and t.events.rows <= _MOST_EVENTS_IN_ONE_TASK
         for t in trials
     ):
-        inline = Workplace(context.storage, Inline())
+        inline = Context(context.backend, Inline())
         found = context.cluster.map("running folds", partial(_run_fold, inline), jobs)
     else:
         found = [_run_fold(context, job) for job in jobs]
@@ -207,28 +211,28 @@ def _entries(runs: Sequence[tuple[_Trial, list[tuple[Fold, _Predicted]]]]) -> li
     return [*entries, *others.values()]
 
 
-def _run_fold(place: Workplace, job: tuple[list[_Trial], Fold]) -> list[_Predicted]:
+def _run_fold(context: Context, job: tuple[list[_Trial], Fold]) -> list[_Predicted]:
     trials, fold = job
     cohort: CohortRecord | None = None
 
     def predict(trial: _Trial) -> _Predicted:
         nonlocal cohort
-        cohort, pipeline = cohort or fold.as_cohort(place), trial.candidate.pipeline
+        cohort, pipeline = cohort or fold.as_cohort(context), trial.candidate.pipeline
         assert pipeline.model
-        blocks = materialise(place, trial.blocks, trial.events, cohort, trial.cohort)
-        model = train(place, pipeline.model, cohort, blocks)
-        examples = examples_for(place, model, cohort, blocks)
+        blocks = materialise(context, trial.blocks, trial.events, cohort, trial.cohort)
+        model = train(context, pipeline.model, cohort, blocks)
+        examples = examples_for(context, model, cohort, blocks)
         facts = {name: value for block in blocks.values() for name, value in block.facts.items()}
         keep = partial(_keep, examples, model, pipeline.comparators, facts)
-        predicted = examples.scored(place.cluster, "", model, "held_out", keep)
+        predicted = examples.scored(context.cluster, "", model, "held_out", keep)
         if fold.repeat or fold.number:
             return predicted
-        found = place.cluster.call("", partial(giveaways_in, examples))
+        found = context.cluster.call("", partial(giveaways_in, examples))
         return predicted.model_copy(update={"giveaways": found})
 
     keys = [fingerprint("fold", t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
     return [
-        place.storage.receipts.once(key, _Predicted, partial(predict, trial))
+        context.backend.receipts.once(key, _Predicted, partial(predict, trial))
         for key, trial in zip(keys, trials, strict=True)
     ]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ehrscale.engine.context import Workplace
+from ehrscale.core.schema import LabelType
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.metrics import (
     OF_RISKS,
@@ -20,7 +20,7 @@ from ehrscale.evaluation.metrics import (
     summarised,
 )
 from ehrscale.models.spec import Target
-from ehrscale.schema import LabelType
+from ehrscale.stages.context import Context
 from ehrscale.store.manifest import Alerts, Part, StudyResult
 from ehrscale.store.parts import Parts
 
@@ -47,12 +47,12 @@ class _Scored:
 
 
 def score_entries(
-    place: Workplace, entries: Sequence[Entry], metric: str
+    context: Context, entries: Sequence[Entry], metric: str
 ) -> tuple[list[StudyResult], Part]:
     """A metric is the mean over folds. All share their resamples, so differences have intervals."""
     rows = [sum(fold[2].rows for fold in entry.folds) for entry in entries]
-    score = partial(_score, place.storage.parts, resamples_for(max(rows)))
-    scored, results = place.cluster.map("scoring", score, entries), []
+    score = partial(_score, context.backend.parts, resamples_for(max(rows)))
+    scored, results = context.cluster.map("scoring", score, entries), []
     for entry, own in zip(entries, scored, strict=True):
         rivals = [
             (e, s)
@@ -64,7 +64,7 @@ def score_entries(
             key=lambda r: np.nan_to_num(goodness(metric, r[1].means[metric]), nan=-np.inf)[0],
         )
         if entry.is_partial:
-            best = place.cluster.call("", partial(score, leader, entry))
+            best = context.cluster.call("", partial(score, leader, entry))
         found = own.means | {"behind_best": own.means[metric] - best.means[metric]}
         evaluation = summarised(found, sum(f[2].rows for f in entry.folds if not f[0]), {})
         results.append(
@@ -86,7 +86,7 @@ def score_entries(
             )
         )
     table = pl.DataFrame([row for own in scored for row in own.by_fold], infer_schema_length=None)
-    return results, place.storage.parts.write_frame("scores", table.fill_nan(None))
+    return results, context.backend.parts.write_frame("scores", table.fill_nan(None))
 
 
 def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = None) -> _Scored:

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ehrscale.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.spec import Location, Name, plain_key
 from ehrscale.evaluation.folds import Folds
 from ehrscale.evaluation.metrics import TITLES
 from ehrscale.pipeline.file import load_pipeline, overridden
 from ehrscale.pipeline.spec import Pipeline
-from ehrscale.spec import Location, Name, plain_key
 
 _MOST_PIPELINES = 2000
 # The columns of a study's tables.

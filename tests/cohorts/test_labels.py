@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.support import day
 
 HEADER = "subject_id,prediction_time,boolean_value\n"

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.reference.cohorts import outcome_rows
 from tests.support import Project, cohort_of, day
 

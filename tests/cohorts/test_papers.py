@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.support import REPOSITORY, cohort_of, day, windowed
 
 ADE = {"kind": "adverse_drug_event", "target": "I95.2", "min_positives": 1, "splits": {"train": 1}}

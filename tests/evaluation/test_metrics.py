@@ -10,7 +10,7 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from ehrscale.evaluation.alerts import count_alerts
-from ehrscale.evaluation.giveaways import single_areas
+from ehrscale.evaluation.leakage import single_areas
 from ehrscale.evaluation.metrics import replicate, summarised
 from ehrscale.models.spec import Target
 from tests.support import day, synthetic, windowed

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehrscale.features import aggregation
+from ehrscale.features.families import aggregation
 from tests.reference import windows as reference
 from tests.reference.windows import aged, in_stay
 from tests.support import Project, cells_of, day, windowed

@@ -1,9 +1,9 @@
 import polars as pl
 import pytest
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
+from ehrscale.core.vocabularies import structural_ancestors
 from ehrscale.features import hierarchy
-from ehrscale.vocabularies import structural_ancestors
 from tests.support import day, synthetic, windowed
 
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ehrscale
-from ehrscale.errors import DataError, SpecError
-from ehrscale.features.discretisers import Discretiser
-from ehrscale.features.patterns.odds import Odds, Selecting
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.features.families.discretisers import Discretiser
+from ehrscale.features.families.patterns.odds import Odds, Selecting
 from tests.reference import sequences as reference
 from tests.support import REPOSITORY, Project, day
 

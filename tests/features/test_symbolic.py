@@ -11,9 +11,9 @@ from saxpy.paa import paa
 from saxpy.sax import ts_to_string
 from saxpy.znorm import znorm
 
-from ehrscale.errors import DataError
-from ehrscale.features.discretisers import breakpoints
-from ehrscale.features.symbolic import search
+from ehrscale.core.errors import DataError
+from ehrscale.features.families.discretisers import breakpoints
+from ehrscale.features.families.symbolic import search
 from ehrscale.kernels import shapelets, words
 from tests.reference import shapelets as reference
 from tests.support import day

@@ -12,10 +12,9 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
-from ehrscale import forests
 from ehrscale.kernels import growth
 from ehrscale.kernels.hashing import hash_integers
-from ehrscale.models import WeightedForest
+from ehrscale.models import WeightedForest, forests
 from tests.support import REPOSITORY, Project, day, windowed
 
 EDGES = [1, 2, 3, 4, 5, 6, 7, 14, 21, 30, 60, 90]

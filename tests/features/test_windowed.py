@@ -3,7 +3,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 from tests.support import cells_of, day, windowed
 
 

@@ -9,9 +9,9 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 
 import ehrscale
-from ehrscale.engine import training
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from ehrscale.models.preparation import Preparation
+from ehrscale.stages import train
 from tests.support import Project, day, synthetic, windowed
 
 LEARNERS = {
@@ -118,7 +118,7 @@ def test_what_cannot_be_learned_is_refused(planted, monkeypatch):
         planted.run(model={"kind": "logistic"}, cohort={"label": "risk", "label_type": "number"})
     with pytest.raises(SpecError, match="no predict_proba"):
         planted.run(model={"kind": "estimator", "estimator": svm.LinearSVC()})
-    monkeypatch.setattr(training, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(train, "memory_limit", lambda: 1000)
     with pytest.raises(SpecError, match="holds its training rows in memory"):
         planted.run(model={"kind": "svm", "seed": 9})
 

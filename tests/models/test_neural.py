@@ -10,10 +10,10 @@ from scipy.stats.contingency import relative_risk as scipys_risk
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
-from ehrscale.errors import SpecError, StoreError
+from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.models.calibration import best_threshold
-from ehrscale.models.neural import layers, spec
-from ehrscale.models.neural.fitting import fit
+from ehrscale.models.learners.neural import layers, spec
+from ehrscale.models.learners.neural.fitting import fit
 from ehrscale.query.risks import relative_risk
 from tests.support import REPOSITORY, Project, synthetic
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ehrscale.models import C45
-from ehrscale.models.rules.base import Binned
+from ehrscale.models.learners.rules.base import Binned
 from tests.support import day, windowed
 
 

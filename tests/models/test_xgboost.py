@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 from tests.support import Project, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "learning_rate": 0.3}

@@ -1,7 +1,7 @@
 import pytest
 
 import ehrscale
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 from ehrscale.pipeline.file import load_pipeline, load_spec, parse_overrides
 from ehrscale.studies.spec import Study
 from tests.support import REPOSITORY, command, synthetic

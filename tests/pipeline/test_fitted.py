@@ -8,9 +8,9 @@ import pandas as pd
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError, EhrscaleError, SpecError, StoreError
+from ehrscale.core.errors import DataError, EhrscaleError, SpecError, StoreError
 from ehrscale.features import base
-from ehrscale.features.aggregation import AGGREGATIONS
+from ehrscale.features.families.aggregation import AGGREGATIONS
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "rounds": 30}

@@ -3,7 +3,7 @@
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 from tests.promise.helpers import (
     MIMIC_ADMISSIONS,
     YEAR,

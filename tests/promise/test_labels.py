@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ehrscale
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.promise.helpers import (
     YEAR,
     features_at,

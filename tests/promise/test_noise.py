@@ -6,8 +6,8 @@ import pytest
 
 import ehrscale
 from ehrscale.cohorts import Cohort
+from ehrscale.core.spec import is_built_in, tagged_subclasses
 from ehrscale.features import Family
-from ehrscale.spec import is_built_in, tagged_subclasses
 from tests.promise.helpers import YEAR, page_of
 from tests.support import Project, windowed
 

@@ -19,8 +19,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import ehrscale
-from ehrscale.errors import DataError, EhrscaleError, SpecError, StoreError
-from ehrscale.features.discretisers import Discretiser
+from ehrscale.core.errors import DataError, EhrscaleError, SpecError, StoreError
+from ehrscale.features.families.discretisers import Discretiser
 from tests.promise.helpers import long_table, omop
 from tests.support import REPOSITORY, day, synthetic, windowed
 

@@ -8,10 +8,10 @@ import polars as pl
 import pytest
 
 from ehrscale.cohorts import Cohort
+from ehrscale.core.spec import is_built_in, tagged_subclasses
 from ehrscale.features import Family
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.sources import Source
-from ehrscale.spec import is_built_in, tagged_subclasses
 from tests.reference import hindsight
 from tests.reference.windows import AGGREGATIONS
 from tests.support import REPOSITORY, cells_of, cohort_of, windowed

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ehrscale.errors import SpecError
+from ehrscale.core.errors import SpecError
 from tests.support import day
 
 BLOCK = {"kind": "windowed", "lookback": "4d", "step": "1d", "aggregations": ["count", "mean"]}

@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ehrscale.errors import SpecError, StoreError
+from ehrscale.core.errors import SpecError, StoreError
 from tests.support import Project, day, synthetic, windowed
 
 

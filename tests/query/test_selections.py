@@ -9,8 +9,8 @@ import psutil
 import pytest
 from scipy.io import mmread
 
-from ehrscale.errors import DataError, SpecError
-from ehrscale.features import aggregation
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.features.families import aggregation
 from ehrscale.store import parts
 from ehrscale.store.files import Files
 from tests.support import Project, day, examples, synthetic, windowed

@@ -8,7 +8,7 @@ import pytest
 import xlsxwriter
 import yaml
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 
 HEADER = "subject_id,time,code,numeric_value"
 NOON = "2024-01-13 12:00"

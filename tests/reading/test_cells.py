@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ehrscale.cohorts.matching import matched_ids
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.promise.helpers import YEAR, labels_of, long_table
 from tests.reading.helpers import (
     HEADER,

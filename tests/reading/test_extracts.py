@@ -5,7 +5,7 @@ import io
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.promise.helpers import features_at, long_table, mimic, omop
 from tests.reading.helpers import advice, lines, numbers, read_source
 from tests.support import windowed

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from ehrscale.sources.endings import stem
 from tests.reading.helpers import NOON, advice, lines, read, run_table
 from tests.support import cohort_of, day

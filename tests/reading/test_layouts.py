@@ -5,7 +5,7 @@ from datetime import date, datetime
 import polars as pl
 import pytest
 
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.promise.helpers import YEAR, labels_of, long_table, mimic, omop
 from tests.reading.helpers import (
     HEADER,

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from ehrscale.errors import EhrscaleError
+from ehrscale.core.errors import EhrscaleError
 from tests.reading.helpers import HEADER, read, workbook
 from tests.support import Project
 

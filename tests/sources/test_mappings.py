@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 import xlsxwriter
 
-from ehrscale.errors import DataError, SpecError
-from ehrscale.sources import layout
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.sources.mapping import layout
 from tests.support import day, windowed
 
 NOON = datetime(2024, 1, 13, 12)

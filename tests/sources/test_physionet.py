@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 from tests.support import REPOSITORY, cells_of, windowed
 
 END = datetime(1970, 1, 3)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ehrscale
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.support import REPOSITORY, Project, cohort_of
 
 SHIPPED = {

@@ -2,7 +2,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from ehrscale.sources import synthetic
+from ehrscale.sources.formats import synthetic
 from tests.support import Project, windowed
 
 

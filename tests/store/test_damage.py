@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
 from ehrscale.store import parts
 from ehrscale.store.files import Files
 from tests.support import cells_of, synthetic, windowed

@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import ehrscale
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
 from tests.support import synthetic
 
 FIXTURE = Path(__file__).parent / "format_1"

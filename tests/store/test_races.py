@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from ehrscale.engine import materialise
-from ehrscale.errors import StoreError
+from ehrscale.core.errors import StoreError
+from ehrscale.stages import features
+from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import Contents
-from ehrscale.store.storage import Storage
 from tests.support import day, windowed
 
 WRITER = """
@@ -52,7 +52,7 @@ def test_eight_processes_lose_no_commit(anywhere):
 def test_eight_writers_that_publish_at_one_instant(anywhere):
     daily(anywhere)
     manifest = anywhere.run().manifest
-    versions, line = Storage(anywhere.store.url).versions, threading.Barrier(8)
+    versions, line = Backend(anywhere.store.url).versions, threading.Barrier(8)
 
     def publish(writer):
         numbers = {}
@@ -86,7 +86,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
     for days in range(1, 6):
         with monkeypatch.context() as patch:
-            patch.setattr(materialise, "_finish", die)
+            patch.setattr(features, "_finish", die)
             with pytest.raises(KeyboardInterrupt):
                 anywhere.run(windowed(f"{days}d"), partitions=4)
         finished.clear()
@@ -104,7 +104,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
 def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(project, monkeypatch):
     daily(project)
-    finish = materialise._finish
+    finish = features._finish
 
     def after_a_long_sleep(*arguments):
         records = finish(*arguments)
@@ -114,7 +114,7 @@ def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(proje
         return records
 
     with monkeypatch.context() as patch:
-        patch.setattr(materialise, "_finish", after_a_long_sleep)
+        patch.setattr(features, "_finish", after_a_long_sleep)
         with pytest.raises(StoreError, match="before it could publish"):
             project.run()
     assert project.store.ls() == []

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from ehrscale.engine import ingest, materialise
-from ehrscale.errors import DataError
+from ehrscale.core.errors import DataError
 from ehrscale.features import base
-from ehrscale.sources import layout
+from ehrscale.sources.mapping import layout
+from ehrscale.stages import features, ingest
 from tests.support import Project, cells_of, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "rounds": 5}
@@ -158,7 +158,7 @@ def test_a_copy_of_a_file_is_refused_from_the_start(small):
 
 def test_a_run_that_dies_resumes_from_its_finished_parts(small, monkeypatch):
     small.run(windowed("7d"), partitions=4)
-    write_cells, written = materialise.write_cells, []
+    write_cells, written = features.write_cells, []
 
     def dying(*arguments):
         if written:
@@ -167,7 +167,7 @@ def test_a_run_that_dies_resumes_from_its_finished_parts(small, monkeypatch):
         return written[0]
 
     with monkeypatch.context() as patch:
-        patch.setattr(materialise, "write_cells", dying)
+        patch.setattr(features, "write_cells", dying)
         with pytest.raises(KeyboardInterrupt):
             small.run_spec(small.pipeline(windowed("30d"), partitions=4), workers=1)
     assert small.store.features("p").columns["window"].to_list() == ["7d"]

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import ehrscale
-from ehrscale.errors import DataError, StoreError
+from ehrscale.core.errors import DataError, StoreError
 from tests.support import command, day, synthetic
 
 

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 import ehrscale
-from ehrscale.errors import SpecError, StoreError
-from ehrscale.store.storage import Storage
+from ehrscale.core.errors import SpecError, StoreError
+from ehrscale.store.backend import Backend
 from tests.support import cells_of, day, windowed
 
 
@@ -55,7 +55,7 @@ def test_gc_removes_only_what_no_version_needs(anywhere):
     assert store.gc().parts == []
     kept = cells_of(store.features("p@2"))
     doomed = {part.path for part in store.manifest("p@1").features["w"].stored_parts()}
-    files = Storage(store.url).files
+    files = Backend(store.url).files
     files.replace("parts/features/notes.txt", b"not ours")
     store.drop("p@1")
     assert set(store.gc(dry_run=True).parts) == doomed
@@ -69,7 +69,7 @@ def test_gc_removes_only_what_no_version_needs(anywhere):
 def test_gc_keeps_out_of_a_run_in_flight(anywhere):
     store = three_versions(anywhere)
     store.drop("p@1")
-    with Storage(store.url).running("colleague"), pytest.raises(StoreError, match="colleague"):
+    with Backend(store.url).running("colleague"), pytest.raises(StoreError, match="colleague"):
         store.gc()
     assert store.gc().parts
 

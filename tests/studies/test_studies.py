@@ -7,9 +7,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
-from ehrscale.engine import materialise
-from ehrscale.errors import DataError, SpecError
+from ehrscale.core.errors import DataError, SpecError
 from ehrscale.evaluation.folds import Folds, deal
+from ehrscale.stages import features
 from ehrscale.studies import run
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
@@ -61,15 +61,15 @@ def test_shuffled_labels_give_chance(shuffled):
 
 
 def test_and_would_not_with_a_fit_outside_its_fold(shuffled, project, monkeypatch):
-    learn = materialise.learn
+    learn = features.learn
     everyone = project.run_spec(project.pipeline(), until="cohort").manifest.cohort
-    monkeypatch.setattr(materialise, "learn", lambda *given: learn(*given[:-1], everyone))
+    monkeypatch.setattr(features, "learn", lambda *given: learn(*given[:-1], everyone))
     assert shuffled().table()["auroc"][0] > 0.8
 
 
 def test_events_are_read_and_featurised_once(project, monkeypatch):
-    reads, read = [], materialise.read_events
-    monkeypatch.setattr(materialise, "read_events", lambda *a: reads.append(1) or read(*a))
+    reads, read = [], features.read_events
+    monkeypatch.setattr(features, "read_events", lambda *a: reads.append(1) or read(*a))
     grid = {"model": [SMALL, {"kind": "logistic"}], "features.w.max_codes": [5, 20]}
     compare(project, synthetic(300, partitions=2), folds=10, grid=grid)
     assert len(reads) == 2

@@ -1,0 +1,1 @@
+"""What every layer shares: the schema, specs, errors, durations, globs and subject ids."""

@@ -1,0 +1,1 @@
+"""The built-in feature families, one module or folder each, and what several of them share."""

@@ -1,5 +1,0 @@
-"""SAX words and s-shapelets for sparse series (Bagattini et al. 2019)."""
-
-from ehrscale.features.symbolic.family import Symbolic
-
-__all__ = ["Symbolic"]

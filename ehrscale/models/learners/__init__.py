@@ -1,0 +1,1 @@
+"""The built-in learners, one module or folder each."""

@@ -1,5 +1,0 @@
-"""Networks on a matrix of codes by time. Only `layers` and `fitting` need the `neural` extra."""
-
-from ehrscale.models.neural.spec import Autoencoder, Network
-
-__all__ = ["Autoencoder", "Network"]

@@ -1,0 +1,1 @@
+"""Fitted features at work outside a batch job."""

@@ -1,0 +1,1 @@
+"""From frames of cells to events and labels."""

@@ -1,0 +1,1 @@
+"""From cells to values: empty cells, ids, numbers and times."""

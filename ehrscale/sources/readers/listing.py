@@ -1,0 +1,139 @@
+"""The files under a path. Each is read or named, unless it is known to hold no records."""
+
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote
+
+from ehrscale.core.errors import DataError
+from ehrscale.core.locations import resolve
+from ehrscale.sources.endings import PARQUET, TABLES, is_debris, other_format
+from ehrscale.sources.readers.delta import current_files
+from ehrscale.sources.readers.files import archive_at, exists, reading, split_archive
+
+_STORE_MARKER = "ehrscale-store.json"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def find_files(location: str, endings: tuple[str, ...], place: str) -> list[str]:
+    """The files to read, as sorted URLs.
+
+    Parameters: `location` is a file, a folder, a glob or a .zip. `endings` are those that a file
+    in a folder must have. `place` is the key that a message names.
+    """
+    found = _files_at(location, place, opens_archives=endings == TABLES)
+    for url, is_named in found.items():
+        if not (is_named or url.lower().endswith(endings)):
+            raise DataError(f"{place}: {_why_unread(url, endings)}")
+    return list(found)
+
+
+def list_files(location: str, place: str) -> list[str]:
+    """Every file under a path, whether or not it is a table, as sorted URLs."""
+    return list(_files_at(location, place, opens_archives=True))
+
+
+def is_reachable(location: str) -> bool:
+    location = split_archive(location)[0]
+    filesystem, path = resolve(location)
+    with reading(location):
+        return exists(location) or bool(glob.has_magic(path) and filesystem.glob(path))
+
+
+def partition_cells(url: str) -> dict[str, str | None]:
+    """The columns that Spark and Hive keep in the names of folders, as in `split=train/`."""
+    pairs = re.findall(r"/([^/=]+)=([^/]*)(?=/)", url) if "=" in url else []
+    return {unquote(name): None if cell == _HIVE_NULL else unquote(cell) for name, cell in pairs}
+
+
+def _why_unread(url: str, endings: tuple[str, ...]) -> str:
+    narrow = "move it away, or narrow the path to a glob such as"
+    if endings != TABLES:
+        return (
+            f"{url} is no {endings[0]} file, so it would go unread. Either {narrow} *{endings[0]}."
+        )
+    if kind := other_format(url):
+        return f"{url} is {kind}, which is not read. Save it as CSV or Parquet, {narrow} *.csv."
+    return (
+        f"{url} has no ending of a table, so it would go unread. If it is one, give it the ending "
+        f".csv or {PARQUET[0]}. If not, {narrow} *.csv."
+    )
+
+
+def _files_at(location: str, place: str, *, opens_archives: bool) -> dict[str, bool]:
+    """For each file, whether the path or the glob names it, and not just a folder above it."""
+    with reading(location):
+        matches = _matches(location, opens_archives)
+        found = {url: True for url, is_folder in matches.items() if not is_folder}
+        for folder in (url for url, is_folder in matches.items() if is_folder):
+            found.update({url: False for url in _files_in(folder) if url not in found})
+        for archive in [url for url in found if opens_archives and _is_archive(url)]:
+            del found[archive]
+            found.update(dict.fromkeys(_files_in(archive), False))
+    urls = [location] if location in found else current_files(sorted(found))
+    if urls:
+        return {url: found.get(url, False) for url in urls}
+    if matches:
+        problem = f"{location} holds no table"
+    elif glob.has_magic(location):
+        problem = f"no file matches {location}"
+    else:
+        problem = f"{location} does not exist"
+    advice = "Check the path; a relative one starts at the pipeline file."
+    if "\\" in location:
+        advice += " On this system, folders are parted by / and not by \\."
+    raise DataError(f"{place}: {problem}. {advice}")
+
+
+def _is_archive(url: str) -> bool:
+    return url.lower().endswith(".zip") and not split_archive(url)[1]
+
+
+def _matches(location: str, opens_archives: bool) -> dict[str, bool]:
+    """What a path or a glob names, and whether each is a folder."""
+    archive, member = split_archive(location) if opens_archives else (location, "")
+    filesystem, path = (archive_at(archive), member) if member else resolve(location)
+    if filesystem.exists(path):
+        return {location: filesystem.isdir(path)}
+    if not glob.has_magic(path):
+        return {}
+    start = posixpath.dirname(re.split(r"[*?[]", path)[0])
+    matches = {}
+    for match, info in filesystem.glob(path, detail=True).items():
+        if not is_debris(match.removeprefix(start)):
+            is_folder = info["type"] == "directory" or os.path.isdir(match)
+            if member:
+                matches[f"{archive}/{match.rstrip('/')}"] = info["type"] == "directory"
+            else:
+                matches[filesystem.unstrip_protocol(match) if "://" in location else match] = (
+                    is_folder
+                )
+    return matches
+
+
+def _files_in(folder: str) -> list[str]:
+    """At any depth, without debris, and without a store that lies there."""
+    urls = list(_walk(folder))
+    stores = tuple(url.removesuffix(_STORE_MARKER) for url in urls if url.endswith(_STORE_MARKER))
+    return [url for url in urls if not (url.startswith(stores) or is_debris(url[len(folder) :]))]
+
+
+def _walk(folder: str) -> Iterator[str]:
+    archive, member = split_archive(folder)
+    if member or (_is_archive(folder) and not os.path.isdir(folder)):
+        yield from (f"{archive}/{name}" for name in archive_at(archive).find(member))
+    elif "://" in folder:
+        filesystem, path = resolve(folder)
+        yield from map(filesystem.unstrip_protocol, filesystem.find(path))
+    else:
+        # fsspec passes over linked folders and unreadable ones, and their rows would vanish.
+        for parent, _, names in os.walk(folder, followlinks=True, onerror=_raise):
+            start = Path(parent).as_posix()
+            yield from (f"{start}/{name}" for name in names)
+
+
+def _raise(error: OSError) -> None:
+    raise error

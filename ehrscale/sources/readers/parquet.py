@@ -1,0 +1,74 @@
+"""Parquet files, with the types that Spark, Hive and databases write."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ehrscale.core.errors import DataError
+from ehrscale.sources.base import RowBatch
+from ehrscale.sources.readers.files import opened
+from ehrscale.sources.readers.headers import Column, locate, require_readable
+
+_BATCH_ROWS = 1 << 19
+_MOST_DIGITS = 38  # Of Polars' decimals.
+
+
+def parquet_header(url: str) -> list[str]:
+    with opened(url) as file:
+        return list(pq.read_schema(file).names)
+
+
+def count_rows(url: str) -> int:
+    with opened(url) as file:
+        return int(pq.read_metadata(file).num_rows)
+
+
+def read_parquet(url: str, columns: Sequence[Column]) -> Iterator[RowBatch]:
+    with opened(url) as file:
+        schema = pq.read_schema(file)
+        fields = {role: schema[at] for role, at in locate(url, columns, schema.names).items()}
+        # Few codes repeat many times, and a dictionary spares decoding each.
+        codes = [fields[c.role] for c in columns if c.option == "code" and c.role in fields]
+        parquet = pq.ParquetFile(
+            file,
+            read_dictionary=[code.name for code in codes if not pa.types.is_nested(code.type)],
+            pre_buffer=False,
+            # Spark's times would be read as nanoseconds, in which 9999 wraps round to 1816.
+            coerce_int96_timestamp_unit="us",
+        )
+        names, line = sorted({field.name for field in fields.values()}), 1
+        for block in parquet.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
+            cells = pl.DataFrame(
+                {role: _series(url, f.name, block[f.name]) for role, f in fields.items()},
+                height=len(block),
+            )
+            require_readable(url, columns, cells)
+            lines = pl.int_range(line, line + len(block))
+            yield RowBatch(cells.with_columns(file=pl.lit(url, pl.Categorical), line=lines))
+            line += len(block)
+
+
+def _series(url: str, name: str, cells: pa.Array) -> pl.Series:
+    """A column in a type that Polars has."""
+    kind = cells.type
+    if pa.types.is_dictionary(kind) and not pa.types.is_string(kind.value_type):
+        return _series(url, name, cells.dictionary_decode())
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+        raise DataError(f"{url}: column '{name}' holds {kind}. Save it as text, one to a row.")
+    if pa.types.is_decimal256(kind):
+        is_short = kind.precision <= _MOST_DIGITS or not kind.scale
+        cells = cells.cast(pa.decimal128(_MOST_DIGITS, kind.scale) if is_short else pa.float64())
+    elif pa.types.is_timestamp(kind) and (kind.tz or "").startswith(("+", "-")):
+        cells = cells.cast(pa.string())  # Polars knows zones only by their names.
+    elif pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
+        with suppress(pa.ArrowInvalid):  # Impala and old Hive do not mark their text as such.
+            cells = cells.cast(pa.string())
+    elif pa.types.is_float16(kind):
+        cells = cells.cast(pa.float32())
+    try:
+        return pl.Series(cells)
+    except pl.exceptions.PolarsError:
+        raise DataError(f"{url}: column '{name}' holds {kind}. Save it as text.") from None
