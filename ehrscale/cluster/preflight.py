@@ -13,7 +13,7 @@ from ehrscale.core.errors import ClusterError, EhrscaleError
 from ehrscale.core.spec import fingerprint
 from ehrscale.sources.readers.listing import is_reachable
 from ehrscale.store.backend import Backend
-from ehrscale.store.versions import library_versions
+from ehrscale.store.keys import library_versions
 
 Build = dict[str, str]
 

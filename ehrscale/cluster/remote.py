@@ -22,6 +22,7 @@ from ehrscale.cluster.base import Cluster, Graph, Key, Member, Result
 from ehrscale.cluster.progress import Advance, Progress
 from ehrscale.core import plugins
 from ehrscale.core.errors import ClusterError, ClusterLostError, SpecError
+from ehrscale.core.source_code import PLUGIN_SOURCES
 from ehrscale.store.files import TEMPORARY, Files
 
 SECONDS_FOR_A_WORKER = 60
@@ -37,7 +38,7 @@ class _Plugin(WorkerPlugin):
     idempotent = True
 
     def setup(self, worker: Worker | None = None) -> None:
-        if self.name not in plugins.SOURCES:
+        if self.name not in PLUGIN_SOURCES:
             folder = tempfile.mkdtemp(dir=worker.local_directory if worker else None)
             (path := Path(folder, "plugin.py")).write_bytes(self.source)
             plugins.load_plugin(path)
@@ -81,7 +82,7 @@ class Remote(Cluster):
                 + "\nCheck the paths, which every worker must reach as they are written, and "
                 "that the same ehrscale is installed everywhere."
             )
-        for name, source in list(plugins.SOURCES.items()):
+        for name, source in list(PLUGIN_SOURCES.items()):
             self._send(_Plugin(name, source))
 
     def _send(self, plugin: "_Plugin") -> None:

@@ -10,9 +10,8 @@ import xxhash
 
 from ehrscale.core.errors import EhrscaleError, SpecError
 from ehrscale.core.locations import cause_of
+from ehrscale.core.source_code import PLUGIN_SOURCES, code_fingerprint
 
-# By module name. That of a file holds a hash of its source, so an edit is a new module.
-SOURCES: dict[str, bytes] = {}
 LOADED_AT: dict[str, int] = {}
 _clock = itertools.count(1)
 
@@ -24,6 +23,7 @@ def load_plugin(plugin: str | Path) -> str:
         if name.endswith(".py"):
             path = Path(plugin).expanduser().absolute()
             source = path.read_bytes()
+            # The name holds a hash of the source, so that an edit makes a new module.
             name = f"ehrscale_plugin_{xxhash.xxh3_64_hexdigest(source)}"
             execute(name, source, path)
         else:
@@ -37,16 +37,17 @@ def load_plugin(plugin: str | Path) -> str:
             f"Cannot load the plugin {plugin}{line}: {type(error).__name__}: {cause_of(error)}. "
             "Give a .py file or an installed module that imports without error."
         ) from error
+    code_fingerprint(name, with_built_in=False)  # This reads its imports before they can change.
     LOADED_AT[name] = next(_clock)
     return name
 
 
 def execute(name: str, source: bytes, path: Path) -> None:
-    if name in SOURCES:
+    if name in PLUGIN_SOURCES:
         return
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     # From the bytes that were hashed: cached bytecode can miss an edit made within a second.
     exec(compile(source, path, "exec"), vars(module))
-    SOURCES[name] = source
+    PLUGIN_SOURCES[name] = source

@@ -57,6 +57,10 @@ class UsageCounter:
             previous = cells
             yield cells
 
+    def count(self, batches: Iterable[Cells]) -> None:
+        for _ in self.counting(batches):
+            pass
+
     def usage(self) -> Usage:
         by_code, by_cell = [], []
         for codes, windows, rows_with, surpluses in self._tallies:

@@ -1,7 +1,8 @@
 """Whether a family still means what it meant when a block was fitted.
 
-Source code changes for many reasons, so this compares values, on one made-up history.
-Stored versions hold its result: the history must never change.
+Code is moved and reworded for many reasons, so a change to it is never enough to refuse a stored
+fit. Values decide: those of a made-up history for a built-in family, and those of the version's
+own rows for a plugin, which made-up codes might not touch.
 """
 
 import polars as pl
@@ -9,17 +10,110 @@ import polars as pl
 from ehrscale.core.errors import StoreError
 from ehrscale.core.events import EventSorter
 from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
-from ehrscale.core.spec import fingerprint
+from ehrscale.core.spec import fingerprint, is_built_in
 from ehrscale.features.base import Family, family_of
+from ehrscale.features.fitted import FittedBlock, FittedFeatures
 from ehrscale.features.history import History
+from ehrscale.features.matrix import StoredMatrix, read_rows
+from ehrscale.store.keys import plugin_key, reuse_key
+from ehrscale.store.layout import read_events, read_state
 from ehrscale.store.manifest import Manifest
+from ehrscale.store.parts import Parts
 
 _HOUR = 3_600_000_000
 
 
+def extraction_key(family: Family) -> str:
+    """Make the key of all that decides a family's cells, but for its state and the events.
+
+    Args:
+        family: Any family.
+
+    Returns:
+        A key of its code and settings. `min_prevalence` and `max_codes` only choose columns, and
+        are left out.
+    """
+    settings = family.model_dump(mode="json", exclude={"min_prevalence", "max_codes"})
+    return reuse_key(FittedFeatures, type(family), settings)
+
+
 def behaviour(family: Family) -> str:
-    if not family.is_built_in:  # Made-up codes and values may not touch what it depends on.
-        return fingerprint(family.sources(own=True))
+    """Fingerprint what a family computes, in a way that outlasts an upgrade of ehrscale.
+
+    Args:
+        family: Any family.
+
+    Returns:
+        A hash of a built-in family's values on the made-up history, or of a plugin's own code.
+    """
+    if not is_built_in(type(family)):
+        return plugin_key(type(family))
+    every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
+    entries = [
+        (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
+        for cells in FittedBlock(every_code, family.probe_state()).cells(_made_up_history())
+        for row, code, window, values in zip(
+            cells.row, cells.code, cells.window, cells.values.T, strict=True
+        )
+    ]
+    return fingerprint(sorted(entries))
+
+
+def load_block(parts: Parts, manifest: Manifest, name: str) -> FittedBlock:
+    """Load a stored block, to apply it to other events.
+
+    Args:
+        parts: The store's parts.
+        manifest: The version.
+        name: The block's name.
+
+    Returns:
+        The block.
+
+    Raises:
+        StoreError: If today's code would compute other values than those that were fitted on.
+    """
+    record = manifest.features[name]
+    family = family_of(record.spec)
+    block = FittedBlock(family, read_state(parts, record.state))
+    if extraction_key(family) == record.kernels or behaviour(family) == record.behaviour:
+        return block
+    if is_built_in(type(family)):
+        raise StoreError(
+            f"This ehrscale computes the block '{name}' differently from the one that fitted "
+            f"{manifest.reference} (ehrscale {manifest.libraries.get('ehrscale')}). Its stored "
+            "features still open. For new data, use that release, or run its pipeline again."
+        )
+    if not _gives_stored_values(parts, manifest, name, block):
+        raise StoreError(
+            f"The code of the family '{family.kind}' has changed since {manifest.reference} was "
+            "fitted, and gives other values. For new data, load the file as it was, or run the "
+            "pipeline again."
+        )
+    return block
+
+
+def _gives_stored_values(parts: Parts, manifest: Manifest, name: str, block: FittedBlock) -> bool:
+    assert manifest.cohort
+    columns = parts.read_frame(manifest.features[name].columns)
+    if not set(columns["aggregation"]) <= {measure.name for measure in block.family.measures}:
+        return False
+    features = FittedFeatures({name: block}, columns)
+    stored = StoredMatrix(parts, manifest.features, columns)
+    for number, partition in enumerate(manifest.events.partitions):
+        rows = read_rows(parts, manifest.cohort.parts[number])
+        if rows.is_empty():
+            continue
+        now = features.transform(read_events(parts, partition, features.event_columns), rows)
+        then = stored.read((number, rows)).values
+        # A measured 0 differs from an empty cell, which only the counts of entries show.
+        if now.nnz != then.nnz or (now != then).nnz:
+            return False
+    return True
+
+
+def _made_up_history() -> History:
+    """Stored versions hold the fingerprints of this history's values, so it must never change."""
     hours = [0, 0, 1, 2, 3, 6, 12, *(24 * days for days in (1, 1, 2, 7, 30, 90, 365, 730, 4000))]
     events = [(-h * _HOUR, "value", (i * 37 % 11) / 4 - 1, None, None) for i, h in enumerate(hours)]
     rows = [
@@ -33,32 +127,4 @@ def behaviour(family: Family) -> str:
     frame = pl.DataFrame(rows, list(EVENT_COLUMNS), orient="row").with_columns(subject_id=0)
     history = EventSorter(conform(frame, EVENT_COLUMNS)).sorted()
     times = pl.DataFrame({"prediction_time": [-1, 0, _HOUR], "stay_start": -48 * _HOUR}).cast(TIME)
-    every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
-    found = [
-        (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
-        for cells in every_code.cells(
-            History.of(history, times.with_columns(subject_id=0)), family.probe_state()
-        )
-        for row, code, window, values in zip(
-            cells.row, cells.code, cells.window, cells.values.T, strict=True
-        )
-    ]
-    return fingerprint(sorted(found))
-
-
-def fitted_family(manifest: Manifest, block: str) -> Family:
-    """A stored block's family, if it would compute the values that were fitted on."""
-    record = manifest.features[block]
-    family = family_of(record.spec)
-    if family.extraction != record.kernels and behaviour(family) != record.behaviour:
-        if not family.is_built_in:
-            raise StoreError(
-                f"The file of the family '{family.kind}' has changed since {manifest.reference} "
-                "was fitted. For new data, load the file as it was, or run the pipeline again."
-            )
-        raise StoreError(
-            f"This ehrscale computes the block '{block}' differently from the one that fitted "
-            f"{manifest.reference} (ehrscale {manifest.libraries.get('ehrscale')}). Its stored "
-            "features still open. For new data, use that release, or run its pipeline again."
-        )
-    return family
+    return History.of(history, times.with_columns(subject_id=0))

@@ -1,6 +1,7 @@
 """What a family sees: prediction rows and their subjects' events, as plain arrays."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -8,16 +9,30 @@ import pyarrow as pa
 
 from ehrscale.core.arrays import borrowed, filled
 from ehrscale.core.events import SortedEvents
+from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
+
+Arrays = TypeVar("Arrays", EventArrays, RowArrays)
+_NO_TIMES = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
 class History:
+    """Prediction rows, and all the events of their subjects. Those include the future.
+
+    Attributes:
+        events: `time`, `known_time`, `code` and `value`, by subject and time.
+        rows: Each row's `time` and `stay_start`, and the `start` and `stop` of its events.
+        codes: The codes that `events.code` points at.
+        text: Each event's text value, if the family asks for them and any event has one.
+        chosen: Whether the block is to use each of `codes`.
+    """
+
     events: EventArrays
     rows: RowArrays
-    codes: pl.Series  # What `events.code` points at.
-    text: pa.ChunkedArray | None  # There only for families that ask for it, if any event has some.
-    chosen: pl.Series  # Whether the block is to use each code.
+    codes: pl.Series
+    text: pa.ChunkedArray | None
+    chosen: pl.Series
 
     def __post_init__(self) -> None:
         # Numba compiles a kernel again for each mix of read-only and writable arrays.
@@ -26,20 +41,32 @@ class History:
 
     @classmethod
     def of(cls, events: SortedEvents, rows: pl.DataFrame) -> "History":
+        """Find each row's events. Those that lie long before a birth are left out.
+
+        Args:
+            events: Whole subjects' events.
+            rows: `subject_id`, `prediction_time` and perhaps `stay_start`.
+
+        Returns:
+            The history, with every code chosen.
+        """
         table = events.table
         edges = np.append(0, events.subjects["events"]).cumsum()
-        if len(unborn := events.before_birth()):
-            table = table.take(borrowed(np.delete(np.arange(len(table)), unborn)))
-            edges -= np.searchsorted(unborn, edges)
+        if len(before_birth := events.before_birth()):
+            table = table.take(borrowed(np.delete(np.arange(len(table)), before_birth)))
+            edges -= np.searchsorted(before_birth, edges)
         code = table["code"].combine_chunks()
-        known = table.column_names
-        arrays = EventArrays(
+        present = table.column_names
+        known_time = filled(table["known_time"], NO_TIME) if "known_time" in present else _NO_TIMES
+        if "numeric_value" in present:
+            value = filled(table["numeric_value"], np.nan)
+        else:
+            value = np.full(len(table), np.nan, np.float32)
+        event_arrays = EventArrays(
             time=filled(table["time"], NO_TIME),
-            known_time=filled(table["known_time"], NO_TIME) if "known_time" in known else _NO_TIMES,
+            known_time=known_time,
             code=pl.Series(code.indices).to_numpy(),
-            value=filled(table["numeric_value"], np.nan)
-            if "numeric_value" in known
-            else np.full(len(table), np.nan, np.float32),
+            value=value,
         )
         # Subjects are sorted. One with no events has the same place from both sides.
         ids = events.subjects["subject_id"]
@@ -51,9 +78,19 @@ class History:
             start=edges[first.to_numpy()],
             stop=edges[after.to_numpy()],
         )
-        text = table["text_value"] if "text_value" in known else None
+        text = table["text_value"] if "text_value" in present else None
         codes = pl.Series(code.dictionary).cast(pl.String)
-        return cls(arrays, row_arrays, codes, text, codes.is_not_null())
+        return cls(event_arrays, row_arrays, codes, text, codes.is_not_null())
 
 
-_NO_TIMES = np.empty(0, np.int64)
+def select(arrays: Arrays, positions: Array) -> Arrays:
+    """Take some events, or some rows.
+
+    Args:
+        arrays: The events or the rows. An empty array stands for a column that is absent.
+        positions: Those to take.
+
+    Returns:
+        The same arrays, at those positions.
+    """
+    return type(arrays)(*(array[positions] if len(array) else array for array in arrays))

@@ -26,7 +26,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class FittedBlock:
+class ReportedBlock:
     """`columns` holds only those that enough subjects fill to be shown."""
 
     name: str

@@ -4,7 +4,6 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -12,39 +11,55 @@ import polars as pl
 from ehrscale.core.arrays import borrowed
 from ehrscale.core.cells import Cells
 from ehrscale.core.errors import EhrscaleError, SpecError
-from ehrscale.features.history import History
-from ehrscale.kernels.windows import EventArrays, RowArrays
-
-if TYPE_CHECKING:
-    from ehrscale.features.base import Family, State
+from ehrscale.core.spec import is_built_in
+from ehrscale.features.base import Family, State
+from ehrscale.features.history import History, select
 
 _ROWS_TRIED = 16
 
 
 @contextmanager
-def explained(family: "Family") -> Iterator[None]:
-    """Name the line of a fault in the family's own code."""
+def naming_faulty_lines(family: Family) -> Iterator[None]:
+    """Turn an exception in a plugin's own code into a message that names its line.
+
+    Args:
+        family: The family whose code is about to run.
+    """
     try:
         yield
     except Exception as error:
-        own = [
-            (frame.f_code.co_filename, line)
+        lines = [
+            f"{frame.f_code.co_filename}, line {line}"
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_globals.get("__name__") == type(family).__module__
         ]
-        if family.is_built_in or isinstance(error, EhrscaleError) or not own:
+        if is_built_in(type(family)) or isinstance(error, EhrscaleError) or not lines:
             raise
+        cause = type(error).__name__
         # The messages of other errors may quote patient data.
-        cause = f": {error}" * isinstance(error, NameError | AttributeError | TypeError)
+        if isinstance(error, NameError | AttributeError | TypeError):
+            cause += f": {error}"
         raise SpecError(
-            f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}{cause}. "
-            "`ehrscale.run` in Python shows the traceback."
+            f"{lines[-1]}: {cause}. `ehrscale.run` in Python shows the traceback."
         ) from error
 
 
-def guarded_cells(family: "Family", history: History, state: "State") -> Iterator[Cells]:
-    whole, past = (_by_name(family, own, state) for own in _with_and_without_the_future(history))
-    if whole != past:
+def validated_cells(family: Family, history: History, state: State) -> Iterator[Cells]:
+    """Run a plugin's `extract`, and check what it yields.
+
+    Args:
+        family: The plugin's family.
+        history: Rows and events.
+        state: The tables that it has learned.
+
+    Returns:
+        Its batches, each sorted by row.
+
+    Raises:
+        SpecError: If it breaks the contract, or if a few rows' values depend on their future.
+    """
+    with_future, without_future = _with_and_without_the_future(history)
+    if _by_name(family, with_future, state) != _by_name(family, without_future, state):
         raise _breach(
             family,
             "gives values that change with events after the prediction time, or recorded after "
@@ -55,26 +70,26 @@ def guarded_cells(family: "Family", history: History, state: "State") -> Iterato
 
 def _with_and_without_the_future(history: History) -> Iterator[History]:
     """A few rows, each with its own copy of its subject's events."""
-    events, rows = history.events, history.rows
-    some = np.unique(np.linspace(0, len(rows.time) - 1, _ROWS_TRIED).astype(np.int64))
-    positions = np.concatenate([np.arange(rows.start[row], rows.stop[row]) for row in some])
-    owner = np.repeat(np.arange(len(some)), (rows.stop - rows.start)[some])
-    now = rows.time[some][owner]
+    events = history.events
+    tried = np.unique(np.linspace(0, len(history.rows.time) - 1, _ROWS_TRIED).astype(np.int64))
+    rows = select(history.rows, tried)
+    positions = np.concatenate(list(map(np.arange, rows.start, rows.stop)))
+    row_of_event = np.repeat(np.arange(len(tried)), rows.stop - rows.start)
+    now = rows.time[row_of_event]
     is_known = events.time[positions] <= now
     if len(events.known_time):
         is_known &= events.known_time[positions] <= now
     for kept in (np.ones_like(is_known), is_known):
-        edges = np.searchsorted(owner[kept], np.arange(len(some) + 1))
-        time, stay_start = (own[some] if len(own) else own for own in rows[:2])
+        edges = np.searchsorted(row_of_event[kept], np.arange(len(tried) + 1))
         yield replace(
             history,
-            events=EventArrays(*(own[positions[kept]] if len(own) else own for own in events)),
-            rows=RowArrays(time, stay_start, edges[:-1], edges[1:]),
+            events=select(events, positions[kept]),
+            rows=rows._replace(start=edges[:-1], stop=edges[1:]),
             text=history.text and history.text.take(borrowed(positions[kept])),
         )
 
 
-def _by_name(family: "Family", history: History, state: "State") -> dict[object, str]:
+def _by_name(family: Family, history: History, state: State) -> dict[object, str]:
     return {
         (row, cells.codes[code], cells.windows[window]): str(values)
         for cells in _checked(family, history, state)
@@ -85,23 +100,28 @@ def _by_name(family: "Family", history: History, state: "State") -> dict[object,
     }
 
 
-def _checked(family: "Family", history: History, state: "State") -> Iterator[Cells]:
+def _checked(family: Family, history: History, state: State) -> Iterator[Cells]:
     """Entries may come in any order within a batch, and leave in the order of their rows."""
     last_row = -1
-    with explained(family):
+    with naming_faulty_lines(family):
         batches = family.extract(history, state)
         for cells in [batches] if isinstance(batches, Cells | None) else batches:
             if not isinstance(cells, Cells):
                 raise _breach(family, "must yield `Cells.of(...)` from `extract`")
             if fault := _fault(family, history, cells, last_row):
                 raise _breach(family, fault)
-            order, last_row = np.argsort(cells.row, kind="stable"), cells.row.max(initial=last_row)
-            row, code, window = (own[order] for own in (cells.row, cells.code, cells.window))
-            values = cells.values.take(order, axis=1)
-            yield Cells(row, code, window, values, cells.codes, cells.windows)
+            last_row = cells.row.max(initial=last_row)
+            order = np.argsort(cells.row, kind="stable")
+            yield replace(
+                cells,
+                row=cells.row[order],
+                code=cells.code[order],
+                window=cells.window[order],
+                values=cells.values.take(order, axis=1),
+            )
 
 
-def _fault(family: "Family", history: History, cells: Cells, last_row: int) -> str | None:
+def _fault(family: Family, history: History, cells: Cells, last_row: int) -> str | None:
     shape = len(family.measures), len(cells.row)
     if cells.values.shape != shape or not shape[1] == len(cells.code) == len(cells.window):
         return (
@@ -127,5 +147,5 @@ def _fault(family: "Family", history: History, cells: Cells, last_row: int) -> s
     return next((fault for fault, is_there in faults.items() if is_there), None)
 
 
-def _breach(family: "Family", fault: str) -> SpecError:
+def _breach(family: Family, fault: str) -> SpecError:
     return SpecError(f"The family '{family.kind}' {fault}.")

@@ -7,15 +7,23 @@ from typing import Any, TypeVar, cast
 import numba
 from numpy.typing import NDArray
 
+from ehrscale.core.source_code import code_fingerprint
+
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
     """Compile on first call, without the GIL so that Dask's threads run side by side."""
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return function
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    # Numba names its cache after the function, and notices no edit to a helper in another file.
+    name = function.__qualname__
+    function.__qualname__ = f"{name}.{code_fingerprint(function.__module__)[:16]}"
     with suppress(RuntimeError):  # With no writable folder, each process compiles for itself.
         compiled.enable_caching()
+    function.__qualname__ = name
     return cast(Function, compiled)
 
 

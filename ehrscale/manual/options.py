@@ -28,7 +28,7 @@ _CHAPTERS = {
     "Pipelines": ("pipeline",),
     "Sources": ("sources",),
     "Cohorts": ("cohorts",),
-    "Features": ("features", "forests"),
+    "Features": ("features",),
     "Models": ("models",),
     "Studies": ("studies", "evaluation"),
 }

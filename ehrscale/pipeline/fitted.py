@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ehrscale.core.errors import DataError, StoreError
-from ehrscale.features.compatibility import fitted_family
+from ehrscale.features.compatibility import load_block
 from ehrscale.features.matrix import read_columns
 from ehrscale.pipeline.spec import Fitted, Pipeline
 from ehrscale.sources import Omop
@@ -11,12 +11,11 @@ from ehrscale.sources.base import Piece, Source, SourceTable
 from ehrscale.sources.mapping.labels import LabelReader
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.units import FittedUnits, units_by_code
+from ehrscale.stages.blocks import Block, store_ancestry
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.features import Block, ancestry, materialise
+from ehrscale.stages.features import materialise
 from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
-
-_UNITS_BY_CONCEPT_SINCE = 4  # The revision of reading.
 
 
 def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
@@ -26,7 +25,7 @@ def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
         return pipeline
     manifest = backend.versions.get(pipeline.fitted.version)
     events = manifest.spec["events"]
-    is_older = manifest.events.reading_revision < _UNITS_BY_CONCEPT_SINCE
+    is_older = manifest.events.read_by_first_release
     if events["format"] == "omop" and (is_older or events.get("units") == "source"):
         source = source.model_copy(update={"units": "source"})
     return pipeline.model_copy(update={"events": source})
@@ -72,9 +71,10 @@ class Application:
             )
         given = {}
         for name, block in fitted.items():
-            family, state = fitted_family(self.manifest, name), dict(block.state)
+            family = load_block(context.backend.parts, self.manifest, name).family
+            state = dict(block.state)
             if known := state.get("ancestry"):  # A new code may lie under a fitted ancestor.
-                state["ancestry"] = ancestry(context, family, source, events, known)
+                state["ancestry"] = store_ancestry(context, family, source, events, known)
             given[name] = Block(family, state, block.columns)
         used = read_columns(context.backend.parts, fitted)["code"].unique()
         units = units_by_code(events.sources).items()

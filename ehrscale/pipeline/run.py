@@ -10,10 +10,11 @@ from ehrscale.pipeline.fitted import Application, read_as_fitted
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
+from ehrscale.stages.blocks import prepare_blocks
 from ehrscale.stages.cohort import build_cohort
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.evaluate import evaluate_held_out
-from ehrscale.stages.features import materialise, prepare_blocks
+from ehrscale.stages.features import materialise
 from ehrscale.stages.ingest import Partitioning, ingest
 from ehrscale.stages.train import require_labels, train
 from ehrscale.store.backend import Backend

@@ -120,10 +120,14 @@ class FeatureSet:
         return look_up(keys, self._matrix, self.columns, self._choose, self._partitions, count)
 
     def compute(
-        self, events: Any, at: Moment | Iterable[Moment], *, stay_start: Moment | None = None
+        self,
+        events: Any,
+        at: Moment | Iterable[Moment],
+        *,
+        stay_start: Moment | Iterable[Moment] | None = None,
     ) -> pl.DataFrame:
         """These columns for fresh events, in this process."""
-        return conversion.wide(self._fresh.compute(events, at, stay_start), self.columns)
+        return conversion.wide(self._online.compute(events, at, stay_start), self.columns)
 
     def arrays(
         self, block: str, aggregation: str | None = None, *, carry_forward: bool = False
@@ -234,7 +238,7 @@ class FeatureSet:
         return StoredMatrix(self._parts, self.manifest.features, self.columns)
 
     @cached_property
-    def _fresh(self) -> OnlineFeatures:
+    def _online(self) -> OnlineFeatures:
         return OnlineFeatures(self._parts, self.manifest, self.columns)
 
     def _whole(self, *, dense: bool = False) -> FeatureBatch:

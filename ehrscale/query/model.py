@@ -149,14 +149,18 @@ class Model:
             yield self._predictions(batch).sort(ROW_KEYS, maintain_order=True)
 
     def score(
-        self, events: Any, at: Moment | Iterable[Moment], *, stay_start: Moment | None = None
+        self,
+        events: Any,
+        at: Moment | Iterable[Moment],
+        *,
+        stay_start: Moment | Iterable[Moment] | None = None,
     ) -> pl.DataFrame:
         """Predictions for fresh events, in this process: the same as a batch job's."""
-        batch = self._fresh.compute(events, at, stay_start)
+        batch = self._online.compute(events, at, stay_start)
         return batch.rows.select(ROW_KEYS).hstack(self._predicted(batch))
 
     @cached_property
-    def _fresh(self) -> OnlineFeatures:
+    def _online(self) -> OnlineFeatures:
         return OnlineFeatures(self._parts, self.manifest, self.columns)
 
     @cached_property

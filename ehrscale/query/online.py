@@ -1,164 +1,130 @@
 """A version's fitted features for events that are not in the store, with nothing refitted."""
 
-import re
-from collections.abc import Iterable, Mapping
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.events import EventSorter
-from ehrscale.core.schema import EVENT_COLUMNS
-from ehrscale.features.compatibility import fitted_family
-from ehrscale.features.history import History
-from ehrscale.features.matrix import FeatureBatch, side_by_side, stacked
-from ehrscale.features.projection import ColumnPicker
+from ehrscale.features.ancestry import extend_ancestry, find_ancestry
+from ehrscale.features.compatibility import load_block
+from ehrscale.features.fitted import FittedBlock, FittedFeatures
+from ehrscale.features.hierarchy import structural_pairs
+from ehrscale.features.matrix import FeatureBatch
+from ehrscale.query.given_events import GivenEvents
 from ehrscale.query.requests import Moment, Requests
-from ehrscale.query.tables import as_frame
-from ehrscale.sources import Source, source_of
-from ehrscale.sources.mapping.events import MEDS_ROLES, EventReader
-from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.lookalikes import LOOKALIKES
-from ehrscale.sources.mapping.templates import optional, placeholders
-from ehrscale.sources.mapping.units import FittedUnits
-from ehrscale.sources.parsing.votes import refuse_unsettled
-from ehrscale.sources.readers.headers import plain
-from ehrscale.store.layout import read_state
-from ehrscale.store.manifest import Manifest, Reading, Votes
+from ehrscale.sources import source_of
+from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts
 
-# With their ids unread, several patients would be scored as one.
-_LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}
+_log = logging.getLogger(__name__)
 
 
 class OnlineFeatures:
-    """The readers, sort, kernels and column choice of a batch job, in this process."""
+    """The readers and the fitted features of a batch job, in this process.
+
+    Args:
+        parts: The store's parts.
+        manifest: The version.
+        columns: Those of its columns that are to be computed.
+    """
 
     def __init__(self, parts: Parts, manifest: Manifest, columns: pl.DataFrame) -> None:
-        self._units = FittedUnits(manifest, columns["code"].unique())
-        self._codes = {*parts.read_frame(manifest.events.codes, ["code"])["code"], *columns["code"]}
+        self._source = source_of(manifest.spec["events"])
+        self._events = GivenEvents(manifest, self._source, columns["code"].unique())
         self._requests = Requests(manifest)
-        self._has_known_times = any(s.filled.get("known_time") for s in manifest.events.sources)
-        source: Source = source_of(manifest.spec["events"])
-        self._own_tables = [
-            (
-                _for_memory(reader, manifest),
-                manifest.events.readings.get(table, Reading()),
-            )
-            for table, reader in source.event_readers().items()
-        ]
-        meds = EventReader(
-            Layout(MEDS_ROLES, verbatim=True), self._requests.timezone, untimed_are_static=True
-        )
-        self._any_table = meds, Reading()
-        self._blocks = []
-        for own in columns.partition_by("block", maintain_order=True):
-            family = fitted_family(manifest, own["block"][0])
-            measures = [measure.name for measure in family.measures]
-            state = read_state(parts, manifest.features[own["block"][0]].state)
-            self._blocks.append((family, state, ColumnPicker(own, measures)))
+        names = columns["block"].unique(maintain_order=True)
+        blocks = {name: load_block(parts, manifest, name) for name in names}
+        self._features = FittedFeatures(blocks, columns)
+        self._stored_codes = set(parts.read_frame(manifest.events.codes, ["code"])["code"])
+        self._known_codes = self._stored_codes | set(columns["code"])
 
     def compute(
-        self, events: Any, at: Moment | Iterable[Moment], stay_start: Moment | None
+        self,
+        events: Any,
+        at: Moment | Iterable[Moment],
+        stay_start: Moment | Iterable[Moment] | None,
     ) -> FeatureBatch:
-        """One row for each subject of the events and each time."""
-        history = EventSorter(self._read(events)).sorted()
-        subjects = history.subjects["subject_id"]
-        codes = history.table["code"].combine_chunks().dictionary.to_pylist()
-        if codes and self._codes.isdisjoint(codes):
+        """Compute the columns for each subject of the events, at each time.
+
+        Args:
+            events: As for `GivenEvents.read`.
+            at: One or more prediction times.
+            stay_start: The start of the stay: one for all times, or one for each.
+
+        Returns:
+            The rows, by subject and time, and their values.
+        """
+        history = EventSorter(self._events.read(events)).sorted()
+        codes = set(history.table["code"].combine_chunks().dictionary.to_pylist())
+        features = self._with_ancestors_of(codes - self._stored_codes)
+        if codes and not self._knows_any(codes, features):
             raise DataError(
                 "None of these events has a code that the version knows. Give codes as they are "
-                f"stored, such as '{min(self._codes)}'."
+                f"stored, such as '{min(self._known_codes)}'."
             )
-        times = self._requests.times(at, "at", "earliest").sort()
-        subjects = subjects if len(subjects) else pl.Series([0])
-        rows = pl.DataFrame(
-            {
-                "subject_id": subjects.gather(np.repeat(np.arange(len(subjects)), len(times))),
-                "prediction_time": pl.concat([times] * len(subjects)),
-            }
-        )
+        subjects = history.subjects.select("subject_id")
+        if subjects.is_empty():  # A patient with no events is still scored.
+            subjects = pl.DataFrame({"subject_id": [0]})
+        rows = subjects.join(self._times(at, stay_start), how="cross", maintain_order="left_right")
+        return FeatureBatch(rows, features.transform(history, rows))
+
+    def _times(
+        self, at: Moment | Iterable[Moment], stay_start: Moment | Iterable[Moment] | None
+    ) -> pl.DataFrame:
+        times = self._requests.times(at, "at", "earliest").to_frame("prediction_time")
         if stay_start is not None:
-            start = self._requests.times(stay_start, "stay_start", "earliest")
-            rows = rows.with_columns(stay_start=pl.lit(start).first())
-        elif any(family.needs_stays for family, *_ in self._blocks):
-            raise SpecError("These features have the window `stay`. Give `stay_start`.")
-        seen, every_row = History.of(history, rows), np.arange(len(rows))
-        blocks = [
-            stacked(list(picker.pick(family.cells(seen, state), every_row)))
-            for family, state, picker in self._blocks
-        ]
-        return FeatureBatch(rows, side_by_side(blocks, len(rows)))
+            starts = self._requests.times(stay_start, "stay_start", "earliest")
+            if len(starts) not in (1, len(times)):
+                raise SpecError(
+                    f"stay_start: give one time, or one for each of the {len(times)} in `at`."
+                )
+            times = times.with_columns(stay_start=starts)
+        return times.sort("prediction_time", maintain_order=True)
 
-    def _read(self, events: Any) -> pl.DataFrame:
-        is_tables = (
-            isinstance(events, list | tuple) and events and not isinstance(events[0], Mapping)
-        )
-        frames = [as_frame(table) for table in (events if is_tables else [events])]
-        readers = self._own_tables
-        if is_tables and len(frames) != len(readers):
-            raise SpecError(
-                f"Give one table of events, or one for each of the source's {len(readers)}."
-            )
-        if not is_tables and not (len(readers) == 1 and _fits(readers[0][0], frames[0])):
-            readers = [self._any_table]
-        read = [
-            self._tidied(frame, *reader, f"table {number} of the events")
-            for number, (frame, reader) in enumerate(zip(frames, readers, strict=True), 1)
-            if len(frame)
-        ]
-        if len({has_ids for _, has_ids in read}) > 1:
-            raise SpecError("Give every table of events its subject column, or none of them.")
-        empty = pl.DataFrame(schema={"subject_id": pl.Int64, **EVENT_COLUMNS})
-        return pl.concat([rows for rows, _ in read] or [empty], how="vertical_relaxed")
+    def _with_ancestors_of(self, new_codes: set[str]) -> FittedFeatures:
+        """A code that the fit never saw may lie under an ancestor that it did."""
+        blocks = dict(self._features.blocks)
+        codes = pl.Series("code", sorted(new_codes), pl.String)
+        looked_up = [name for name, block in blocks.items() if _reads_tables(block)]
+        if not (new_codes and looked_up):
+            return self._features
+        for name in looked_up:
+            family, state = blocks[name].family, blocks[name].state
+            try:
+                found = find_ancestry(family, self._source, codes)
+            except DataError:
+                # A model must score where only the store is at hand.
+                _log.warning(
+                    "The hierarchy of the block '%s' cannot be read here, so %d codes that the "
+                    "fit never saw count under none of its tables' ancestors.",
+                    name,
+                    len(codes),
+                )
+                continue
+            ancestry = extend_ancestry(state["ancestry"], found)
+            blocks[name] = FittedBlock(family, {**state, "ancestry": ancestry})
+        return replace(self._features, blocks=blocks)
 
-    def _tidied(
-        self, frame: pl.DataFrame, reader: EventReader, reading: Reading, place: str
-    ) -> tuple[pl.DataFrame, bool]:
-        layout, names = reader.layout, set(map(plain, frame.columns))
-        ids = placeholders(layout.roles["subject"])
-        has_ids = any(plain(each.name) in names for each in ids)
-        if not has_ids:  # One patient's events need no id.
-            subject = (optional(ids[0].name if ids else "subject_id"),)
-            layout = replace(layout, roles={**layout.roles, "subject": subject})
-        patterns = dict(_LOOKALIKES)
-        if reader is not self._any_table[0] and not self._has_known_times:
-            del patterns["known_time"]  # The fit read this very table without one.
-        for _, name, similar in layout.lookalikes(place, frame.columns, patterns):
-            raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
-        batch = replace(reader, layout=layout).tidy(layout.take(frame, place), reading)
-        refuse_unsettled([_unproven(batch.votes, reading)])
-        self._units.check(batch.units)
-        return self._requests.accepted(batch), has_ids
+    def _knows_any(self, codes: set[str], features: FittedFeatures) -> bool:
+        """Whether the version has one of these codes, or one of their ancestors."""
+        if not self._known_codes.isdisjoint(codes):
+            return True
+        given = pl.Series("code", sorted(codes), pl.String)
+        for block in features.blocks.values():
+            parents = set(structural_pairs(block.family, given)["parent"])
+            if "ancestry" in block.state:
+                parents |= set(
+                    block.state["ancestry"].filter(pl.col("code").is_in(codes))["parent"]
+                )
+            if not self._known_codes.isdisjoint(parents):
+                return True
+        return False
 
 
-def _for_memory(reader: EventReader, manifest: Manifest) -> EventReader:
-    """Any row may be static. Where `(1)` was text for the fit, it still is."""
-    rules = reader.layout.rules
-    if not manifest.events.reading_revision:
-        rules = rules.model_copy(update={"accounting": False})
-    return replace(reader, layout=replace(reader.layout, rules=rules), untimed_are_static=True)
-
-
-def _unproven(votes: dict[str, Votes], reading: Reading) -> dict[str, Votes]:
-    """The votes on what the stored table did not show. All else is read as that was."""
-    stored_ways = {reading.decimal, {True: "day", False: "month", None: None}[reading.day_first]}
-    stored = (reading.marks or Votes()) + (reading.orders or Votes())
-
-    def is_shown(way: str | None) -> bool:
-        return (
-            way is not None
-            and way in stored_ways
-            and (not stored.cells or stored.only.get(way, 0) > 1)
-        )
-
-    return {key: own for key, own in votes.items() if not is_shown(own.way)}
-
-
-def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:
-    """Whether the frame has the columns of the reader's own table."""
-    names, columns = set(map(plain, frame.columns)), reader.layout.columns
-    needed = [c.name for c in columns if c.required and c.option != "subject"]
-    return bool(reader.layout.rules.join) or all(plain(name) in names for name in needed)
+def _reads_tables(block: FittedBlock) -> bool:
+    """The structure of ICD and ATC codes is read as cells are computed, and needs no table."""
+    return bool(block.family.dictionaries) or "source" in block.family.hierarchy

@@ -7,7 +7,7 @@ import polars as pl
 
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, labelled_rows, one_row_each
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
 from ehrscale.report import figures
@@ -20,7 +20,7 @@ def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[
     record = features.manifest.features[name]
     columns = support.common(features.columns.filter(block=name))
     state, held_out = read_state(support.parts, record.state), partial(_held_out, features)
-    block = FittedBlock(name, columns, state, support.least, support.least_rows, held_out)
+    block = ReportedBlock(name, columns, state, support.least, support.least_rows, held_out)
     family = family_of(record.spec)
     if columns.is_empty():
         return

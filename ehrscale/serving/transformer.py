@@ -1,12 +1,13 @@
 """ehrscale's features as a step of a scikit-learn pipeline."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from scipy.sparse import csr_matrix
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,18 +15,11 @@ from ehrscale.cluster.base import Threads
 from ehrscale.cluster.progress import Progress
 from ehrscale.cohorts.matching import matched_ids
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.events import SortedEvents
 from ehrscale.core.locations import store_url
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.subjects import subject_hashes, subject_partitions
-from ehrscale.core.threads import in_threads
-from ehrscale.features import Family
-from ehrscale.features.base import State
-from ehrscale.features.columns import Usage, UsageCounter, choose_columns
-from ehrscale.features.history import History
-from ehrscale.features.matrix import side_by_side, stacked
-from ehrscale.features.projection import ColumnPicker
-from ehrscale.features.training import Item, Sample, Shared, Summary, Training, summarise_rows
+from ehrscale.features.fitted import FittedFeatures
+from ehrscale.features.matrix import stacked
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
@@ -33,18 +27,33 @@ from ehrscale.pipeline.run import events_of
 from ehrscale.query import conversion
 from ehrscale.query.requests import Requests
 from ehrscale.query.tables import as_frame, as_series
+from ehrscale.stages.blocks import prepare_blocks
+from ehrscale.stages.cohort import count_splits
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.features import prepare_blocks
+from ehrscale.stages.features import fit_features
 from ehrscale.store.backend import Backend
-from ehrscale.store.layout import read_events, read_state
-from ehrscale.store.manifest import Contents
+from ehrscale.store.layout import read_events
+from ehrscale.store.manifest import CohortRecord, Contents, EventPartition, EventsRecord
+from ehrscale.store.parts import Parts
 
 
 class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Turns rows of `subject_id` and `prediction_time` into a pipeline's features.
 
     `fit` learns from just the rows that it is given, so cross-validation refits in each fold.
-    Empty cells are 0 or NaN, as their columns declare, or absent with `sparse`.
+
+    Args:
+        pipeline: A pipeline, its file or a mapping. Its `events` and `features` are used.
+        store: The store that holds the events: a `Store`, a path or a URL.
+        overrides: Settings that replace the pipeline's, by dotted key.
+        sparse: Give a sparse matrix, from which empty cells are absent. Otherwise they are 0 or
+            NaN, as their columns declare.
+
+    Attributes:
+        columns_: After `fit`, the table of its columns.
+
+    Example:
+        `make_pipeline(FeatureTransformer("pipeline.yaml"), XGBClassifier()).fit(rows, labels)`
     """
 
     def __init__(
@@ -55,142 +64,141 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         overrides: Mapping[str, Any] | None = None,
         sparse: bool = False,
     ) -> None:
-        self.pipeline, self.store, self.overrides, self.sparse = pipeline, store, overrides, sparse
+        self.pipeline = pipeline
+        self.store = store
+        self.overrides = overrides
+        self.sparse = sparse
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        spec = load_pipeline(self.pipeline, self.overrides)
+        """Store the pipeline's events, and fit its features on these rows.
+
+        Args:
+            X: A table with `subject_id`, `prediction_time` and perhaps `stay_start`.
+            y: True or false for each row, if a block learns from labels.
+
+        Returns:
+            The transformer.
+        """
+        self.spec_ = spec = load_pipeline(self.pipeline, self.overrides)
         if not spec.features:
             raise SpecError("The pipeline has no `features` to compute.")
-        backend = Backend(store_url(getattr(self.store, "url", self.store)))
-        with backend.running(spec.name) as lease:
-            context = RunContext(backend, Threads(Progress()), spec.name, lease)
-            events = events_of(context, spec, make_plan(spec, backend.files, context.cluster))
+        self.url_ = store_url(getattr(self.store, "url", self.store))
+        with self._running() as context:
+            parts = context.backend.parts
+            self.events_ = events = self._ingest(context)
             blocks = prepare_blocks(context, spec.features, spec.events, spec.cohort, events)
-        self.source_ = _Source(
-            backend.files.url,
-            Contents(spec={"events": spec.events.model_dump(mode="json")}, events=events),
-        )
-        rows = self.source_.rows(X)
-        rows = rows.with_columns(
-            label=False if y is None else as_series(y).gather(rows["line"] - 1)
-        )
-        codes = backend.parts.read_frame(events.codes, ["code", "description"])
-        self.blocks_ = []
-        for name, block in blocks.items():
-            family, state = block.family, read_state(backend.parts, block.state)
-            if family.needs_stays and "stay_start" not in rows:
-                raise SpecError(f"features.{name} has the window `stay`. Give X a `stay_start`.")
-            if family.learns:
-                labelled = _with_labels(name, rows, y) if family.needs_labels else rows
-                state |= family.fitted(_Given(self.source_, family, state, labelled, len(labelled)))
-            usage = Usage.merge(self.source_.map(partial(_count, family, state), family, rows))
-            columns = choose_columns(name, family, usage, len(rows), codes, state)
-            self.blocks_.append((family, state, columns))
-        self.columns_ = pl.concat(columns for *_, columns in self.blocks_)
+            cohort = _as_cohort(parts, self._rows_by_partition(parts, X), _boolean_labels(y))
+            self.features_ = fit_features(context, blocks, events, cohort)
+        assert self.features_.columns is not None
+        self.columns_ = self.features_.columns
         return self
 
     def transform(self, X: Any) -> Any:
+        """Compute the fitted features.
+
+        No version holds the transformer's events. If `gc` has removed them, the source is read
+        again.
+
+        Args:
+            X: A table with `subject_id`, `prediction_time` and perhaps `stay_start`.
+
+        Returns:
+            An array, or with `sparse` a CSR matrix, with a row for each of X.
+        """
         check_is_fitted(self)
-        rows, blocks = self.source_.rows(X), []
-        for family, state, columns in (block for block in self.blocks_ if len(block[2])):
-            picker = ColumnPicker(columns, [measure.name for measure in family.measures])
-            pick = partial(_pick, family, state, picker)
-            blocks.append(stacked(self.source_.map(pick, family, rows)))
-        values = side_by_side(blocks, len(rows))[np.argsort(rows["line"].to_numpy())]
+        with self._running() as context:
+            parts = context.backend.parts
+            if not parts.intact(list(self.events_.stored_parts())):
+                self.events_ = self._ingest(context)
+            rows = self._rows_by_partition(parts, X)
+            partitions = zip(self.events_.partitions, rows, strict=True)
+            with_rows = [partition for partition in partitions if len(partition[1])]
+            matrices = context.cluster.map(
+                "", partial(_transform, parts, self.features_), with_rows
+            )
+        values = stacked(matrices)[np.argsort(pl.concat(rows)["line"].to_numpy())]
         return values if self.sparse else conversion.dense(values, self.columns_)
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Name the columns that `transform` gives.
+
+        Args:
+            input_features: Unused. scikit-learn passes it.
+
+        Returns:
+            The names, in order.
+        """
         check_is_fitted(self)
         return np.array(self.columns_["name"].to_list(), object)
 
+    @contextmanager
+    def _running(self) -> Iterator[RunContext]:
+        """The lease keeps `gc` away from the events."""
+        backend = Backend(self.url_)
+        with backend.running(self.spec_.name) as lease:
+            yield RunContext(backend, Threads(Progress()), self.spec_.name, lease)
 
-@dataclass(frozen=True)
-class _Source:
-    url: str
-    contents: Contents
+    def _ingest(self, context: RunContext) -> EventsRecord:
+        plan = make_plan(self.spec_, context.backend.files, context.cluster)
+        return events_of(context, self.spec_, plan)
 
-    def rows(self, table: Any) -> pl.DataFrame:
-        """In a cohort's order, with `line` for the order in which they came."""
-        frame, requests = as_frame(table), Requests(self.contents)
+    def _rows_by_partition(self, parts: Parts, table: Any) -> list[pl.DataFrame]:
+        """The rows as a cohort holds them, with `line` for the order in which they came."""
+        source = {"events": self.spec_.events.model_dump(mode="json")}
+        requests = Requests(Contents(spec=source, events=self.events_))
+        frame = as_frame(table)
         rows = requests.keys(frame)
-        if "stay_start" in frame:
-            rows = rows.with_columns(
-                stay_start=requests.times(frame["stay_start"], "stay_start", "earliest")
-            )
         if rows.is_empty():
             raise DataError("X has no rows.")
-        if not self._has_any_of(rows):
+        if "stay_start" in frame:
+            starts = requests.times(frame["stay_start"], "stay_start", "earliest")
+            rows = rows.with_columns(stay_start=starts)
+        rows = rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *ROW_KEYS, "line")
+        numbers = subject_partitions(rows["subject_id"], len(self.events_.partitions))
+        by_partition, has_known_subject = [], False
+        for number, partition in enumerate(self.events_.partitions):
+            subjects = parts.read_frame(partition.subjects)["subject_id"]
+            in_partition = rows.filter(numbers == number)
+            ids = matched_ids(in_partition, subjects)
+            has_known_subject |= ids.is_in(subjects.implode()).any()
+            by_partition.append(in_partition.with_columns(ids))
+        if not has_known_subject:
             raise DataError(
                 "No subject of X has any events, so every feature would be empty. Check that X "
                 "and the events come from one extract, and write ids alike."
             )
-        return rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *ROW_KEYS, "line")
-
-    def _has_any_of(self, rows: pl.DataFrame) -> bool:
-        parts, partitions = Backend(self.url).parts, self.contents.events.partitions
-        numbers = subject_partitions(rows["subject_id"], len(partitions))
-        for number in np.unique(numbers):
-            stored = parts.read_frame(partitions[number].subjects)["subject_id"]
-            if matched_ids(rows.filter(numbers == number), stored).is_in(stored.implode()).any():
-                return True
-        return False
-
-    def map(
-        self,
-        work: Callable[[SortedEvents, pl.DataFrame], Summary],
-        family: Family,
-        rows: pl.DataFrame,
-    ) -> list[Summary]:
-        parts, partitions = Backend(self.url).parts, self.contents.events.partitions
-
-        def on_partition(own: pl.DataFrame) -> Summary:
-            events = read_events(parts, partitions[own["partition"][0]], family.event_columns)
-            return work(events, own.with_columns(matched_ids(own, events.subjects["subject_id"])))
-
-        numbers = subject_partitions(rows["subject_id"], len(partitions))
-        return in_threads(
-            on_partition, rows.with_columns(partition=numbers).partition_by("partition")
-        )
+        return by_partition
 
 
-def _count(family: Family, state: State, events: SortedEvents, rows: pl.DataFrame) -> Usage:
-    counter = UsageCounter(family, np.ones(len(rows), np.bool_))
-    for _ in counter.counting(family.cells(History.of(events, rows), state)):
-        pass
-    return counter.usage()
+def _boolean_labels(y: Any) -> pl.Series | None:
+    """Families learn from no other labels, so any other y is of no use to them."""
+    if y is None or np.ndim(y) != 1:
+        return None
+    labels = as_series(y)
+    return labels.cast(pl.Boolean) if set(labels.unique()) <= {0, 1} else None
 
 
-def _pick(
-    family: Family, state: State, picker: ColumnPicker, events: SortedEvents, rows: pl.DataFrame
-) -> Any:
-    cells = family.cells(History.of(events, rows), state)
-    return stacked(list(picker.pick(cells, np.arange(len(rows)))))
+def _as_cohort(parts: Parts, rows: list[pl.DataFrame], labels: pl.Series | None) -> CohortRecord:
+    """Store the rows as a cohort in which all are for training."""
+    frames = []
+    for frame in rows:
+        if labels is not None:
+            frame = frame.with_columns(label=labels.gather(frame["line"] - 1))
+        frames.append(frame.drop("file", "line").with_columns(split=pl.lit("train")))
+    return CohortRecord(
+        sources=[],
+        label_type=None if labels is None else "boolean",
+        has_stays="stay_start" in frames[0],
+        splits=count_splits(pl.concat(frames)),
+        rows_without_events=0,
+        subjects_without_rows=0,
+        rows_with_drawn_splits=0,
+        parts=[parts.write_frame("cohort", frame) for frame in frames],
+    )
 
 
-@dataclass
-class _Given(Training):
-    source: _Source
-    family: Family
-    state: Mapping[str, pl.DataFrame]
-    table: pl.DataFrame
-    rows: int
-
-    def reduce(
-        self, summarise: Callable[[Sample], Summary], merge: Callable[[list[Summary]], Summary]
-    ) -> Summary:
-        ancestry = self.state.get("ancestry")
-        work = partial(summarise_rows, self.family, ancestry, summarise=summarise, merge=merge)
-        return merge(self.source.map(work, self.family, self.table))
-
-    def spread(
-        self, work: Callable[[Shared, Item], Summary], shared: Shared, items: Sequence[Item]
-    ) -> list[Summary]:
-        return in_threads(partial(work, shared), items)
-
-
-def _with_labels(name: str, rows: pl.DataFrame, y: Any) -> pl.DataFrame:
-    if y is None or not set(rows["label"].unique()) <= {0, 1}:
-        raise DataError(
-            f"features.{name} learns from labels. Give y as true and false, or 1 and 0."
-        )
-    return rows.cast({"label": pl.Boolean})
+def _transform(
+    parts: Parts, features: FittedFeatures, partition: tuple[EventPartition, pl.DataFrame]
+) -> csr_matrix:
+    events, rows = partition
+    return features.transform(read_events(parts, events, features.event_columns), rows)

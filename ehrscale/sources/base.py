@@ -5,20 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.spec import Spec, fingerprint, one_of
+from ehrscale.core.spec import Spec, one_of
 from ehrscale.sources.parsing.values import as_text, concat_cells
 from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.store.manifest import Omissions, Reading, Votes
 
-# Raise this when the same file would give other rows. Stored events are then read again.
-READING_REVISION = 4
 SET_ASIDE = pl.Schema(
     {
         "file": pl.String,
@@ -142,10 +139,6 @@ class Reader(ABC):
     @abstractmethod
     def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]: ...
 
-    @cached_property
-    def identity(self) -> str:
-        return fingerprint(READING_REVISION, type(self).__name__, self)
-
 
 @dataclass(frozen=True)
 class SourceTable:
@@ -240,6 +233,10 @@ class Source(Spec):
 
     def check_codes(self, codes: pl.Series) -> None:
         """Refuse settings that name no stored code."""
+
+    def plausible_ranges(self) -> Sequence[Mapping[str, tuple[float | None, float | None]]]:
+        """For each table, the least and the greatest value that it keeps, by code or glob."""
+        return []
 
     def has_levels(self) -> bool:
         """Whether its text values are answers such as NEG, and not free text."""

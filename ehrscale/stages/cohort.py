@@ -24,18 +24,18 @@ from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.schema import LABEL_COLUMNS, SPLITS, LabelType, Split
-from ehrscale.core.spec import fingerprint
 from ehrscale.core.subjects import partition_buckets, subject_hashes
+from ehrscale.features.ancestry import descendants_of
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.sources.base import Source, SourceTable
 from ehrscale.sources.mapping.labels import ATTRIBUTE, LABEL_ROW
 from ehrscale.sources.mapping.units import refuse_codes_that_differ_in_unit
-from ehrscale.stages.ancestry import descendants_of
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.shuffle import Spill, joined, read_spills
 from ehrscale.stages.source_checks import refuse_bad_rows, refuse_lost_codes, refuse_mixed_zones
 from ehrscale.stages.staging import identify, survey, take_in
 from ehrscale.store.backend import Backend
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import (
     AttritionStep,
@@ -48,9 +48,6 @@ from ehrscale.store.manifest import (
     SourceFile,
     SplitCounts,
 )
-
-# Raise this when the same labels or events would give other rows.
-_REVISION = 6
 
 
 def build_cohort(
@@ -65,12 +62,12 @@ def build_cohort(
     backend, tables = context.backend, [*label_tables, *other_tables]
     codes = backend.parts.read_frame(events.codes, ["code"]).to_series()
     descendants = context.cluster.call("", partial(_checked_codes, backend, spec, source, events))
-    inputs = identify(context, tables)
+    inputs = identify(context, tables, build_cohort)
     reads_events = isinstance(spec, Derived) or bool(spec.selectors())
     data = [(p.events if reads_events else p.subjects).checksum for p in events.partitions]
     identities = [item.identity for item in inputs]
     of_codes = list(descendants.values()), events.partial_codes
-    key = fingerprint("cohort", _REVISION, identities, data, spec, of_codes)
+    key = reuse_key(build_cohort, identities, data, spec, of_codes)
     if cohort := backend.receipts.find(key, CohortRecord):
         refuse_mixed_zones([*events.sources, *cohort.sources])
         return cohort
@@ -106,7 +103,9 @@ def build_cohort(
             )
             if open_from < NEVER:
                 extract = replace(builder.extract, open_from=open_from)
-                builder = replace(builder, key=fingerprint(key, open_from), extract=extract)
+                builder = replace(
+                    builder, key=reuse_key(build_cohort, key, open_from), extract=extract
+                )
                 cohort = _build(context, builder, events, sources)
         _refuse_useless(cohort, spec, events)
         return backend.receipts.record(key, cohort)
@@ -215,7 +214,7 @@ class _CohortBuilder:
         return LABEL_ROW | {ATTRIBUTE + name: pl.String() for name in self.spec.attributes}
 
     def build_once(self, job: tuple[int, EventPartition]) -> tuple[_BuiltRows, pl.DataFrame | None]:
-        key = fingerprint(self.key, job[0])
+        key = reuse_key(_CohortBuilder, self.key, job[0])
         built = self.backend.receipts.once(key, _BuiltRows, partial(self._build, *job))
         if not (group := self.spec.group_by):
             return built, None

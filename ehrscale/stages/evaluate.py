@@ -5,7 +5,6 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.comparators import ELAPSED, Comparator
 from ehrscale.evaluation.leakage import find_leaking_columns
@@ -18,22 +17,20 @@ from ehrscale.evaluation.metrics import (
 )
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix
 from ehrscale.models.scorer import Scorer
-from ehrscale.models.spec import Predictor, Target
+from ehrscale.models.spec import Predictor, Target, learner_of
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, Labelled, Role, Scored
 from ehrscale.stages.shortcuts import shortcuts_held_out
-from ehrscale.stages.train import data_key
+from ehrscale.stages.train import training_data
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
     BlockRecord,
     CohortRecord,
     Evaluation,
     EventsRecord,
     ModelRecord,
-    content_of,
 )
 
-# Raise this when the same predictions would give another evaluation.
-_REVISION = 4
 _SAMPLED_ROWS, _SAMPLED_CELLS = 20_000, 2_000_000
 _ROWS_FOR_A_COMPARATOR = 1_000_000
 
@@ -63,10 +60,9 @@ def evaluate_held_out(
         shortcuts = shortcuts_held_out(context, events, cohort, examples.target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
-    inputs = content_of([model, events.partitions]), comparators, data_key(cohort, blocks)
-    return context.backend.receipts.once(
-        fingerprint("evaluation", _REVISION, inputs), Evaluation, compute
-    )
+    data = events.partitions, training_data(cohort, blocks)
+    key = reuse_key(evaluate_held_out, model, learner_of(model.spec["kind"]), comparators, data)
+    return context.backend.receipts.once(key, Evaluation, compute)
 
 
 def find_comparators(

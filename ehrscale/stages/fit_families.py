@@ -1,81 +1,95 @@
 """Fitting the families that learn, in passes over the training rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import polars as pl
 
-from ehrscale.core.errors import DataError
-from ehrscale.core.spec import fingerprint
-from ehrscale.features import Family
-from ehrscale.features.training import Item, Sample, Shared, Summary, Training, summarise_rows
+from ehrscale.core.arrays import filled
+from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.subjects import subject_hashes
+from ehrscale.features.expansion import expanded
+from ehrscale.features.fitted import event_columns
+from ehrscale.features.history import History
+from ehrscale.features.plugin_validation import naming_faulty_lines
+from ehrscale.features.training import Item, Sample, Shared, Summary, Training
+from ehrscale.kernels.hashing import hash_integers
+from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
-from ehrscale.store.layout import read_events, read_state
-from ehrscale.store.manifest import (
-    CohortRecord,
-    EventPartition,
-    EventsRecord,
-    Part,
-    Record,
-    content_of,
-)
+from ehrscale.store.keys import reuse_key
+from ehrscale.store.layout import read_events
+from ehrscale.store.manifest import CohortRecord, EventPartition, EventsRecord, Part, Record
 from ehrscale.store.parts import Parts
 
 
-class _State(Record):
+class _Learned(Record):
     parts: dict[str, Part]
 
 
-def learn(
-    context: Context,
-    name: str,
-    family: Family,
-    state: dict[str, Part],
-    events: EventsRecord,
-    cohort: CohortRecord,
-) -> dict[str, Part]:
-    """The block's state, with what it learns from the cohort's training rows."""
-    if family.needs_labels and not (
-        cohort.label_type == "boolean" and cohort.splits["train"].labelled
-    ):
-        raise DataError(
-            f"features.{name} learns from training labels that are true or false, and the cohort "
-            "has none. Give it such labels, or remove the block."
-        )
-    jobs = list(zip(events.partitions, cohort.parts, strict=True))
+def fit_families(
+    context: Context, blocks: Mapping[str, Block], events: EventsRecord, cohort: CohortRecord
+) -> dict[str, Block]:
+    """Run `fit` for each block that learns, unless it was fitted elsewhere.
 
-    def fit() -> _State:
-        counts = cohort.splits["train"]
-        rows = counts.labelled if family.needs_labels else counts.rows
-        learned = family.fitted(_Stored(context, f"fitting {name}", family, state, jobs, rows))
-        parts = context.backend.parts
-        return _State(parts={key: parts.write_frame("state", t) for key, t in learned.items()})
+    Args:
+        context: The store and the cluster.
+        blocks: The blocks by name.
+        events: The stored events.
+        cohort: The stored rows, of which `fit` sees those in training.
 
-    key = fingerprint("state", family, family.extraction, content_of([state, jobs]))
-    return state | context.backend.receipts.once(key, _State, fit).parts
+    Returns:
+        The blocks, with what they have learned added to their state.
+    """
+    partitions = list(zip(events.partitions, cohort.parts, strict=True))
+    counts = cohort.splits["train"]
+    fitted = dict(blocks)
+    for name, block in blocks.items():
+        if block.columns or not block.family.learns:
+            continue
+        if block.family.needs_labels and not (cohort.label_type == "boolean" and counts.labelled):
+            raise DataError(
+                f"features.{name} learns from training labels that are true or false, and the "
+                "rows have none. Give the cohort such labels (or the transformer such a y), or "
+                "remove the block."
+            )
+        rows = counts.labelled if block.family.needs_labels else counts.rows
+        training = _StoredTraining(context, f"fitting {name}", block, partitions, rows)
+        key = reuse_key(fit_families, block, partitions)
+        learned = context.backend.receipts.once(key, _Learned, training.fit)
+        fitted[name] = replace(block, state=block.state | learned.parts)
+    return fitted
 
 
 @dataclass
-class _Stored(Training):
+class _StoredTraining(Training):
     context: Context
     label: str
-    family: Family
-    state: dict[str, Part]
-    jobs: list[tuple[EventPartition, Part]]
+    block: Block
+    partitions: list[tuple[EventPartition, Part]]
     rows: int
+
+    def fit(self) -> _Learned:
+        family, parts = self.block.family, self.context.backend.parts
+        with naming_faulty_lines(family):
+            state = family.fit(self)
+        if not isinstance(state, Mapping) or not all(
+            isinstance(table, pl.DataFrame) for table in state.values()
+        ):
+            raise SpecError(
+                f"The family '{family.kind}' must return a dict of Polars tables from `fit`."
+            )
+        return _Learned(parts={name: parts.write_frame("state", state[name]) for name in state})
 
     def reduce(
         self, summarise: Callable[[Sample], Summary], merge: Callable[[list[Summary]], Summary]
     ) -> Summary:
-        work = partial(
-            _summarise, self.context.backend.parts, self.family, self.state, summarise, merge
+        task = partial(_summarise, self.context.backend.parts, self.block, summarise, merge)
+        summary: Summary
+        _, summary = self.context.cluster.map_and_merge(
+            self.label, task, self.partitions, merge, _unchanged
         )
-        found: Summary = self.context.cluster.map_and_merge(
-            self.label, work, self.jobs, merge, _same
-        )[1]
-        return found
+        return summary
 
     def spread(
         self, work: Callable[[Shared, Item], Summary], shared: Shared, items: Sequence[Item]
@@ -85,20 +99,33 @@ class _Stored(Training):
 
 def _summarise(
     parts: Parts,
-    family: Family,
-    state: dict[str, Part],
+    block: Block,
     summarise: Callable[[Sample], Summary],
     merge: Callable[[list[Summary]], Summary],
-    job: tuple[EventPartition, Part],
+    partition: tuple[EventPartition, Part],
 ) -> tuple[None, Summary]:
-    rows = parts.read_frame(job[1]).filter(split="train")
-    rows = (
-        rows.drop_nulls("label") if family.needs_labels else rows.with_columns(label=pl.lit(False))
-    )
-    events = read_events(parts, job[0], family.event_columns)
-    ancestry = read_state(parts, state).get("ancestry")
-    return None, summarise_rows(family, ancestry, events, rows, summarise, merge)
+    return None, merge([summarise(sample) for sample in _samples(parts, block, *partition)])
 
 
-def _same(value: Any) -> Any:
-    return value
+def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -> Iterator[Sample]:
+    """One partition's training rows. With none, it gives one empty sample."""
+    family = block.family
+    rows = parts.read_frame(cohort).filter(split="train")
+    if family.needs_labels:
+        rows = rows.drop_nulls("label")
+    else:
+        rows = rows.with_columns(label=pl.lit(False))
+    history = History.of(read_events(parts, events, event_columns([family])), rows)
+    labels = rows["label"].to_numpy(writable=True)
+    times = filled(rows["prediction_time"], 0).copy()
+    keys = subject_hashes(rows["subject_id"]) ^ hash_integers(times)
+    if rows.is_empty():
+        yield Sample(replace(history, chosen=family.chosen(history.codes)), labels, keys)
+        return
+    for first, seen in expanded(family, history, block.load(parts).state.get("ancestry")):
+        run = slice(first, first + len(seen.rows.time))
+        yield Sample(seen, labels[run], keys[run])
+
+
+def _unchanged(summary: Summary) -> Summary:
+    return summary

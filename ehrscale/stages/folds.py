@@ -6,15 +6,12 @@ from functools import partial
 import polars as pl
 
 from ehrscale.core.schema import Split
-from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.folds import Folds, deal
 from ehrscale.stages.cohort import count_splits, total_splits
 from ehrscale.stages.context import Context
-from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts, content_of
+from ehrscale.store.keys import reuse_key
+from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts
 from ehrscale.store.parts import Parts
-
-# Raise this when the same rows would be dealt otherwise.
-_REVISION = 2
 
 
 class Dealt(Record):
@@ -24,7 +21,7 @@ class Dealt(Record):
 
 
 def deal_folds(context: Context, spec: Folds, cohort: CohortRecord) -> Dealt:
-    key = fingerprint("folds", _REVISION, spec, cohort.group_by, content_of(cohort.parts))
+    key = reuse_key(deal_folds, spec, cohort.group_by, cohort.parts)
     work = partial(_deal, context.backend.parts, spec, cohort)
     return context.backend.receipts.once(key, Dealt, partial(context.cluster.call, "", work))
 

@@ -12,9 +12,8 @@ import pyarrow as pa
 from ehrscale.core.errors import DataError
 from ehrscale.core.events import EventSorter
 from ehrscale.core.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
-from ehrscale.core.spec import fingerprint
 from ehrscale.core.subjects import BUCKETS, partition_buckets, subject_partitions
-from ehrscale.sources.base import READING_REVISION, Source, SourceTable
+from ehrscale.sources.base import Source, SourceTable
 from ehrscale.sources.mapping.events import FILE_NUMBER
 from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.stages.context import RunContext
@@ -36,6 +35,7 @@ from ehrscale.stages.staging import (
     take_in,
 )
 from ehrscale.store.backend import Backend
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_events, write_events
 from ehrscale.store.manifest import (
     EventPartition,
@@ -84,20 +84,19 @@ def ingest(
     previous: EventsRecord | None,
 ) -> EventsRecord:
     """Store the source's events, reading only the files that `previous` does not hold."""
-    inputs = identify(context, tables)
+    inputs = identify(context, tables, ingest)
     job = _Ingest(context, source, tables, omissions, partitioning)
     identities = [item.identity for item in inputs]
-    described = source.dictionary_settings(), checksums(context, vocabulary)
-    request = fingerprint(identities, job.drops_repeats, partitioning, described, omissions)
-    key = fingerprint("events", request)
-    if previous and previous.request == request and job.can_extend(previous, inputs):
+    described = type(source), source.dictionary_settings(), checksums(context, vocabulary)
+    key = reuse_key(ingest, identities, job.drops_repeats, partitioning, described, omissions)
+    if previous and previous.request == key and job.can_extend(previous, inputs):
         events = previous
     elif found := context.backend.receipts.find(key, EventsRecord):
         events = found
     elif previous and job.can_extend(previous, inputs):
-        events = job.run(key, request, inputs, previous)
+        events = job.run(key, inputs, previous)
     else:
-        events = job.run(key, request, inputs, None)
+        events = job.run(key, inputs, None)
     job.check(events.sources)
     source.check_codes(context.backend.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
@@ -152,19 +151,13 @@ class _Ingest:
                 "each code, or `unit: null` if that column holds something else."
             )
 
-    def run(
-        self,
-        key: str,
-        request: str,
-        inputs: Sequence[Input],
-        base: EventsRecord | None,
-    ) -> EventsRecord:
+    def run(self, key: str, inputs: Sequence[Input], base: EventsRecord | None) -> EventsRecord:
         backend = self.context.backend
         held = {identity_of(source): source for source in base.sources} if base else {}
         new = [item for item in inputs if item.identity not in held]
         readings = survey(self.context, new, base.readings if base else {})
         if base and any(_differ(known, readings[table]) for table, known in base.readings.items()):
-            return self.run(key, request, inputs, None)
+            return self.run(key, inputs, None)
         with take_in(self.context, "reading events", key, new, readings) as intake:
             sources = [*held.values(), *(taken.source for taken in intake.taken)]
             self.check(sources)
@@ -172,7 +165,7 @@ class _Ingest:
             count = self.partitioning.count(sum(source.kept for source in sources))
             builder = _EventsBuilder(
                 backend=backend,
-                key=fingerprint(key, sorted(held), intake.readings),
+                key=reuse_key(_EventsBuilder, key, sorted(held), intake.readings),
                 count=count,
                 id_type="text" if text_ids else "integer",
                 drops_repeats=self.drops_repeats,
@@ -193,13 +186,13 @@ class _Ingest:
                 source = taken.source.model_copy(update={"repeats": repeats[origin]})
                 held[identity_of(source)] = source
             events = EventsRecord(
-                request=request,
+                request=key,
                 sources=[held[item.identity] for item in inputs],
                 readings={
                     table: _with_date_columns(reading, [s for s in sources if s.table == table])
                     for table, reading in intake.readings.items()
                 },
-                reading_revision=READING_REVISION,
+                read_by_first_release=False,
                 omissions=self.omissions,
                 id_type=builder.id_type,
                 subjects=sum(partition.stored.subjects.rows for partition in built),
@@ -228,7 +221,7 @@ class _EventsBuilder:
     origins: list[tuple[str, str]]  # The table and the URL of each new input.
 
     def build_once(self, number: int) -> tuple[_BuiltEvents, pl.DataFrame]:
-        key = fingerprint(self.key, number, self.count)
+        key = reuse_key(_EventsBuilder, self.key, number, self.count)
         if built := self.backend.receipts.find(key, _BuiltEvents):
             table = None
         else:

@@ -9,7 +9,6 @@ import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import filled
-from ehrscale.core.spec import fingerprint
 from ehrscale.core.subjects import subject_draws
 from ehrscale.evaluation.metrics import Replicates, resamples_for, summarised
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, replicate_shortcut
@@ -17,6 +16,7 @@ from ehrscale.kernels.timeline import count_known
 from ehrscale.models.spec import Target
 from ehrscale.stages.context import Context
 from ehrscale.stages.folds import Dealt
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import (
     CohortRecord,
@@ -25,12 +25,9 @@ from ehrscale.store.manifest import (
     EventsRecord,
     Part,
     Record,
-    content_of,
 )
 from ehrscale.store.parts import Parts
 
-# Raise this when the same rows would give other figures.
-_REVISION = 1
 _MOST_TRAINING_ROWS = 500_000
 _SEED = 2**41  # No split, fold or resample takes it.
 # Rows to learn from, and rows to judge on.
@@ -68,8 +65,7 @@ def shortcuts_in_folds(
             shortcuts=context.cluster.map_and_merge("", measure, jobs, pl.concat, judge)[1]
         )
 
-    data = content_of([events.partitions, cohort.parts, dealt.parts])
-    key = fingerprint("shortcuts", _REVISION, data)
+    key = reuse_key(shortcuts_in_folds, events.partitions, cohort.parts, dealt.parts)
     return context.backend.receipts.once(key, _Judged, compute).shortcuts
 
 

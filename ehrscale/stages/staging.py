@@ -9,13 +9,13 @@ from functools import partial
 import polars as pl
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.spec import fingerprint
 from ehrscale.sources.base import Piece, Reader, SourceTable
 from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.sources.readers import files
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.shuffle import ROWS_PER_SPILL, Spill, read_spills, regroupings, write_spill
 from ehrscale.store.backend import Backend
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import Part, Reading, Record, SourceFile, Votes
 
 
@@ -31,12 +31,13 @@ class Input:
     table: str
     piece: Piece
     reader: Reader
+    reader_key: str  # Of its settings, and of the code that reads and stores its rows.
     stamp: str
     content: Checksum
 
     @property
     def identity(self) -> tuple[str, ...]:
-        return self.table, self.piece.url, self.reader.identity, self.content.checksum
+        return self.table, self.piece.url, self.reader_key, self.content.checksum
 
 
 def identity_of(source: SourceFile) -> tuple[str, ...]:
@@ -74,10 +75,7 @@ class Intake:
             spills, groups = regroupings(spills, partitions)
             if not groups:
                 return spills
-            jobs = [
-                (fingerprint([s.part.path for s in group], span.start, span.stop), group, span)
-                for group, span in groups
-            ]
+            jobs = [(_regrouping_key(group, span), group, span) for group, span in groups]
             regroup = partial(_regroup_once, self._context.backend, columns)
             for job, made in zip(
                 jobs, self._context.cluster.map("regrouping", regroup, jobs), strict=True
@@ -94,17 +92,19 @@ class Intake:
                 backend.files.delete([spill.part.path for spill in spills])
 
 
-def identify(context: RunContext, tables: Sequence[SourceTable]) -> list[Input]:
+def identify(context: RunContext, tables: Sequence[SourceTable], stage: object) -> list[Input]:
     """Checksum the tables' files. One whose metadata has not changed is not read again."""
     pieces = list({piece: None for table in tables for piece in table.pieces if piece.files})
     found = context.cluster.map("", partial(_checksum, context.backend), pieces)
     known = dict(zip(pieces, found, strict=True))
     generated = "", Checksum(size=0, checksum="")
-    return [
-        Input(table.name, piece, table.reader, *known.get(piece, generated))
-        for table in tables
-        for piece in table.pieces
-    ]
+    inputs = []
+    for table in tables:
+        reader_key = reuse_key(stage, table.reader)
+        for piece in table.pieces:
+            stamp, content = known.get(piece, generated)
+            inputs.append(Input(table.name, piece, table.reader, reader_key, stamp, content))
+    return inputs
 
 
 def checksums(context: RunContext, urls: Sequence[str]) -> list[str]:
@@ -134,7 +134,7 @@ def take_in(
 ) -> Iterator[Intake]:
     """Spill the inputs. The spills go once the block, which must record its result, is done."""
     jobs = [
-        (fingerprint("spill", context.name, key, item.identity, reading), item, reading)
+        (reuse_key(_take, context.name, key, item.identity, reading), item, reading)
         for item in inputs
         for reading in [readings[item.table]]
     ]
@@ -151,12 +151,18 @@ def _checksum(backend: Backend, piece: Piece) -> tuple[str, Checksum]:
         return Checksum(size=size, checksum=checksum)
 
     stamp = files.stamp(piece.read)
-    return stamp, backend.receipts.once(fingerprint("checksum", stamp), Checksum, read)
+    return stamp, backend.receipts.once(reuse_key(files.checksum, stamp), Checksum, read)
 
 
 def _survey(job: tuple[Reader, list[Piece], Reading]) -> Reading:
     reader, pieces, known = job
     return reader.survey(pieces, known)
+
+
+def _regrouping_key(group: Sequence[Spill], buckets: range) -> str:
+    """By path, since each run deletes its own spills."""
+    paths = [spill.part.path for spill in group]
+    return reuse_key(_regroup_once, paths, buckets.start, buckets.stop)
 
 
 def _regroup_once(
@@ -223,7 +229,7 @@ def _take(backend: Backend, item: Input, reading: Reading) -> Taken:
     source = SourceFile(
         url=item.piece.url,
         table=item.table,
-        reader=item.reader.identity,
+        reader=item.reader_key,
         size=item.content.size,
         checksum=item.content.checksum,
         rows=rows.total + aside.total + left_out.total() - extra,

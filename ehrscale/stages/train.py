@@ -12,7 +12,6 @@ from ehrscale.cluster.base import memory_limit
 from ehrscale.cluster.progress import Advance
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.schema import LabelType
-from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.metrics import goodness, replicate
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, read_columns
@@ -25,6 +24,7 @@ from ehrscale.models.spec import Learner, Resources, Size, Streaming, Target
 from ehrscale.models.tuning import search
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, Labelled, Role, Scored
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
     BlockRecord,
     CohortRecord,
@@ -32,12 +32,9 @@ from ehrscale.store.manifest import (
     ModelRecord,
     Part,
     Record,
-    content_of,
 )
 from ehrscale.store.parts import Parts
 
-# Raise this when the same rows and settings would give another model.
-_REVISION = 5
 _JUST_ABOVE = 1e-6  # A risk that equals the threshold is flagged.
 _DRAWN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
@@ -50,9 +47,7 @@ _ROWS_FOR_A_MEAN_RISK = 5000
 def train(
     context: Context, spec: Learner, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> ModelRecord:
-    key = fingerprint(
-        "model", _REVISION, model_key(spec), cohort.group_by, data_key(cohort, blocks)
-    )
+    key = reuse_key(train, spec, cohort.group_by, training_data(cohort, blocks))
     return context.backend.receipts.once(
         key, ModelRecord, partial(_train, context, spec, cohort, blocks, key)
     )
@@ -68,13 +63,11 @@ def require_labels(cohort: CohortRecord, spec: Learner) -> LabelType:
     return cohort.label_type
 
 
-def model_key(spec: Learner) -> object:
-    """A default that the rows cannot serve is dropped, where the same setting would be refused."""
-    return spec, spec.needs_reserve("boolean", as_asked=True)
-
-
-def data_key(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
-    return content_of([cohort.parts, [[block.columns, block.parts] for block in blocks.values()]])
+def training_data(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
+    """The parts that a model learns from, and the families that put its rules into words."""
+    return cohort.parts, [
+        (block.columns, block.parts, type(family_of(block.spec))) for block in blocks.values()
+    ]
 
 
 def _train(
@@ -204,7 +197,7 @@ class _Trainer:
         def compute() -> _Merit:
             return _Merit(values=[trainer._merit(spec) for trainer in trainers])
 
-        found = self.context.backend.receipts.once(fingerprint("trial", key, spec), _Merit, compute)
+        found = self.context.backend.receipts.once(reuse_key(search, key, spec), _Merit, compute)
         return float(np.mean([value for value in found.values if value is not None] or [np.nan]))
 
     def _merit(self, spec: Learner) -> float | None:

@@ -11,6 +11,7 @@ from ehrscale.core.schema import IdType, LabelType, Split
 
 # Raise it for any new key that refers to parts: an older release's gc would delete those.
 FORMAT = 1
+_KEYS = ("kernels", "request", "reader", "behaviour")  # The fields that hold reuse keys.
 PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
 
 
@@ -106,7 +107,8 @@ class EventsRecord(Record):
     request: str  # A fingerprint of the files and settings.
     sources: list[SourceFile]
     readings: dict[str, Reading]  # By table.
-    reading_revision: int = 0
+    # Then its units, and numbers such as `(1)`, follow the rules of release 0.1.0.
+    read_by_first_release: bool = True
     omissions: Omissions = Omissions()
     id_type: IdType
     subjects: int
@@ -298,7 +300,7 @@ def content_of(value: Any) -> Any:
         return value.checksum
     if isinstance(value, Record):
         # Another way to the same data makes no new version.
-        return {k: content_of(field) for k, field in value if k not in ("kernels", "request")}
+        return {name: content_of(field) for name, field in value if name not in _KEYS}
     if isinstance(value, dict):
         return {name: content_of(field) for name, field in value.items()}
     return [content_of(item) for item in value] if isinstance(value, list | tuple) else value

@@ -5,27 +5,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib import metadata
 
 from ehrscale.core.errors import DiskFullError, StoreError, did_you_mean
 from ehrscale.core.spec import check_name, fingerprint
 from ehrscale.store.files import Files
+from ehrscale.store.keys import library_versions
 from ehrscale.store.leases import editing
 from ehrscale.store.manifest import FORMAT, Contents, Manifest, content_of
 from ehrscale.store.parts import Parts
 
 _VERSIONS, _TAGS = "versions", "tags"
-_LIBRARIES = (
-    "ehrscale",
-    "dask",
-    "distributed",
-    "numba",
-    "numpy",
-    "polars",
-    "pyarrow",
-    "xgboost",
-    "xgboost-cpu",
-)
 # It takes the place of a dropped manifest, so that the number can never be given out again.
 _TOMBSTONE = {"format": FORMAT, "dropped": True}
 
@@ -190,14 +179,6 @@ def require_known_format(found: int, url: str) -> None:
             f"{url} has store format {found}, and this ehrscale reads up to format {FORMAT}. "
             "Upgrade ehrscale."
         )
-
-
-def library_versions() -> dict[str, str]:
-    return {
-        name: found.version
-        for name in _LIBRARIES
-        for found in list(metadata.distributions(name=name))[:1]
-    }
 
 
 def _is_name(text: str) -> bool:

@@ -9,20 +9,21 @@ import polars as pl
 
 from ehrscale.cluster.base import Cluster, Inline
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.spec import fingerprint
 from ehrscale.evaluation.folds import Folds
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import cohort_of, events_of
 from ehrscale.pipeline.spec import Pipeline
+from ehrscale.stages.blocks import Block, prepare_blocks
 from ehrscale.stages.context import Context, RunContext
 from ehrscale.stages.evaluate import examples_for, find_comparators, find_facts, giveaways_in
 from ehrscale.stages.examples import Examples, Scored
-from ehrscale.stages.features import Block, materialise, prepare_blocks
+from ehrscale.stages.features import materialise
 from ehrscale.stages.folds import Dealt, Fold, deal_folds
 from ehrscale.stages.shortcuts import shortcuts_in_folds
-from ehrscale.stages.train import model_key, train
+from ehrscale.stages.train import train
 from ehrscale.store.backend import Backend
+from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
     CohortRecord,
     Contents,
@@ -33,14 +34,11 @@ from ehrscale.store.manifest import (
     Part,
     Record,
     StudyRecord,
-    content_of,
 )
 from ehrscale.store.parts import Parts
 from ehrscale.studies.scoring import Entry, score_entries
 from ehrscale.studies.spec import Candidate, Study
 
-# Raise this when the same folds would give other predictions.
-_REVISION = 4
 # Up to here a fold is one task, and folds run side by side. Larger ones take the whole cluster.
 _MOST_ROWS_IN_ONE_TASK, _MOST_EVENTS_IN_ONE_TASK = 100_000, 30_000_000
 
@@ -115,7 +113,7 @@ def run_study(study: Study, backend: Backend, cluster: Cluster) -> tuple[Manifes
 
 
 def _data_of(pipeline: Pipeline) -> str:
-    return fingerprint(pipeline.events, pipeline.cohort, pipeline.partitions)
+    return reuse_key(_data_of, pipeline.events, pipeline.cohort, pipeline.partitions)
 
 
 def _name_of(data: str, candidates: Sequence[Candidate]) -> str:
@@ -156,9 +154,8 @@ def _prepare(
     pipeline.model.check_labels(cohort.label_type)
     pipeline.check_comparators(cohort.label_type)
     blocks = prepare_blocks(context, pipeline.features, pipeline.events, pipeline.cohort, events)
-    settings = [(name, block.family, block.extraction) for name, block in blocks.items()]
-    data = content_of([events.partitions, cohort.parts, dealt.parts])
-    key = fingerprint(_REVISION, settings, model_key(pipeline.model), pipeline.comparators, data)
+    data = events.codes, events.partitions, cohort.parts, dealt.parts
+    key = reuse_key(run_study, blocks, pipeline.model, pipeline.comparators, data)
     return _Trial(candidate, events, cohort, dealt, blocks, key)
 
 
@@ -176,7 +173,7 @@ def _run_folds(context: RunContext, study: Study, trials: Sequence[_Trial]) -> l
         first = fold.as_cohort(context)
         for trial in own:
             fixed = {name: block for name, block in trial.blocks.items() if not block.family.learns}
-            materialise(context, fixed, trial.events, first, trial.cohort)
+            materialise(context, fixed, trial.events, first)
     if all(
         t.cohort.rows <= _MOST_ROWS_IN_ONE_TASK and t.events.rows <= _MOST_EVENTS_IN_ONE_TASK
         for t in trials
@@ -219,7 +216,7 @@ def _run_fold(context: Context, job: tuple[list[_Trial], Fold]) -> list[_Predict
         nonlocal cohort
         cohort, pipeline = cohort or fold.as_cohort(context), trial.candidate.pipeline
         assert pipeline.model
-        blocks = materialise(context, trial.blocks, trial.events, cohort, trial.cohort)
+        blocks = materialise(context, trial.blocks, trial.events, cohort)
         model = train(context, pipeline.model, cohort, blocks)
         examples = examples_for(context, model, cohort, blocks)
         facts = {name: value for block in blocks.values() for name, value in block.facts.items()}
@@ -230,7 +227,7 @@ def _run_fold(context: Context, job: tuple[list[_Trial], Fold]) -> list[_Predict
         found = context.cluster.call("", partial(giveaways_in, examples))
         return predicted.model_copy(update={"giveaways": found})
 
-    keys = [fingerprint("fold", t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
+    keys = [reuse_key(_run_fold, t.key, fold.group_by, fold.repeat, fold.number) for t in trials]
     return [
         context.backend.receipts.once(key, _Predicted, partial(predict, trial))
         for key, trial in zip(keys, trials, strict=True)

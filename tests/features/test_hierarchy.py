@@ -3,7 +3,7 @@ import pytest
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.vocabularies import structural_ancestors
-from ehrscale.features import hierarchy
+from ehrscale.features import expansion
 from tests.support import day, synthetic, windowed
 
 
@@ -125,7 +125,7 @@ def test_roll_ups_do_not_depend_on_batches_or_partitions(project, monkeypatch):
     pipeline = synthetic(events=source, features={"w": block})
     pipeline["cohort"]["splits"] = {"train": 1}
     whole = project.run_spec(pipeline).features
-    monkeypatch.setattr(hierarchy, "_EVENTS_AT_ONCE", 500)
+    monkeypatch.setattr(expansion, "_EVENTS_AT_ONCE", 500)
     cut = project.run_spec(pipeline | {"partitions": 4}).features
     assert whole.to_polars(long=True).equals(cut.to_polars(long=True))
     leaves = whole.select(features="w/DRUG//C??????/all/count").to_numpy().sum(axis=1)

@@ -9,8 +9,8 @@ import polars as pl
 import pytest
 
 from ehrscale.core.errors import DataError, EhrscaleError, SpecError, StoreError
-from ehrscale.features import base
 from ehrscale.features.families.aggregation import AGGREGATIONS
+from ehrscale.store import keys
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "rounds": 30}
@@ -177,7 +177,7 @@ def test_a_fit_is_not_applied_with_kernels_that_mean_something_else(trained, mon
         return trained.store.model("p@1").score(trained.source.filter(subject_id=3), day(1))
 
     expected = score()
-    monkeypatch.setattr(base, "_source_fingerprint", lambda module: "edited")
+    monkeypatch.setattr(keys, "code_fingerprint", lambda module: "edited")
     assert score().equals(expected)
     monkeypatch.setitem(AGGREGATIONS, "last", replace(AGGREGATIONS["first"], name="last"))
     with pytest.raises(StoreError, match="computes the block 'w' differently"):

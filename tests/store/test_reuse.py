@@ -3,7 +3,6 @@ import os
 import pytest
 
 from ehrscale.core.errors import DataError
-from ehrscale.features import base
 from ehrscale.sources.mapping import layout
 from ehrscale.stages import features, ingest
 from tests.support import Project, cells_of, day, synthetic, windowed
@@ -89,18 +88,6 @@ def test_another_choice_of_codes_computes_no_cell(small):
     before = small.parts("features")
     assert small.run(windowed(min_prevalence=0.5)).is_new
     assert small.parts("features") == before
-
-
-def test_a_change_to_a_kernel_invalidates_its_parts(small, monkeypatch):
-    small.run()
-    before, real = small.parts("features"), base._source_fingerprint
-    monkeypatch.setattr(
-        base,
-        "_source_fingerprint",
-        lambda m: "edited" if m.endswith("kernels.windows") else real(m),
-    )
-    assert not small.run().is_new  # Computed again, and found equal.
-    assert len(small.parts("features")) == 2 * len(before)
 
 
 def test_a_new_file_is_read_alone_and_touches_only_its_partition(small, files_read):

@@ -61,9 +61,9 @@ def test_shuffled_labels_give_chance(shuffled):
 
 
 def test_and_would_not_with_a_fit_outside_its_fold(shuffled, project, monkeypatch):
-    learn = features.learn
+    fit = features.fit_families
     everyone = project.run_spec(project.pipeline(), until="cohort").manifest.cohort
-    monkeypatch.setattr(features, "learn", lambda *given: learn(*given[:-1], everyone))
+    monkeypatch.setattr(features, "fit_families", lambda *given: fit(*given[:-1], everyone))
     assert shuffled().table()["auroc"][0] > 0.8
 
 

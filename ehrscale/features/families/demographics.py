@@ -26,7 +26,6 @@ class Demographics(Family):
 
     needs_text = True
     reads_only_facts = True
-    depends_on = (kernel.__name__, aggregation.__name__)
 
     @property
     def window_names(self) -> Sequence[str]:

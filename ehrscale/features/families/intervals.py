@@ -35,8 +35,6 @@ class Intervals(Itemised):
     max_length: Annotated[int, Field(ge=1, le=6)] = 3
     """The most intervals in a pattern."""
 
-    depends_on = (kernel.__name__, Items.__module__)
-
     @property
     def measures(self) -> Sequence[Measure]:
         return [Measure("duration", 0, "events")]

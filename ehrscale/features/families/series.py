@@ -1,7 +1,6 @@
 """What the families that look at whole series share."""
 
 from collections.abc import Iterator, Sequence
-from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -22,8 +21,6 @@ class OfSeries(Family):
 
     lookback: Window
     """A duration, `all` or `stay`."""
-
-    depends_on: ClassVar[tuple[str, ...]] = (kernel.__name__,)
 
     @property
     def window_names(self) -> Sequence[str]:

@@ -14,8 +14,7 @@ from ehrscale.features.base import Measure, State
 from ehrscale.features.families.series import OfSeries
 from ehrscale.features.families.steps import Stepped
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
-from ehrscale.kernels.series import Series
+from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.kernels.trends import SHAPES, find_trends
 
 if TYPE_CHECKING:
@@ -40,8 +39,6 @@ class Trend(Stepped, OfSeries):
     """These, and `trapezoidal`. The constant is always tried."""
     criterion: Literal["error", "bic"] = "error"
     """The least squared `error`, with ties to the simpler shape; or `bic`."""
-
-    depends_on = (Series.__module__, find_trends.__module__)
 
     @property
     def window_names(self) -> Sequence[str]:
@@ -71,7 +68,7 @@ class Trend(Stepped, OfSeries):
         when = f"over the last {self.lookback}" if window == "global" else f"{window} before"
         return f"{column['description'] or column['code']}: {what} {when}"
 
-    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
         window = self.window_names[-1 if "global" in self.trends else 0]
         shown = block.columns.filter(window=window, aggregation="shape")
         shown = shown.sort("prevalence", "code", descending=[True, False]).head(_CODES_SHOWN)

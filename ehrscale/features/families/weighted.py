@@ -18,7 +18,7 @@ from ehrscale.features.families.aggregation import aggregate
 from ehrscale.features.families.series import places_of
 from ehrscale.features.families.windowed import MAX_WINDOWS
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel, weights_panel
+from ehrscale.features.panels import Panel, ReportedBlock, weights_panel
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels import growth, weighting
 from ehrscale.kernels.jit import Array
@@ -48,7 +48,6 @@ class Weighted(Family, forests.Weighting):
     """Of the sample and the forest."""
 
     takes_levels = True
-    depends_on = (weighting.__name__, growth.__name__, forests.__name__)
 
     @model_validator(mode="before")
     @classmethod
@@ -138,7 +137,7 @@ class Weighted(Family, forests.Weighting):
         what = column["description"] or column["code"]
         return f"{what}: times recorded in the last {column['window']}, weighted by when"
 
-    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
         names, weights = self._table(block.state)
         shown = np.flatnonzero(
             names.is_in(self.sharing(block.columns["code"]).implode()) | (names == "")

@@ -14,7 +14,7 @@ from ehrscale.core.spec import Duration, OneOrMore
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.families import aggregation
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.kernels import windows as kernel
 
 MAX_WINDOWS = 2000
@@ -96,7 +96,6 @@ class Windowed(Family):
     `median`, `first`, `last`, `slope` and `recency`."""
 
     takes_levels = True
-    depends_on = (kernel.__name__, aggregation.__name__, durations.__name__)
 
     @model_validator(mode="after")
     def _check_windows(self) -> Self:
@@ -156,7 +155,7 @@ class Windowed(Family):
         what = _WHAT.get(column["aggregation"], column["aggregation"])
         return f"{column['description'] or column['code']}: {what} {when}".strip()
 
-    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
         seen = block.columns.group_by("code").agg(pl.col("prevalence").max())
         top = seen.sort("prevalence", "code", descending=[True, False]).head(_CODES_SHOWN)
         rows = [(block.in_words(code), f"{share:.0%}") for code, share in top.rows()]

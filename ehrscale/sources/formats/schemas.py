@@ -52,8 +52,8 @@ class Schema(Mapped, Spelling):
     def mapping_for(self, extract: ExtractFiles) -> Entry:
         """The content of its file under `mappings/`."""
 
-    def range_globs(self) -> list[str]:
-        return list(self.ranges)
+    def plausible_ranges(self) -> list[Ranges]:
+        return [self.ranges]
 
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         written = self.as_tables()

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from ehrscale.core.errors import SpecError
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.schema import BIRTH_CODE
-from ehrscale.core.spec import Duration, Location, Name, OneOrMore
+from ehrscale.core.spec import Duration, Location, Name, OneOrMore, fingerprint
 from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.dictionaries import Dictionary, look_up
@@ -179,12 +179,9 @@ class Mapped(Source):
         return look_up(self.maps()[1], codes, role)
 
     def check_codes(self, codes: pl.Series) -> None:
-        for glob in self.range_globs():
+        for glob in (glob for ranges in self.plausible_ranges() for glob in ranges):
             if not matches(codes, [f"{glob}//*"]).any():
                 require_matches(codes, [glob], "events: ranges", "codes")
-
-    @abstractmethod
-    def range_globs(self) -> list[str]: ...
 
     def is_mapped(self) -> bool:
         return True
@@ -211,8 +208,8 @@ class Tables(Mapped):
     def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
         return self.tables, self.dictionaries
 
-    def range_globs(self) -> list[str]:
-        return [glob for table in self.tables for glob in table.ranges]
+    def plausible_ranges(self) -> list[Ranges]:
+        return [table.ranges for table in self.tables]
 
     def dictionary_settings(self) -> object:
         return self.dictionaries
@@ -260,10 +257,10 @@ def _without_labels(
 def _refuse_overlap(tables: Sequence[SourceTable]) -> None:
     first_in: dict[tuple[str, str], str] = {}
     for table in tables:
+        reader = fingerprint(table.reader)
         for url in (url for piece in table.pieces for url in piece.files):
-            if (
-                first := first_in.setdefault((url, table.reader.identity), table.name)
-            ) != table.name:
+            first = first_in.setdefault((url, reader), table.name)
+            if first != table.name:
                 raise SpecError(
                     f"{first} and {table.name} both read {url}, which would double its rows. "
                     "Leave it out of one."

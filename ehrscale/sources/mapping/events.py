@@ -261,7 +261,7 @@ class EventReader(Reader):
             )
             kept.leave_out("missing marker", is_marker)
         if self.ranges:
-            kept.leave_out("outside its plausible range", self._is_implausible())
+            kept.leave_out("outside its plausible range", is_implausible(self.ranges))
         return conform(kept.rows, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
 
     def _values(
@@ -290,14 +290,15 @@ class EventReader(Reader):
                 number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows), count))
         return number, text
 
-    def _is_implausible(self) -> pl.Expr:
-        """A range for a code holds under each of its units, unless it names one."""
-        code, value, tests = pl.col("code").cast(pl.String), pl.col("numeric_value"), []
-        for glob, (low, high) in self.ranges.items():
-            below = pl.lit(False) if low is None else value < pl.lit(low, pl.Float32)
-            above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
-            tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
-        return pl.any_horizontal(tests)
+
+def is_implausible(ranges: Mapping[str, tuple[float | None, float | None]]) -> pl.Expr:
+    """Which events lie outside a range. That of a code holds under each of its units."""
+    code, value, tests = pl.col("code").cast(pl.String), pl.col("numeric_value"), []
+    for glob, (low, high) in ranges.items():
+        below = pl.lit(False) if low is None else value < pl.lit(low, pl.Float32)
+        above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
+        tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
+    return pl.any_horizontal(tests).fill_null(False)
 
 
 def _with_early_births(times: pl.Series, timing: Timing, batch: RowBatch) -> pl.Series:

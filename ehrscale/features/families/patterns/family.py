@@ -14,9 +14,9 @@ from ehrscale.core.spec import Count, Duration, Share
 from ehrscale.features.base import Measure, State
 from ehrscale.features.families.patterns.odds import Odds, Selecting
 from ehrscale.features.families.patterns.panels import pattern_panels
-from ehrscale.features.families.steps import Itemised, Items, item_names
+from ehrscale.features.families.steps import Itemised, item_names
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels import mining
 from ehrscale.kernels.jit import Array
@@ -43,7 +43,6 @@ class Patterns(Itemised, Selecting):
 
     most_steps = 64
     takes_levels = True
-    depends_on = (mining.__name__, Items.__module__, Odds.__module__)
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -122,7 +121,7 @@ class Patterns(Itemised, Selecting):
     def in_words(self, column: Mapping[str, Any]) -> str:
         return str(column["description"])
 
-    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
         return pattern_panels(block, _names(block.state), self.ci)
 
     def _bitmaps(self, state: State, sample: Sample) -> list[Array]:

@@ -6,12 +6,12 @@ import numpy as np
 import polars as pl
 
 from ehrscale.features.families.patterns.odds import Interval, Odds
-from ehrscale.features.panels import FittedBlock, Panel, share_in_words
+from ehrscale.features.panels import Panel, ReportedBlock, share_in_words
 
 _SHOWN = 15
 
 
-def pattern_panels(block: FittedBlock, patterns: pl.DataFrame, ci: Interval) -> Iterator[Panel]:
+def pattern_panels(block: ReportedBlock, patterns: pl.DataFrame, ci: Interval) -> Iterator[Panel]:
     totals: tuple[int, int] = block.state["sizes"].select("positives", "negatives").row(0)
     own = patterns.drop("description").join(block.columns, on="code").sort("code")
     evidence = Odds.of(own["positives"].to_numpy(), own["negatives"].to_numpy(), *totals, ci).chi2

@@ -20,7 +20,7 @@ from ehrscale.features.families.symbolic import search
 from ehrscale.features.families.symbolic.panels import shapelet_panels
 from ehrscale.features.families.windowed import Window
 from ehrscale.features.history import History
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
@@ -68,8 +68,6 @@ class Symbolic(OfSeries):
     """Cuts come from about so many values of each code."""
     seed: Seed = 0
     """Of the candidates and the sample."""
-
-    depends_on = (Series.__module__, Words.__module__, to_levels.__module__, search.__name__)
 
     @model_validator(mode="after")
     def _check_symbols(self) -> Self:
@@ -174,7 +172,7 @@ class Symbolic(OfSeries):
         measure = what.get(name, "distance from its telling shape")
         return f"{column['description'] or column['code']}: {measure}"
 
-    def panels(self, block: FittedBlock) -> Iterator[Panel]:
+    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
         return shapelet_panels(block) if self.needs_labels else iter(())
 
     @property

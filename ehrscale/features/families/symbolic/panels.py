@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from ehrscale.features.families.symbolic.search import symbols_of
-from ehrscale.features.panels import FittedBlock, Panel
+from ehrscale.features.panels import Panel, ReportedBlock
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _ACROSS, _SHOWN = 4, 8
 
 
-def shapelet_panels(block: FittedBlock) -> Iterator[Panel]:
+def shapelet_panels(block: ReportedBlock) -> Iterator[Panel]:
     best = block.state["shapelets"].filter(rank=0).join(block.columns, on="code", how="semi")
     leading = best.sort("gain", "code", descending=[True, False]).head(_SHOWN).to_dicts()
     if not leading:
