@@ -5,7 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import dask.threaded
@@ -43,18 +43,18 @@ class Cluster(ABC):
         return function
 
     def map(
-        self, label: str, function: Callable[[Item], Result], items: Sequence[Item]
+        self, label: str | None, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result]:
         """Run one task per item. A step without a label shows no progress."""
         graph, keys = _mapping(label, self.prepare(function), items)
         return self._run(label, graph, keys, len(items))
 
-    def call(self, label: str, function: Callable[[], Result]) -> Result:
+    def call(self, label: str | None, function: Callable[[], Result]) -> Result:
         return self.map(label, operator.call, [function])[0]
 
     def map_and_merge(
         self,
-        label: str,
+        label: str | None,
         function: Callable[[Item], tuple[Result, Summary]],
         items: Sequence[Item],
         merge: Callable[[list[Summary]], Summary],
@@ -80,7 +80,7 @@ class Cluster(ABC):
 
     def fan_out(
         self,
-        label: str,
+        label: str | None,
         load: Callable[[], Summary],
         function: Callable[[Summary, Item], Any],
         items: Sequence[Item],
@@ -103,12 +103,14 @@ class Cluster(ABC):
         result: Result = self._run(label, graph, [*marks, last], len(items))[-1]
         return result
 
-    def _run(self, label: str, graph: Graph, keys: list[Key], steps: int) -> list[Any]:
+    def _run(self, label: str | None, graph: Graph, keys: list[Key], steps: int) -> list[Any]:
         if not keys:
             return []
-        progress = self.progress if label else Progress()
-        with progress.step(label, steps) as advance:
+        with self._step(label, steps) as advance:
             return self.compute(graph, keys, set(keys[:steps]), advance)
+
+    def _step(self, label: str | None, total: int | None) -> AbstractContextManager[Advance]:
+        return self.progress.step(label, total) if label else nullcontext(lambda: None)
 
     @abstractmethod
     def compute(
@@ -117,7 +119,7 @@ class Cluster(ABC):
         """The values of `keys`. Calls `advance` as each of the watched ones is done."""
 
     @abstractmethod
-    def train(self, label: str, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
         """Run a training job, as one member or as a collective of several."""
 
 
@@ -140,8 +142,8 @@ class Threads(Cluster):
             callbacks = [(None, None, None, done, None)]  # The fourth is called after each task.
             return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
 
-    def train(self, label: str, member: Member[Result], partitions: int) -> Result:
-        with (self.progress if label else Progress()).step(f"{label} rounds", None) as advance:
+    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
+        with self._step(f"{label} rounds" if label else None, None) as advance:
             return member(range(partitions), Resources(self.workers, memory_limit()), advance)
 
 
@@ -168,9 +170,9 @@ def memory_limit() -> int:
 
 
 def _mapping(
-    label: str, function: Callable[[Item], Any], items: Sequence[Item]
+    label: str | None, function: Callable[[Item], Any], items: Sequence[Item]
 ) -> tuple[Graph, list[Key]]:
-    name = f"{label.replace(' ', '_') or 'step'}-{uuid.uuid4().hex}"
+    name = f"{(label or 'step').replace(' ', '_')}-{uuid.uuid4().hex}"
     # As a node of its own, the function and all that it holds travel once to each worker.
     shared = (f"function-{name}", 0)
     keys = [(name, position) for position in range(len(items))]

@@ -110,9 +110,9 @@ class Remote(Cluster):
             futures = self.client.get(graph, keys, sync=False)
             return self._results(futures, lambda f: advance() if f.key in watched else None)
 
-    def train(self, label: str, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
         """A collective cannot go on without one of its members, so it then starts again."""
-        with (self.progress if label else Progress()).step(label, None), self._explained():
+        with self._step(label, None), self._explained():
             for _ in range(_TRAINING_ATTEMPTS):
                 self._workers()
                 try:
