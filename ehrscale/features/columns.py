@@ -1,107 +1,57 @@
 """Choosing a block's columns from what its training rows see."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
 import polars as pl
 
-from ehrscale.core.cells import Cells
 from ehrscale.core.errors import SpecError
 from ehrscale.features.base import Family, State
-from ehrscale.kernels.cells import count_codes, count_surplus
-from ehrscale.kernels.jit import Array
+from ehrscale.features.usage import Usage
 
 MAX_COLUMNS = 20_000_000
-_MOST_LEVELS, _FEWEST_ROWS_OF_A_COMMON_LEVEL = 100, 10
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Counts of training rows. Those of different partitions add up in any order."""
-
-    codes: pl.DataFrame  # code, rows
-    cells: pl.DataFrame  # code, window, and a count per measure
-
-    @staticmethod
-    def merge(usages: Sequence["Usage"]) -> "Usage":
-        return Usage(
-            pl.concat(usage.codes for usage in usages).group_by("code").sum(),
-            pl.concat(usage.cells for usage in usages).group_by("code", "window").sum(),
-        )
-
-
-class UsageCounter:
-    """Counts the usage of one partition's cells as they pass by."""
-
-    def __init__(self, family: Family, is_training: Array) -> None:
-        self._measures = [measure.name for measure in family.measures]
-        self._is_training = is_training
-        # Batches that share their dictionaries, as they usually all do, share a tally.
-        self._tallies: list[tuple[pl.Series, pl.Series, Array, Array]] = []
-        self._start(pl.Series(dtype=pl.String), pl.Series(dtype=pl.String))
-
-    def counting(self, batches: Iterable[Cells]) -> Iterator[Cells]:
-        previous = None
-        for cells in batches:
-            if not (
-                previous and previous.codes == cells.codes and previous.windows == cells.windows
-            ):
-                self._start(pl.Series(cells.codes), pl.Series(cells.windows))
-            _, _, rows_with, surpluses = self._tallies[-1]
-            count_codes(cells.row, cells.code, self._is_training, rows_with)
-            entries, before = (cells.row, cells.code, cells.window), cells.values[0, :0]
-            for own, surplus in zip(cells.values, surpluses, strict=True):
-                count_surplus(*entries, own, before, self._is_training, surplus)
-                before = own
-            previous = cells
-            yield cells
-
-    def count(self, batches: Iterable[Cells]) -> None:
-        for _ in self.counting(batches):
-            pass
-
-    def usage(self) -> Usage:
-        by_code, by_cell = [], []
-        for codes, windows, rows_with, surpluses in self._tallies:
-            by_code.append(pl.DataFrame({"code": codes, "rows": rows_with}).filter(rows_with > 0))
-            code, window = np.nonzero(surpluses.any(axis=0))
-            filled = surpluses[:, code, window].cumsum(axis=0, dtype=np.uint32)
-            counts = dict(zip(self._measures, filled, strict=True))
-            keys = {"code": codes.gather(code), "window": windows.gather(window)}
-            by_cell.append(pl.DataFrame(keys | counts))
-        return Usage(pl.concat(by_code), pl.concat(by_cell))
-
-    def _start(self, codes: pl.Series, windows: pl.Series) -> None:
-        surpluses = np.zeros((len(self._measures), len(codes), len(windows)), np.int32)
-        self._tallies.append((codes, windows, np.zeros(len(codes), np.int64), surpluses))
+_MOST_LEVELS = 100
+_FEWEST_ROWS_OF_A_COMMON_LEVEL = 10
+_CELL = ["code", "window", "aggregation"]
 
 
 def choose_columns(
     block: str, family: Family, usage: Usage, training_rows: int, stored: pl.DataFrame, state: State
 ) -> pl.DataFrame:
-    """The block's table of columns, ordered by code, window and aggregation."""
-    usage, descriptions = Usage.merge([usage]), family.known_codes(stored, state)
-    codes = _described(usage.codes, descriptions)
-    codes = family.common(codes, training_rows) if family.columns_are_codes else codes
+    """Make a block's table of columns.
+
+    A code that the block keeps gets every window, for each group of measures that it fills.
+
+    Args:
+        block: The block's name, which starts the names of its columns.
+        family: Its family.
+        usage: What the training rows fill.
+        training_rows: How many of those there are.
+        stored: The `code` and `description` of the events' codes.
+        state: The tables that the block has learned or looked up.
+
+    Returns:
+        A row for each column, ordered by code, window and aggregation.
+    """
+    usage = Usage.merge([usage])  # One partition's usage may list a code twice.
+    codes = _described(usage.codes, family.known_codes(stored, state))
+    if family.columns_are_codes:
+        codes = family.common(codes, training_rows)
     measures = pl.DataFrame(
         [(measure.name, measure.empty, measure.group) for measure in family.measures],
         {"aggregation": pl.String, "empty": pl.Float32, "group": pl.String},
         orient="row",
     ).with_row_index("measure")
     filled = _filled(usage)
-    groups = filled.select("code", "aggregation").unique().join(measures, on="aggregation")
-    series = groups.select("code", "group").unique().join(codes, on="code", how="semi")
-    series = series.join(measures, on="group")
+    filled_measures = filled.select("code", "aggregation").unique().join(measures, on="aggregation")
+    filled_groups = filled_measures.select("code", "group").unique()
+    codes_by_measures = filled_groups.join(codes, on="code", how="semi").join(measures, on="group")
     windows = pl.DataFrame({"window": family.window_names}).with_row_index("position")
-    if len(series) * len(windows) > MAX_COLUMNS:
+    if (count := len(codes_by_measures) * len(windows)) > MAX_COLUMNS:
         raise SpecError(
-            f"features.{block} would have {len(series) * len(windows):,} columns, and the limit "
+            f"features.{block} would have {count:,} columns, and the limit "
             f"is {MAX_COLUMNS:,}. Set `min_prevalence` or `max_codes`, or use fewer windows."
         )
     columns = (
-        series.join(windows, how="cross")
-        .join(filled, on=["code", "window", "aggregation"], how="left")
+        codes_by_measures.join(windows, how="cross")
+        .join(filled, on=_CELL, how="left")
         .join(codes.select("code", "description"), on="code")
         .sort("code", "position", "measure")
         .select(
@@ -118,31 +68,39 @@ def choose_columns(
     return family.finished(columns, state)
 
 
+def count_unfilled(columns: pl.DataFrame, usage: Usage) -> int:
+    """Count the columns that training rows filled, and that other rows leave empty.
+
+    Args:
+        columns: The table of columns of a fit.
+        usage: What the other rows fill.
+
+    Returns:
+        The number of such columns.
+    """
+    filled_in_training = columns.filter(pl.col("prevalence") > 0)
+    return len(filled_in_training.join(_filled(usage), on=_CELL, how="anti"))
+
+
 def _described(codes: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
     """The codes with their descriptions. Those that are not `known` are levels of a text.
 
     A text with very many levels is a name or a note, and keeps only those that are common.
     """
     is_known = pl.col("code").is_in(known["code"].implode())
-    parts = pl.col("code").str.extract_groups(r"(?s)^(?<of>.*)//(?<level>.*)$").struct.unnest()
-    levels = codes.filter(~is_known).with_columns(parts).sort("code")
-    is_common = pl.col("rows").rank("ordinal", descending=True).over("of") <= _MOST_LEVELS
+    split = pl.col("code").str.extract_groups(r"(?s)^(?<stem>.*)//(?<level>.*)$").struct.unnest()
+    levels = codes.filter(~is_known).with_columns(split).sort("code")
+    has_few_levels = pl.col("stem").is_null() | (pl.len().over("stem") <= _MOST_LEVELS)
+    is_common = pl.col("rows").rank("ordinal", descending=True).over("stem") <= _MOST_LEVELS
     is_common &= pl.col("rows") >= _FEWEST_ROWS_OF_A_COMMON_LEVEL
-    levels = levels.filter(
-        pl.col("of").is_null() | (pl.len().over("of") <= _MOST_LEVELS) | is_common
-    )
-    levels = levels.join(known, left_on="of", right_on="code", how="left")
-    meaning = pl.col("description") + ": " + pl.col("level")
-    return pl.concat([codes.join(known, on="code"), levels.select("code", "rows", meaning)])
-
-
-def count_unfilled(columns: pl.DataFrame, usage: Usage) -> int:
-    """How many columns that were filled in training are empty in this usage."""
-    fitted = columns.filter(pl.col("prevalence") > 0)
-    return len(fitted.join(_filled(usage), on=["code", "window", "aggregation"], how="anti"))
+    levels = levels.filter(has_few_levels | is_common)
+    levels = levels.join(known, left_on="stem", right_on="code", how="left")
+    description = pl.col("description") + ": " + pl.col("level")
+    return pl.concat([codes.join(known, on="code"), levels.select("code", "rows", description)])
 
 
 def _filled(usage: Usage) -> pl.DataFrame:
+    """Each code, window and aggregation that some `rows` fill."""
     cells = usage.cells.unpivot(
         index=["code", "window"], variable_name="aggregation", value_name="rows"
     )

@@ -21,28 +21,150 @@ from ehrscale.store.parts import Parts
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.
 Chosen = tuple[int, pl.DataFrame]
-Piece = TypeVar("Piece", pl.DataFrame, sparse.csr_matrix)
+Rows = TypeVar("Rows", pl.DataFrame, sparse.csr_matrix)
 
 
 @dataclass(frozen=True)
 class FeatureBatch:
+    """Some rows of a cohort with their features.
+
+    Attributes:
+        rows: Their subjects, times, and whatever else the cohort holds.
+        values: Rows by columns. Empty cells are absent, and measured zeros are there.
+    """
+
     rows: pl.DataFrame
-    values: sparse.csr_matrix  # Empty cells are absent, and measured zeros are there.
+    values: sparse.csr_matrix
+
+
+class StoredMatrix:
+    """Some columns of a version's blocks, in their stored order.
+
+    Args:
+        parts: The store's parts.
+        blocks: The version's blocks, by name.
+        columns: Rows of those blocks' tables of columns.
+    """
+
+    def __init__(
+        self, parts: Parts, blocks: Mapping[str, BlockRecord], columns: pl.DataFrame
+    ) -> None:
+        self._parts = parts
+        self._blocks = [
+            (ColumnPicker(of_block), blocks[of_block["block"][0]].parts)
+            for of_block in columns.partition_by("block", maintain_order=True)
+        ]
+
+    def read(self, chosen: Chosen) -> FeatureBatch:
+        """Read rows of one partition.
+
+        Args:
+            chosen: The partition's number, and at least one of its rows.
+
+        Returns:
+            Those rows with their values.
+        """
+        _, rows = chosen
+        return next(self.batches([chosen], len(rows)))
+
+    def batches(self, chosen: Iterable[Chosen], size: int) -> Iterator[FeatureBatch]:
+        """Stream rows of many partitions.
+
+        Args:
+            chosen: Each partition's number, and the rows wanted from it.
+            size: The number of rows in a batch.
+
+        Yields:
+            Batches of exactly that size but for the last, wherever partitions end.
+        """
+        for_rows, *for_blocks = tee(chosen, len(self._blocks) + 1)
+        rows = _Rebatcher((frame.drop("row") for _, frame in for_rows), pl.concat)
+        blocks = [
+            _Rebatcher(self._read_block(picker, parts, for_block), stacked)
+            for (picker, parts), for_block in zip(self._blocks, for_blocks, strict=True)
+        ]
+        while (taken := rows.take(size)) is not None:
+            values = [block.take(len(taken)) for block in blocks]
+            yield FeatureBatch(taken, side_by_side(values, len(taken)))
+
+    def _read_block(
+        self, picker: ColumnPicker, parts: Sequence[Part], chosen: Iterable[Chosen]
+    ) -> Iterator[sparse.csr_matrix]:
+        for partition, frame in chosen:
+            rows = frame["row"].to_numpy()
+            if len(rows):
+                cells = read_cells(self._parts, parts[partition], picker.measures, rows)
+                yield from picker.pick(cells, rows)
+
+
+class _Rebatcher(Generic[Rows]):
+    """Hands out a stream of tables or matrices in batches of other sizes."""
+
+    def __init__(self, stream: Iterator[Rows], join: Callable[[list[Rows]], Any]) -> None:
+        self._stream: Iterator[Rows] = stream
+        self._join: Callable[[list[Rows]], Any] = join
+        self._current: Rows | None = None
+        self._used = 0
+
+    def take(self, count: int) -> Rows | None:
+        """The next rows, fewer at the stream's end, and None after it."""
+        taken: list[Rows] = []
+        while count:
+            if self._current is None or self._used == self._current.shape[0]:
+                self._current = next(self._stream, None)
+                self._used = 0
+                if self._current is None:
+                    break
+            height = self._current.shape[0]
+            size = min(count, height - self._used)
+            if 0 < size < height:
+                taken.append(self._current[self._used : self._used + size])
+            elif size:  # A slice would copy it.
+                taken.append(self._current)
+            self._used += size
+            count -= size
+        return self._join(taken) if taken else None
 
 
 def read_rows(parts: Parts, cohort: Part, *, outcomes: bool = False) -> pl.DataFrame:
-    """The time of an outcome lies in the future, so it never stands beside features."""
+    """Read one partition of a cohort.
+
+    Args:
+        parts: The store's parts.
+        cohort: The partition's part.
+        outcomes: Keep `outcome_time`. That lies in the future, so it never stands beside features.
+
+    Returns:
+        The rows, with their positions in a column `row`.
+    """
     rows = parts.read_frame(cohort).with_row_index("row")
     return rows if outcomes else rows.drop("outcome_time", strict=False)
 
 
 def labelled_rows(parts: Parts, cohort: CohortRecord, split: Split) -> list[Chosen]:
+    """Choose the rows of a split that have a label.
+
+    Args:
+        parts: The store's parts.
+        cohort: The cohort.
+        split: The split.
+
+    Returns:
+        Each partition's number with those of its rows, for `StoredMatrix.batches`.
+    """
     rows = (read_rows(parts, part).filter(split=split).drop_nulls("label") for part in cohort.parts)
     return list(enumerate(rows))
 
 
 def one_row_each(rows: pl.DataFrame) -> pl.DataFrame:
-    """One labelled row of each subject, drawn at random, so that rows count as subjects."""
+    """Draw one labelled row of each subject, so that a count of rows is one of subjects.
+
+    Args:
+        rows: Rows of a cohort.
+
+    Returns:
+        The rows drawn, which are the same at every call.
+    """
     labelled = rows.drop_nulls("label") if "label" in rows else rows
     times = filled(labelled["prediction_time"], 0).view(np.uint64)
     draw = pl.Series(hash_integers((subject_hashes(labelled["subject_id"]) ^ times).view(np.int64)))
@@ -51,101 +173,77 @@ def one_row_each(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def read_columns(parts: Parts, blocks: Mapping[str, BlockRecord]) -> pl.DataFrame:
+    """Read the tables of columns of some blocks.
+
+    Args:
+        parts: The store's parts.
+        blocks: The blocks, by name.
+
+    Returns:
+        One table, block by block.
+    """
     return pl.concat(parts.read_frame(block.columns) for block in blocks.values())
 
 
 def side_by_side(blocks: Sequence[sparse.csr_matrix], rows: int) -> sparse.csr_matrix:
+    """Join the columns of some matrices.
+
+    Args:
+        blocks: Matrices with the same rows. There may be none.
+        rows: The number of those rows.
+
+    Returns:
+        One matrix. A single block is not copied.
+    """
     if not blocks:
         return sparse.csr_matrix((rows, 0), dtype=np.float32)
     return blocks[0] if len(blocks) == 1 else sparse.hstack(blocks, format="csr")
 
 
 def stacked(matrices: Sequence[sparse.csr_matrix]) -> sparse.csr_matrix:
+    """Join the rows of some matrices.
+
+    Args:
+        matrices: At least one, all with the same columns.
+
+    Returns:
+        One matrix. A single one is not copied.
+    """
     return matrices[0] if len(matrices) == 1 else sparse.vstack(matrices, format="csr")
 
 
-class StoredMatrix:
-    """Some columns of a version's blocks, in their stored order."""
-
-    def __init__(
-        self, parts: Parts, blocks: Mapping[str, BlockRecord], columns: pl.DataFrame
-    ) -> None:
-        self._parts = parts
-        self._blocks = [
-            (ColumnPicker(own), blocks[own["block"][0]].parts)
-            for own in columns.partition_by("block", maintain_order=True)
-        ]
-
-    def read(self, chosen: Chosen) -> FeatureBatch:
-        """At least one row of one partition."""
-        return next(self.batches([chosen], len(chosen[1])))
-
-    def batches(self, chosen: Iterable[Chosen], size: int) -> Iterator[FeatureBatch]:
-        """Batches of exactly `size` rows but for the last, wherever partitions end."""
-        for_rows, *for_blocks = tee(chosen, len(self._blocks) + 1)
-        rows = _Cutter((frame.drop("row") for _, frame in for_rows), pl.concat)
-        blocks = [
-            _Cutter(self._pieces(picker, parts, own), stacked)
-            for (picker, parts), own in zip(self._blocks, for_blocks, strict=True)
-        ]
-        while (taken := rows.take(size)) is not None:
-            yield FeatureBatch(
-                taken, side_by_side([block.take(len(taken)) for block in blocks], len(taken))
-            )
-
-    def _pieces(
-        self, picker: ColumnPicker, parts: Sequence[Part], chosen: Iterable[Chosen]
-    ) -> Iterator[sparse.csr_matrix]:
-        for partition, frame in chosen:
-            if len(rows := frame["row"].to_numpy()):
-                cells = read_cells(self._parts, parts[partition], picker.measures, rows)
-                yield from picker.pick(cells, rows)
-
-
-class _Cutter(Generic[Piece]):
-    """Cuts a stream of pieces at other rows than those where they end."""
-
-    def __init__(self, pieces: Iterator[Piece], join: Callable[[list[Piece]], Any]) -> None:
-        self._pieces: Iterator[Piece] = pieces
-        self._join: Callable[[list[Piece]], Any] = join
-        self._current: Piece | None = None
-        self._used = 0
-
-    def take(self, count: int) -> Piece | None:
-        taken: list[Piece] = []
-        while count:
-            if self._current is None or self._used == self._current.shape[0]:
-                self._current, self._used = next(self._pieces, None), 0
-                if self._current is None:
-                    break
-            height = self._current.shape[0]
-            if size := min(count, height - self._used):
-                whole = size == height
-                taken.append(
-                    self._current if whole else self._current[self._used : self._used + size]
-                )
-            self._used += size
-            count -= size
-        return self._join(taken) if taken else None
-
-
 def by_whole_subjects(batches: Iterable[FeatureBatch]) -> Iterator[FeatureBatch]:
-    """The same rows, cut so that no subject's lie in two batches."""
-    waiting = None
+    """Move the ends of batches, so that no subject's rows lie in two.
+
+    Args:
+        batches: Rows in which each subject's stand together.
+
+    Yields:
+        The same rows, in the same order.
+    """
+    last_subject = None
     for batch in batches:
-        if waiting:
-            batch = FeatureBatch(
-                pl.concat([waiting.rows, batch.rows]), stacked([waiting.values, batch.values])
-            )
-        last = int(batch.rows["subject_id"].rle_id().arg_max() or 0)
-        if last:
-            yield FeatureBatch(batch.rows[:last], batch.values[:last])
-        waiting = FeatureBatch(batch.rows[last:], batch.values[last:])
-    if waiting:
-        yield waiting
+        if last_subject:
+            rows = pl.concat([last_subject.rows, batch.rows])
+            batch = FeatureBatch(rows, stacked([last_subject.values, batch.values]))
+        # The last subject may go on in the next batch, so its rows wait for that.
+        start = int(batch.rows["subject_id"].rle_id().arg_max() or 0)
+        if start:
+            yield FeatureBatch(batch.rows[:start], batch.values[:start])
+        last_subject = FeatureBatch(batch.rows[start:], batch.values[start:])
+    if last_subject:
+        yield last_subject
 
 
 def subject_sums(rows: pl.DataFrame, weights: Array) -> sparse.csr_matrix:
-    """A matrix that adds up each subject's rows, each times its weight."""
+    """Make a matrix that adds up each subject's rows.
+
+    Args:
+        rows: Rows in which each subject's stand together.
+        weights: A weight for each row.
+
+    Returns:
+        Subjects by rows. Its product with the rows' values is each subject's weighted sum.
+    """
     subject = rows["subject_id"].rle_id().to_numpy()
     return sparse.csr_matrix((weights, (subject, np.arange(len(rows)))))

@@ -17,20 +17,35 @@ from ehrscale.kernels.jit import Array
 class ColumnPicker:
     """Turns cells into sparse rows over some of one block's columns.
 
-    The cells must hold `measures`, which default to just those that the columns use.
+    Args:
+        columns: The `code`, `window` and `aggregation` of each column wanted, in order.
+        measures: Those that the cells will hold. By default, just those that the columns use.
     """
 
     def __init__(self, columns: pl.DataFrame, measures: Sequence[str] | None = None) -> None:
         self.width = len(columns)
         self.measures = list(measures or columns["aggregation"].unique(maintain_order=True))
-        keys = [columns[name].to_arrow() for name in ("code", "window", "aggregation")]
-        self._codes, self._windows = keys[0].unique(), keys[1].unique()
-        axes = self._codes, self._windows, pl.Series(self.measures).to_arrow()
-        self._column_of = np.full([len(axis) for axis in axes], -1, np.int32)
-        self._column_of[tuple(map(_positions, keys, axes))] = np.arange(self.width)
+        codes, windows = columns["code"].to_arrow(), columns["window"].to_arrow()
+        self._codes = codes.unique()
+        self._windows = windows.unique()
+        code = _positions(codes, self._codes)
+        window = _positions(windows, self._windows)
+        measure = _positions(columns["aggregation"].to_arrow(), pl.Series(self.measures).to_arrow())
+        # By code, window and measure: the position of its column, or -1.
+        shape = len(self._codes), len(self._windows), len(self.measures)
+        self._column_of = np.full(shape, -1, np.int32)
+        self._column_of[code, window, measure] = np.arange(self.width)
 
     def pick(self, batches: Iterable[Cells], rows: Array) -> Iterator[csr_matrix]:
-        """Matrices that together hold the ascending `rows`, whether they have cells or not."""
+        """Pick some rows, and the columns, out of a partition's cells.
+
+        Args:
+            batches: The cells, in order of row.
+            rows: The positions of the rows wanted, ascending.
+
+        Yields:
+            Matrices that together hold just those rows, whether they have cells or not.
+        """
         done = 0
         for cells in batches:
             stop = np.searchsorted(rows, cells.row[-1], side="right") if len(cells.row) else done
@@ -50,5 +65,5 @@ class ColumnPicker:
 
 
 def _positions(texts: pa.Array, among: pa.Array) -> Array:
-    found = pc.index_in(texts.cast(among.type), among)
-    return filled(found, -1)
+    """Each text's position among some that are distinct, or -1."""
+    return filled(pc.index_in(texts.cast(among.type), among), -1)

@@ -4,20 +4,24 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import polars as pl
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationInfo
 
 from ehrscale.core.errors import SpecError, unknown
 from ehrscale.core.globs import matches, require_matches
-from ehrscale.core.spec import Count, OneOrMore, Spec
+from ehrscale.core.spec import STORED, Count, OneOrMore, Spec
 from ehrscale.core.vocabularies import System, fits_both_versions
 from ehrscale.sources.mapping.dictionaries import Dictionary
 
 _HIERARCHIES = ("icd", "icd9", "icd10", "atc", "source")
 
 
-def _as_hierarchy(given: Any) -> Any:
+def _as_hierarchy(given: Any, info: ValidationInfo) -> Any:
     if not isinstance(given, str):
-        return Dictionary.model_validate(given)
+        table = Dictionary.model_validate(given)
+        if info.context == STORED:
+            # A stored block lists its defaults too, and a column that is named must be present.
+            return Dictionary.model_validate(table.model_dump(exclude_defaults=True))
+        return table
     if (name := given.lower().replace("-", "")) not in _HIERARCHIES:
         raise ValueError(
             f"{unknown('hierarchy', given, _HIERARCHIES)} For a table, give {{path: ...}}."

@@ -19,39 +19,73 @@ from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Man
 
 
 def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
-    """OMOP's units are part of its codes, so they are named as they were for the fit."""
+    """Have OMOP's units, which are part of its codes, named as they were for the fit.
+
+    Args:
+        pipeline: Any pipeline.
+        backend: The store that holds the version that it applies.
+
+    Returns:
+        The pipeline, with `events.units` set if the fit needs that.
+    """
     source = pipeline.events
     if not (pipeline.fitted and isinstance(source, Omop)) or "units" in source.model_fields_set:
         return pipeline
     manifest = backend.versions.get(pipeline.fitted.version)
     events = manifest.spec["events"]
-    is_older = manifest.events.read_by_first_release
-    if events["format"] == "omop" and (is_older or events.get("units") == "source"):
+    had_source_units = manifest.events.read_by_first_release or events.get("units") == "source"
+    if events["format"] == "omop" and had_source_units:
         source = source.model_copy(update={"units": "source"})
     return pipeline.model_copy(update={"events": source})
 
 
 @dataclass(frozen=True)
-class Application:
+class StoredFit:
+    """A version whose features and model a pipeline applies as they are.
+
+    Attributes:
+        spec: The pipeline's `fitted`.
+        manifest: The version.
+        origin: Where its fit was learned, which is another version if it only applies one too.
+    """
+
     spec: Fitted
     manifest: Manifest
     origin: Origin
 
     @classmethod
-    def of(cls, backend: Backend, spec: Fitted) -> "Application":
+    def of(cls, backend: Backend, spec: Fitted) -> "StoredFit":
+        """Find the version that a pipeline names.
+
+        Args:
+            backend: The store.
+            spec: The pipeline's `fitted`.
+
+        Returns:
+            The fit.
+        """
         manifest = backend.versions.get(spec.version)
         if manifest.cohort is None or not manifest.features:
             raise StoreError(f"fitted: {manifest.reference} has no features. Name another version.")
         origin = manifest.origin or Origin(
             reference=manifest.reference,
             spec=manifest.spec,
-            sources=[s.model_copy(update={"set_aside_parts": []}) for s in manifest.source_files],
+            sources=[
+                file.model_copy(update={"set_aside_parts": []}) for file in manifest.source_files
+            ],
             cohort=manifest.cohort.parts,
         )
         return cls(spec, manifest, origin)
 
     def split_tables(self, backend: Backend) -> list[SourceTable]:
-        """The splits of the fit, so that a subject that was learned is not scored as held out."""
+        """Give the fit's splits, so that a subject that was learned is not scored as held out.
+
+        Args:
+            backend: The store.
+
+        Returns:
+            A table of subjects and splits, or none if the subjects are other people.
+        """
         if self.spec.other_subjects:
             return []
         for part in self.origin.cohort:
@@ -63,23 +97,36 @@ class Application:
     def materialise(
         self, context: RunContext, source: Source, events: EventsRecord, cohort: CohortRecord
     ) -> dict[str, BlockRecord]:
-        model, fitted = self.manifest.model, self.manifest.features
+        """Compute and store the fitted blocks for other rows.
+
+        Args:
+            context: The store and the cluster.
+            source: Where the other events came from.
+            events: Those events.
+            cohort: The other rows.
+
+        Returns:
+            Each block's record, with the columns of the fit.
+        """
+        model = self.manifest.model
+        fitted = self.manifest.features
         if model and cohort.label_type not in (None, model.label_type):
             raise DataError(
                 f"{self.manifest.reference} predicts {model.label_type} labels, and this cohort "
                 f"has {cohort.label_type} labels. Set cohort.label or cohort.label_type."
             )
-        given = {}
+        wanted = {}
         for name, block in fitted.items():
             family = load_block(context.backend.parts, self.manifest, name).family
             state = dict(block.state)
             if known := state.get("ancestry"):  # A new code may lie under a fitted ancestor.
                 state["ancestry"] = store_ancestry(context, family, source, events, known)
-            given[name] = Block(family, state, block.columns)
+            wanted[name] = Block(family, state, block.columns)
         used = read_columns(context.backend.parts, fitted)["code"].unique()
-        units = units_by_code(events.sources).items()
-        FittedUnits(self.manifest, used).check((code, u) for code, names in units for u in names)
-        blocks = materialise(context, given, events, cohort)
+        units = units_by_code(events.sources)
+        pairs = [(code, unit) for code in units for unit in units[code]]
+        FittedUnits(self.manifest, used).check(pairs)
+        blocks = materialise(context, wanted, events, cohort)
         if all(len(block.absent_codes) == block.codes for block in blocks.values()):
             examples = [code for block in blocks.values() for code in block.absent_codes[:3]]
             raise DataError(

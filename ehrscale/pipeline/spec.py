@@ -36,9 +36,11 @@ class Fitted(Spec):
     """A stored version whose features and model are applied as they are."""
 
     version: str
-    """As `NAME`, `NAME@N` or `NAME@TAG`. It may stand alone, as in `fitted: NAME@3`."""
+    """The version to apply, as `NAME`, `NAME@N` or `NAME@TAG`. It may stand alone, as in
+    `fitted: NAME@3`."""
     other_subjects: bool = False
-    """Set it where an id that the fit also had is somebody else, as at another hospital."""
+    """Whether an id that the fit also had is somebody else here, as at another hospital. If not,
+    such a subject keeps the split that it had in the fit."""
 
 
 class Pipeline(Spec):
@@ -47,7 +49,7 @@ class Pipeline(Spec):
     name: Name
     """Versions are numbered under this name. Letters, digits, `_`, `-` and `.`."""
     plugins: OneOrMore[Annotated[str, BeforeValidator(_loaded)]] = ()
-    """Python files or installed modules with families of your own. They are run."""
+    """Python files or installed modules with families or learners of your own. They are run."""
     events: AnySource
     """Where the events come from."""
     cohort: AnyCohort | None = None
@@ -55,14 +57,14 @@ class Pipeline(Spec):
     features: dict[Name, AnyFamily] = Field(default={})
     """Blocks of features, by name."""
     model: AnyLearner | None = None
-    """What to train on them."""
+    """The learner to train on the features, and its settings."""
     comparators: OneOrMore[str] = ()
     """Attributes of the cohort that hold existing scores, to set the model against."""
     fitted: Annotated[Fitted | None, short_for("version", str)] = None
     """In place of `features` and `model`: a stored version to apply to this data."""
     partitions: Annotated[int, Field(ge=1, le=BUCKETS), AfterValidator(_power_of_two)] | None = None
-    """A power of two. By default a partition holds up to about 3M events and 1M prediction rows. No
-    result depends on it."""
+    """How many partitions to divide the subjects into: a power of two. By default a partition holds
+    up to about 3M events and 1M prediction rows. No result depends on it."""
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
@@ -85,14 +87,28 @@ class Pipeline(Spec):
         return self
 
     def check_comparators(self, label_type: LabelType | None) -> None:
+        """Refuse comparators beside labels that an existing score cannot be judged by.
+
+        Args:
+            label_type: That of the cohort, once it is built.
+        """
         if self.comparators and label_type != "boolean":
             raise SpecError("`comparators` needs labels that are true or false. Remove it.")
 
     def until(self, stage: Stage) -> "Pipeline":
-        """The pipeline without the stages after this one."""
+        """Cut the pipeline short.
+
+        Args:
+            stage: The last stage to keep: `events`, `cohort`, `features` or `model`.
+
+        Returns:
+            The pipeline without the stages after that.
+        """
         if stage not in STAGES:
             raise SpecError(f"until: {unknown('stage', stage, STAGES)}")
-        later: list[str] = list(STAGES[STAGES.index(stage) + 1 :])
-        later += ["fitted"] if "features" in later else []
-        later += ["comparators"] if later else []
-        return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - set(later)})
+        later: set[str] = set(STAGES[STAGES.index(stage) + 1 :])
+        if "features" in later:
+            later.add("fitted")
+        if "model" in later:
+            later.add("comparators")
+        return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - later})

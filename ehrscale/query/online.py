@@ -78,7 +78,9 @@ class OnlineFeatures:
         times = self._requests.times(at, "at", "earliest").to_frame("prediction_time")
         if stay_start is not None:
             starts = self._requests.times(stay_start, "stay_start", "earliest")
-            if len(starts) not in (1, len(times)):
+            if len(starts) == 1:
+                starts = starts.new_from_index(0, len(times))
+            if len(starts) != len(times):
                 raise SpecError(
                     f"stay_start: give one time, or one for each of the {len(times)} in `at`."
                 )

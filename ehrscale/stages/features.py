@@ -10,9 +10,10 @@ from functools import partial
 import polars as pl
 
 from ehrscale.core.errors import SpecError
-from ehrscale.features.columns import Usage, UsageCounter, choose_columns, count_unfilled
+from ehrscale.features.columns import choose_columns, count_unfilled
 from ehrscale.features.compatibility import behaviour, extraction_key
 from ehrscale.features.fitted import FittedFeatures, require_stays
+from ehrscale.features.usage import Usage, UsageCounter
 from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
 from ehrscale.stages.fit_families import fit_families
