@@ -10,10 +10,10 @@ from ehrscale.evaluation.alerts import elapsed_hours
 from ehrscale.evaluation.metrics import OF_RISKS, Replicates, replicate
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import best_threshold
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import BooleanTarget
 
 ELAPSED = "elapsed time"
-_BOOLEAN = Target("boolean", [])
+_BOOLEAN = BooleanTarget()
 _BINS = 20
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,7 @@ from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import target_for
 from ehrscale.store.manifest import Evaluation
 
 # By metric: its value, and then its value in each resample. NaN is undefined.
@@ -54,9 +55,9 @@ def resamples_for(rows: int) -> int:
     return 1000 if rows <= 20_000 else 200
 
 
-def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
+def class_counts(target: Any, rows: pl.DataFrame) -> dict[str, int]:
     labels = target.encode(rows["label"])
-    names = ["false", "true"] if target.label_type == "boolean" else target.classes
+    names = target_for(target.label_type, target.classes).class_names
     return {name: int((labels == i).sum()) for i, name in enumerate(names)}
 
 
@@ -71,7 +72,7 @@ def summarised(found: Mapping[str, Array], rows: int, counts: dict[str, int]) ->
 
 
 def replicate(
-    target: Target, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
+    target: Any, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
 ) -> Replicates:
     labels, scores = target.encode(rows["label"]), np.asarray(scores, np.float64)
     # No split or fold takes this seed, so the weights are independent of them.

@@ -9,7 +9,7 @@ import polars as pl
 
 from ehrscale.evaluation.metrics import Replicates, replicate
 from ehrscale.kernels.jit import Array
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import Target
 
 SHORTCUTS = CALENDAR, HISTORY, EVENTS = "calendar time", "length of history", "number of events"
 _MOST_BINS, _ROWS_PER_BIN = 20, 100

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import polars as pl
 
@@ -17,7 +18,8 @@ from ehrscale.evaluation.metrics import (
 )
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix
 from ehrscale.models.scorer import Scorer
-from ehrscale.models.spec import Predictor, Target, learner_of
+from ehrscale.models.spec import Predictor, learner_of
+from ehrscale.models.targets import target_for
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, Labelled, Role, Scored
 from ehrscale.stages.shortcuts import shortcuts_held_out
@@ -39,7 +41,8 @@ def examples_for(
     context: Context, model: ModelRecord, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> Examples:
     parts = context.backend.parts
-    columns, target = parts.read_frame(model.columns), Target(model.label_type, model.classes)
+    columns = parts.read_frame(model.columns)
+    target: Any = target_for(model.label_type, model.classes)
     matrix = StoredMatrix(parts, blocks, columns)
     return Examples(Labelled(parts, cohort.parts), matrix, columns, target)
 
@@ -57,7 +60,8 @@ def evaluate_held_out(
         judge = partial(_judge, examples, model, comparators)
         step = "scoring held-out rows"
         evaluation, replicates = examples.scored(context.cluster, step, model, "held_out", judge)
-        shortcuts = shortcuts_held_out(context, events, cohort, examples.target, replicates)
+        target = target_for(model.label_type, model.classes)
+        shortcuts = shortcuts_held_out(context, events, cohort, target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
     data = events.partitions, training_data(cohort, blocks)

@@ -13,7 +13,7 @@ from ehrscale.core.subjects import subject_draws
 from ehrscale.evaluation.metrics import Replicates, resamples_for, summarised
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, replicate_shortcut
 from ehrscale.kernels.timeline import count_known
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import Target, target_for
 from ehrscale.stages.context import Context
 from ehrscale.stages.folds import Dealt
 from ehrscale.store.keys import reuse_key
@@ -114,7 +114,7 @@ def _judge_folds(cohort: CohortRecord, rows: pl.DataFrame) -> dict[str, Evaluati
         (rows.filter(pl.col("fold") != fold), rows.filter(fold=fold))
         for fold in rows["fold"].unique().sort()
     ]
-    return _judged(Target(cohort.label_type, classes), trials, {})
+    return _judged(target_for(cohort.label_type, classes), trials, {})
 
 
 def _judged(target: Target, trials: Sequence[Trial], model: Replicates) -> dict[str, Evaluation]:

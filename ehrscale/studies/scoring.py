@@ -19,7 +19,7 @@ from ehrscale.evaluation.metrics import (
     resamples_for,
     summarised,
 )
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import target_for
 from ehrscale.stages.context import Context
 from ehrscale.store.manifest import Alerts, Part, StudyResult
 from ehrscale.store.parts import Parts
@@ -102,7 +102,7 @@ def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = No
             rows = rows.join(shared, on=key, how="semi", maintain_order="left")
         scores = np.array(rows["score"].to_list()) if classes else rows["score"].to_numpy()
         threshold = rows["threshold"][0] if len(rows) else 0
-        found = replicate(Target(entry.label_type, classes), rows, scores, threshold, resamples)
+        found = replicate(target_for(entry.label_type, classes), rows, scores, threshold, resamples)
         if not rows["is_risk"].all():
             found |= {name: found[name] * np.nan for name in OF_RISKS}
         each.append(found)

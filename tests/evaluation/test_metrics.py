@@ -12,10 +12,10 @@ from sklearn.linear_model import LogisticRegression
 from ehrscale.evaluation.alerts import count_alerts
 from ehrscale.evaluation.leakage import single_areas
 from ehrscale.evaluation.metrics import replicate, summarised
-from ehrscale.models.spec import Target
+from ehrscale.models.targets import target_for
 from tests.support import day, synthetic, windowed
 
-BOOLEAN = Target("boolean", [])
+BOOLEAN = target_for("boolean", [])
 
 
 def judged(labels, risks, subjects=None):
