@@ -1,0 +1,54 @@
+"""The lineage of a version: what identifies each step, and the files that it was made from."""
+
+from collections.abc import Sequence
+
+from ehrscale.core.spec import fingerprint
+from ehrscale.pipeline.summary.data import Summary
+from ehrscale.store.manifest import Manifest, SourceFile, content_of
+
+_FINGERPRINT_LENGTH = 16
+
+
+def lineage(manifest: Manifest) -> Summary:
+    """Trace a version from its model back to its source files.
+
+    Args:
+        manifest: The version. None of its parts is read.
+
+    Returns:
+        `model`, `features` (by block), `cohort`, `events` and `fitted`, with None for a step that
+        the version lacks. Steps with the same `content` hold the same bytes.
+    """
+    steps: Summary = dict.fromkeys(["model", "features", "cohort", "events", "fitted"])
+    events = manifest.events
+    if model := manifest.model:
+        steps["model"] = {"content": _content(model.weights), "settings": model.spec}
+    steps["features"] = {
+        name: {
+            "content": _content(block.parts),
+            "kernels": block.kernels[:_FINGERPRINT_LENGTH],
+            "settings": block.spec,
+        }
+        for name, block in manifest.features.items()
+    }
+    if cohort := manifest.cohort:
+        label_files = manifest.source_files[len(events.sources) :]
+        steps["cohort"] = {"content": _content(cohort.parts), "files": _files(label_files)}
+    steps["events"] = {"content": _content(events.partitions), "files": _files(events.sources)}
+    if origin := manifest.origin:
+        steps["fitted"] = {
+            "version": origin.reference,
+            "files": _files(origin.sources),
+            "spec": origin.spec,
+        }
+    return steps
+
+
+def _content(record: object) -> str:
+    return fingerprint(content_of(record))[:_FINGERPRINT_LENGTH]
+
+
+def _files(sources: Sequence[SourceFile]) -> list[Summary]:
+    fields = {"url", "table", "size", "checksum", "rows"}
+    # A synthetic source has no size, and is no file.
+    return [source.model_dump(include=fields) for source in sources if source.size]
