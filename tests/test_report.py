@@ -9,6 +9,7 @@ from bs4 import BeautifulSoup
 from selenium import webdriver
 
 import ehrscale
+from ehrscale.report.disclosure import Disclosure
 from tests.support import REPOSITORY, day, windowed
 
 HOSTILE = '<script>alert(1)</script><img src="x.png"> $a^$'
@@ -37,13 +38,18 @@ def assert_opens_cleanly(browser, path):
     browser.get_log("performance")
     browser.get(path.as_uri())
     messages = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-    asked = [
-        m["params"]["request"]["url"]
-        for m in messages
-        if m["method"] == "Network.requestWillBeSent"
+    requested = [
+        message["params"]["request"]["url"]
+        for message in messages
+        if message["method"] == "Network.requestWillBeSent"
     ]
-    assert [url for url in asked if not url.startswith(("data:", "chrome"))] == [path.as_uri()]
+    assert [url for url in requested if not url.startswith(("data:", "chrome"))] == [path.as_uri()]
     assert browser.get_log("browser") == []
+
+
+def table_rows(page):
+    soup = BeautifulSoup(page, "html.parser")
+    return [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
 
 
 def test_physionet_opens_with_no_error_and_no_request(project, open_data, browser):
@@ -64,7 +70,7 @@ def sensitive(project):
     project.events(
         *events, *[(s, day(1), "rare disease") for s in ids[1:6:2]], name="events/MRN00001x.parquet"
     )
-    site = ["Tiny" if i < 4 else HOSTILE if i < 200 else "Large" for i in range(400)]
+    site = ["Tiny"] * 4 + [HOSTILE] * 196 + ["Large"] * 200
     rows = {"subject_id": ids, "prediction_time": day(2), "site": site}
     split = ["train" if i % 4 < 2 else "test" for i in range(400)]
     labels = pl.DataFrame(
@@ -83,7 +89,7 @@ def test_a_report_names_nobody_and_keeps_text_as_text(project, sensitive):
     assert not any(secret in page for secret in ("MRN0", "Tiny", "rare disease"))
     assert HOSTILE in soup.text
     assert not soup.select("script, img")
-    rows = [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
+    rows = table_rows(page)
     assert ["all rarer values", "hidden", "hidden"] in rows
     assert ["Large", "100 (50.0%)", "100 (50.0%)"] in rows
     assert "Tiny" in project.store.report("p", min_count=1)
@@ -122,9 +128,7 @@ def test_many_rows_of_two_subjects_are_a_small_count(project):
     names = ["subject_id", "prediction_time", "split", "boolean_value", "ward"]
     project.write("labels.parquet", pl.DataFrame(rows, names, orient="row"))
     project.run_spec(project.pipeline(windowed(), cohort={"attributes": {"ward": "ward"}}))
-    soup = BeautifulSoup(project.store.report("p"), "html.parser")
-    cells = [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
-    assert ["north", "hidden", "hidden"] in cells
+    assert ["north", "hidden", "hidden"] in table_rows(project.store.report("p"))
 
 
 @pytest.mark.parametrize(
@@ -145,3 +149,23 @@ def test_a_code_of_two_subjects_with_many_rows_is_not_named(project, block, mode
     assert "SECRET" not in page
     assert ("Weights by code and time" in page) == ("trees" in model)
     assert "telling" in page
+
+
+@pytest.mark.parametrize(
+    ("counts", "stated", "expected"),
+    [
+        ([0, 11, 500], None, [False, False, False]),
+        ([3, 40, 500], None, [True, True, False]),
+        ([6, 7, 500], None, [True, True, False]),
+        ([3, 40, 500], 1, [True, False, True]),
+    ],
+)
+def test_a_hidden_count_cannot_be_had_by_subtraction(counts, stated, expected):
+    assert Disclosure(11).rows_to_hide(counts, stated=stated) == expected
+
+
+def test_a_total_is_rounded_only_beside_a_close_one():
+    disclosure = Disclosure(11)
+    assert disclosure.count_beside(1003, [1003, 1014]) == "1,003"
+    assert disclosure.count_beside(1003, [1013]) == "about 1,000"
+    assert disclosure.count_beside(4, [9]) == "<11"

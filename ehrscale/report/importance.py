@@ -10,68 +10,91 @@ from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix
 from ehrscale.features.panels import share_in_words, weights_panel
 from ehrscale.query.model import Model
-from ehrscale.report.content import Bar, Item, ReportTable
+from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.leading import leading_features
+from ehrscale.report.leading_features import leading_feature_items
 from ehrscale.report.panels import as_item
-from ehrscale.report.pathways import pathways
+from ehrscale.report.pathways import pathway_items
 from ehrscale.report.support import Support
 from ehrscale.stages.examples import Labelled
+from ehrscale.store.manifest import LearnedRule
 
 _EXPLAINED_ROWS = 3000
 
 
-def reliance(model: Model, matrix: StoredMatrix, support: Support) -> Iterator[Item]:
-    if model.manifest.held_out and beats_chance(model.manifest.held_out) is False:
+def importance_items(model: Model, support: Support) -> Iterator[Item]:
+    """Explain a model in every way that its learner allows.
+
+    Args:
+        model: One that has been evaluated.
+        support: Says which features may be named.
+
+    Yields:
+        The items of the section, or only a note if the model may do no better than chance.
+    """
+    manifest = model.manifest
+    assert manifest.model
+    if manifest.held_out and beats_chance(manifest.held_out) is False:
         text = "This is not shown. A model that may do no better than chance would show only noise."
         yield Item(text=text)
         return
-    yield from _rules(model, support)
-    yield from _weights(model, support)
+    if manifest.model.rules:
+        yield _rules_item(manifest.model.rules, model, support)
+    yield from _weight_items(model, support)
     if model.predictor.explanation() is not None:
-        yield from pathways(model, support)
+        yield from pathway_items(model, support)
         return
     # Features are picked on training rows, so that held-out ones can check them.
     training = Labelled(support.parts, support.cohort.parts).sample("train", _EXPLAINED_ROWS)
+    matrix = StoredMatrix(support.parts, manifest.features, model.columns)
     sample = next(matrix.batches(training, _EXPLAINED_ROWS))
-    yield from leading_features(model, sample, Disclosure(support.least))
+    yield from leading_feature_items(model, sample, Disclosure(support.least))
 
 
-def _rules(model: Model, support: Support) -> Iterator[Item]:
-    manifest = model.manifest
-    if not (manifest.model and (learned := manifest.model.rules)):
-        return
-    counts = Disclosure(support.least_rows)
-    is_vague = counts.is_small(*(n for r in learned for n in (r.rows, r.cases, r.rows - r.cases)))
-    common = support.common(model.columns)
-    families = {name: family_of(block.spec) for name, block in manifest.features.items()}
-    named = [f"[{families[own['block']].in_words(own)}]" for own in common.to_dicts()]
-    rows: list[list[str | Bar]] = [
+def _rules_item(rules: list[LearnedRule], model: Model, support: Support) -> Item:
+    # A rule counts rows, so the minimum here is one of rows.
+    disclosure = Disclosure(support.least_rows)
+    must_round = any(
+        disclosure.is_small(rule.rows, rule.cases, rule.rows - rule.cases) for rule in rules
+    )
+    count_in_words = disclosure.rounded if must_round else disclosure.count
+    families = {name: family_of(block.spec) for name, block in model.manifest.features.items()}
+    # A condition is stored in words, with its feature in square brackets.
+    common_features = [
+        f"[{families[column['block']].in_words(column)}]"
+        for column in support.common(model.columns).to_dicts()
+    ]
+
+    def disclosed(condition: str) -> str:
+        is_common = any(feature in condition for feature in common_features)
+        return condition if is_common else "a test of a rare feature"
+
+    rows: list[TableRow] = [
         [
-            " and ".join(
-                test if any(words in test for words in named) else "a test of a rare feature"
-                for test in rule.conditions
-            )
-            or "otherwise",
-            (counts.rounded if is_vague else counts.count)(rule.rows),
-            share_in_words(rule.cases, rule.rows, counts.least),
+            " and ".join(map(disclosed, rule.conditions)) or "otherwise",
+            count_in_words(rule.rows),
+            share_in_words(rule.cases, rule.rows, disclosure.min_count),
         ]
-        for rule in learned
+        for rule in rules
     ]
     text = "The first that applies gives the risk."
-    yield Item("Rules", text, ReportTable(["If", "Training rows", "Risk"], rows))
+    return Item("Rules", text, ReportTable(["If", "Training rows", "Risk"], rows))
 
 
-def _weights(model: Model, support: Support) -> Iterator[Item]:
-    if (weights := model.predictor.weights()) is None:
+def _weight_items(model: Model, support: Support) -> Iterator[Item]:
+    """Map the weights by code and time, for a learner that draws its columns by weight."""
+    weights = model.predictor.weights()
+    if weights is None:
         return
-    columns = model.columns.with_columns(weight=weights)
-    columns = support.common(columns).with_columns(
-        words=pl.coalesce("description", "code"), edge=pl.col("window").str.split("-").list.last()
+    columns = support.common(model.columns.with_columns(weight=weights)).with_columns(
+        words=pl.coalesce("description", "code"),
+        far_edge=pl.col("window").str.split("-").list.last(),
     )
-    ages = {e: durations.microseconds(e) for e in columns["edge"].unique() if e[0].isdigit()}
-    if ages:
-        edges = sorted(ages, key=ages.__getitem__)
-        grid = columns.pivot("edge", index="words", values="weight", aggregate_function="mean")
-        text = "How likely each is to be tried at a split, for the weightiest."
-        yield as_item(weights_panel(grid["words"].to_list(), edges, grid[edges].to_numpy(), text))
+    # Windows such as `all` and `stay` have no place on an axis of time.
+    edges = [edge for edge in columns["far_edge"].unique() if edge[0].isdigit()]
+    if not edges:
+        return
+    edges.sort(key=durations.microseconds)
+    grid = columns.pivot("far_edge", index="words", values="weight", aggregate_function="mean")
+    text = "How likely each is to be tried at a split, for the weightiest."
+    yield as_item(weights_panel(grid["words"].to_list(), edges, grid[edges].to_numpy(), text))

@@ -1,6 +1,7 @@
 """Which events matter and when, by an autoencoder, and the relative risks that check it."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,126 +10,132 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ehrscale.features.panels import wrapped
+from ehrscale.kernels.jit import Array
 from ehrscale.query.model import Model
-from ehrscale.report import figures
-from ehrscale.report.content import Bar, Item, ReportTable
+from ehrscale.report.content import Item
 from ehrscale.report.disclosure import Disclosure
+from ehrscale.report.figures import svg
+from ehrscale.report.relative_risks import relative_risk_item
 from ehrscale.report.support import Support
 
-_CODES, _FACTORS, _TICKS = 20, 15, 6
+_MAX_CODES = 20
+_MAX_TICKS = 6
 _TITLE = "Which events matter, and when"
-_PLAIN = pl.coalesce("description", "code")
-# Two blocks or codes may share their words.
+_DESCRIPTION = pl.coalesce("description", "code")
+# Codes that share a description are told apart by their block and code.
 _WORDS = (
-    pl.when(pl.struct("block", "code").n_unique().over(_PLAIN) > 1)
+    pl.when(pl.struct("block", "code").n_unique().over(_DESCRIPTION) > 1)
     .then(pl.format("{}/{}", "block", "code"))
-    .otherwise(_PLAIN)
+    .otherwise(_DESCRIPTION)
 )
+# The columns of an explanation that are means over training subjects, or come from such means.
+_MEANS = pl.selectors.float() - pl.selectors.by_name("prevalence")
 
 
-def pathways(model: Model, support: Support) -> Iterator[Item]:
+def pathway_items(model: Model, support: Support) -> Iterator[Item]:
+    """Show an autoencoder's explanation.
+
+    Args:
+        model: An autoencoder that has been evaluated.
+        support: A cell is shown only if enough subjects with each outcome fill it.
+
+    Yields:
+        Heat maps by code and time, and then the relative risks of the earlier and last windows.
+    """
     common = support.common(support.common(model.columns, label=True), label=False)
-    is_shown = pl.col("name").is_in(common["name"].implode())
-    means = pl.selectors.float() - pl.selectors.by_name("prevalence")
-    cells = model.explanation().with_columns(pl.when(is_shown).then(means), words=_WORDS)
+    is_common = pl.col("name").is_in(common["name"].implode())
+    cells = model.explanation().with_columns(pl.when(is_common).then(_MEANS), words=_WORDS)
+    risks = model.relative_risks().with_columns(words=_WORDS)
+    # A version that only applies a fit cannot test what stands out from chance.
     if cells["stands_out"].has_nulls():
         text = "The report of the version that was fitted has this, since it has the training rows."
         yield Item(_TITLE, text)
     else:
-        yield from _maps(cells.with_columns(pl.col("contrast") * pl.col("stands_out")), means)
-    risks = model.relative_risks().with_columns(words=_WORDS)
-    if not cells["stands_out"].has_nulls():
+        yield from _heat_map_items(cells)
         risks = risks.filter("stands_out")
-    last = cells["window"][0].partition("-")[2]
-    periods = {"recurrent": f"before the last {last}", "last window": f"in the last {last}"}
+
+    last_window = _far_edge(cells["window"][0])
+    periods = {
+        "recurrent": f"before the last {last_window}",
+        "last window": f"in the last {last_window}",
+    }
     for period, when in periods.items():
-        if len(own := risks.filter(period=period)):
-            yield from risk_items(f"Relative risks: {when}", own, Disclosure(support.least))
+        factors = risks.filter(period=period)
+        if not factors.is_empty():
+            yield relative_risk_item(f"Relative risks: {when}", factors, Disclosure(support.least))
 
 
-def _maps(cells: pl.DataFrame, means: pl.Expr) -> Iterator[Item]:
-    by_code = cells.group_by("block", "code", maintain_order=True).agg(
-        means, "window", words=pl.first("words"), peak=pl.col("contrast").abs().max()
-    )
-    top = by_code.filter(pl.col("peak") > 0).sort("peak", descending=True, maintain_order=True)
-    if (top := top.head(_CODES)).is_empty():
+def _heat_map_items(cells: pl.DataFrame) -> Iterator[Item]:
+    codes = _leading_codes(cells)
+    if codes.is_empty():
         yield Item(_TITLE, "No code, at any time, differs between the outcomes beyond chance.")
         return
-    labels, height = wrapped(top["words"])
-    top = top.with_columns(words=pl.Series(labels))
+    labels, line_height = wrapped(codes["words"])
+    codes = codes.with_columns(words=pl.Series(labels))
     text = (
         "In training, red was recorded more before the outcome than otherwise, and blue less. "
         "Cells that do not stand out from chance are blank, and those that few subjects fill grey."
     )
-    drawn = figures.svg(partial(_contrast, top), 9, 1.2 + height * len(top))
-    yield Item(_TITLE, text, figures=(drawn,))
+    plot = svg(partial(_draw_contrast, codes), height=1.2 + line_height * len(codes))
+    yield Item(_TITLE, text, figures=(plot,))
     text = "For the same codes, in training. Each code's counts are scaled to lie from 0 to 1."
-    drawn = figures.svg(partial(_means, top), 9, 2 + 2 * height * len(top))
-    yield Item("Mean input and reconstruction", text, figures=(drawn,))
+    plot = svg(partial(_draw_means, codes), height=2 + 2 * line_height * len(codes))
+    yield Item("Mean input and reconstruction", text, figures=(plot,))
 
 
-def risk_items(title: str, risks: pl.DataFrame, rules: Disclosure) -> Iterator[Item]:
-    """A forest plot, of factors that have their `words`."""
-    small = [rules.is_small(subjects) for subjects in risks["fewest_subjects"]]
-    withheld = f"Leading factors left out for their small counts: {sum(small[:_FACTORS])}."
-    shown = (
-        risks.filter(~pl.Series(small, dtype=pl.Boolean))
-        .drop_nulls("relative_risk")
-        .head(_FACTORS)
-        .to_dicts()
+def _leading_codes(cells: pl.DataFrame) -> pl.DataFrame:
+    """Give a row for each code whose contrast stands out most, with its windows' cells as lists."""
+    # A product keeps the nulls of hidden cells, and turns a contrast within chance into zero.
+    contrast = pl.col("contrast") * pl.col("stands_out")
+    return (
+        cells.with_columns(contrast)
+        .group_by("block", "code", maintain_order=True)
+        .agg(_MEANS, "window", words=pl.first("words"), peak=pl.col("contrast").abs().max())
+        .filter(pl.col("peak") > 0)
+        .sort("peak", descending=True, maintain_order=True)
+        .head(_MAX_CODES)
     )
-    if not shown:
-        yield Item(title, withheld)
-        return
-    ends = [(risk["words"], (risk["relative_risk"], risk["low"], risk["high"])) for risk in shown]
-    rows: list[list[str | Bar]] = [
-        [
-            words,
-            f"{risk['above']:.3g}",
-            f"{risk['exposed']:,}",
-            "{:.2f} ({:.2f} to {:.2f})".format(*own),
-        ]
-        for risk, (words, own) in zip(shown, ends, strict=True)
-    ]
-    text = (
-        "These were chosen in training, and are checked here in all held-out predictions: the "
-        "outcome's rate where a factor is above its mean, over the rate where it is at or below "
-        "it. Predictions with no value are left out, and nothing is adjusted for. The 95% "
-        "intervals allow for subjects with several predictions. "
-    ) + withheld * any(small[:_FACTORS])
-    header = ["Factor", "Above", "Predictions above", "Relative risk"]
-    by_line = {f"{number}. {words}": own for number, (words, own) in enumerate(ends, 1)}
-    drawn = figures.intervals(by_line, "Relative risk", are_ratios=True)
-    yield Item(title, text, ReportTable(header, rows), (drawn,))
 
 
-def _contrast(top: pl.DataFrame, figure: Figure) -> None:
-    reach = float(np.nanmax(np.abs(_grid(top["contrast"])))) or 1
-    _heat(figure.subplots(), top, "contrast", "RdBu_r", (-reach, reach))
+def _draw_contrast(codes: pl.DataFrame, figure: Figure) -> None:
+    limit = float(np.nanmax(np.abs(_as_grid(codes["contrast"])))) or 1
+    _draw_heat_map(figure.subplots(), codes, "contrast", "RdBu_r", -limit, limit)
 
 
-def _means(top: pl.DataFrame, figure: Figure) -> None:
-    rows = figure.subplots(2, 2, sharex=True, sharey=True)
-    for row, (label, who) in zip(
-        rows, {"positive": "with", "negative": "without"}.items(), strict=True
+def _draw_means(codes: pl.DataFrame, figure: Figure) -> None:
+    grid_of_axes = figure.subplots(2, 2, sharex=True, sharey=True)
+    for row, (outcome, with_or_without) in enumerate(
+        [("positive", "with"), ("negative", "without")]
     ):
-        for axes, what in zip(row, ("input", "reconstruction"), strict=True):
-            both = _grid(pl.concat([top[f"{what}_positive"], top[f"{what}_negative"]]))
-            _heat(axes, top, f"{what}_{label}", "Blues", (np.nanmin(both), np.nanmax(both)))
-            axes.set_title(f"{what.capitalize()}, {who} it")
+        for column, quantity in enumerate(["input", "reconstruction"]):
+            # Both outcomes share one scale of colours, so that they can be compared.
+            both = _as_grid(
+                pl.concat([codes[f"{quantity}_positive"], codes[f"{quantity}_negative"]])
+            )
+            axes = grid_of_axes[row, column]
+            low, high = np.nanmin(both), np.nanmax(both)
+            _draw_heat_map(axes, codes, f"{quantity}_{outcome}", "Blues", low, high)
+            axes.set_title(f"{quantity.capitalize()}, {with_or_without} it")
             axes.label_outer()
 
 
-def _heat(axes: Axes, top: pl.DataFrame, column: str, colours: str, ends: Sequence[float]) -> None:
-    edges = [window.partition("-")[2] for window in top["window"][0]]
-    every = -(-len(edges) // _TICKS)
-    mesh = axes.pcolormesh(_grid(top[column]), cmap=colours, vmin=ends[0], vmax=ends[1])
+def _draw_heat_map(
+    axes: Axes, codes: pl.DataFrame, column: str, colours: str, low: float, high: float
+) -> None:
+    edges = [_far_edge(window) for window in codes["window"][0]]
+    tick_step = math.ceil(len(edges) / _MAX_TICKS)
+    mesh = axes.pcolormesh(_as_grid(codes[column]), cmap=colours, vmin=low, vmax=high)
     axes.figure.colorbar(mesh, ax=axes)
-    axes.set_yticks(np.arange(len(top)) + 0.5, top["words"].to_list(), fontsize=8.5)
-    axes.set_xticks(np.arange(1, len(edges) + 1)[::-every], edges[::-every], fontsize=8.5)
-    axes.set(xlabel="Before the prediction", xlim=(len(edges), 0), ylim=(len(top), 0))
-    axes.set_facecolor("#d9dde1")
+    axes.set_yticks(np.arange(len(codes)) + 0.5, codes["words"].to_list(), fontsize=8.5)
+    axes.set_xticks(np.arange(1, len(edges) + 1)[::-tick_step], edges[::-tick_step], fontsize=8.5)
+    axes.set(xlabel="Before the prediction", xlim=(len(edges), 0), ylim=(len(codes), 0))
+    axes.set_facecolor("#d9dde1")  # This grey shows through the hidden cells.
 
 
-def _grid(lists: pl.Series) -> np.ndarray:
+def _far_edge(window: str) -> str:
+    """Take `60d` from `30d-60d`."""
+    return window.partition("-")[2]
+
+
+def _as_grid(lists: pl.Series) -> Array:
     return np.array(lists.to_list(), np.float64)

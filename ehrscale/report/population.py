@@ -1,209 +1,178 @@
 """Who was studied: attrition, splits, and a baseline table by outcome."""
 
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.attributes import from_events
-from ehrscale.cohorts.derived import ages
-from ehrscale.cohorts.selectors import Selector
-from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import filled
-from ehrscale.features.matrix import read_rows
-from ehrscale.report.content import Bar, Item, ReportTable
-from ehrscale.report.disclosure import HIDDEN, OTHERS, Disclosure, count_and_share, subjects_in
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, EventsRecord
-from ehrscale.store.parts import Parts
+from ehrscale.models.targets import has_risk_labels
+from ehrscale.report.content import Item, ReportTable, TableRow
+from ehrscale.report.disclosure import HIDDEN, Disclosure, count_subjects
+from ehrscale.report.traits import AGE, MAX_SAMPLE_ROWS, trait_heading
+from ehrscale.store.manifest import AttritionStep, CohortRecord
 
-AGE, SEX, PARTITION = "age ", "sex ", "partition "  # No attribute's name has a space.
-MOST_ROWS, MOST_HELD_OUT_ROWS = 200_000, 2_000_000
-_STATED_AGE = Selector(codes=["Age", "age", "AGE"])
-_MOST_LEVELS = 12
-_AGE_BANDS = [18, 45, 65, 80]
-_SPLITS = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}
+_SPLIT_TITLES = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}
+_MAX_CLASS_COLUMNS = 6
 
 
-def described_rows(
-    parts: Parts, events: EventsRecord, cohort: CohortRecord, *, held_out: bool = False
-) -> pl.DataFrame:
-    """The first rows, a fair sample, with their `partition`, and age and sex from the events."""
-    most = MOST_HELD_OUT_ROWS if held_out else MOST_ROWS
-    codes = parts.read_frame(events.codes, ["code"]).to_series()
-    names = codes.str.extract(r"(?i)^(gender|sex)(?://|$)").drop_nulls().unique().sort()
-    sexes = Selector(codes=[glob for name in names for glob in (f"{name}//*", name)] or "sex")
-    frames: list[pl.DataFrame] = []
-    for number, (partition, part) in enumerate(zip(events.partitions, cohort.parts, strict=True)):
-        if (room := most - sum(map(len, frames))) <= 0:
-            break
-        rows = read_rows(parts, part)
-        if held_out:
-            rows = rows.filter(split="held_out").drop_nulls("label")
-        rows = rows.head(room)
-        timeline = Timeline(partial(read_events, parts, partition), {})
-        subjects, times = (
-            timeline.subjects_of(rows["subject_id"]),
-            filled(rows["prediction_time"], 0),
-        )
-        age = pl.Series(ages(timeline, subjects, times.copy()), nan_to_null=True)
-        age = age.fill_null(from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False))
-        sex = from_events(sexes, rows, timeline)
-        frames.append(
-            rows.with_columns(age.alias(AGE), sex.alias(SEX), pl.lit(number).alias(PARTITION))
-        )
-    return pl.concat(frames)
-
-
-def traits(
-    rows: pl.DataFrame, cohort: CohortRecord, comparators: Collection[str], rules: Disclosure
-) -> dict[str, pl.Series]:
-    """Each row's group by age, sex and every attribute that has some, as an ordered Enum."""
-    found = {}
-    if rows[AGE].count():
-        # A band with a handful at either end joins its neighbour.
-        cuts = [
-            c
-            for c in _AGE_BANDS
-            if min((rows[AGE] < c).sum(), (rows[AGE] >= c).sum()) >= 5 * rules.least
-        ]
-        names = [f"{a} to {b - 1}" for a, b in pairwise(cuts)]
-        names = [f"under {cuts[0]}", *names, f"{cuts[-1]} and over"] if cuts else ["any"]
-        found[AGE] = _banded(rows[AGE], cuts, names)
-    for name in (name for name in (SEX, *cohort.attributes) if rows[name].count()):
-        numbers = rows[name].cast(pl.Float64, strict=False)
-        is_score = numbers.count() == rows[name].count() and numbers.n_unique() > _MOST_LEVELS
-        # Whole numbers may be the ids of sites, which have no order.
-        if is_score and (name in comparators or (numbers % 1 != 0).any()):
-            thirds = np.quantile(numbers.drop_nulls().to_numpy(), [1 / 3, 2 / 3]).tolist()
-            found[name] = _banded(
-                numbers, thirds, ["lowest third", "middle third", "highest third"]
-            )
-            continue
-        pooled = rules.pooled(rows, name)
-        counts = pooled.alias("value").value_counts().filter(pl.col("value") != OTHERS)
-        common = counts.sort("count", "value", descending=[True, False])["value"].head(_MOST_LEVELS)
-        if len(common):
-            levels = pl.Enum([*common.sort(), OTHERS])
-            found[name] = pooled.cast(levels, strict=False).fill_null(OTHERS)
-    return found
-
-
-def attrition(
+def attrition_item(
     cohort: CohortRecord,
-    rules: Disclosure,
+    disclosure: Disclosure,
     title: str = "Selection",
-    beside: Sequence[CohortRecord] = (),
+    cohorts_on_page: Sequence[CohortRecord] = (),
 ) -> Item:
-    """The cohorts `beside` it stand on the same page."""
-    steps = [*cohort.attrition[:1], *(b for a, b in pairwise(cohort.attrition) if a.rows != b.rows)]
-    changes = [0, *(b.rows - a.rows for a, b in pairwise(steps))]
-    people = [a.subjects - b.subjects for a, b in pairwise(steps)]
-    is_vague = rules.is_small(*map(abs, changes), *people)
-    every = [step for each in beside for step in each.attrition]
-    is_vague |= rules.differ_by_few(step.rows for step in every)
-    is_vague |= rules.differ_by_few(step.subjects for step in every)
-    shown = rules.rounded if is_vague else rules.count
-    rows: list[list[str | Bar]] = [
-        [
-            step.rule[0].upper() + step.rule[1:],
-            f"{'+' if change > 0 else ''}{shown(abs(change))}" if change else "",
-            shown(step.rows),
-            shown(step.subjects),
-        ]
-        for step, change in zip(steps, changes, strict=True)
-    ]
+    """Tabulate what each rule leaves of a cohort.
+
+    Args:
+        cohort: A rule of it that changes no row is passed over.
+        disclosure: If any difference between counts is small, all counts are rounded.
+        title: The item's heading.
+        cohorts_on_page: All that the page shows, if several. Their counts can be subtracted too.
+
+    Returns:
+        The table.
+    """
+    steps = cohort.attrition[:1]
+    steps += [after for before, after in pairwise(cohort.attrition) if after.rows != before.rows]
+    must_round = _reveals_small_count(steps, cohorts_on_page, disclosure)
+    count_in_words = disclosure.rounded if must_round else disclosure.count
+
+    rows: list[TableRow] = []
+    for index, step in enumerate(steps):
+        left_out = ""
+        if index > 0:
+            change = step.rows - steps[index - 1].rows
+            left_out = f"+{count_in_words(change)}" if change > 0 else count_in_words(-change)
+        rule = step.rule[0].upper() + step.rule[1:]
+        rows.append([rule, left_out, count_in_words(step.rows), count_in_words(step.subjects)])
     text = ""
-    if is_vague:
-        text = f"Counts are rounded to the nearest {rules.step}, so that small ones stay hidden."
+    if must_round:
+        nearest = disclosure.rounding_step
+        text = f"Counts are rounded to the nearest {nearest}, so that small ones stay hidden."
     return Item(title, text, ReportTable(["Step", "Left out", "Predictions", "Subjects"], rows))
 
 
-def splits(cohort: CohortRecord, sample: pl.DataFrame, rules: Disclosure) -> Item:
-    counts = {split: own for split, own in cohort.splits.items() if own.rows}
-    stated = list(counts).index("held_out") if "held_out" in counts else None
-    sizes = [[own.subjects for own in counts.values()]]
-    outcomes = [
-        *sizes,
-        [own.positives for own in counts.values()],
-        [own.labelled - own.positives for own in counts.values()],
-    ]
-    for outcome in _outcome_groups(sample).values() if cohort.label_type == "boolean" else ():
-        outcomes.append(
-            [subjects_in(sample, outcome & sample["split"].eq_missing(s)) for s in counts]
+def splits_item(cohort: CohortRecord, sample: pl.DataFrame, disclosure: Disclosure) -> Item:
+    """Tabulate the size of each split, and how many of its rows have the outcome.
+
+    Args:
+        cohort: Holds the counts.
+        sample: Rows of all splits, in which the subjects with each outcome are counted.
+        disclosure: Hides a small split, and another with it.
+
+    Returns:
+        The table.
+    """
+    splits = {split: counts for split, counts in cohort.splits.items() if counts.rows}
+    # The page's lead gives the held-out counts.
+    stated = list(splits).index("held_out") if "held_out" in splits else None
+    subjects = [counts.subjects for counts in splits.values()]
+    hides_size = disclosure.rows_to_hide(subjects, stated=stated)
+    header = ["Split", "Predictions", "Subjects"]
+    rows: list[TableRow] = []
+    for (split, counts), is_hidden in zip(splits.items(), hides_size, strict=True):
+        sizes = [HIDDEN, HIDDEN] if is_hidden else [f"{counts.rows:,}", f"{counts.subjects:,}"]
+        rows.append([_SPLIT_TITLES[split], *sizes])
+
+    if has_risk_labels(cohort.label_type):
+        header.append("With the outcome")
+        positives = [counts.positives for counts in splits.values()]
+        negatives = [counts.labelled - counts.positives for counts in splits.values()]
+        subjects_by_outcome = [
+            [count_subjects(sample, group & sample["split"].eq_missing(split)) for split in splits]
+            for group in _outcome_groups(sample).values()
+        ]
+        hides_outcome = disclosure.rows_to_hide(
+            subjects, positives, negatives, *subjects_by_outcome, stated=stated
         )
-    hides_size, hides_outcome = (rules.hidden(*own, stated=stated) for own in (sizes, outcomes))
-    rows: list[list[str | Bar]] = [
-        [
-            _SPLITS[split],
-            HIDDEN if hides_size[place] else f"{own.rows:,}",
-            HIDDEN if hides_size[place] else f"{own.subjects:,}",
-            HIDDEN if hides_outcome[place] else count_and_share(own.positives, own.labelled),
-        ]
-        for place, (split, own) in enumerate(counts.items())
-    ]
-    width = 4 if cohort.label_type == "boolean" else 3
-    header = ["Split", "Predictions", "Subjects", "With the outcome"][:width]
-    return Item(
-        "Splits", "No subject is in two.", ReportTable(header, [row[:width] for row in rows])
-    )
+        for row, counts, is_hidden in zip(rows, splits.values(), hides_outcome, strict=True):
+            row.append(HIDDEN if is_hidden else _count_and_share(counts.positives, counts.labelled))
+    return Item("Splits", "No subject is in two.", ReportTable(header, rows))
 
 
-def baseline(rows: pl.DataFrame, found: dict[str, pl.Series], rules: Disclosure) -> Iterator[Item]:
-    groups = _outcome_groups(rows)
-    if not found or any(
-        rows.filter(g)["subject_id"].n_unique() < rules.least for g in groups.values()
-    ):
+def baseline_items(
+    sample: pl.DataFrame, traits: Mapping[str, pl.Series], disclosure: Disclosure
+) -> Iterator[Item]:
+    """Tabulate age, sex and the attributes by outcome, as in a paper's first table.
+
+    Args:
+        sample: What `sample_rows` returns.
+        traits: What `traits_of` returns for those rows.
+        disclosure: Hides a small level, and another with it.
+
+    Yields:
+        The table, unless there are no traits or some outcome has too few subjects.
+    """
+    groups = _outcome_groups(sample)
+    masks = list(groups.values())
+    if not traits or any(count_subjects(sample, mask) < disclosure.min_count for mask in masks):
         return
-    table: list[list[str | Bar]] = [["Predictions", *(f"{g.sum():,}" for g in groups.values())]]
-    for name, levels in found.items():
-        table.append([name.strip().replace("_", " ").capitalize()])
+    rows: list[TableRow] = [["Predictions", *(f"{mask.sum():,}" for mask in masks)]]
+    for name, levels in traits.items():
+        rows.append([trait_heading(name)])
         if name == AGE:
-            table.append(
-                [
-                    "median (quartiles)",
-                    *(_quartiles(rows.filter(g).drop_nulls(AGE), rules) for g in groups.values()),
-                ]
-            )
-        names = levels.unique().sort().to_list()
-        counts = [
-            [int((levels.filter(g) == level).sum()) for level in names] for g in groups.values()
-        ]
-        people = [
-            [subjects_in(rows, g & (levels == level)) for level in names] for g in groups.values()
-        ]
-        for place, is_hidden in enumerate(rules.hidden(*people)):
-            cells = [count_and_share(own[place], sum(own)) for own in counts]
-            table.append([names[place], *([HIDDEN] * len(cells) if is_hidden else cells)])
-    text = "Predictions of all splits"
-    if len(rows) == MOST_ROWS:
-        text = f"A sample of {MOST_ROWS:,} predictions from all splits"
-    if rows["subject_id"].is_duplicated().any():
+            quartiles = [_age_quartiles(sample.filter(mask), disclosure) for mask in masks]
+            rows.append(["median (quartiles)", *quartiles])
+        rows += _level_rows(sample, levels, masks, disclosure)
+
+    if len(sample) == MAX_SAMPLE_ROWS:
+        text = f"A sample of {MAX_SAMPLE_ROWS:,} predictions from all splits"
+    else:
+        text = "Predictions of all splits"
+    if sample["subject_id"].is_duplicated().any():
         text += ", in which a subject counts as often as it is predicted"
-    yield Item("Baseline by outcome", f"{text}.", ReportTable(["", *groups], table))
+    yield Item("Baseline by outcome", f"{text}.", ReportTable(["", *groups], rows))
+
+
+def _reveals_small_count(
+    steps: Sequence[AttritionStep], cohorts_on_page: Sequence[CohortRecord], disclosure: Disclosure
+) -> bool:
+    for before, after in pairwise(steps):
+        if disclosure.is_small(abs(before.rows - after.rows), before.subjects - after.subjects):
+            return True
+    all_steps = [step for cohort in cohorts_on_page for step in cohort.attrition]
+    rows = [step.rows for step in all_steps]
+    subjects = [step.subjects for step in all_steps]
+    return disclosure.differ_by_few(rows) or disclosure.differ_by_few(subjects)
 
 
 def _outcome_groups(rows: pl.DataFrame) -> dict[str, pl.Series]:
+    """Give a mask for each outcome or class, by its title, or one mask for all the rows."""
     label = rows.get_column("label", default=None)
     if label is not None and label.dtype == pl.Boolean:
         return {
             "Without the outcome": label.eq_missing(False),
             "With the outcome": label.eq_missing(True),
         }
-    if label is not None and label.dtype == pl.String and label.n_unique() <= 6:
+    if label is not None and label.dtype == pl.String and label.n_unique() <= _MAX_CLASS_COLUMNS:
         return {name: label.eq_missing(name) for name in label.drop_nulls().unique().sort()}
     return {"All": rows["subject_id"].is_not_null()}
 
 
-def _banded(numbers: pl.Series, cuts: list[float] | list[int], names: list[str]) -> pl.Series:
-    levels = pl.Series([*names, "not recorded"], dtype=pl.Enum([*names, "not recorded"]))
-    band = np.searchsorted(cuts, numbers.to_numpy(), "right")
-    return levels.gather(np.where(numbers.is_null().to_numpy(), len(names), band))
+def _level_rows(
+    sample: pl.DataFrame, levels: pl.Series, groups: Sequence[pl.Series], disclosure: Disclosure
+) -> Iterator[TableRow]:
+    """Give a row for each level of one trait, with a cell for each group's mask."""
+    names = levels.unique().sort().to_list()
+    subjects = [
+        [count_subjects(sample, group & (levels == name)) for name in names] for group in groups
+    ]
+    for name, is_hidden in zip(names, disclosure.rows_to_hide(*subjects), strict=True):
+        row: TableRow = [name]
+        for group in groups:
+            count = int((levels.filter(group) == name).sum())
+            row.append(HIDDEN if is_hidden else _count_and_share(count, int(group.sum())))
+        yield row
 
 
-def _quartiles(rows: pl.DataFrame, rules: Disclosure) -> str:
-    if rows["subject_id"].n_unique() < rules.least:
+def _age_quartiles(rows: pl.DataFrame, disclosure: Disclosure) -> str:
+    rows = rows.drop_nulls(AGE)
+    if rows["subject_id"].n_unique() < disclosure.min_count:
         return HIDDEN
-    return "{1:.0f} ({0:.0f} to {2:.0f})".format(*np.quantile(rows[AGE], [0.25, 0.5, 0.75]))
+    lower, median, upper = np.quantile(rows[AGE], [0.25, 0.5, 0.75])
+    return f"{median:.0f} ({lower:.0f} to {upper:.0f})"
+
+
+def _count_and_share(count: int, total: int) -> str:
+    return f"{count:,} ({count / max(total, 1):.1%})"

@@ -1,91 +1,113 @@
 """The page of a pipeline's run."""
 
-import numpy as np
+from collections.abc import Iterator
+
 import polars as pl
 
 from ehrscale.evaluation.doubts import doubts
-from ehrscale.features.matrix import StoredMatrix
-from ehrscale.models.spec import Target
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.report import headline, population
-from ehrscale.report.content import Page
+from ehrscale.report.content import Item, Page
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.importance import reliance
+from ehrscale.report.held_out import HeldOutPredictions
+from ehrscale.report.importance import importance_items
 from ehrscale.report.panels import block_panels
-from ehrscale.report.performance import performance, sample_note, shown_metrics, subgroups
+from ehrscale.report.performance import performance_items
+from ehrscale.report.subgroups import subgroup_items
 from ehrscale.report.support import Support
-from ehrscale.store.manifest import Manifest
+from ehrscale.report.traits import sample_rows, traits_of
+from ehrscale.store.manifest import Evaluation, Manifest
 from ehrscale.store.parts import Parts
 
 
-def run_page(parts: Parts, manifest: Manifest, rules: Disclosure) -> Page:
-    page, cohort = Page(), manifest.cohort
+def run_page(parts: Parts, manifest: Manifest, disclosure: Disclosure) -> Page:
+    """Describe a run: its model if it has been evaluated, its cohort, and its features.
+
+    Args:
+        parts: Reads the version's data.
+        manifest: A version with a cohort.
+        disclosure: What the page may show.
+
+    Returns:
+        The page, but for its last section on how it was made.
+    """
+    cohort = manifest.cohort
     assert cohort
-    support = Support(parts, manifest.features, cohort, rules.least)
-    rows = population.described_rows(parts, manifest.events, cohort)
-    traits = population.traits(rows, cohort, manifest.spec.get("comparators", ()), rules)
-    page.sections["Who was studied"] = [
-        *([population.attrition(cohort, rules)] if cohort.attrition else []),
-        population.splits(cohort, rows, rules),
-        *population.baseline(rows, traits, rules),
-    ]
+    support = Support(parts, manifest.features, cohort, disclosure.min_count)
+    sample = sample_rows(parts, manifest.events, cohort)
     if manifest.model and manifest.held_out:
-        _add_model(page, Model(parts, manifest), support, rows, rules)
+        page = _model_page(Model(parts, manifest), sample, support, disclosure)
     elif cohort.label_type:
-        page.lead = f"The outcome is {headline.outcome_in_words(parts, manifest)}."
+        page = Page(lead=f"The outcome is {headline.outcome_in_words(parts, manifest)}.")
+    else:
+        page = Page()
+    page.sections["Who was studied"] = list(_population_items(manifest, sample, disclosure))
     for name in manifest.features:
-        page.sections[f"Features: {name}"] = list(
-            block_panels(FeatureSet.of(parts, manifest), name, support)
-        )
+        panels = block_panels(FeatureSet.of(parts, manifest), name, support)
+        page.sections[f"Features: {name}"] = list(panels)
     return page
 
 
-def _add_model(
-    page: Page, model: Model, support: Support, sample: pl.DataFrame, rules: Disclosure
-) -> None:
-    manifest, found = model.manifest, model.manifest.held_out
-    assert found
-    assert manifest.model
-    suspects = model.columns.filter(pl.col("name").is_in(list(found.giveaways)))
-    named = support.common(suspects)["name"]
-    page.warnings += [
-        f"{name if name in named else 'A rare feature'} alone separates the training outcomes "
-        f"(AUROC {area:.2f}). Check that it is known before the prediction, and is no consequence "
-        "of the outcome."
-        for name, area in found.giveaways.items()
-    ]
-    rows = population.described_rows(support.parts, manifest.events, support.cohort, held_out=True)
-    page.lead = f"This model predicts {headline.outcome_in_words(support.parts, manifest)}. "
-    if not rules.has_enough(rows):
+def _model_page(
+    model: Model, sample: pl.DataFrame, support: Support, disclosure: Disclosure
+) -> Page:
+    """Start a page with all that it says of the model."""
+    manifest = model.manifest
+    evaluation = manifest.held_out
+    assert evaluation
+    page = Page(
+        lead=f"This model predicts {headline.outcome_in_words(support.parts, manifest)}. ",
+        warnings=list(_leakage_warnings(model, evaluation, support)),
+    )
+    rows = sample_rows(support.parts, manifest.events, support.cohort, held_out=True)
+    if not disclosure.has_enough(rows):
         page.lead += (
             "The held-out subjects, or those with one of the outcomes, are too few to show."
         )
-        return
-    matrix = StoredMatrix(support.parts, manifest.features, model.columns)
-    chosen = [
-        (own[population.PARTITION][0], own) for own in rows.partition_by(population.PARTITION)
-    ]
-    scores = np.concatenate([model.scores(batch.values) for batch in matrix.batches(chosen, 8192)])
-    target = Target(manifest.model.label_type, manifest.model.classes)
-    shown = shown_metrics(model, rows, scores, rules)
+        return page
+
+    held_out = HeldOutPredictions.of(support.parts, model, rows)
+    disclosed = held_out.disclosed_evaluation(disclosure)
     counts = support.cohort.splits["held_out"]
+    # The stored count includes subjects with no label, who were not tested.
     subjects = f"{counts.subjects:,} subjects" if counts.labelled == counts.rows else "subjects"
     page.lead += (
-        f"It was tested on {found.rows:,} predictions for {subjects} that it had never "
-        f"seen. {headline.kind_of_test(manifest, sample, rows)}"
+        f"It was tested on {evaluation.rows:,} predictions for {subjects} that it had never "
+        f"seen. {headline.validation_in_words(manifest, sample, rows)}"
     )
-    if target.label_type == "boolean":
-        page.lead += f" {headline.results_in_words(shown, model.threshold)}"
-    page.warnings += doubts(found)
-    page.cards = headline.cards(shown)
-    traits = population.traits(rows, support.cohort, found.comparators, rules)
-    note = sample_note(rows, found)
+    if held_out.target.predicts_risk:
+        page.lead += f" {headline.results_in_words(disclosed, model.threshold)}"
+    page.warnings += doubts(evaluation)
+    page.cards = headline.metric_cards(disclosed)
+    traits = traits_of(rows, support.cohort, evaluation.comparators, disclosure)
     page.sections = {
-        "How well it predicts": performance(model, shown, rows, scores, rules),
-        "What it relies on": list(reliance(model, matrix, support)),
-        "For whom it works": list(
-            subgroups(target, rows, scores, model.threshold, traits, rules, note)
-        ),
-        **page.sections,
+        "How well it predicts": list(performance_items(held_out, disclosed, disclosure)),
+        "What it relies on": list(importance_items(model, support)),
+        "For whom it works": list(subgroup_items(held_out, traits, disclosure)),
     }
+    return page
+
+
+def _leakage_warnings(model: Model, evaluation: Evaluation, support: Support) -> Iterator[str]:
+    """Warn of each feature that nearly decides the label by itself."""
+    suspects = model.columns.filter(pl.col("name").is_in(list(evaluation.giveaways)))
+    common_names = support.common(suspects)["name"]
+    for name, auroc in evaluation.giveaways.items():
+        feature = name if name in common_names else "A rare feature"
+        yield (
+            f"{feature} alone separates the training outcomes (AUROC {auroc:.2f}). Check that it "
+            "is known before the prediction, and is no consequence of the outcome."
+        )
+
+
+def _population_items(
+    manifest: Manifest, sample: pl.DataFrame, disclosure: Disclosure
+) -> Iterator[Item]:
+    cohort = manifest.cohort
+    assert cohort
+    if cohort.attrition:
+        yield population.attrition_item(cohort, disclosure)
+    yield population.splits_item(cohort, sample, disclosure)
+    traits = traits_of(sample, cohort, manifest.spec.get("comparators", ()), disclosure)
+    yield from population.baseline_items(sample, traits, disclosure)

@@ -1,4 +1,4 @@
-"""How many subjects stand behind a column or a count of rows."""
+"""How many subjects stand behind a feature's column, or behind a count of rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,45 +8,80 @@ import numpy as np
 import polars as pl
 
 from ehrscale.features.matrix import StoredMatrix, read_rows
+from ehrscale.kernels.jit import Array
 from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
 
-_SUBJECTS_LOOKED_AT, _BATCH_ROWS = 20_000, 4096
+_SAMPLED_SUBJECTS = 20_000
+_BATCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Support:
+    """Finds which of a version's features a page may name. A rare code could identify a patient.
+
+    Attributes:
+        parts: Reads the version's rows and cells.
+        blocks: The version's blocks, by name.
+        cohort: The version's cohort.
+        least: The fewest subjects that anything shown must stand for.
+    """
+
     parts: Parts
     blocks: Mapping[str, BlockRecord]
     cohort: CohortRecord
-    least: int  # The fewest subjects that anything shown must stand for.
+    least: int
 
     def common(self, columns: pl.DataFrame, label: bool | None = None) -> pl.DataFrame:
-        """Those that enough training subjects fill, perhaps with one label, among the first few."""
+        """Keep the columns that enough training subjects fill.
+
+        In a large cohort only the first partitions may be counted, which errs towards hiding.
+
+        Args:
+            columns: Rows of the blocks' tables of columns.
+            label: Count only the rows that have this label. None counts all.
+
+        Returns:
+            Those of the columns, in the same order.
+        """
         training = self.cohort.splits["train"]
-        if (training.rows == training.subjects and label is None) or columns.is_empty():
+        if columns.is_empty() or (training.rows == training.subjects and label is None):
+            # Each row is a subject, so prevalence gives the count, but for rounding.
             return columns.filter(pl.col("prevalence") * training.rows > self.least - 0.5)
-        matrix, width = StoredMatrix(self.parts, self.blocks, columns), len(columns)
-        subjects, last, looked_at = np.zeros(width, np.int64), np.full(width, -1), 0
-        for number, part in enumerate(self.cohort.parts):
-            if looked_at >= _SUBJECTS_LOOKED_AT:
-                break
-            rows = read_rows(self.parts, part).filter(split="train")
-            rows = rows if label is None else rows.filter(label=label)
-            rows = rows.with_columns(_own=pl.col("subject_id").rle_id().cast(pl.Int64) + looked_at)
-            looked_at += rows["subject_id"].n_unique()
-            for batch in matrix.batches([(number, rows)], _BATCH_ROWS):
-                edges = batch.values.indptr
-                for own, start, stop in zip(batch.rows["_own"], edges, edges[1:], strict=False):
-                    filled = batch.values.indices[start:stop]
-                    subjects[filled] += last[filled] != own
-                    last[filled] = own
-        return columns.filter(subjects >= self.least)
+        return columns.filter(self._count_subjects(columns, label) >= self.least)
 
     @cached_property
     def least_rows(self) -> int:
-        """So many rows are sure to come from enough subjects."""
-        if all(own.rows == own.subjects for own in self.cohort.splits.values()):
+        """The fewest rows that are sure to come from `least` subjects."""
+        if all(counts.rows == counts.subjects for counts in self.cohort.splits.values()):
             return self.least
-        ids = (self.parts.read_frame(p, ["subject_id"]).to_series() for p in self.cohort.parts)
-        return self.least * max(int(own.unique_counts().to_numpy().max(initial=1)) for own in ids)
+        most_rows_of_a_subject = 1
+        for part in self.cohort.parts:
+            subject_ids = self.parts.read_frame(part, ["subject_id"]).to_series()
+            row_counts = subject_ids.unique_counts().to_numpy()
+            most_rows_of_a_subject = int(row_counts.max(initial=most_rows_of_a_subject))
+        return self.least * most_rows_of_a_subject
+
+    def _count_subjects(self, columns: pl.DataFrame, label: bool | None) -> Array:
+        """For each column, how many training subjects fill it in at least one row."""
+        matrix = StoredMatrix(self.parts, self.blocks, columns)
+        counts = np.zeros(len(columns), np.int64)
+        # A subject's rows stand together, so a column need only recall who filled it last.
+        last_subject = np.full(len(columns), -1)
+        subjects_seen = 0
+        for partition, part in enumerate(self.cohort.parts):
+            if subjects_seen >= _SAMPLED_SUBJECTS:
+                break
+            rows = read_rows(self.parts, part).filter(split="train")
+            if label is not None:
+                rows = rows.filter(label=label)
+            subject_number = pl.col("subject_id").rle_id().cast(pl.Int64) + subjects_seen
+            rows = rows.with_columns(_subject_number=subject_number)
+            subjects_seen += rows["subject_id"].n_unique()
+            for batch in matrix.batches([(partition, rows)], _BATCH_ROWS):
+                starts = batch.values.indptr
+                for row, subject in enumerate(batch.rows["_subject_number"]):
+                    filled = batch.values.indices[starts[row] : starts[row + 1]]
+                    counts[filled] += last_subject[filled] != subject
+                    last_subject[filled] = subject
+        return counts
