@@ -22,9 +22,8 @@ def test_run_shows_progress_and_a_summary(demo):
     assert demo.ran.returncode == 0, demo.ran.stderr
     assert "computing features" in demo.ran.stderr
     headings = [line[:10].strip() for line in demo.ran.stdout.splitlines() if line[0] != " "]
-    assert headings == [
-        *("version", "events", "cohort", "features", "model", "held out", "alone", "seconds")
-    ]
+    expected = ["version", "events", "cohort", "features", "model", "held out", "alone", "seconds"]
+    assert headings == expected
     assert "synthetic rows" in demo.ran.stdout
 
 
@@ -65,12 +64,45 @@ def test_a_mistake_exits_2_with_one_message(demo, arguments, message):
 
 
 def test_an_absent_scheduler_is_named(demo):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
+    with socket.socket() as unused_port:
+        unused_port.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused_port.getsockname()[1]}"
         done = demo.cli("run", REPOSITORY / "pipelines/demo.yaml", "--scheduler", address)
     assert done.returncode == 2
     assert f"Cannot reach a Dask scheduler at {address}" in done.stderr
+
+
+# The real program, with one more command, which logs as a module of ehrscale and as Dask would.
+LOGGING_PROGRAM = """
+import logging
+from ehrscale.cli import app, main
+
+@app.command()
+def log():
+    import distributed
+
+    logger = logging.getLogger("ehrscale.stages.example")
+    logger.debug("a detail")
+    logger.info("reading %s", "a\\x1b[2Jb")
+    logger.warning("%d codes are new", 3)
+    logging.getLogger("distributed.worker").error("a traceback")
+    logging.getLogger("asyncio").error("a traceback")
+
+main()
+"""
+INFO = r"info: reading a\x1b[2Jb"
+WARNING = "warning: 3 codes are new"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [([], [WARNING]), (["-v"], [INFO, WARNING]), (["--verbose"], [INFO, WARNING])],
+)
+def test_only_ehrscales_logs_are_shown_and_info_only_when_asked(options, expected):
+    command = [sys.executable, "-c", LOGGING_PROGRAM, *options, "log"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.splitlines() == expected
+    assert done.stdout == ""
 
 
 def test_help_imports_nothing_heavy():
@@ -83,7 +115,8 @@ def test_help_imports_nothing_heavy():
 
 def test_the_readmes_commands_run(demo):
     lines = examples("README.md", "sh")[0].splitlines()
-    for line in lines[lines.index(next(each for each in lines if "ehrscale demo" in each)) + 1 :]:
+    demo_line = next(number for number, line in enumerate(lines) if "ehrscale demo" in line)
+    for line in lines[demo_line + 1 :]:
         done = demo.cli(*shlex.split(line, comments=True)[1:])
         assert done.returncode == 0, done.stderr
     assert "AUROC" in (demo.folder / "report.html").read_text()

@@ -2,13 +2,14 @@
 
 import atexit
 import gc
-import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from ehrscale.cli import browse, diff, jobs, read, run, start, upkeep
+from ehrscale.cli.logs import show_logs
 from ehrscale.core.errors import EhrscaleError
 
 app = typer.Typer(
@@ -18,22 +19,47 @@ app = typer.Typer(
     # A pretty traceback can show local variables, and those hold patient data.
     pretty_exceptions_enable=False,
 )
-for command in (
-    *(start.demo, start.init, run.run, run.submit, run.compare),
-    *(read.query, read.predict, read.report, read.export),
-    *(browse.ls, browse.describe, diff.diff),
-    *(upkeep.tag, upkeep.verify, upkeep.drop, upkeep.gc, run.certificates, start.schema),
-):
+# The help lists them in this order.
+_COMMANDS = (
+    start.demo,
+    start.init,
+    run.run,
+    run.submit,
+    run.compare,
+    read.query,
+    read.predict,
+    read.report,
+    read.export,
+    browse.ls,
+    browse.describe,
+    diff.diff,
+    upkeep.tag,
+    upkeep.verify,
+    upkeep.drop,
+    upkeep.gc,
+    run.certificates,
+    start.schema,
+)
+for command in _COMMANDS:
     app.command()(command)
 app.add_typer(jobs.app, name="jobs")
 
 
+@app.callback()
+def _apply_global_options(
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Log each step on standard error.")
+    ] = False,
+) -> None:
+    show_logs(verbose=verbose)
+
+
 def main() -> None:
+    """Run the command that the process was started with. A user's mistake exits with 2."""
     # Imports make a million objects that stay. Searching those for garbage, as they come and
     # again on exit, would take a fifth of a small job.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    logging.disable(logging.ERROR)  # Dask logs tracebacks of what the one message below explains.
     try:
         app(prog_name="ehrscale")
     except EhrscaleError as error:

@@ -7,28 +7,29 @@ from typer import Argument, Option
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
-from ehrscale.cli.output import emit, headed, print_columns, print_json
+from ehrscale.cli.output import output_tables, print_columns, print_json, shortened, under_heading
 from ehrscale.core.errors import SpecError
+
+_MAX_LINES = 20
 
 
 def ls(
     name: Annotated[str | None, Argument(help="One pipeline. Default: all.")] = None,
     subject: Annotated[str | None, Option(metavar="ID", help="Those that hold a subject.")] = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """List the versions in the store."""
-    opened = ehrscale.Store(store)
-    summaries = opened.ls(name, subject=subject)
+    store = ehrscale.Store(store_url)
+    summaries = store.ls(name, subject=subject)
     if as_json:
         print_json(summaries)
     elif summaries:
         header = ["version", "created (UTC)", "events", "rows", "columns", "held out", "tags"]
-        print_columns([header, *map(_listed, summaries)])
+        print_columns([header, *map(_version_row, summaries)])
     else:
-        print(
-            f"There are no {'such ' if subject else ''}versions in {opened.url}.", file=sys.stderr
-        )
+        which = "such versions" if subject else "versions"
+        print(f"There are no {which} in {store.url}.", file=sys.stderr)
 
 
 def describe(
@@ -38,45 +39,75 @@ def describe(
     tables: Annotated[bool, Option("--tables", help="Account for each table's rows.")] = False,
     set_aside: Annotated[bool, Option("--set-aside", help="List the rows set aside.")] = False,
     output: Output = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a version: its summary, lineage and spec."""
+    store = ehrscale.Store(store_url)
+    if sum([columns, codes, tables, set_aside]) > 1:
+        raise SpecError("Give only one of --columns, --codes, --tables and --set-aside.")
+    if output:
+        store.check_output(reference, output)
+    if codes:
+        table = store.events(reference).profile()
+    elif tables:
+        table = store.events(reference).tables()
+    elif set_aside:
+        table = store.set_aside(reference)
+    elif columns or output:
+        table = store.features(reference).columns
+    else:
+        _print_description(store, reference, as_json)
+        return
+    output_tables(iter([table]), output, as_json)
+
+
+def _version_row(summary: dict[str, Any]) -> list[str]:
+    columns = sum(block["columns"] for block in summary["features"].values())
+    return [
+        f"{summary['name']}@{summary['version']}",
+        summary["created"][:19].replace("T", " "),
+        f"{summary['events']['stored']:,}",
+        f"{summary['cohort']['rows']:,}" if summary["cohort"] else "-",
+        f"{columns:,}" if summary["features"] else "-",
+        _first_metric(summary),
+        ", ".join(summary["tags"]),
+    ]
+
+
+def _first_metric(summary: dict[str, Any]) -> str:
+    metrics = summary["held_out"]["metrics"] if summary["held_out"] else {}
+    for name, value in metrics.items():
+        if value is not None:
+            return f"{name.upper()} {value:.3f}"
+    return "study" if summary["is_study"] else "-"
+
+
+def _print_description(store: "ehrscale.Store", reference: str, as_json: bool) -> None:
     from ehrscale.core.yaml_text import dump_yaml
     from ehrscale.pipeline.summary import as_text, summary_lines
 
-    opened = ehrscale.Store(store)
-    if columns + codes + tables + set_aside > 1:
-        raise SpecError("Give only one of --columns, --codes, --tables and --set-aside.")
-    if output:
-        opened.check_output(reference, output)
-    if columns or codes or tables or set_aside or output:
-        events = opened.events(reference)
-        if codes or tables:
-            table = events.profile() if codes else events.tables()
-        else:
-            table = opened.set_aside(reference) if set_aside else opened.features(reference).columns
-        emit(iter([table]), output, as_json)
-        return
-    described = opened.describe(reference)
-    study = opened.study(reference) if described["is_study"] else None
-    # A version that ends at its events is there to be looked at.
-    profile = [] if described["cohort"] else opened.events(reference).profile().to_dicts()
+    summary = store.describe(reference)
+    study = store.study(reference) if summary["is_study"] else None
+    # People stop a run at its events in order to look at the codes.
+    profile = [] if summary["cohort"] else store.events(reference).profile().to_dicts()
     if as_json:
-        more = {"profile": profile} if profile else {"study": study.summary()} if study else {}
-        print_json(described | more)
+        if profile:
+            summary["profile"] = profile
+        if study:
+            summary["study"] = study.summary()
+        print_json(summary)
         return
-    libraries = ", ".join(f"{name} {version}" for name, version in described["libraries"].items())
-    spec = dump_yaml(described["spec"])
+    libraries = ", ".join(f"{name} {version}" for name, version in summary["libraries"].items())
     lines = [
-        ("version", f"{described['name']}@{described['version']}, made {described['created']}"),
-        *summary_lines(described),
+        ("version", f"{summary['name']}@{summary['version']}, made {summary['created']}"),
+        *summary_lines(summary),
         *(study.lines() if study else ()),
-        *headed("codes", list(map(_profile_line, profile)), 20),
-        *headed("tags", described["tags"]),
-        *headed("lineage", _lineage_lines(described["lineage"])),
+        *under_heading("codes", [_profile_line(code) for code in profile], _MAX_LINES),
+        *under_heading("tags", summary["tags"]),
+        *under_heading("lineage", _lineage_lines(summary["lineage"])),
         ("libraries", libraries),
-        *headed("spec", spec.splitlines()),
+        *under_heading("spec", dump_yaml(summary["spec"]).splitlines()),
     ]
     print(as_text(lines))
 
@@ -88,32 +119,20 @@ def _profile_line(code: dict[str, Any]) -> str:
 
 
 def _lineage_lines(lineage: dict[str, Any]) -> list[str]:
-    """Each step, with a fingerprint of its content, above what it was made from."""
-
-    def files(step: dict[str, Any]) -> list[str]:
-        each = [f"{f['url']} ({f['rows']:,} rows, xxh3 {f['checksum']})" for f in step["files"]]
-        return [f"  from {text}" for _, text in headed("", each or ["the synthetic source"], 20)]
-
-    lines = [f"model {lineage['model']['content']}"] if lineage["model"] else []
+    """List each step, with a fingerprint of its content, above what it was made from."""
+    lines = []
+    if model := lineage["model"]:
+        lines.append(f"model {model['content']}")
     for name, block in lineage["features"].items():
         lines.append(f"block {name} {block['content']}, by kernels {block['kernels']}")
-    for step in filter(lineage.get, ("cohort", "events")):
-        lines += [f"{step} {lineage[step]['content']}", *files(lineage[step])]
+    for name in ("cohort", "events"):
+        if step := lineage[name]:
+            lines += [f"{name} {step['content']}", *_file_lines(step["files"])]
     if fitted := lineage["fitted"]:
-        lines += [f"fitted by {fitted['version']}", *files(fitted)]
+        lines += [f"fitted by {fitted['version']}", *_file_lines(fitted["files"])]
     return lines
 
 
-def _listed(summary: dict[str, Any]) -> list[str]:
-    metrics = summary["held_out"]["metrics"] if summary["held_out"] else {}
-    scores = [f"{name.upper()} {value:.3f}" for name, value in metrics.items() if value is not None]
-    columns = sum(block["columns"] for block in summary["features"].values())
-    return [
-        f"{summary['name']}@{summary['version']}",
-        summary["created"][:19].replace("T", " "),
-        f"{summary['events']['stored']:,}",
-        f"{summary['cohort']['rows']:,}" if summary["cohort"] else "-",
-        f"{columns:,}" if summary["features"] else "-",
-        scores[0] if scores else "study" if summary["is_study"] else "-",
-        ", ".join(summary["tags"]),
-    ]
+def _file_lines(files: list[dict[str, Any]]) -> list[str]:
+    texts = [f"{file['url']} ({file['rows']:,} rows, xxh3 {file['checksum']})" for file in files]
+    return [f"  from {text}" for text in shortened(texts or ["the synthetic source"], _MAX_LINES)]

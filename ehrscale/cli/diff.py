@@ -8,56 +8,70 @@ from typer import Argument
 
 import ehrscale
 from ehrscale.cli.options import AsJson, StoreUrl
-from ehrscale.cli.output import headed, print_json
+from ehrscale.cli.output import print_json, under_heading
 
 if TYPE_CHECKING:
     from ehrscale.query.diff import Difference
+
+_MAX_LINES = 12
 
 
 def diff(
     a: Annotated[str, Argument(metavar="NAME@VERSION")],
     b: Annotated[str, Argument(metavar="NAME@VERSION")],
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare two versions: spec, inputs, rows, columns, and which features drifted."""
     from ehrscale.pipeline.summary import as_text
 
-    found = ehrscale.Store(store).diff(a, b)
+    difference = ehrscale.Store(store_url).diff(a, b)
     if as_json:
-        print_json(vars(found) | {"drift": found.drift.to_dicts()})
+        print_json(vars(difference) | {"drift": difference.drift.to_dicts()})
     else:
-        print(as_text(list(_lines(found))))
+        print(as_text(_difference_lines(difference)))
 
 
-def _lines(found: "Difference") -> Iterator[tuple[str, str]]:
-    def each(changes: dict[str, list[str]]) -> list[str]:
-        return [f"{change} {name}" for change, names in changes.items() for name in names]
-
-    def counts(changes: dict[str, int]) -> list[str]:
-        return [", ".join(f"{count:,} {change}" for change, count in changes.items())]
-
-    columns = {change: len(names) for change, names in found.columns.items()}
+def _difference_lines(difference: "Difference") -> Iterator[tuple[str, str]]:
+    identical = [step for step, is_same in difference.identical.items() if is_same]
+    column_counts = {change: len(names) for change, names in difference.columns.items()}
+    events_before, events_after = difference.events
     sections = {
-        "versions": [f"{found.a} -> {found.b}"],
-        "spec": [f"{key}: {_value(a)} -> {_value(b)}" for key, (a, b) in found.spec.items()],
-        "inputs": each(found.inputs),
-        "identical": [", ".join(step for step, same in found.identical.items() if same) or "none"],
-        "events": ["{:,} -> {:,}".format(*found.events)],
-        "rows": counts(found.rows),
-        "columns": counts(columns) + each(found.columns),
-        "drift": [
-            f"{row['name']}: {row['drift']:.2f} (mean {_number(row['mean_a'])} -> "
-            f"{_number(row['mean_b'])}, filled {row['filled_a']:.0%} -> {row['filled_b']:.0%})"
-            for row in found.drift.iter_rows(named=True)
+        "versions": [f"{difference.a} -> {difference.b}"],
+        "spec": [
+            f"{key}: {_setting(before)} -> {_setting(after)}"
+            for key, (before, after) in difference.spec.items()
         ],
-        "held out": [f"{k} {_number(a)} -> {_number(b)}" for k, (a, b) in found.metrics.items()],
+        "inputs": _name_lines(difference.inputs),
+        "identical": [", ".join(identical) or "none"],
+        "events": [f"{events_before:,} -> {events_after:,}"],
+        "rows": [_counts_line(difference.rows)],
+        "columns": [_counts_line(column_counts), *_name_lines(difference.columns)],
+        "drift": [_drift_line(column) for column in difference.drift.to_dicts()],
+        "held out": [
+            f"{metric} {_number(before)} -> {_number(after)}"
+            for metric, (before, after) in difference.metrics.items()
+        ],
     }
     for heading, texts in sections.items():
-        yield from headed(heading, texts or ["no change"], most=12)
+        yield from under_heading(heading, texts or ["no change"], _MAX_LINES)
 
 
-def _value(value: Any) -> str:
+def _name_lines(names_by_change: dict[str, list[str]]) -> list[str]:
+    return [f"{change} {name}" for change, names in names_by_change.items() for name in names]
+
+
+def _counts_line(counts_by_change: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {change}" for change, count in counts_by_change.items())
+
+
+def _drift_line(column: dict[str, Any]) -> str:
+    means = f"{_number(column['mean_a'])} -> {_number(column['mean_b'])}"
+    filled = f"{column['filled_a']:.0%} -> {column['filled_b']:.0%}"
+    return f"{column['name']}: {column['drift']:.2f} (mean {means}, filled {filled})"
+
+
+def _setting(value: Any) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 

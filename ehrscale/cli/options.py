@@ -16,3 +16,7 @@ Output = Annotated[
     str | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")
 ]
 SplitName = Annotated[str | None, Option("--split", help="train, tuning or held_out.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key, as in events.subjects=5000."),
+]

@@ -8,12 +8,13 @@ from typer import Argument, Option
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Output, Reference, SplitName, StoreUrl
-from ehrscale.cli.output import emit
+from ehrscale.cli.output import output_tables
 from ehrscale.core.errors import SpecError
 
 
 def query(
     reference: Reference,
+    # In `--subjects 3 5 8`, the parser takes 5 and 8 for arguments.
     more_subjects: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     subjects: Annotated[
         list[str] | None, Option(metavar="IDS", help="Ids, separated by commas or spaces.")
@@ -34,7 +35,7 @@ def query(
     ] = None,
     long: Annotated[bool, Option("--long", help="One line per cell that is not empty.")] = False,
     output: Output = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Print or export features."""
@@ -46,34 +47,36 @@ def query(
         raise SpecError(
             "Give only one of --at, --long and --sparse, and no --output with --sparse."
         )
-    ids = [one for some in (subjects or []) + (more_subjects or []) for one in some.split(",")]
-    opened = ehrscale.Store(store)
+    subject_lists = [*(subjects or []), *(more_subjects or [])]
+    ids = [subject for text in subject_lists for subject in text.split(",")]
+    store = ehrscale.Store(store_url)
     if output:
-        opened.check_output(reference, output)
+        store.check_output(reference, output)
     if output and at and os.path.realpath(output) == os.path.realpath(at):
         raise SpecError(f"--output would replace {at}, which --at reads. Name another file.")
-    chosen = opened.features(reference)
-    chosen = chosen.select(
+    selection = store.features(reference).select(
         subjects=ids or None, split=split, start=start, end=end, blocks=blocks, features=features
     )
     if sparse:
-        print(f"Wrote {chosen.write_sparse(sparse):,} rows to {sparse}", file=sys.stderr)
+        print(f"Wrote {selection.write_sparse(sparse):,} rows to {sparse}", file=sys.stderr)
+    elif at:
+        output_tables(iter([selection.at(at)]), output, as_json)
     else:
-        emit(iter([chosen.at(at)]) if at else chosen.tables(long=long), output, as_json)
+        output_tables(selection.tables(long=long), output, as_json)
 
 
 def predict(
     reference: Reference,
     split: SplitName = None,
     output: Output = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Print or export a model's predictions for its cohort."""
-    opened = ehrscale.Store(store)
+    store = ehrscale.Store(store_url)
     if output:
-        opened.check_output(reference, output)
-    emit(opened.model(reference).prediction_tables(split=split), output, as_json)
+        store.check_output(reference, output)
+    output_tables(store.model(reference).prediction_tables(split=split), output, as_json)
 
 
 def report(
@@ -83,20 +86,20 @@ def report(
     plugins: Annotated[
         list[str] | None, Option("--plugin", metavar="FILE.py", help="A family of your own.")
     ] = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
 ) -> None:
     """Write one self-contained HTML page on a run or a study."""
     for plugin in plugins or ():
         ehrscale.load_plugin(plugin)
-    ehrscale.Store(store).report(reference, output, min_count=min_count)
+    ehrscale.Store(store_url).report(reference, output, min_count=min_count)
     print(f"Wrote {output}", file=sys.stderr)
 
 
 def export(
     reference: Reference,
     meds: Annotated[str, Option(metavar="FOLDER", help="A new folder for the MEDS data set.")],
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
 ) -> None:
     """Export a version's events, codes, splits and labels as MEDS."""
-    count = ehrscale.Store(store).events(reference).to_meds(meds)
+    count = ehrscale.Store(store_url).events(reference).to_meds(meds)
     print(f"Wrote {count:,} events to {meds}", file=sys.stderr)

@@ -5,16 +5,12 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, StoreUrl
-from ehrscale.cli.output import report
+from ehrscale.cli.options import AsJson, Settings, StoreUrl
+from ehrscale.cli.output import print_json, print_result
 
 PipelineFile = Annotated[str, Argument(help="A YAML file.")]
 Until = Annotated[
     Literal["events", "cohort", "features", "model"], Option(help="The last stage to run.")
-]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a key, as in events.subjects=5000."),
 ]
 Workers = Annotated[int | None, Option(help="Threads to use here. Default: all cores.")]
 _SCHEDULER = Option(metavar="ADDRESS", help="A Dask scheduler's address, or its scheduler file.")
@@ -30,7 +26,7 @@ def run(
     workers: Workers = None,
     scheduler: Annotated[str | None, _SCHEDULER] = None,
     tls: Tls = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Ingest events, build the cohort and its features, train, and publish a version."""
@@ -38,14 +34,14 @@ def run(
 
     result = ehrscale.run(
         pipeline,
-        store=store,
+        store=store_url,
         scheduler=scheduler,
         tls=tls,
         workers=workers,
         until=until,
         overrides=parse_overrides(settings or []),
     )
-    report(result.summary(), str(result), as_json)
+    print_result(result.summary(), str(result), as_json)
 
 
 def compare(
@@ -54,7 +50,7 @@ def compare(
     workers: Workers = None,
     scheduler: Annotated[str | None, _SCHEDULER] = None,
     tls: Tls = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a grid of pipelines under the same folds, and publish the results."""
@@ -62,9 +58,12 @@ def compare(
 
     overrides = parse_overrides(settings or [])
     results = ehrscale.compare(
-        study, store=store, scheduler=scheduler, tls=tls, workers=workers, overrides=overrides
+        study, store=store_url, scheduler=scheduler, tls=tls, workers=workers, overrides=overrides
     )
-    report(as_json and results.summary(), "" if as_json else str(results), as_json)
+    if as_json:
+        print_json(results.summary())
+    else:
+        print(results)
 
 
 def submit(
@@ -73,7 +72,7 @@ def submit(
     tls: Tls = None,
     until: Until = "model",
     settings: Settings = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Hand a pipeline to a cluster, and print the job's id."""
@@ -81,9 +80,9 @@ def submit(
 
     overrides = parse_overrides(settings or [])
     job = ehrscale.submit(
-        pipeline, store=store, scheduler=scheduler, tls=tls, until=until, overrides=overrides
+        pipeline, store=store_url, scheduler=scheduler, tls=tls, until=until, overrides=overrides
     )
-    report({"id": job.id}, job.id, as_json)
+    print_result({"id": job.id}, job.id, as_json)
 
 
 def certificates(

@@ -8,11 +8,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, StoreUrl
+from ehrscale.cli.options import AsJson, Settings, StoreUrl
 from ehrscale.cli.output import print_json
-from ehrscale.cli.run import Settings, run
+from ehrscale.cli.run import run
 
-_NEXT = (
+_NEXT_COMMANDS = (
     "query demo --features 'labs/*/last' --split held_out",
     "predict demo --split held_out --output predictions.csv",
     "report demo --output report.html",
@@ -22,16 +22,18 @@ _NEXT = (
 def demo(
     show: Annotated[bool, Option("--show", help="Print its pipeline, to adapt it.")] = False,
     settings: Settings = None,
-    store: StoreUrl = None,
+    store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Run the main job on synthetic records, from events to a scored model."""
     if show:
         print(Path(ehrscale.DEMO).read_text(), end="")
         return
-    run(ehrscale.DEMO, settings=settings, store=store, as_json=as_json)
-    where = f" --store {shlex.quote(store)}" if store else ""
-    print("\nTry:", *(f"  ehrscale {line}{where}" for line in _NEXT), sep="\n", file=sys.stderr)
+    run(ehrscale.DEMO, settings=settings, store_url=store_url, as_json=as_json)
+    store_option = f" --store {shlex.quote(store_url)}" if store_url else ""
+    print("\nTry:", file=sys.stderr)
+    for command in _NEXT_COMMANDS:
+        print(f"  ehrscale {command}{store_option}", file=sys.stderr)
 
 
 def init(
