@@ -8,7 +8,7 @@ from ehrscale.evaluation.metrics import TITLES, title
 from ehrscale.pipeline.summary import Summary, with_interval
 from ehrscale.report.alerts import alerts_item
 from ehrscale.report.content import Card, Item, ReportTable, TableRow
-from ehrscale.report.curves import Curve, performance_plots
+from ehrscale.report.curves import ScoreCurve, performance_plots
 from ehrscale.report.disclosure import (
     HIDDEN,
     Disclosure,
@@ -125,7 +125,9 @@ def _curve_items(
         rows = _first_repeat(study, result)
         if disclosure.has_enough(rows):
             are_risks = result.evaluation.metrics["brier"] is not None
-            curves[result.candidate] = Curve.of(rows, rows["score"].to_numpy(), are_risks=are_risks)
+            curves[result.candidate] = ScoreCurve.of(
+                rows, rows["score"].to_numpy(), are_risks=are_risks
+            )
     if curves:
         text = "The leading candidates, with the folds of the first repeat pooled."
         yield Item("Curves", text, figures=performance_plots(curves, disclosure.min_count))

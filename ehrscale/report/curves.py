@@ -20,7 +20,7 @@ _SENSITIVITY = "Cases caught (sensitivity)"
 
 
 @dataclass(frozen=True)
-class Curve:
+class ScoreCurve:
     """The predictions behind one line of each plot.
 
     Attributes:
@@ -36,7 +36,7 @@ class Curve:
     are_risks: bool
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, scores: Array, *, are_risks: bool) -> "Curve":
+    def of(cls, rows: pl.DataFrame, scores: Array, *, are_risks: bool) -> "ScoreCurve":
         """Pair rows with their scores.
 
         Args:
@@ -51,7 +51,7 @@ class Curve:
         return cls(rows["label"].to_numpy(), scores, subjects, are_risks)
 
 
-def performance_plots(curves: Mapping[str, Curve], min_count: int) -> tuple[Markup, ...]:
+def performance_plots(curves: Mapping[str, ScoreCurve], min_count: int) -> tuple[Markup, ...]:
     """Plot how well some scores rank rows, and how well they are calibrated.
 
     Args:
@@ -66,7 +66,7 @@ def performance_plots(curves: Mapping[str, Curve], min_count: int) -> tuple[Mark
     return tuple(svg(partial(draw, curves, min_count), 3.2, 3.25) for draw in plots)
 
 
-def _draw_roc(curves: Mapping[str, Curve], min_count: int, figure: Figure) -> None:
+def _draw_roc(curves: Mapping[str, ScoreCurve], min_count: int, figure: Figure) -> None:
     axes = _unit_square(figure, "ROC curve", "Others flagged (1 - specificity)", _SENSITIVITY)
     axes.plot([0, 1], [0, 1], ":", color=GREY)
     for name, curve in curves.items():
@@ -80,7 +80,9 @@ def _draw_roc(curves: Mapping[str, Curve], min_count: int, figure: Figure) -> No
         axes.legend(loc="lower right")
 
 
-def _draw_precision_recall(curves: Mapping[str, Curve], min_count: int, figure: Figure) -> None:
+def _draw_precision_recall(
+    curves: Mapping[str, ScoreCurve], min_count: int, figure: Figure
+) -> None:
     axes = _unit_square(figure, "Precision-recall curve", _SENSITIVITY, "Flags that are right")
     first_curve = next(iter(curves.values()))
     axes.axhline(first_curve.is_case.mean(), linestyle=":", color=GREY)
@@ -89,7 +91,7 @@ def _draw_precision_recall(curves: Mapping[str, Curve], min_count: int, figure: 
         axes.plot(caught / curve.is_case.sum(), caught / flagged)
 
 
-def _draw_calibration(curves: Mapping[str, Curve], min_count: int, figure: Figure) -> None:
+def _draw_calibration(curves: Mapping[str, ScoreCurve], min_count: int, figure: Figure) -> None:
     axes = _unit_square(figure, "Calibration", "Predicted risk", "Observed rate")
     axes.plot([0, 1], [0, 1], ":", color=GREY)
     highest = 0.05
@@ -112,7 +114,7 @@ def _unit_square(figure: Figure, title: str, x_label: str, y_label: str) -> Axes
     return axes
 
 
-def _counts_by_threshold(curve: Curve, min_count: int) -> tuple[Array, Array]:
+def _counts_by_threshold(curve: ScoreCurve, min_count: int) -> tuple[Array, Array]:
     """Count the cases caught and the rows flagged, as the threshold falls in even steps of rows."""
     row_count = len(curve.scores)
     order = np.argsort(-curve.scores, kind="stable")
@@ -124,7 +126,7 @@ def _counts_by_threshold(curve: Curve, min_count: int) -> tuple[Array, Array]:
     return curve.is_case[order].cumsum()[flagged - 1], flagged
 
 
-def _risk_groups(curve: Curve, min_count: int) -> list[Array]:
+def _risk_groups(curve: ScoreCurve, min_count: int) -> list[Array]:
     """Group the rows into tenths by risk, joined until each has enough subjects of each outcome."""
     groups: list[Array] = []
     pending = np.empty(0, np.intp)
@@ -140,7 +142,7 @@ def _risk_groups(curve: Curve, min_count: int) -> list[Array]:
     return groups
 
 
-def _calibration_point(curve: Curve, rows: Array) -> tuple[float, float, float]:
+def _calibration_point(curve: ScoreCurve, rows: Array) -> tuple[float, float, float]:
     """Give some rows' mean risk, their observed rate, and half the width of its 95% interval."""
     rate = curve.is_case[rows].mean()
     # A subject's rows are alike, so their errors are added before they are squared.

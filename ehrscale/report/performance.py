@@ -9,7 +9,7 @@ from ehrscale.evaluation.metrics import TITLES, title
 from ehrscale.pipeline.summary import Summary, facts_in_words, with_interval
 from ehrscale.report.alerts import alerts_item
 from ehrscale.report.content import Item, ReportTable, TableRow
-from ehrscale.report.curves import Curve, performance_plots
+from ehrscale.report.curves import ScoreCurve, performance_plots
 from ehrscale.report.disclosure import Disclosure, metric_or_hidden
 from ehrscale.report.headline import percent
 from ehrscale.report.held_out import HeldOutPredictions
@@ -97,7 +97,7 @@ def shortcuts_item(shortcuts: Mapping[str, Evaluation], which_rows: str) -> Item
 def _curves_item(
     held_out: HeldOutPredictions, comparators: Mapping[str, Evaluation], disclosure: Disclosure
 ) -> Item:
-    curves = {"model": Curve.of(held_out.rows, held_out.scores, are_risks=True)}
+    curves = {"model": ScoreCurve.of(held_out.rows, held_out.scores, are_risks=True)}
     for name, comparator in comparators.items():
         if name == ELAPSED:
             continue  # It is no attribute, so the rows do not hold it.
@@ -105,7 +105,7 @@ def _curves_item(
         rows = held_out.rows.select("subject_id", "label", score=scores).drop_nans("score")
         if rows["label"].n_unique() == 2:
             are_risks = comparator.metrics["brier"] is not None
-            curves[name] = Curve.of(rows, rows["score"].to_numpy(), are_risks=are_risks)
+            curves[name] = ScoreCurve.of(rows, rows["score"].to_numpy(), are_risks=are_risks)
     text = "Dotted lines show chance, or perfect calibration. Bars are 95% intervals."
     plots = performance_plots(curves, disclosure.min_count)
     return Item(text=text + held_out.sample_note, figures=plots)
