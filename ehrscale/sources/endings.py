@@ -13,6 +13,7 @@ _TEXTS = tuple(
 )
 TABLES = (*PARQUET, *_TEXTS, *WORKBOOKS)
 
+# These formats are not read. Each has its name for messages, and a pattern for its endings.
 _OTHER_FORMATS = {
     "an Arrow (Feather) file": "feather|arrow|ipc",
     "a JSON file": "json|jsonl|ndjson",
@@ -25,7 +26,7 @@ _OTHER_FORMATS = {
     "an archive": "zip|tar|tgz|7z|rar",
     "a compressed Parquet file or workbook": "parquet|xlsx?",
 }
-# What operating systems, Office, Spark and publishers leave beside data.
+# Operating systems, Office, Spark and publishers leave such files beside the data.
 _DEBRIS = re.compile(
     r"\..*|~\$.*|__MACOSX|Thumbs\.db|desktop\.ini|.*:Zone\.Identifier"
     r"|_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)|.*_\$folder\$"
@@ -36,20 +37,50 @@ _DEBRIS = re.compile(
 
 
 def is_parquet(url: str) -> bool:
+    """Tell whether a file is read as Parquet.
+
+    Args:
+        url: Its name or URL, in any letter case.
+
+    Returns:
+        Whether it has one of the endings in `PARQUET`.
+    """
     return url.lower().endswith(PARQUET)
 
 
 def is_workbook(url: str) -> bool:
+    """Tell whether a file is read as an Excel or ODS workbook.
+
+    Args:
+        url: Its name or URL, in any letter case.
+
+    Returns:
+        Whether it has one of the endings in `WORKBOOKS`.
+    """
     return url.lower().endswith(WORKBOOKS)
 
 
 def is_text(url: str) -> bool:
-    """A file that is named outright is read as text whatever its ending, as `labs.dat` is."""
+    """Tell whether a file is read as delimited text.
+
+    Args:
+        url: Its name or URL, in any letter case.
+
+    Returns:
+        True for all but Parquet and workbooks, so that a file such as `labs.dat` can be named.
+    """
     return not (is_parquet(url) or is_workbook(url))
 
 
 def other_format(url: str) -> str | None:
-    """What the file is, in words, if its ending is that of a format that is not read."""
+    """Recognise a format that ehrscale does not read.
+
+    Args:
+        url: A file's name or URL, in any letter case.
+
+    Returns:
+        Words such as "a Stata file", or None for a table or an unknown ending.
+    """
     if url.lower().endswith(TABLES):
         return None
     for words, endings in _OTHER_FORMATS.items():
@@ -59,12 +90,26 @@ def other_format(url: str) -> str | None:
 
 
 def is_debris(relative_path: str) -> bool:
-    """Whether the file, or a folder above it, is known to hold no records."""
+    """Tell whether a file is known to hold no records, as a README or `_SUCCESS` is.
+
+    Args:
+        relative_path: Its path below the folder that the user named.
+
+    Returns:
+        Whether its name, or that of a folder on this path, is such a name.
+    """
     return any(map(_DEBRIS.fullmatch, relative_path.split("/")))
 
 
 def stem(url: str) -> str:
-    """A file's name without its folder and without the endings of a table."""
+    """Take the bare name of a table.
+
+    Args:
+        url: A path or URL, with either kind of slash.
+
+    Returns:
+        `labs` for `data/labs.csv.gz`. An ending that is not a table's stays.
+    """
     name = PureWindowsPath(url).name  # That takes both kinds of slash.
     endings = [ending for ending in TABLES if name.lower().endswith(ending)]
     return name[: -len(max(endings, key=len))] if endings else name

@@ -228,6 +228,15 @@ def test_b7_a_joined_table_is_read_by_its_own_keys(project):
     assert (events["time"].dt.month().to_list(), numbers(events)) == ([2, 2], [1.025, None])
 
 
+@pytest.mark.parametrize("written", ["Thu 01/02/2024 08:00", "1. 2. 2024 08:00"])
+def test_a_joined_tables_order_of_dates_holds_against_the_main_tables(project, written):
+    stays = project.write("stays.csv", f"stay;left\n7;{written}\n")
+    join = {"path": stays, "on": "stay", "day_first": True}
+    content = lines("1,7", header="subject_id,stay")
+    events = read(project, content, event="K", time="left", day_first=False, join=join)
+    assert events["time"].to_list() == [datetime(2024, 2, 1, 8)]
+
+
 def test_b7_a_numeric_marker_in_any_spelling(project):
     content = with_values("-1", "-1.0", "-1E+00", "\u22121", "(1)", "9,000", "2.5", "3.5", "9")
     assert numbers(read(project, content, missing=[-1, 9], accounting=True)) == [9000, 2.5, 3.5]

@@ -1,24 +1,35 @@
-"""Rows into events: the reading that MEDS, users' tables, MIMIC and OMOP share."""
+"""Rows into events: the reading that MEDS, users' tables, MIMIC and OMOP share.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+`EventReader.tidy` lists the steps. Times are read in `event_times.py` and values in
+`event_values.py`, and `wide.py` takes apart the rows that hold several events.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 import polars as pl
 
-from ehrscale.core import durations
 from ehrscale.core.globs import matching
-from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
+from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.threads import read_ahead
-from ehrscale.sources.base import Piece, Reader, RowBatch
+from ehrscale.sources.base import WIDE, Piece, Reader, RowBatch
 from ehrscale.sources.endings import is_text
+from ehrscale.sources.mapping.event_times import TIME_ROLES, add_event_times
+from ehrscale.sources.mapping.event_values import event_values
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
-from ehrscale.sources.mapping.layout import CELL, COLUMN, WIDE, Layout
-from ehrscale.sources.mapping.templates import key_of, optional, placeholders
-from ehrscale.sources.mapping.time_columns import PERIOD_START, Timing, sample_of_times
+from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.templates import optional
+from ehrscale.sources.mapping.time_columns import (
+    PERIOD_START,
+    FindDates,
+    TimeReader,
+    sample_of_times,
+)
+from ehrscale.sources.mapping.wide import split_cells, unpivot
 from ehrscale.sources.parsing.clock import Clock, Precision
-from ehrscale.sources.parsing.numbers import Notation, bound_in_words, split_bound
-from ehrscale.sources.parsing.values import as_text, exact_ids, locator, subject_ids, texts_of
+from ehrscale.sources.parsing.numbers import Notation
+from ehrscale.sources.parsing.values import as_text, exact_ids, locator, subject_ids
 from ehrscale.store.manifest import Reading
 
 MEDS_ROLES: dict[str, tuple[str, ...]] = {
@@ -30,15 +41,31 @@ MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "known_time": (optional("known_time"),),
     "unit": (optional("unit"),),
 }
-_TIME_ROLES = ("time", "known_time")
-_CELL_ROLES = ("code", "value", "value_otherwise", "text", "unit", "bound")
-# Of rows that are read from several files at once, the position of their file among those.
+# Events from a piece of several files have this column: the position of their file in the piece.
 FILE_NUMBER: dict[str, pl.DataType] = {"file_number": pl.UInt16()}
-ONE_PER = "one_per "  # Starts the role of each column that tells events apart.
+# This starts the role of each column that the option `one_per` names.
+ONE_PER = "one_per "
+# These roles can differ between the events of one row.
+_PER_EVENT_ROLES = ("code", "value", "value_otherwise", "text", "unit", "bound")
 
 
 @dataclass(frozen=True)
 class EventReader(Reader):
+    """Reads a table of events.
+
+    Attributes:
+        layout: How its columns fill the roles.
+        timezone: The zone of times that have no offset. With None, they are stored as written.
+        precision: Whether its times are dates. With None, that is detected file by file.
+        untimed_are_static: Whether a row with no time is a static fact, and not a fault.
+        unit_in_code: Whether the unit is appended to the code, as in `TEMP//°C`.
+        skip_empty: Whether a row with no time or no code is left out, and not a fault.
+        bounded: Whether a text such as `> 89` also gives its number.
+        known_after: The least delay from an event until it is known.
+        split: By column, the separator between the several codes of one cell.
+        ranges: By glob of codes, the least and the greatest value to keep.
+    """
+
     layout: Layout
     timezone: str | None = None
     precision: Precision | None = None
@@ -55,175 +82,172 @@ class EventReader(Reader):
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]:
         batches: Iterable[RowBatch] = self.layout.read(piece)
-        if self.one_per and (batches := list(batches)):
-            batches = [RowBatch.concat(batches)]
+        if self._one_per_roles:  # The rows of one event may lie anywhere in the piece.
+            whole = list(batches)
+            batches = [RowBatch.concat(whole)] if whole else []
         find_dates = cache(partial(self._find_dates, reading))
         events = (self.tidy(batch, reading, find_dates, piece.files) for batch in batches)
         # Parsing text takes as long as spilling it, so the two are done side by side.
         yield from read_ahead(events) if is_text(piece.url) else events
 
-    @property
-    def one_per(self) -> list[str]:
-        """The roles that tell events apart, where one event may have several rows."""
-        return [role for role in self.layout.roles if role.startswith(ONE_PER)]
-
     def tidy(
         self,
         batch: RowBatch,
         reading: Reading,
-        find_dates: Callable[[str, str], set[str]] | None = None,
+        find_dates: FindDates | None = None,
         files: Sequence[str] = (),
     ) -> RowBatch:
-        """Turn what the layout has read, perhaps from several `files`, into events.
+        """Turn what the layout has read into events.
 
-        `find_dates` is as for `Timing`.
+        Args:
+            batch: From `Layout.read` or `Layout.take`. It is changed in place.
+            reading: How the table writes dates and numbers.
+            find_dates: As for `TimeReader`. Rows from memory have none.
+            files: The files of the batch's piece. With several, events get a `file_number`.
+
+        Returns:
+            The same batch, whose rows are now `subject_id` and the columns of stored events.
         """
         notation = Notation.of(self.layout.rules, reading)
         clock = Clock(self.timezone, "latest")
-        timing = Timing(self.layout, clock, reading, self.precision, find_dates)
-        is_several = bool(self.layout.wide or self.split)
-        roles = ["subject", *_TIME_ROLES, *self.one_per, *([] if is_several else _CELL_ROLES)]
-        batch.rows = self.layout.with_roles(batch.rows, roles)
-        if "subject" not in batch.rows:  # One patient's events, given in memory.
-            batch.rows = batch.rows.with_columns(subject=pl.lit(0, pl.Int64))
-        if "code" in batch.rows and batch.rows["code"].dtype == pl.String:
-            # Few codes repeat many times, so whatever is asked of them is asked once of each.
-            batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
+        time_reader = TimeReader(self.layout, clock, reading, self.precision, find_dates)
+
+        self._add_roles(batch)
         self._leave_out_empty(batch)
-        batch.put_aside(self._read_times(batch, timing), self._codes)
-        for cells in (cells for cells in batch.rows if cells.name.startswith(WIDE)):
-            batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
-        if self.one_per:
+        faults = self._empty_role_faults(batch)
+        faults |= add_event_times(batch, time_reader, self.known_after)
+        batch.put_aside(faults, self._codes_of_rows)
+        for cells in batch.rows:
+            if cells.name.startswith(WIDE):
+                batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
+        if self._one_per_roles:
             self._keep_one_row_per_event(batch)
         if len(files) > 1:
             number = pl.col("file").cast(pl.String).cast(pl.Enum(files)).to_physical()
             batch.rows = batch.rows.with_columns(file_number=number)
+
         frames = [batch.rows]
-        if is_several:
-            frames = self._spread(batch.rows.with_row_index("row"))
-            used = pl.concat([frame["row"] for frame in frames]).n_unique()
-            batch.left_out["no event in it"] += len(batch.rows) - used
-            batch.extra += sum(map(len, frames)) - used
+        if self._has_several_per_row:
+            frames = self._one_row_per_event(batch.rows.with_row_index("row"))
+            rows_used = pl.concat([frame["row"] for frame in frames]).n_unique()
+            batch.left_out["no event in it"] += len(batch.rows) - rows_used
+            batch.extra += sum(map(len, frames)) - rows_used
         events = [self._events(batch, frame, notation) for frame in frames]
         batch.rows = events[0] if len(events) == 1 else pl.concat(events, how="vertical_relaxed")
         return batch
 
+    @property
+    def _one_per_roles(self) -> list[str]:
+        """The roles that tell events apart, where one event may have several rows."""
+        return [role for role in self.layout.roles if role.startswith(ONE_PER)]
+
+    @property
+    def _has_several_per_row(self) -> bool:
+        return bool(self.layout.wide or self.split)
+
     def _samples(self, piece: Piece) -> Iterator[CellSample]:
         for batch in self.layout.read(piece):
-            rows = self.layout.with_roles(batch.rows, [*_TIME_ROLES, "value"])
-            sample = sample_of_times(self.layout, rows, _TIME_ROLES)
-            values = [c for c in rows if c.name == "value" or c.name.startswith(WIDE)]
-            sample.numbers += map(self.layout.rules.markers.without_markers, values)
+            rows = self.layout.with_roles(batch.rows, [*TIME_ROLES, "value"])
+            sample = sample_of_times(self.layout, rows, TIME_ROLES)
+            for cells in rows:
+                if cells.name == "value" or cells.name.startswith(WIDE):
+                    sample.numbers.append(self.layout.rules.markers.without_markers(cells))
             yield sample
 
     def _find_dates(self, reading: Reading, url: str, role: str) -> set[str]:
-        timing = Timing(self.layout, Clock(self.timezone, "latest"), reading)
+        """Read a whole file again, to see which of a role's templates hold dates."""
+        time_reader = TimeReader(self.layout, Clock(self.timezone, "latest"), reading)
         batches = self.layout.read(Piece.file(url))
-        return timing.columns_of_dates(
+        return time_reader.templates_with_dates(
             (RowBatch(self.layout.with_roles(batch.rows, [role])) for batch in batches), role
         )
 
+    def _add_roles(self, batch: RowBatch) -> None:
+        """Fill the roles that hold for a whole row."""
+        roles = ["subject", *TIME_ROLES, *self._one_per_roles]
+        if not self._has_several_per_row:
+            roles += _PER_EVENT_ROLES
+        batch.rows = self.layout.with_roles(batch.rows, roles)
+        if "subject" not in batch.rows:  # These are one patient's events, given in memory.
+            batch.rows = batch.rows.with_columns(subject=pl.lit(0, pl.Int64))
+        if "code" in batch.rows and batch.rows["code"].dtype == pl.String:
+            # Few codes repeat many times, so whatever is asked of them is asked once of each.
+            batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
+
     def _leave_out_empty(self, batch: RowBatch) -> None:
-        # With an empty recording time or an empty static time, a row would be seen too early.
-        roles = ["value", "code", "known_time"]
-        if self.untimed_are_static:
-            roles.append("time")
-        for role in roles if self.layout.rules.missing else ():
-            if role in batch.rows:
-                is_marked = self.layout.has_declared_marker(batch.rows, role)
-                batch.leave_out("missing marker", is_marked)
-        for role in ("time", "code") if self.skip_empty else ():
-            if role in batch.rows:
-                batch.leave_out(f"no {role}", pl.col(role).is_null())
-        # As with a diagnosis that counts from a discharge which has not happened.
-        for role in (role for role in _TIME_ROLES if self._matches(batch, role)):
-            if role in batch.rows and not (role == "time" and self.untimed_are_static):
-                is_pending = pl.all_horizontal(self._matches(batch, role)) & pl.col(role).is_null()
+        """Leave out the rows that are empty in a way that the pipeline provides for."""
+        if self.layout.rules.missing:
+            # If a marker only emptied the recording time, or made the row static, the row would
+            # be seen too early.
+            roles = ["value", "code", "known_time"]
+            if self.untimed_are_static:
+                roles.append("time")
+            for role in roles:
+                if role in batch.rows:
+                    is_marked = self.layout.has_declared_marker(batch.rows, role)
+                    batch.leave_out("missing marker", is_marked)
+        if self.skip_empty:
+            for role in ("time", "code"):
+                if role in batch.rows:
+                    batch.leave_out(f"no {role}", pl.col(role).is_null())
+        # A joined time may not have come yet, as for a diagnosis that counts from the discharge.
+        for role in ("known_time",) if self.untimed_are_static else TIME_ROLES:
+            matched = self._join_matches(batch, role)
+            if matched and role in batch.rows:
+                is_pending = pl.all_horizontal(matched) & pl.col(role).is_null()
                 batch.leave_out(f"the joined table has no {role} for it yet", is_pending)
 
-    def _matches(self, batch: RowBatch, role: str) -> list[pl.Expr]:
-        """For each joined table from which a role is read, whether a row has a match there."""
-        named = placeholders(self.layout.roles.get(role, ()))
-        return [pl.col(batch.joined[each.key]) for each in named if each.key in batch.joined]
+    def _join_matches(self, batch: RowBatch, role: str) -> list[pl.Expr]:
+        """For each joined column that a role reads, whether a row has a match in its table."""
+        keys = [column.key for column in self.layout.placeholders(role)]
+        return [pl.col(batch.joined[key]) for key in keys if key in batch.joined]
+
+    def _empty_role_faults(self, batch: RowBatch) -> dict[str, pl.Expr]:
+        """The faults of rows that lack a subject, a code or a time."""
+        faults = self.layout.subject_faults(batch.rows)
+        for role in ("code",) if self.untimed_are_static else ("code", "time"):
+            if role in batch.rows:
+                faults[f"its {role} is empty"] = pl.col(role).is_null()
+        if not batch.joined:
+            return faults
+        # A failed join is the likely cause of an empty role, so that reason comes first.
+        lacks_match = ~pl.all_horizontal(set(batch.joined.values()))
+        lacks_match &= pl.any_horizontal(faults.values())
+        if "known_time" in batch.rows:
+            for is_matched in self._join_matches(batch, "known_time"):
+                lacks_match |= ~is_matched & pl.col("known_time").is_null()
+        return {"it has no match in the joined table": lacks_match} | faults
 
     def _keep_one_row_per_event(self, batch: RowBatch) -> None:
-        """The row that is known first, and of several the least, so that order plays no part."""
-        for role in (role for role in self.one_per if role in batch.rows):
+        """Keep the row that is known first. Ties go by the cells, so row order plays no part."""
+        id_roles = [role for role in self._one_per_roles if role in batch.rows]
+        for role in id_roles:
             exact_ids(batch.rows[role], role.removeprefix(ONE_PER), locator(batch.rows))
-        event = [c for c in ("subject", "read_time", "code", *self.one_per) if c in batch.rows]
-        order = [c for c in ("read_known_time", *_CELL_ROLES) if c in batch.rows]
+        event = [name for name in ("subject", "read_time", "code", *id_roles) if name in batch.rows]
+        order = [name for name in ("read_known_time", *_PER_EVENT_ROLES) if name in batch.rows]
         batch.rows = batch.rows.sort(order, nulls_last=True)
         batch.leave_out("another row gives its event", ~pl.struct(event).is_first_distinct())
 
-    def _read_times(self, batch: RowBatch, timing: Timing) -> dict[str, pl.Expr]:
-        """Add `read_time` and `read_known_time`, and return the faults that a row can have."""
-        faults = self.layout.subject_faults(batch.rows)
-        for role in ["code"] if self.untimed_are_static else ["code", "time"]:
-            if role in batch.rows:
-                faults[f"its {role} is empty"] = pl.col(role).is_null()
-        if batch.joined:
-            is_lost = ~pl.all_horizontal(set(batch.joined.values()))
-            is_lost &= pl.any_horizontal(faults.values())
-            if "known_time" in batch.rows:
-                for is_matched in self._matches(batch, "known_time"):
-                    is_lost |= ~is_matched & pl.col("known_time").is_null()
-            faults = {"it has no match in the joined table": is_lost} | faults
-        for role in _TIME_ROLES:
-            if role not in batch.rows:
-                batch.rows = batch.rows.with_columns(pl.lit(None, TIME).alias(f"read_{role}"))
-                continue
-            times = timing.read(batch, role)
-            if role == "time" and (self.precision != "time" or PERIOD_START in batch.rows):
-                times = _with_early_births(times, timing, batch)
-            if times.has_nulls():
-                is_unread = pl.col(role).is_not_null() & pl.col(f"read_{role}").is_null()
-                faults[f"its {role} {timing.complaint}"] = is_unread
-            batch.rows = batch.rows.hstack([times.alias(f"read_{role}")])
-        if self.known_after:
-            delay = pl.duration(microseconds=durations.microseconds(self.known_after))
-            known = pl.max_horizontal("read_known_time", pl.col("read_time") + delay)
-            batch.rows = batch.rows.with_columns(read_known_time=known)
-        if PERIOD_START in batch.rows:
-            # A recording time that is no later than the event hides nothing. So it can tell
-            # cohorts how early a time that is only a month or a year may have been.
-            known, start = pl.col("read_known_time"), pl.col(PERIOD_START)
-            is_free = start.is_not_null() & (known <= pl.col("read_time")).fill_null(True)
-            batch.rows = batch.rows.with_columns(
-                read_known_time=pl.when(is_free).then(start).otherwise(known)
-            )
-        return faults
-
-    def _spread(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
-        """A row per event, in one frame for each type of cell."""
-        frames, markers = [rows], self.layout.rules.markers
-        if wide := [column for column in rows if column.name.startswith(WIDE)]:
-            rest, frames = [name for name in rows.columns if not name.startswith(WIDE)], []
-            for dtype in dict.fromkeys(column.dtype for column in wide):
-                alike = [column.name for column in wide if column.dtype == dtype]
-                cells = rows.unpivot(alike, index="row", variable_name=COLUMN, value_name=CELL)
-                cells = cells.filter(markers.emptied(pl.col(CELL), dtype).is_not_null())
-                named = cells.drop("row").with_columns(pl.col(COLUMN).str.strip_prefix(WIDE))
-                kept = [name for name in rest if name not in (COLUMN, CELL)]
-                frames.append(rows.select(kept)[cells["row"]].hstack(named))
+    def _one_row_per_event(self, rows: pl.DataFrame) -> list[pl.DataFrame]:
+        """Take apart numbered rows that hold several events, into a frame for each type of cell."""
+        frames = unpivot(rows, self.layout.rules.markers)
         for name, separator in self.split.items():
-            key = key_of(name)
-            frames = [
-                frame.with_columns(as_text(key, frame[key].dtype).str.split(separator).alias(key))
-                .explode(key)
-                .with_columns(pl.col(key).str.strip_chars())
-                .filter(pl.col(key) != "")
-                for frame in frames
-            ]
-        return [self.layout.with_roles(f, _CELL_ROLES).drop_nulls("code") for f in frames]
+            frames = [split_cells(frame, name, separator) for frame in frames]
+        return [
+            self.layout.with_roles(frame, _PER_EVENT_ROLES).drop_nulls("code") for frame in frames
+        ]
 
-    def _codes(self, rows: pl.DataFrame) -> pl.Series:
-        """The codes, a line each, that rows would have given."""
+    def _codes_of_rows(self, rows: pl.DataFrame) -> pl.Series:
+        """The codes that each row would have given, one to a line."""
         if "code" in rows:
             return rows.select(self._code(rows).cast(pl.String)).to_series()
         numbered = rows.with_row_index("row")
-        found = [f.select("row", self._code(f).cast(pl.String)) for f in self._spread(numbered)]
-        joined = pl.concat(found).group_by("row").agg(pl.col("code").sort().str.join("\n"))
-        return numbered.select("row").join(joined, "row", "left", maintain_order="left")["code"]
+        codes = pl.concat(
+            frame.select("row", self._code(frame).cast(pl.String))
+            for frame in self._one_row_per_event(numbered)
+        )
+        by_row = codes.group_by("row").agg(pl.col("code").sort().str.join("\n"))
+        return numbered.select("row").join(by_row, "row", "left", maintain_order="left")["code"]
 
     def _code(self, rows: pl.DataFrame) -> pl.Expr:
         dtype = rows["code"].dtype
@@ -233,9 +257,18 @@ class EventReader(Reader):
         return pl.concat_str(code.cast(pl.String), _unit(rows), separator="//", ignore_nulls=True)
 
     def _events(self, batch: RowBatch, rows: pl.DataFrame, notation: Notation) -> pl.DataFrame:
+        """Give rows of one event each the stored columns, and note in the batch what they show."""
         if not self.layout.verbatim:
             rows = rows.with_columns(exact_ids(rows["code"], "code", locator(rows)))
-        number, text = self._values(batch, rows, notation)
+        number, text = event_values(
+            rows,
+            notation,
+            partial(batch.add_votes, "value"),
+            # The cells of a wide table have voted column by column.
+            is_counted=self.layout.roles.get("value") == ("{cell}",),
+            bounded=self.bounded,
+        )
+        file_number = FILE_NUMBER if "file_number" in rows else {}
         events = rows.select(
             subject_id=subject_ids(rows),
             time="read_time",
@@ -243,85 +276,49 @@ class EventReader(Reader):
             numeric_value=number,
             text_value=text,
             known_time="read_known_time",
-            **{name: name for name in FILE_NUMBER if name in rows},
+            **{name: name for name in file_number},
         )
         if "unit" in rows:
-            measured = rows.select(events["code"], _unit(rows), events["time"].is_null())
-            measured = measured.filter(number.is_not_null()).drop_nulls().unique()
-            batch.units |= set(measured.drop("time").rows())
-            batch.static_codes |= set(measured.filter("time")["code"])
+            is_static = events["time"].is_null().alias("is_static")
+            units = rows.select(events["code"], _unit(rows), is_static)
+            units = units.filter(number.is_not_null()).drop_nulls().unique()
+            batch.units |= set(units.drop("is_static").rows())
+            batch.static_codes |= set(units.filter("is_static")["code"])
         if PERIOD_START in rows:
-            batch.partial_codes |= set(
-                events["code"].filter(rows[PERIOD_START].is_not_null()).unique()
-            )
+            is_partial = rows[PERIOD_START].is_not_null()
+            batch.partial_codes |= set(events["code"].filter(is_partial).unique())
+        return conform(self._without_unwanted_values(batch, events), EVENT_COLUMNS | file_number)
+
+    def _without_unwanted_values(self, batch: RowBatch, events: pl.DataFrame) -> pl.DataFrame:
+        """Drop the events whose number is a marker or implausible, and count them in the batch."""
         kept = RowBatch(events, left_out=batch.left_out)
-        if markers := self.layout.rules.markers.numbers:  # In any spelling, such as (1) for -1.
-            is_marker = pl.col("numeric_value").is_in(
-                pl.Series(markers, dtype=pl.Float32).implode()
-            )
-            kept.leave_out("missing marker", is_marker)
+        # Once parsed, a marker shows in any spelling, such as (1) for -1.
+        if numbers := self.layout.rules.markers.numbers:
+            markers = pl.Series(numbers, dtype=pl.Float32).implode()
+            kept.leave_out("missing marker", pl.col("numeric_value").is_in(markers))
         if self.ranges:
             kept.leave_out("outside its plausible range", is_implausible(self.ranges))
-        return conform(kept.rows, EVENT_COLUMNS | (FILE_NUMBER if "file_number" in rows else {}))
-
-    def _values(
-        self, batch: RowBatch, rows: pl.DataFrame, notation: Notation
-    ) -> tuple[pl.Series, pl.Expr]:
-        """Each row's number and text."""
-        value = rows.get_column("value", default=pl.Series(dtype=pl.Float32).clear(len(rows)))
-        if value.dtype == pl.Boolean or value.dtype.is_temporal():
-            value = texts_of(value)
-        count = partial(batch.add_votes, "value")
-        # The columns of a wide table have each been counted already.
-        is_counted = self.layout.roles.get("value") == ("{cell}",)
-        number = notation.read(value, pl.Float32, locator(rows), None if is_counted else count)
-        text = as_text("text", rows["text"].dtype) if "text" in rows else pl.lit(None, pl.String)
-        if number.null_count() > value.null_count():
-            text = pl.coalesce(text, _unless_number(value, number))
-        if "value_otherwise" in rows and value.has_nulls():
-            free_text = pl.select(pl.when(value.is_null()).then(rows["value_otherwise"]))[:, 0]
-            number = number.fill_null(notation.read_plain(free_text, pl.Float32))
-            text = pl.coalesce(text, _unless_number(free_text, number))
-        if "bound" in rows and rows["bound"].count():
-            text = pl.coalesce(text, bound_in_words(rows["bound"], number, notation.mark))
-        if self.bounded:
-            bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
-            if bounds.count():
-                number = number.fill_null(notation.read(bounds, pl.Float32, locator(rows), count))
-        return number, text
+        return kept.rows
 
 
 def is_implausible(ranges: Mapping[str, tuple[float | None, float | None]]) -> pl.Expr:
-    """Which events lie outside a range. That of a code holds under each of its units."""
-    code, value, tests = pl.col("code").cast(pl.String), pl.col("numeric_value"), []
+    """Find the events whose value lies outside a range.
+
+    Args:
+        ranges: By glob of codes, the least and the greatest value. None is no limit. The range
+            of `TEMP` also holds for `TEMP//°C`.
+
+    Returns:
+        A mask over `code` and `numeric_value`, which is false for an event with no value.
+    """
+    code = pl.col("code").cast(pl.String)
+    value = pl.col("numeric_value")
+    tests = []
     for glob, (low, high) in ranges.items():
         below = pl.lit(False) if low is None else value < pl.lit(low, pl.Float32)
         above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
         tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
     return pl.any_horizontal(tests).fill_null(False)
-
-
-def _with_early_births(times: pl.Series, timing: Timing, batch: RowBatch) -> pl.Series:
-    """A birth counts from the start of its day, or whatever is done that day would precede it."""
-    if "code" not in batch.rows:
-        return times
-    code = batch.rows["code"]
-    if code.dtype != pl.Categorical:
-        return times
-    is_birth = (code == BIRTH_CODE) | code.cat.starts_with(f"{BIRTH_CODE}//")
-    if not is_birth.any():
-        return times
-    early = replace(timing, clock=replace(timing.clock, leaning="earliest"))
-    births = early.read(RowBatch(batch.rows.filter(is_birth)), "time")
-    return times.clone().scatter(is_birth.arg_true(), births)
-
-
-def _unless_number(cells: pl.Series, number: pl.Series) -> pl.Expr:
-    """The text of each cell that gave no number."""
-    written = pl.lit(texts_of(cells))
-    lower = written.str.to_lowercase()
-    word = pl.when(lower.is_in(["true", "false"])).then(lower).otherwise(written)
-    return pl.when(number.is_null()).then(word)
 
 
 def _unit(rows: pl.DataFrame) -> pl.Expr:

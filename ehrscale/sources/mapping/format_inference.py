@@ -1,26 +1,36 @@
-"""A proposal for a table's order of day and month and its decimal mark, from its first rows."""
+"""Inferring a table's order of day and month, and its decimal mark, from its first rows.
+
+The result is only a proposal. Every cell is checked against it as it is read, and one that goes
+against it stops the run, with a message that asks for the option. See `parsing/votes.py`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import polars as pl
 
 from ehrscale.sources.base import Piece
-from ehrscale.sources.parsing.dates import count_orders
+from ehrscale.sources.parsing.dates import count_orders, infer_day_first
 from ehrscale.sources.parsing.numbers import count_marks
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import MIXED
 from ehrscale.sources.parsing.votes import leader
 from ehrscale.store.manifest import Reading, Votes
 
-# A cell further down that goes against the proposal stops the run, which asks for the key.
-_ROWS_SEARCHED = 200_000
-_VOTES_ENOUGH = 1000
+# The search ends after so many rows, or once so many cells fit only one way.
+_MAX_ROWS = 200_000
+_ENOUGH_VOTES = 1000
 
 
 @dataclass
 class CellSample:
-    """Some rows' cells that are read as times, and as numbers."""
+    """The cells of one batch that can show how their table is written.
+
+    Attributes:
+        times: The columns that are read as dates.
+        numbers: The columns that are read as numbers.
+    """
 
     times: list[pl.Series] = field(default_factory=list)
     numbers: list[pl.Series] = field(default_factory=list)
@@ -32,9 +42,21 @@ def infer_format(
     spelling: Spelling,
     known: Reading,
 ) -> Reading:
-    """How the table is written. `known` is what its files that are stored already have shown."""
-    marks, orders, rows = Votes(), Votes(), 0
-    for sample in (sample for piece in pieces for sample in samples(piece)):
+    """Infer how a table writes its dates and numbers.
+
+    Args:
+        pieces: Its new pieces. Only as many rows are read as are needed.
+        samples: Gives the samples of one piece, batch by batch.
+        spelling: What the pipeline says, which is never overruled.
+        known: What the table's stored files have already shown.
+
+    Returns:
+        The order and the mark, with the votes of both the stored and the new files.
+    """
+    marks = Votes()
+    orders = Votes()
+    rows = 0
+    for sample in chain.from_iterable(map(samples, pieces)):
         if spelling.day_first is None:
             orders = sum(map(count_orders, sample.times), orders)
         if spelling.decimal is None:
@@ -49,14 +71,12 @@ def infer_format(
             break
     marks += known.marks or Votes()
     orders += known.orders or Votes()
-    day_first = {"day": True, "month": False, None: None}[leader(orders)]
-    return Reading(
-        day_first=day_first if spelling.day_first is None else spelling.day_first,
-        decimal=spelling.decimal or leader(marks) or ("." if marks.either else None),
-        marks=marks,
-        orders=orders,
-    )
+    day_first = infer_day_first(orders) if spelling.day_first is None else spelling.day_first
+    decimal = spelling.decimal or leader(marks)
+    if decimal is None and marks.either:
+        decimal = "."
+    return Reading(day_first=day_first, decimal=decimal, marks=marks, orders=orders)
 
 
 def _wants_more(votes: Votes, rows: int) -> bool:
-    return rows < _ROWS_SEARCHED and sum(votes.only.values()) < _VOTES_ENOUGH
+    return rows < _MAX_ROWS and sum(votes.only.values()) < _ENOUGH_VOTES

@@ -1,4 +1,8 @@
-"""Columns that rows take from another table."""
+"""Columns that the rows of a main table take from a joined table.
+
+A joined table is loaded once in each process, with one row for each key, sorted. Each batch of
+the main table then finds its matches by binary search.
+"""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +18,13 @@ from ehrscale.sources.base import RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.rules import Join, Rules
 from ehrscale.sources.mapping.templates import key_of
-from ehrscale.sources.parsing.dates import as_iso, count_orders, parse_times
-from ehrscale.sources.parsing.numbers import read_each
+from ehrscale.sources.parsing.dates import (
+    count_orders,
+    infer_day_first,
+    parse_times,
+    with_year_first,
+)
+from ehrscale.sources.parsing.numbers import read_by_either_mark
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import (
     MIDNIGHT,
@@ -27,106 +36,140 @@ from ehrscale.sources.parsing.values import (
     mixed,
     texts_of,
 )
-from ehrscale.sources.parsing.votes import leader, may_be_typos
+from ehrscale.sources.parsing.votes import may_be_typos
 from ehrscale.sources.readers.any_file import read_header, read_table
 from ehrscale.sources.readers.files import stamp
-from ehrscale.sources.readers.headers import Column, locate, plain
+from ehrscale.sources.readers.headers import Column, find_columns, plain
 from ehrscale.sources.readers.listing import find_files, partition_cells
 
 _KEY = "key"
 
 
 @dataclass(frozen=True)
-class _Order:
-    """How the borrowing table reads dates and numbers, and so which of several is the smallest."""
+class _CellOrder:
+    """How the main table reads dates and numbers, which decides what `several: smallest` takes."""
 
     day_first: bool | None
     time_format: tuple[str, ...]
     decimal: Literal[".", ","] | None
 
-    def ranks(self, cells: pl.Series) -> list[pl.Series]:
-        """What to sort the cells by. As text, 10 would come before 9."""
+    def sort_keys(self, cells: pl.Series) -> list[pl.Series]:
+        """The cells as times, as numbers and as text. As text alone, 10 would come before 9."""
         if cells.dtype.is_numeric() or cells.dtype.is_temporal():
             return [cells]
         day_first = self.day_first
-        if day_first is None and (way := leader(count_orders(cells))):
-            day_first = way == "day"
-        numbers, _ = read_each(cells, Spelling(decimal=self.decimal), lambda _: "")
+        if day_first is None:
+            day_first = infer_day_first(count_orders(cells))
+        numbers, _ = read_by_either_mark(cells, Spelling(decimal=self.decimal), lambda _: "")
         return [parse_times(cells, day_first, self.time_format)["wall"], numbers, texts_of(cells)]
 
 
 @dataclass(frozen=True)
-class Lookup:
+class JoinedTable:
+    """The table that a `Join` names. Its rows are read only when a batch needs them.
+
+    Attributes:
+        join: The pipeline's options for it.
+        urls: Its files.
+        header: The column names of its first file, and of that file's Hive partitions.
+        order: How to find the smallest of several rows with one key.
+    """
+
     join: Join
     urls: tuple[str, ...]
     header: tuple[str, ...]
-    order: "_Order"
+    order: _CellOrder
 
     @classmethod
-    def of(cls, join: Join, borrower: Rules) -> "Lookup":
+    def of(cls, join: Join, main_rules: Rules) -> "JoinedTable":
+        """Find a joined table's files, and check that it has its key columns.
+
+        Args:
+            join: The pipeline's options for it.
+            main_rules: Those of the main table.
+
+        Returns:
+            The table, of which only a header has been read.
+        """
         urls = tuple(find_files(join.path, TABLES, "join.path"))
         join.refuse_idle(urls)
-        sought = [replace(key, required=False) for key in _keys(join)]
-        header = read_header(urls[0], sought, join)
+        keys = _key_columns(join)
+        header = read_header(urls[0], [replace(key, required=False) for key in keys], join)
         header += [name for name in partition_cells(urls[0]) if name not in header]
-        locate(urls[0], _keys(join), header)
-        return cls(
-            join,
-            urls,
-            tuple(header),
-            _Order(borrower.day_first, borrower.time_format or (), borrower.decimal),
-        )
+        find_columns(urls[0], keys, header)
+        order = _CellOrder(main_rules.day_first, main_rules.time_format or (), main_rules.decimal)
+        return cls(join, urls, tuple(header), order)
 
     def column_for(self, name: str) -> Column | None:
-        own = plain(name).removeprefix(f"{plain(self.join.name)}." if self.join.name else "")
-        found = [header for header in self.header if plain(header) == own]
-        return Column(key_of(name), found[0], option="join") if found else None
+        """Look for a column that the main table's options name.
+
+        Args:
+            name: Such as `time`, or `stay.time` if the join has the name `stay`.
+
+        Returns:
+            How to read it from this table, or None if this table lacks it.
+        """
+        prefix = f"{plain(self.join.name)}." if self.join.name else ""
+        wanted = plain(name).removeprefix(prefix)
+        for spelling in self.header:
+            if plain(spelling) == wanted:
+                return Column(key_of(name), spelling, option="join")
+        return None
 
     def add_to(self, batch: RowBatch, columns: Sequence[Column], is_wanted: pl.Series) -> None:
-        """Give the wanted rows these columns of their match. The others get empty cells."""
-        name = posixpath.basename(self.join.path)
-        is_matched = f"matched in {self.join.path}"
-        batch.joined |= {column.role: is_matched for column in columns}
+        """Add columns of this table to a batch of the main table.
+
+        The batch also gains a column that says whether each row had a match, which is null for a
+        row that was not to be joined. `batch.joined` gives its name.
+
+        Args:
+            batch: Rows with the join's key columns. It is changed in place.
+            columns: From `column_for`. A row with no match gets empty cells in them.
+            is_wanted: Which rows are to be joined at all.
+        """
+        join = self.join
+        match_column = f"matched in {join.path}"
+        batch.joined |= {column.role: match_column for column in columns}
         if not is_wanted.any():  # Then a large table need not be read at all.
             empty = {column.role: pl.lit(None, pl.String) for column in columns}
-            batch.rows = batch.rows.with_columns(**empty, **{is_matched: pl.lit(None, pl.Boolean)})
+            empty[match_column] = pl.lit(None, pl.Boolean)
+            batch.rows = batch.rows.with_columns(**empty)
             return
-        join = self.join
-        for column in join.on:
-            if key_of(column) not in batch.rows:
-                raise DataError(f"{batch.rows['file'][0]} has no column '{column}' to join on.")
+        for name in join.on:
+            if key_of(name) not in batch.rows:
+                raise DataError(f"{batch.rows['file'][0]} has no column '{name}' to join on.")
         table = _load(
             self.urls,
             stamp(self.urls),
-            _keys(join),
-            (*columns,),
+            _key_columns(join),
+            tuple(columns),
             join.part(Spelling),
             self.order if join.several == "smallest" else None,
         )
-        key = _key(batch.rows, map(key_of, join.on))
+        key_parts = [_key_texts(batch.rows, key_of(name)) for name in join.on]
+        key = pl.select(_combined_key(key_parts)).to_series()
         # A hash join would index the whole table again for each batch.
-        place = table[_KEY].search_sorted(key.fill_null(""))
-        found = table.select(pl.all().gather(place.set(place == len(table), None)))
-        has_match = found[_KEY].eq(key).fill_null(False)
-        lent = found.drop(_KEY).select(pl.when(has_match & is_wanted).then(pl.all()))
-        status = pl.when(is_wanted).then(has_match).alias(is_matched)
-        batch.rows = batch.rows.with_columns(*lent, status)
+        position = table[_KEY].search_sorted(key.fill_null(""))
+        nearest = table.select(pl.all().gather(position.set(position == len(table), None)))
+        has_match = nearest[_KEY].eq(key).fill_null(False)
+        cells = nearest.drop(_KEY).select(pl.when(has_match & is_wanted).then(pl.all()))
+        status = pl.when(is_wanted).then(has_match).alias(match_column)
+        batch.rows = batch.rows.with_columns(*cells, status)
         if join.only_matched:
-            batch.leave_out(f"no match in {name}", ~pl.col(is_matched))
+            batch.leave_out(f"no match in {posixpath.basename(join.path)}", ~pl.col(match_column))
 
 
-def _keys(join: Join) -> tuple[Column, ...]:
+def _key_columns(join: Join) -> tuple[Column, ...]:
     return tuple(Column(f"key {i}", name, option="on") for i, name in enumerate(join.on.values()))
-
-
-def _key(rows: pl.DataFrame, columns: Iterable[str]) -> pl.Series:
-    """One text for all of a key's columns."""
-    texts = (pl.lit(_key_texts(rows, name)) for name in columns)
-    return pl.select(pl.concat_str(texts, separator="\x1f").alias(_KEY)).to_series()
 
 
 def _key_texts(rows: pl.DataFrame, name: str) -> pl.Series:
     return id_texts(rows[name], "key for a join", locator(rows))
+
+
+def _combined_key(columns: Iterable[pl.Series]) -> pl.Expr:
+    """One text for all of a key's columns, which is null if any of them is."""
+    return pl.concat_str(map(pl.lit, columns), separator="\x1f").alias(_KEY)
 
 
 @lru_cache(maxsize=4)
@@ -136,44 +179,69 @@ def _load(
     keys: tuple[Column, ...],
     columns: tuple[Column, ...],
     spelling: Spelling,
-    order: _Order | None,
+    order: _CellOrder | None,
 ) -> pl.DataFrame:
-    """One row for each key, sorted. Of several, it is the smallest in an `order`, or refused."""
-    values = [column.role for column in columns]
-    frames = [pl.DataFrame(schema=dict.fromkeys([key.role for key in keys] + values, pl.Null))]
-    for url in urls:
-        if batches := [
-            _tidied(rows, keys, values, spelling) for rows in _read(url, keys + columns, spelling)
-        ]:
-            rows = concat_cells(batches)
-            frames.append(
-                rows.with_columns(map(_without_midnights, rows[values])) if len(urls) > 1 else rows
-            )
-    table = concat_cells(frames)
-    ids = [pl.lit(_unless_empty(table[key.role], spelling.markers)) for key in keys]
-    table = table.select(pl.concat_str(ids, separator="\x1f").alias(_KEY), *values).drop_nulls(_KEY)
-    table = table.sort(_KEY)
+    """Read a joined table, with one row for each key, sorted by key.
+
+    `version` is only there to make the cache miss when a file changes. With no `order`, rows that
+    share a key and differ are refused.
+    """
+    table = _read_files(urls, keys, columns, spelling)
+    key_parts = [_without_empty_keys(table[key.role], spelling.markers) for key in keys]
+    table = table.select(_combined_key(key_parts), *(column.role for column in columns))
+    table = table.drop_nulls(_KEY).sort(_KEY)
     # Sorted rows need no hashing, which would take several times the table's memory.
     if not table[_KEY].eq(table[_KEY].shift()).any():
         return table.rechunk()
-    # A marker is as empty as an empty cell, but is passed on: it may be read as a code.
-    filled = [spelling.markers.without_markers(table[name]) for name in values]
-    ranks = [rank for cells in filled for rank in order.ranks(cells)] if order else filled
-    by = {f"rank {number}": rank for number, rank in enumerate(ranks)}
-    table = table.with_columns(**by).sort(_KEY, *by, *values, nulls_last=True)
-    distinct = pl.col(_KEY) if order else pl.struct(_KEY, *by)
-    table = table.filter(distinct.ne_missing(distinct.shift())).drop(*by)
-    is_torn = table[_KEY].eq_missing(table[_KEY].shift())
-    if torn := int((is_torn | is_torn.shift(-1, fill_value=False)).sum()):
+    table = _without_repeats(table, spelling.markers, order)
+    repeats_key = table[_KEY].eq_missing(table[_KEY].shift())
+    conflicts = int((repeats_key | repeats_key.shift(-1, fill_value=False)).sum())
+    if conflicts:
         raise DataError(
-            f"{urls[0]}: {torn:,} rows share their {', '.join(key.name for key in keys)} with "
+            f"{urls[0]}: {conflicts:,} rows share their {', '.join(key.name for key in keys)} with "
             "another and differ from it, so a join is ambiguous. Join on more columns, or set "
             "`several: smallest`."
         )
     return table.rechunk()
 
 
-def _read(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[pl.DataFrame]:
+def _without_repeats(
+    table: pl.DataFrame, markers: Markers, order: _CellOrder | None
+) -> pl.DataFrame:
+    """Keep each key's smallest row in an order. With no order, keep all its rows that differ."""
+    names = [name for name in table.columns if name != _KEY]
+    # A marker compares as an empty cell, but stays in the table, since it may be read as a code.
+    sort_keys = [markers.without_markers(table[name]) for name in names]
+    if order:
+        sort_keys = [key for cells in sort_keys for key in order.sort_keys(cells)]
+    ranks = {f"rank {i}": cells for i, cells in enumerate(sort_keys)}
+    table = table.with_columns(**ranks).sort(_KEY, *ranks, *names, nulls_last=True)
+    identity = pl.col(_KEY) if order else pl.struct(_KEY, *ranks)
+    return table.filter(identity.ne_missing(identity.shift())).drop(*ranks)
+
+
+def _read_files(
+    urls: Sequence[str], keys: tuple[Column, ...], columns: tuple[Column, ...], spelling: Spelling
+) -> pl.DataFrame:
+    """All the rows of a joined table, with its keys as text."""
+    names = [column.role for column in columns]
+    frames = [pl.DataFrame(schema=dict.fromkeys([key.role for key in keys] + names, pl.Null))]
+    for url in urls:
+        batches = []
+        for rows in _read_file(url, keys + columns, spelling):
+            cells = [_in_standard_spelling(rows, name, spelling) for name in names]
+            batches.append(pl.DataFrame([*(_key_texts(rows, key.role) for key in keys), *cells]))
+        if not batches:
+            continue
+        rows = concat_cells(batches)
+        if len(urls) > 1:
+            rows = rows.with_columns(map(_without_midnights, rows[names]))
+        frames.append(rows)
+    return concat_cells(frames)
+
+
+def _read_file(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[pl.DataFrame]:
+    """A file's batches. A column that it lacks may be one of its Hive partitions."""
     in_path = {plain(name): cell for name, cell in partition_cells(url).items()}
     sought = [replace(column, required=plain(column.name) not in in_path) for column in columns]
     for batch in read_table(url, sought, spelling):
@@ -184,15 +252,8 @@ def _read(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[p
         )
 
 
-def _tidied(
-    rows: pl.DataFrame, keys: Sequence[Column], values: Sequence[str], spelling: Spelling
-) -> pl.DataFrame:
-    lent = [_as_declared(rows, name, spelling) for name in values]
-    return pl.DataFrame([*(_key_texts(rows, key.role) for key in keys), *lent])
-
-
 def _without_midnights(cells: pl.Series) -> pl.Series:
-    """One file's dates are still dates once its rows stand among the times of another."""
+    """Write a file's midnights as dates, so that they stay dates among another file's times."""
     if cells.dtype not in (pl.String, TIME):
         return cells
     texts = texts_of(cells)
@@ -200,21 +261,23 @@ def _without_midnights(cells: pl.Series) -> pl.Series:
     return texts.str.replace(MIDNIGHT, "") if may_be_typos(others, texts.count()) else cells
 
 
-def _unless_empty(keys: pl.Series, markers: Markers) -> pl.Series:
-    """An empty key matches nothing. Among names, and not among ids, NA is sodium."""
+def _without_empty_keys(keys: pl.Series, markers: Markers) -> pl.Series:
+    """Make markers null, so that they match nothing. Among names, NA is sodium and stays."""
     keys = keys.cast(pl.String)
     others = keys.filter(keys != SODIUM)
     are_ids = others.str.contains(r"\d").sum() * 2 > len(others)
     return (markers if are_ids else markers.sparing(SODIUM)).without_markers(keys)
 
 
-def _as_declared(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series:
-    """A column, with what its own table's keys settle made plain to the table that borrows it."""
+def _in_standard_spelling(rows: pl.DataFrame, name: str, spelling: Spelling) -> pl.Series:
+    """Apply the join's own options to a column, so that the main table cannot misread it."""
     cells = replace(spelling.markers, usual=()).without_markers(rows[name])
-    if cells.dtype == pl.String and spelling.day_first is not None:
-        cells = as_iso(cells, spelling.day_first)
-    if cells.dtype == pl.String and (spelling.decimal or spelling.accounting):
-        numbers, _ = read_each(cells, spelling, locator(rows))
+    if cells.dtype != pl.String:
+        return cells
+    if spelling.day_first is not None:
+        cells = with_year_first(cells, spelling.day_first)
+    if spelling.decimal or spelling.accounting:
+        numbers, _ = read_by_either_mark(cells, spelling, locator(rows))
         if numbers.count():
             return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
     return cells

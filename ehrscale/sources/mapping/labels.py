@@ -11,11 +11,10 @@ from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, S
 from ehrscale.sources.base import Piece, Reader, RowBatch
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.time_columns import Timing, sample_of_times
+from ehrscale.sources.mapping.time_columns import TimeReader, sample_of_times
 from ehrscale.sources.parsing.clock import Clock
-from ehrscale.sources.parsing.numbers import Notation, read_each
+from ehrscale.sources.parsing.numbers import Notation, read_by_either_mark
 from ehrscale.sources.parsing.values import (
-    Locate,
     exact_ids,
     locator,
     subject_ids,
@@ -25,15 +24,15 @@ from ehrscale.sources.parsing.values import (
 from ehrscale.sources.readers.any_file import estimate_rows
 from ehrscale.store.manifest import Reading
 
-ATTRIBUTE = "attribute "  # Starts the role of each.
-LEFT_OUT = "left_out"  # The split of the subjects that `split_names` leaves out.
+ATTRIBUTE = "attribute "  # This starts the role of each attribute.
+LEFT_OUT = "left_out"  # This is the split of the subjects that `split_names` leaves out.
 MEDS_LABEL_TYPES: dict[str, LabelType] = {
     "boolean_value": "boolean",
     "integer_value": "number",
     "float_value": "number",
     "categorical_value": "class",
 }
-# After `subject_id`. A batch fills at most one of the label columns.
+# A prediction row has these columns after `subject_id`. It fills at most one label column.
 LABEL_ROW: dict[str, pl.DataType] = {
     "prediction_time": TIME,
     **{column: LABEL_DTYPES[label_type] for label_type, column in LABEL_COLUMNS.items()},
@@ -45,7 +44,8 @@ LABEL_ROW: dict[str, pl.DataType] = {
     "file": pl.Categorical(),
     "line": pl.Int64(),
 }
-_TIMES = {
+# By role, the column that its times go to.
+_TIME_COLUMNS = {
     "time": "prediction_time",
     "stay_start": "stay_start",
     "stay_end": "stay_end",
@@ -72,16 +72,39 @@ _EXPECTED: dict[LabelType, str] = {
 }
 
 
+@dataclass
+class _ParsedColumns:
+    """What has been parsed of one batch so far.
+
+    Attributes:
+        columns: The values, by the name that they are to have in a prediction row.
+        faults: For `RowBatch.put_aside`. They find each of the columns as `read_<name>`.
+    """
+
+    columns: dict[str, pl.Series | pl.Expr]
+    faults: dict[str, pl.Expr]
+
+
 @dataclass(frozen=True)
 class LabelReader(Reader):
-    """Reads whichever of a subject, times, a label, a split and attributes its layout names."""
+    """Reads whichever of a subject, times, a label, a split and attributes its layout names.
+
+    Attributes:
+        layout: How the table's columns fill the roles.
+        timezone: The zone of times that have no offset.
+        label_type: With None, it goes by the name of a MEDS column, and is otherwise boolean.
+        values: What each label of the file means. If this is given, any other label is unknown.
+        at: A duration from each row's origin to its prediction time, in place of a time column.
+        leaning: Which end of a date is meant. A prediction is made at its start, and the value
+            of an attribute holds from its end.
+        split_names: The split for each of the file's own names. None leaves its subjects out.
+    """
 
     layout: Layout
     timezone: str | None = None
     label_type: LabelType | None = None
-    values: Mapping[str, str | None] | None = None  # Any other label is unknown.
-    at: str | None = None  # A prediction time that counts from the origin.
-    # A value of an attribute holds from the end of its date, where a prediction is at its start.
+    values: Mapping[str, str | None] | None = None
+    at: str | None = None
     leaning: Literal["earliest", "latest"] = "earliest"
     split_names: Mapping[str, Split | None] = field(default_factory=dict)
 
@@ -96,33 +119,50 @@ class LabelReader(Reader):
             yield self.tidy(batch, reading)
 
     def tidy(self, batch: RowBatch, reading: Reading) -> RowBatch:
-        """Turn what the layout has read into prediction rows."""
-        batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
-        # A marker that the pipeline gives a meaning has that one.
-        for role, meanings in (("label", self.values), ("split", self.split_names)):
-            if meanings:
-                batch.rows = self.layout.with_roles(batch.rows, [role], spared=meanings)
-        faults = self.layout.subject_faults(batch.rows)
-        read = self._times(batch, reading, faults)
-        if "split" in batch.rows:
-            read["split"] = self._splits(batch.rows["split"])
-            faults[_UNKNOWN_SPLIT] = pl.col("read_split").is_null()
-        read |= self._labels(batch, Notation.of(self.layout.rules, reading), faults)
-        texts = [c.name for c in batch.rows if c.name == "stay" or c.name.startswith(ATTRIBUTE)]
-        read |= {role: self._attribute(batch, role) for role in texts}
+        """Turn what the layout has read into prediction rows.
 
-        batch.rows = batch.rows.with_columns(**{f"read_{name}": v for name, v in read.items()})
-        batch.put_aside(faults)
-        kept = batch.rows.select("file", "line", **{name: f"read_{name}" for name in read})
+        Args:
+            batch: From `Layout.read` or `Layout.take`. It is changed in place.
+            reading: How the table writes dates and numbers.
+
+        Returns:
+            The same batch, whose rows are now `subject_id`, `LABEL_ROW` and any attributes.
+        """
+        batch.rows = self.layout.with_roles(batch.rows, list(self.layout.roles))
+        # A marker such as NA is not empty if the pipeline gives it a meaning.
+        if self.values:
+            batch.rows = self.layout.with_roles(batch.rows, ["label"], spared=self.values)
+        if self.split_names:
+            batch.rows = self.layout.with_roles(batch.rows, ["split"], spared=self.split_names)
+
+        parsed = _ParsedColumns(columns={}, faults=self.layout.subject_faults(batch.rows))
+        self._parse_times(batch, reading, parsed)
+        if "split" in batch.rows:
+            parsed.columns["split"] = self._splits(batch.rows["split"])
+            parsed.faults[_UNKNOWN_SPLIT] = pl.col("read_split").is_null()
+        self._parse_labels(batch, Notation.of(self.layout.rules, reading), parsed)
+        text_roles = [
+            role for role in batch.rows.columns if role == "stay" or role.startswith(ATTRIBUTE)
+        ]
+        for role in text_roles:
+            parsed.columns[role] = self._attribute(batch, role)
+
+        batch.rows = batch.rows.with_columns(
+            **{f"read_{name}": values for name, values in parsed.columns.items()}
+        )
+        batch.put_aside(parsed.faults)
+        kept = batch.rows.select(
+            "file", "line", **{name: f"read_{name}" for name in parsed.columns}
+        )
         kept = kept.with_columns(subject_id=subject_ids(batch.rows))
-        batch.rows = conform(kept, LABEL_ROW | dict.fromkeys(texts, pl.String()))
+        batch.rows = conform(kept, LABEL_ROW | dict.fromkeys(text_roles, pl.String()))
         return batch
 
     def _samples(self, piece: Piece) -> Iterator[CellSample]:
         roles = [role for role in _LABEL_ROLES if self._type_of(role) == "number"]
         for batch in self.layout.read(piece):
-            rows = self.layout.with_roles(batch.rows, [*_TIMES, *roles])
-            sample = sample_of_times(self.layout, rows, list(_TIMES))
+            rows = self.layout.with_roles(batch.rows, [*_TIME_COLUMNS, *roles])
+            sample = sample_of_times(self.layout, rows, list(_TIME_COLUMNS))
             sample.numbers += [rows[role] for role in roles if role in rows]
             yield sample
 
@@ -130,90 +170,101 @@ class LabelReader(Reader):
         return self.label_type or MEDS_LABEL_TYPES.get(role, "boolean")
 
     def _splits(self, cells: pl.Series) -> pl.Series:
-        own = {name.lower(): split or LEFT_OUT for name, split in self.split_names.items()}
-        return (
-            _words(cells)
-            .fill_null("")
-            .replace_strict(_SPLITS | own, default=None, return_dtype=pl.String)
-        )
+        """Each cell's split, or null if its name is unknown."""
+        declared = {name.lower(): split or LEFT_OUT for name, split in self.split_names.items()}
+        words = _words(cells).fill_null("")
+        return words.replace_strict(_SPLITS | declared, default=None, return_dtype=pl.String)
 
     def _attribute(self, batch: RowBatch, role: str) -> pl.Series:
-        """Its text, in which a number such as the score `4,5` is written as 4.5."""
-        cells, locate = batch.rows[role], locator(batch.rows)
+        """A column as text, in which a number such as the score `4,5` is written as 4.5."""
+        cells = batch.rows[role]
+        locate = locator(batch.rows)
         texts = texts_of(cells)
-        # It may be an id, by which rows are grouped.
-        exact_ids(texts.set(~texts.str.contains(r"E\+?1\d$").fill_null(False), None), role, locate)
+        # It may be an id by which rows are grouped, so a long number must not have been rounded.
+        is_long_number = texts.str.contains(r"E\+?1\d$").fill_null(False)
+        exact_ids(texts.set(~is_long_number, None), role, locate)
         if role == "stay":
             return texts
-        numbers, votes = read_each(cells, self.layout.rules, locate)
+        numbers, votes = read_by_either_mark(cells, self.layout.rules, locate)
         batch.add_votes(role, votes)
-        is_as_read = (texts.cast(pl.Float64, strict=False) == numbers) | numbers.is_null()
-        return texts.zip_with(is_as_read.fill_null(False), texts_of(numbers))
+        keeps_text = (texts.cast(pl.Float64, strict=False) == numbers) | numbers.is_null()
+        return texts.zip_with(keeps_text.fill_null(False), texts_of(numbers))
 
-    def _times(
-        self, batch: RowBatch, reading: Reading, faults: dict[str, pl.Expr]
-    ) -> dict[str, pl.Series | pl.Expr]:
-        timing = Timing(self.layout, Clock(self.timezone, self.leaning), reading, "mixed")
-        read = dict[str, pl.Series | pl.Expr]()
-        for role, column in ((r, c) for r, c in _TIMES.items() if r in batch.rows):
-            read[column], is_empty = timing.read(batch, role), pl.col(role).is_null()
+    def _parse_times(self, batch: RowBatch, reading: Reading, parsed: _ParsedColumns) -> None:
+        reader = TimeReader(self.layout, Clock(self.timezone, self.leaning), reading, "mixed")
+        for role, column in _TIME_COLUMNS.items():
+            if role not in batch.rows:
+                continue
+            parsed.columns[column] = reader.read(batch, role)
+            is_empty = pl.col(role).is_null()
             if role not in ("stay_end", "onset"):
-                faults[f"its {column} is empty"] = is_empty
+                parsed.faults[f"its {column} is empty"] = is_empty
             is_unread = ~is_empty & pl.col(f"read_{column}").is_null()
-            faults[f"its {column} {timing.complaint}"] = is_unread
+            parsed.faults[f"its {column} {reader.unreadable_reason}"] = is_unread
         if self.at:
-            since = pl.duration(microseconds=durations.signed(self.at))
-            read["prediction_time"] = pl.lit(timing.origins(batch)) + since
-            faults["its origin is no date"] = pl.col("read_prediction_time").is_null()
+            since_origin = pl.duration(microseconds=durations.signed(self.at))
+            parsed.columns["prediction_time"] = pl.lit(reader.origins(batch)) + since_origin
+            parsed.faults["its origin is no date"] = pl.col("read_prediction_time").is_null()
         if "stay_start" in batch.rows:
             begins_later = pl.col("read_stay_start") > pl.col("read_prediction_time")
-            faults["its stay_start lies after its prediction_time"] = begins_later
-        return read
+            parsed.faults["its stay_start lies after its prediction_time"] = begins_later
 
-    def _labels(
-        self, batch: RowBatch, notation: Notation, faults: dict[str, pl.Expr]
-    ) -> dict[str, pl.Series | pl.Expr]:
+    def _parse_labels(self, batch: RowBatch, notation: Notation, parsed: _ParsedColumns) -> None:
         roles = [role for role in _LABEL_ROLES if role in batch.rows and batch.rows[role].count()]
-        read: dict[str, pl.Series | pl.Expr] = {}
         for role in roles:
-            cells, label_type = batch.rows[role], self._type_of(role)
-            if self.values is not None:
-                meanings = {given.lower(): meant for given, meant in self.values.items()}
-                cells = _words(cells).replace_strict(meanings, default=None, return_dtype=pl.String)
-                cells = self.layout.rules.markers.for_ids.without_markers(cells)
-                batch.rows = batch.rows.with_columns(cells.alias(role))
-                notation = Notation(is_given=True)  # A pipeline writes its numbers with a point.
-            label = pl.lit(_label(cells, label_type, notation, locator(batch.rows)))
-            if label_type == "number":
-                batch.add_votes(role, notation.votes(cells, locator(batch.rows)))
-                is_marker = label.is_in(self.layout.rules.markers.numbers).fill_null(False)
-                batch.rows = batch.rows.with_columns(pl.when(~is_marker).then(role).alias(role))
-                label = pl.when(~is_marker).then(label)
+            label_type = self._type_of(role)
             column = LABEL_COLUMNS[label_type]
-            read[column] = pl.coalesce(read[column], label) if column in read else label
+            label = self._label(batch, role, notation)
+            if column in parsed.columns:  # MEDS has two columns for numbers.
+                label = pl.coalesce(parsed.columns[column], label)
+            parsed.columns[column] = label
             is_unread = pl.col(role).is_not_null() & pl.col(f"read_{column}").is_null()
-            faults[f"its label is not {_EXPECTED[label_type]}"] = is_unread
+            parsed.faults[f"its label is not {_EXPECTED[label_type]}"] = is_unread
         if len(roles) > 1:
             filled = pl.sum_horizontal(pl.col(roles).is_not_null())
-            faults["it has labels in several columns (choose one with `label`)"] = filled > 1
-        return read
+            parsed.faults["it has labels in several columns (choose one with `label`)"] = filled > 1
+
+    def _label(self, batch: RowBatch, role: str, notation: Notation) -> pl.Expr:
+        """One role's labels. Unknown ones are emptied in the batch too, so they are no faults."""
+        markers = self.layout.rules.markers
+        cells = batch.rows[role]
+        if self.values is not None:
+            meanings = {written.lower(): meant for written, meant in self.values.items()}
+            cells = _words(cells).replace_strict(meanings, default=None, return_dtype=pl.String)
+            cells = markers.for_ids.without_markers(cells)
+            batch.rows = batch.rows.with_columns(cells.alias(role))
+            notation = Notation(is_given=True)  # A pipeline writes its numbers with a point.
+        label_type = self._type_of(role)
+        if label_type == "boolean":
+            return pl.lit(_booleans(cells))
+        if label_type == "class":
+            return pl.lit(cells.cast(pl.String) if cells.dtype.is_float() else texts_of(cells))
+        locate = locator(batch.rows)
+        number = pl.lit(notation.read(cells, pl.Float64, locate))
+        batch.add_votes(role, notation.votes(cells, locate))
+        is_marker = number.is_in(markers.numbers).fill_null(False)
+        batch.rows = batch.rows.with_columns(pl.when(~is_marker).then(role).alias(role))
+        return pl.when(~is_marker).then(number)
 
 
 def are_booleans(words: Iterable[str | None]) -> bool:
+    """Tell whether some labels can all be read as true or false.
+
+    Args:
+        words: Such as `yes`, `F` or `1.0`, in any letter case. None is passed over.
+
+    Returns:
+        True also if there are none.
+    """
     return all(word is None or word.lower() in _BOOLEANS for word in words)
 
 
 def _words(cells: pl.Series) -> pl.Series:
+    """Cells in the form in which they are looked up: lower case, and with 1.0 as `1`."""
     return whole_numbers(texts_of(cells).str.strip_chars()).str.to_lowercase()
 
 
-def _label(
-    cells: pl.Series, label_type: LabelType, notation: Notation, locate: Locate
-) -> pl.Series:
-    if label_type == "number":
-        return notation.read(cells, pl.Float64, locate)
-    if label_type == "class":
-        return cells.cast(pl.String) if cells.dtype.is_float() else texts_of(cells)
+def _booleans(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Boolean:
         return cells
     return _words(cells).replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)

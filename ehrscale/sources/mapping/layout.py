@@ -1,199 +1,300 @@
-"""From a table's own columns to the roles that a reader needs."""
+"""From a table's own columns to the roles that a reader needs.
 
-import posixpath
+A role is what a column is used as, such as `subject`, `time` or `code`. Rows get there in two
+steps. `Layout.read` gives each column that the pipeline names, under its key (`$item_id`), with
+the table's rules applied. `Layout.with_roles` then fills in each role's templates from those.
+"""
+
 import re
-from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import polars as pl
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.globs import matches
+from ehrscale.sources.base import WIDE as WIDE
 from ehrscale.sources.base import Piece, RowBatch
-from ehrscale.sources.endings import TABLES, stem
+from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping import templates
-from ehrscale.sources.mapping.joins import Lookup
-from ehrscale.sources.mapping.rules import Condition, Rules, Where
-from ehrscale.sources.mapping.templates import key_of
-from ehrscale.sources.parsing.values import (
-    NO_MARKERS,
-    Markers,
-    id_texts,
-    locator,
-    recoded,
-    trimmed,
+from ehrscale.sources.mapping.column_sources import (
+    ColumnSources,
+    named_columns,
+    path_cells,
+    require_columns,
 )
+from ehrscale.sources.mapping.joins import JoinedTable
+from ehrscale.sources.mapping.lookalikes import resembles
+from ehrscale.sources.mapping.row_rules import apply_rules
+from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.templates import Placeholder, key_of
+from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
+from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
 from ehrscale.sources.readers.any_file import read_header, read_table
-from ehrscale.sources.readers.headers import Column, locate, plain, require_readable
+from ehrscale.sources.readers.headers import Column, find_columns, plain, require_readable
 from ehrscale.sources.readers.listing import find_files, partition_cells
 
-# What `{column}` and `{cell}` stand for in a wide table.
-COLUMN, CELL = key_of("column"), key_of("cell")
-WIDE = "wide:"  # Starts the name of each column that is to become a code.
-
 _FILES_PER_PIECE = 500
-_ROWS_WORTH_A_BATCH = 50_000
+# Each step has a fixed cost, so the rows of small files are gathered until there are so many.
+_MIN_BATCH_ROWS = 50_000
 
 
-@dataclass(frozen=True)
-class _Places:
-    """Where one file's rows get their columns."""
+class Lookalike(NamedTuple):
+    """A column that would go unread, and looks like one that the file lacks.
 
-    own: list[Column]
-    from_path: dict[str, str | None]
-    joined: list[tuple[Lookup, list[Column]]]
+    Attributes:
+        role: The role that the file does not fill.
+        expected: The name under which its column was sought.
+        similar: The unread column, as the file spells it.
+    """
+
+    role: str
+    expected: str
+    similar: str
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How a table's columns fill the roles.
+
+    Attributes:
+        roles: Each role's templates. For each row, the first that is not empty is used.
+        rules: The table's spelling, joins and filters.
+        wide: Names and globs of the columns that are each a code. A long table has none.
+        not_wide: Names and globs of the columns that those globs pass over.
+        spellings: The one spelling to use for each wide column that the files spell differently.
+        verbatim: Whether typed text keeps its spaces and its markers, as MEDS requires.
+        codes_may_be_empty: Whether a marker such as NULL is an empty code, and not a code.
+    """
+
     roles: Mapping[str, tuple[str, ...]]
     rules: Rules = field(default_factory=Rules)
     wide: tuple[str, ...] = ()
     not_wide: tuple[str, ...] = ()
-    spellings: tuple[str, ...] = ()  # Of the headers that the files spell in several ways.
-    verbatim: bool = False  # Whether typed text keeps its spaces and its markers.
+    spellings: tuple[str, ...] = ()
+    verbatim: bool = False
     codes_may_be_empty: bool = False
 
     @classmethod
     def of(cls, **names: str) -> "Layout":
+        """Make a layout with no rules.
+
+        Args:
+            names: One column or template for each role.
+
+        Returns:
+            The layout of a long table.
+
+        Example:
+            `Layout.of(subject="subject_id", split="split")`
+        """
         return cls({role: (name,) for role, name in names.items()})
 
     @cached_property
     def columns(self) -> list[Column]:
-        """Each column that is named anywhere, with the option that names it."""
-        rules, found = self.rules, dict[str, Column]()
-        named = {**self.roles, "origin": rules.origin or ()}
-        wanted = [
-            Column(each.key, each.name, not each.optional, role)
-            for role, given in named.items()
-            for each in templates.placeholders(given)
-            if not (self.wide and each.key in (COLUMN, CELL))
-        ]
-        # A file in which no row is to be joined needs no key.
-        keys = [
-            templates.optional(name) if join.for_rows else name
-            for join in rules.join
-            for name in join.on
-        ]
-        tested = [name for join in rules.join for where in join.for_rows for name in where]
-        for option, names in (("on", keys), ("where", [*rules.where, *tested])):
-            parsed = templates.placeholders(tuple(names))
-            wanted += [Column(each.key, each.name, not each.optional, option) for each in parsed]
-        others = {column.role for column in wanted}  # An optional column stays so when recoded.
-        wanted += [
-            Column(key_of(name), name, key_of(name) not in others, "recode")
-            for name in rules.recode
-        ]
-        for column in sorted(wanted, key=lambda column: not column.required):
-            found.setdefault(column.role, column)
-        return list(found.values())
+        """Each column that an option names, other than the wide ones."""
+        return named_columns(self.roles, self.rules, is_wide=bool(self.wide))
+
+    # Before a run: finding the files, and checking their headers.
 
     def pieces(self, path: str, place: str, *, together: bool = False) -> list[Piece]:
-        """A piece changes with its joined tables. A file per patient is too small for a task."""
+        """Find the table's files, and share them out among tasks.
+
+        Args:
+            path: A file, folder or glob.
+            place: The option that gave the path, for messages.
+            together: Whether one task must see all the files.
+
+        Returns:
+            A piece for each file. Very many files, as with one for each patient, are grouped.
+        """
         urls = find_files(path, TABLES, place)
         self.rules.refuse_idle(urls)
-        joined = tuple(url for lookup in self._lookups for url in lookup.urls)
-        size = _FILES_PER_PIECE if len(urls) > _FILES_PER_PIECE else 1
-        size = len(urls) if together else size
+        joined = tuple(url for table in self._joined_tables for url in table.urls)
+        if together:
+            size = len(urls)
+        elif len(urls) > _FILES_PER_PIECE:
+            size = _FILES_PER_PIECE
+        else:
+            size = 1
         groups = [tuple(urls[start : start + size]) for start in range(0, len(urls), size)]
         return [Piece(group[0], group, joined) for group in groups]
 
-    def spelt_alike(self, headers: Iterable[Sequence[str]]) -> "Layout":
-        """`HR` in one file and `hr` in another are one code."""
-        names = sorted({name.strip() for header in headers for name in header} if self.wide else ())
-        counts = Counter(map(plain, names))
-        first = {plain(name): name for name in reversed(names) if counts[plain(name)] > 1}
-        return replace(self, spellings=tuple(first.values()))
-
     def header(self, url: str) -> list[str]:
-        """The file's column names, once every required column is found somewhere."""
-        header = self._header(url)
-        self._places(url, header)
+        """Read a file's header, and check that every required column can be found.
+
+        Args:
+            url: The file.
+
+        Returns:
+            Its own column names, as it spells them.
+
+        Raises:
+            DataError: If a required column is not in the file, its path or a joined table.
+        """
+        header = self._read_header(url)
+        self._column_sources(url, header)
         return header
 
+    def spelt_alike(self, headers: Iterable[Sequence[str]]) -> "Layout":
+        """Make the wide column `HR` of one file and `hr` of another give one code.
+
+        Args:
+            headers: The column names of every file of the table.
+
+        Returns:
+            A copy with `spellings` set.
+        """
+        return replace(self, spellings=preferred_spellings(headers) if self.wide else ())
+
     def present(self, url: str, header: Sequence[str]) -> set[str]:
-        """The roles that this file fills."""
-        places = self._places(url, header)
-        keys = [c.role for c in places.own] + [c.role for _, cs in places.joined for c in cs]
-        types = dict.fromkeys([*keys, *places.from_path, COLUMN, CELL], pl.String())
+        """Find the roles that a file fills.
+
+        Args:
+            url: The file.
+            header: Its column names.
+
+        Returns:
+            The roles for which it has the columns of at least one template.
+        """
+        keys = [*self._column_sources(url, header).keys, COLUMN, CELL]
+        types = dict.fromkeys(keys, pl.String())
         return {role for role in self.roles if self._cells(role, types, NO_MARKERS) is not None}
 
     def require(self, url: str, header: Sequence[str], roles: Sequence[str]) -> None:
-        """With all its columns optional and absent, a role would go unread without a word."""
+        """Refuse a file that leaves a role unfilled, as it can if all its columns are optional.
+
+        Args:
+            url: The file.
+            header: Its column names.
+            roles: The roles that it must fill, if the layout has them.
+        """
         present = self.present(url, header)
-        for role in (role for role in roles if role in self.roles and role not in present):
+        unfilled = [role for role in roles if role in self.roles and role not in present]
+        if unfilled:
             raise DataError(
-                f"{url} has none of the columns that `{role}` names. Name one that it has."
+                f"{url} has none of the columns that `{unfilled[0]}` names. Name one that it has."
             )
 
     def lookalikes(
         self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
-    ) -> Iterator[tuple[str, str, str]]:
-        """Each role that a file lacks, its column's name, and an unread column that is like it."""
-        places = self._places(url, header)
-        named = {plain(column.name) for column in places.own if column.option != "columns"}
-        in_path = [name for name in partition_cells(url) if key_of(name) not in places.from_path]
+    ) -> Iterator[Lookalike]:
+        """Find unread columns that look meant for a role that the file does not fill.
+
+        Args:
+            url: The file.
+            header: Its column names.
+            patterns: By role, the names that suggest it, such as `LOOKALIKES`.
+
+        Yields:
+            The first such column for each role.
+        """
+        sources = self._column_sources(url, header)
+        read = {plain(column.name) for column in sources.in_file}
+        named = {plain(column.name) for column in sources.in_file if column.option != "columns"}
+        in_path = [name for name in partition_cells(url) if key_of(name) not in sources.from_path]
         for role, pattern in patterns.items():
-            names = [each.name for each in templates.placeholders(self.roles.get(role, ()))]
-            # A wide table's glob would take a recording time for one more code.
-            read = named if role == "known_time" else {plain(each.name) for each in places.own}
-            similar = [h for h in [*header, *in_path] if plain(h) not in read and _fits(pattern, h)]
-            if names and similar and role not in self.present(url, header):
-                yield role, names[0], similar[0]
+            # A recording time that a wide table's glob takes as one more code is still unread.
+            in_use = named if role == "known_time" else read
+            unread = [name for name in [*header, *in_path] if plain(name) not in in_use]
+            similar = [name for name in unread if resembles(name, pattern)]
+            expected = self.placeholders(role)
+            if expected and similar and role not in self.present(url, header):
+                yield Lookalike(role, expected[0].name, similar[0])
 
     def refuse_lookalikes(
         self, url: str, header: Sequence[str], patterns: Mapping[str, re.Pattern[str]]
     ) -> None:
-        for role, name, similar in self.lookalikes(url, header, patterns):
+        """Refuse a file in which `lookalikes` finds a column.
+
+        Args:
+            url: The file.
+            header: Its column names.
+            patterns: As for `lookalikes`.
+        """
+        lookalike = next(self.lookalikes(url, header, patterns), None)
+        if lookalike:
+            role, expected, similar = lookalike
             raise DataError(
-                f"{url} has no column '{name}', but it has '{similar}'. "
+                f"{url} has no column '{expected}', but it has '{similar}'. "
                 f"Set `{role}: {similar}` to use it, or `{role}: null` to go without."
             )
 
     def refuse_uneven(self, headers: Mapping[str, Sequence[str]], role: str) -> None:
-        """A file without a column that the others have would be treated differently, unseen."""
-        has_role = {url: role in self.present(url, header) for url, header in headers.items()}
-        if len(example := {has: url for url, has in has_role.items()}) > 1:
+        """Refuse a table in which only some files fill a role, since nothing would show it.
+
+        Args:
+            headers: The column names of each file, by URL.
+            role: An optional role, such as `known_time`.
+        """
+        fills = {url: role in self.present(url, header) for url, header in headers.items()}
+        having = [url for url in headers if fills[url]]
+        lacking = [url for url in headers if not fills[url]]
+        if having and lacking:
             raise DataError(
-                f"{example[False]} has no column for `{role}`, and {example[True]} has one. "
+                f"{lacking[-1]} has no column for `{role}`, and {having[-1]} has one. "
                 "Add it, or give such files a table of their own."
             )
 
+    # Reading the named columns.
+
     def read(self, piece: Piece) -> Generator[RowBatch, None, None]:
-        """Batches with `file`, `line` and the named columns, joined, recoded and filtered."""
+        """Read a piece's files, and apply the table's rules.
+
+        Args:
+            piece: One of `pieces`.
+
+        Yields:
+            Batches with `file`, `line` and the named columns: joined, recoded and filtered.
+        """
         waiting: list[RowBatch] = []
-        places = None
-        for batch, new_places in self._read_files(piece):
-            if places and waiting and not _are_alike(batch, waiting[0]):
-                yield self._ruled(RowBatch.concat(waiting), places)
+        sources = None
+        for batch, batch_sources in self._read_files(piece):
+            if sources and waiting and not _can_concat(batch, waiting[0]):
+                yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
                 waiting = []
             waiting.append(batch)
-            places = new_places
-            if sum(len(each.rows) for each in waiting) >= _ROWS_WORTH_A_BATCH:
-                yield self._ruled(RowBatch.concat(waiting), places)
+            sources = batch_sources
+            if sum(len(gathered.rows) for gathered in waiting) >= _MIN_BATCH_ROWS:
+                yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
                 waiting = []
-        if places and waiting:
-            yield self._ruled(RowBatch.concat(waiting), places)
+        if sources and waiting:
+            yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
 
     def take(self, frame: pl.DataFrame, place: str) -> RowBatch:
-        """A table in memory, as `read` gives one in a file."""
-        places = self._places(place, frame.columns)
-        positions = locate(place, places.own, frame.columns)
-        cells = pl.DataFrame({role: frame.to_series(i) for role, i in positions.items()})
-        require_readable(place, places.own, cells)
-        rows = (cells if self.verbatim else trimmed(cells)).with_columns(
-            file=pl.lit(place), line=pl.int_range(1, len(cells) + 1)
-        )
-        return self._ruled(RowBatch(rows), places)
+        """Read a table that is held in memory, as `read` does one in a file.
+
+        Args:
+            frame: The table, under its own column names.
+            place: What messages call it. It stands in for the file's name.
+
+        Returns:
+            One batch, whose lines count from 1.
+        """
+        sources = self._column_sources(place, frame.columns)
+        positions = find_columns(place, sources.in_file, frame.columns)
+        cells = pl.DataFrame({key: frame.to_series(i) for key, i in positions.items()})
+        require_readable(place, sources.in_file, cells)
+        if not self.verbatim:
+            cells = trimmed(cells)
+        rows = cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1))
+        return apply_rules(RowBatch(rows), self.rules, sources)
+
+    # Filling the roles.
 
     def with_roles(
         self, rows: pl.DataFrame, roles: Sequence[str], spared: Iterable[str] = ()
     ) -> pl.DataFrame:
-        """The rows with a column for each of these roles that they fill.
+        """Fill in the templates of some roles.
 
-        A marker for an empty cell becomes null, unless it is among those `spared`.
+        Args:
+            rows: From `read` or `take`.
+            roles: The roles to add. Those that the rows cannot fill are passed over.
+            spared: Markers for an empty cell that are to stay as text. The others become null.
+
+        Returns:
+            The rows, with a column named after each role.
         """
         types = {column.name: column.dtype for column in rows}
         cells = {
@@ -202,26 +303,63 @@ class Layout:
         }
         return rows.with_columns(**{role: cell for role, cell in cells.items() if cell is not None})
 
+    def placeholders(self, role: str) -> list[Placeholder]:
+        """List the columns that a role's templates name.
+
+        Args:
+            role: Any role. The layout need not have it.
+
+        Returns:
+            The placeholders, in the order in which they are written.
+        """
+        return templates.placeholders(self.roles.get(role, ()))
+
     def template_used(self, rows: pl.DataFrame, role: str) -> pl.Expr:
-        """For each row, the first of a role's templates that is not empty."""
-        given, markers = self.roles[role], self._markers_for(role)
-        cells = {each: templates.evaluate((each,), rows.schema, markers) for each in given[:-1]}
-        filled = [
-            pl.when(c.is_not_null()).then(pl.lit(t)) for t, c in cells.items() if c is not None
-        ]
-        return pl.coalesce(*filled, pl.lit(given[-1]))
+        """Find which of a role's templates fills each row.
+
+        Args:
+            rows: From `read` or `take`.
+            role: One of the layout's roles.
+
+        Returns:
+            The text of the first template that is not empty, or else that of the last.
+        """
+        *earlier, last = self.roles[role]
+        markers = self._markers_for(role)
+        choices = []
+        for template in earlier:
+            cell = templates.evaluate((template,), rows.schema, markers)
+            if cell is not None:
+                choices.append(pl.when(cell.is_not_null()).then(pl.lit(template)))
+        return pl.coalesce(*choices, pl.lit(last))
 
     def has_declared_marker(self, rows: pl.DataFrame, role: str) -> pl.Expr:
-        """Whether a role is empty because one of its columns holds a marker of `missing`."""
-        keys = [each.key for each in templates.placeholders(self.roles[role]) if each.key in rows]
+        """Find the rows in which a role is empty because of a marker listed under `missing`.
+
+        Args:
+            rows: From `with_roles`.
+            role: One of the roles that they have.
+
+        Returns:
+            A mask with no nulls.
+        """
+        keys = [column.key for column in self.placeholders(role) if column.key in rows]
         markers = self.rules.markers
-        if role in ("time", "known_time"):  # There, NULL is how an export writes an empty cell.
+        if role in ("time", "known_time"):
+            # NULL is how an export writes an empty time, even if `missing` lists it too.
             markers = markers.sparing(*markers.usual)
         marked = [markers.is_declared(pl.col(key), rows.schema[key]) for key in keys]
         return pl.col(role).is_null() & pl.any_horizontal(False, *marked)
 
     def subject_faults(self, rows: pl.DataFrame) -> dict[str, pl.Expr]:
-        """Why a row may have no subject, the more telling reason first."""
+        """Give the reasons for which a row may have no subject.
+
+        Args:
+            rows: From `with_roles`.
+
+        Returns:
+            Faults for `RowBatch.put_aside`, with the more specific first.
+        """
         is_empty = pl.col("subject").is_null()
         written = self._cells("subject", rows.schema, NO_MARKERS)
         if written is None or not rows["subject"].has_nulls():
@@ -235,152 +373,99 @@ class Layout:
         return templates.evaluate(self.roles.get(role, ()), types, markers)
 
     def _markers_for(self, role: str) -> Markers:
+        """The texts that count as an empty cell in this role."""
         markers = self.rules.markers
         if role == "subject":
             return markers.for_ids
         if role == "code":
-            given = self.roles.get(role, ())
-            has_default = any(each.default is not None for each in templates.placeholders(given))
-            may_be_empty = self.codes_may_be_empty or has_default or len(given) > 1
+            has_default = any(column.default is not None for column in self.placeholders(role))
+            has_fallback = len(self.roles.get(role, ())) > 1
+            may_be_empty = self.codes_may_be_empty or has_default or has_fallback
             return markers.for_codes(may_be_empty=may_be_empty)
         if role == "parent":
             return markers.for_codes(may_be_empty=True)
-        return NO_MARKERS if role == "text" and self.verbatim else markers
+        if role == "text" and self.verbatim:
+            return NO_MARKERS
+        return markers
 
     @cached_property
-    def _lookups(self) -> list[Lookup]:
-        return [Lookup.of(join, self.rules) for join in self.rules.join]
+    def _joined_tables(self) -> list[JoinedTable]:
+        return [JoinedTable.of(join, self.rules) for join in self.rules.join]
 
-    def _header(self, url: str) -> list[str]:
-        named = [Column(name, name, required=False) for name in self.wide]
-        sought = [Column(c.role, c.name, required=False) for c in self.columns]
-        return read_header(url, sought + named, self.rules)
+    def _read_header(self, url: str) -> list[str]:
+        """The named columns only help to find the header's line here. Any may be absent."""
+        named = [Column(column.role, column.name, required=False) for column in self.columns]
+        wide = [Column(name, name, required=False) for name in self.wide]
+        return read_header(url, named + wide, self.rules)
 
-    def _read_files(self, piece: Piece) -> Iterator[tuple[RowBatch, _Places]]:
+    def _read_files(self, piece: Piece) -> Iterator[tuple[RowBatch, ColumnSources]]:
         for url in piece.files:
-            places = self._places(url, self._header(url))
-            for batch in read_table(url, places.own, self.rules, verbatim=self.verbatim):
-                if constants := {k: pl.lit(v, pl.String) for k, v in places.from_path.items()}:
+            sources = self._column_sources(url, self._read_header(url))
+            constants = {key: pl.lit(cell, pl.String) for key, cell in sources.from_path.items()}
+            for batch in read_table(url, sources.in_file, self.rules, verbatim=self.verbatim):
+                if constants:
                     batch.rows = batch.rows.with_columns(**constants)
-                yield batch, places
+                yield batch, sources
 
-    def _places(self, url: str, header: Sequence[str]) -> _Places:
-        """A name is looked for in the file, then in its path, then in the joined tables."""
-        in_file, in_path = set(map(plain, header)), self._path_cells(url)
-        places = _Places([], {}, [])
-        lent: dict[int, list[Column]] = {}
+    def _column_sources(self, url: str, header: Sequence[str]) -> ColumnSources:
+        """Look for each column in the file, then in its path, and then in the joined tables."""
+        names = set(map(plain, header))
+        in_path = path_cells(url, self.rules.from_path)
+        in_file = []
+        from_path = {}
+        elsewhere = []
         for column in self.columns:
-            if plain(column.name) in in_file:
-                places.own.append(column)
+            if plain(column.name) in names:
+                in_file.append(column)
             elif column.role in in_path:
-                places.from_path[column.role] = in_path[column.role]
+                from_path[column.role] = in_path[column.role]
             else:
-                offers = [(i, each.column_for(column.name)) for i, each in enumerate(self._lookups)]
-                if offer := next(((i, found) for i, found in offers if found), None):
-                    lent.setdefault(offer[0], []).append(offer[1])
-                else:
-                    locate(url, [column, *map(_as_optional, self.columns)], header)
-        if lent or any(join.only_matched for join in self.rules.join):
-            places.joined.extend((each, lent.get(i, [])) for i, each in enumerate(self._lookups))
-        places.own.extend(self._wide_columns(url, header))
-        locate(url, [*places.own, *map(_as_optional, self.columns)], header)
-        return places
+                elsewhere.append(column)
+        joined = self._joined_columns(url, header, elsewhere)
+        if self.wide:
+            in_file += self._wide_columns(url, header)
+        require_columns(url, header, in_file, self.columns)
+        return ColumnSources(in_file, from_path, joined)
 
-    def _path_cells(self, url: str) -> dict[str, str | None]:
-        cells: dict[str, str | None] = {
-            "file": stem(url),
-            "folder": posixpath.basename(posixpath.dirname(url)),
-            **partition_cells(url),
-        }
-        if pattern := self.rules.from_path:
-            if not (found := re.search(pattern, url)):
-                raise DataError(f"{url} does not fit `from_path`. Correct it, or narrow `path`.")
-            cells |= found.groupdict()
-        return {key_of(name): cell for name, cell in cells.items()}
+    def _joined_columns(
+        self, url: str, header: Sequence[str], columns: Sequence[Column]
+    ) -> list[tuple[JoinedTable, list[Column]]]:
+        """Take each column that the file lacks from the first joined table that has it."""
+        drops_rows = any(join.only_matched for join in self.rules.join)
+        if not (columns or drops_rows):
+            return []  # No joined table is even opened.
+        joined = [(table, list[Column]()) for table in self._joined_tables]
+        for column in columns:
+            for table, supplied in joined:
+                if counterpart := table.column_for(column.name):
+                    supplied.append(counterpart)
+                    break
+            else:
+                require_columns(url, header, [column], self.columns)
+        return joined if drops_rows or any(supplied for _, supplied in joined) else []
 
     def _wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
-        if not self.wide:
-            return []
-        if (key := tuple(header)) not in self._wide_by_header:
-            self._wide_by_header[key] = self._find_wide_columns(url, header)
-        return self._wide_by_header[key]
+        """The file's columns that become codes. A glob takes none that fills a role or a key."""
+        header = tuple(header)
+        if header not in self._wide_by_header:
+            in_use = [
+                column.name for column in self.columns if column.option not in ("where", "recode")
+            ]
+            names = choose_wide_columns(
+                header, self.wide, [*in_use, *self.not_wide], self.spellings
+            )
+            if not names:
+                raise DataError(f"{url} has no column left for `columns`. Check the globs.")
+            self._wide_by_header[header] = [
+                Column(f"{WIDE}{name}", name, option="columns") for name in names
+            ]
+        return self._wide_by_header[header]
 
     @cached_property
     def _wide_by_header(self) -> dict[tuple[str, ...], list[Column]]:
-        """With a file for each patient, one header comes many times."""
+        """A cache. With a file for each patient, one header comes many times."""
         return {}
 
-    def _find_wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
-        """A glob takes no column that has another use. A name's spelling becomes the code."""
-        named = {plain(name): name for name in self.wide if "*" not in name}
-        names = pl.Series([plain(name) for name in header], dtype=pl.String)
-        used = [plain(c.name) for c in self.columns if c.option not in ("where", "recode")]
-        globbed = matches(names, [plain(glob) for glob in self.wide if "*" in glob])
-        globbed &= ~matches(names, [*used, *map(plain, self.not_wide), "", "unnamed:*"])
-        found = {plain(h): h.strip() for h, fits in zip(header, globbed, strict=True) if fits}
-        found |= {plain(name): name for name in self.spellings if plain(name) in found}
-        if not (chosen := found | named):
-            raise DataError(f"{url} has no column left for `columns`. Check the globs.")
-        return [Column(f"{WIDE}{name}", name, option="columns") for name in chosen.values()]
 
-    def _ruled(self, batch: RowBatch, places: _Places) -> RowBatch:
-        rules = self.rules
-        self._recode(batch, list(batch.rows.columns))
-        for lookup, columns in places.joined:
-            is_wanted = pl.repeat(not lookup.join.for_rows, len(batch.rows), eager=True)
-            for where in lookup.join.for_rows:
-                is_wanted |= self._meets(batch, where)
-            lookup.add_to(batch, columns, is_wanted)
-            self._recode(batch, [column.role for column in columns])
-        for name, condition in rules.where.items():
-            if (holds := self._holds(batch, name, condition)) is not None:
-                batch.leave_out(f"filter on {name.strip('{?}')}", ~holds)
-        return batch
-
-    def _recode(self, batch: RowBatch, keys: Sequence[str]) -> None:
-        if not (self.rules.integers or self.rules.recode):
-            return
-        maps = {plain(name): values for name, values in self.rules.recode.items()}
-        keys = [key for key in keys if key.startswith(("$", WIDE))]
-        names = pl.Series(
-            [plain(k.removeprefix(WIDE).removeprefix("$")) for k in keys], dtype=pl.String
-        )
-        are_integers = matches(names, [plain(glob) for glob in self.rules.integers])
-        for key, name, is_integer in zip(keys, names, are_integers, strict=True):
-            cells = batch.rows[key]
-            if is_integer and not cells.dtype.is_integer():
-                ids = self.rules.markers.for_ids.without_markers(cells)
-                cells = id_texts(ids, name, locator(batch.rows))
-            if name in maps:
-                cells = recoded(cells, maps[name])
-            batch.rows = batch.rows.with_columns(cells)
-
-    def _holds(self, batch: RowBatch, name: str, condition: Condition) -> pl.Series | None:
-        """None if the rows lack the column."""
-        markers = self.rules.markers.sparing(*condition.one_of, *condition.none_of)
-        if (cell := templates.evaluate((name,), batch.rows.schema, markers)) is None:
-            return None
-        return condition.holds(
-            batch.rows.with_columns(cell=cell)["cell"].alias(name), self.rules, batch
-        )
-
-    def _meets(self, batch: RowBatch, where: Where) -> pl.Series:
-        meets = pl.repeat(True, len(batch.rows), eager=True)
-        for name, condition in where.items():
-            holds = self._holds(batch, name, condition)
-            meets &= False if holds is None else holds
-        return meets
-
-
-def _are_alike(one: RowBatch, other: RowBatch) -> bool:
+def _can_concat(one: RowBatch, other: RowBatch) -> bool:
     return one.rows.schema == other.rows.schema and one.separator == other.separator
-
-
-def _fits(pattern: re.Pattern[str], name: str) -> bool:
-    """`ResultDt` is tried as `resultdt`, and as `result_dt`."""
-    in_words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-    return any(pattern.fullmatch(plain(spelling)) for spelling in (name, in_words))
-
-
-def _as_optional(column: Column) -> Column:
-    return replace(column, required=False)

@@ -14,8 +14,8 @@ from ehrscale.core.globs import matching
 from ehrscale.core.spec import Location, OneOrMore, Shorthand, Signed, Spec, Text, short_for
 from ehrscale.sources.base import RowBatch
 from ehrscale.sources.mapping.templates import Template, Templates, fixed, optional
-from ehrscale.sources.parsing.dates import formatted, parse_times
-from ehrscale.sources.parsing.numbers import read_each, split_bound
+from ehrscale.sources.parsing.dates import parse_by_pattern, parse_times
+from ehrscale.sources.parsing.numbers import read_by_either_mark, split_bound
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import locator, texts_of, whole_numbers
 from ehrscale.sources.parsing.votes import unclear_order
@@ -25,22 +25,31 @@ class Condition(Spec):
     """What a cell must be. Texts are globs, in any letter case."""
 
     one_of: OneOrMore[Text] = ()
-    """It matches one of these."""
+    """Keep a row only if the cell matches one of these globs, in any letter case."""
     none_of: OneOrMore[Text] = ()
-    """It matches none of these."""
+    """Keep a row only if the cell matches none of these globs. An empty cell passes."""
     min: float | None = None
-    """The least number."""
+    """Keep a row only if the cell is a number that is at least this."""
     max: float | None = None
-    """The greatest number."""
+    """Keep a row only if the cell is a number that is at most this."""
     since: date | None = None
-    """The first date."""
+    """Keep a row only if the cell is a date on or after this one."""
     before: date | None = None
-    """The day after the last date."""
+    """Keep a row only if the cell is a date before this one."""
     empty: bool | None = None
-    """Whether it is empty."""
+    """Keep only the rows in which the cell is empty (`true`) or filled (`false`)."""
 
     def holds(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        """Whether each of a batch's cells meets it. A marker that its globs name is still there."""
+        """Test a column.
+
+        Args:
+            cells: The column, still with any markers that the globs name.
+            rules: How its table writes numbers and dates.
+            batch: Its rows, for messages. Votes on the decimal mark are noted in it.
+
+        Returns:
+            Which cells meet every part of the condition, with no nulls.
+        """
         meets = pl.repeat(True, len(cells), eager=True)
         if self.one_of or self.none_of:
             meets &= self._fits_globs(texts_of(cells))
@@ -54,28 +63,39 @@ class Condition(Spec):
         return meets.fill_null(False)
 
     def _fits_limits(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        numbers, votes = read_each(cells, rules, locator(batch.rows))
+        numbers, votes = read_by_either_mark(cells, rules, locator(batch.rows))
         batch.add_votes(f"where {cells.name}", votes)
-        if numbers.null_count() > cells.null_count():  # `> 89` is at least 18.
-            bounds = split_bound(texts_of(cells))["number"]
-            numbers = numbers.fill_null(read_each(bounds, rules, locator(batch.rows))[0])
+        if numbers.null_count() > cells.null_count():
+            # A bound is tested by its number, so that the age `> 89` passes `min: 18`.
+            written = split_bound(texts_of(cells))["number"]
+            bounds, _ = read_by_either_mark(written, rules, locator(batch.rows))
+            numbers = numbers.fill_null(bounds)
         low = -math.inf if self.min is None else self.min
-        return numbers.is_between(low, math.inf if self.max is None else self.max)
+        high = math.inf if self.max is None else self.max
+        return numbers.is_between(low, high)
 
     def _fits_dates(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        locate, fits = locator(batch.rows), []
-        for day_first in (None, False) if rules.day_first is None else (rules.day_first,):
-            times = parse_times(cells, day_first, rules.time_format or ())["wall"]
-            if day_first == rules.day_first and times.null_count() > cells.null_count():
-                raise DataError(
-                    f"{locate(times.is_null() & cells.is_not_null())}: its '{cells.name}' is no "
-                    "date. Correct it, or set `time_format`."
-                )
-            span = self.since or date.min, self.before or date.max
-            fits.append(times.dt.date().is_between(*span, closed="left"))
-        if (differ := fits[0] != fits[-1]).any():  # Only then does the order matter.
-            raise unclear_order(locate(differ))
-        return fits[0]
+        locate = locator(batch.rows)
+        formats = rules.time_format or ()
+        times = parse_times(cells, rules.day_first, formats)["wall"]
+        if times.null_count() > cells.null_count():
+            raise DataError(
+                f"{locate(times.is_null() & cells.is_not_null())}: its '{cells.name}' is no "
+                "date. Correct it, or set `time_format`."
+            )
+        fits = self._is_in_span(times)
+        if rules.day_first is None:
+            # The order of day and month matters only where the other one changes the answer.
+            month_first = parse_times(cells, False, formats)["wall"]
+            differs = fits != self._is_in_span(month_first)
+            if differs.any():
+                raise unclear_order(locate(differs))
+        return fits
+
+    def _is_in_span(self, times: pl.Series) -> pl.Series:
+        first = self.since or date.min
+        end = self.before or date.max
+        return times.dt.date().is_between(first, end, closed="left")
 
     def _fits_globs(self, texts: pl.Series) -> pl.Series:
         # Statuses and types have few values, and matching globs is slow.
@@ -90,6 +110,7 @@ class Condition(Spec):
 
 
 def _as_pairs(given: Any) -> Any:
+    """Expand a column, or a list of them, to the mapping that pairs each with itself."""
     names = [given] if isinstance(given, str) else given
     return {name: name for name in names} if isinstance(names, list | tuple) else given
 
@@ -103,37 +124,42 @@ def _with_named_groups(pattern: str) -> str:
     raise ValueError(r"name at least one group, as in p(?P<patient>\d+).")
 
 
-def _readable(pattern: str) -> str:
+def _valid_time_format(pattern: str) -> str:
     try:
-        formatted(pl.Series(["x"]), pattern)
+        parse_by_pattern(pl.Series(["x"]), pattern)
     except pl.exceptions.PolarsError as error:
         raise ValueError(f"{str(error).splitlines()[0].rstrip('.')}. Try %d/%m/%Y %H:%M.") from None
     return pattern
 
 
-TimeFormats = OneOrMore[Annotated[str, AfterValidator(_readable)]]
+TimeFormats = OneOrMore[Annotated[str, AfterValidator(_valid_time_format)]]
 Where = dict[Template, Annotated[Condition, short_for("one_of", OneOrMore[Text])]]
 
 
 class Join(Spelling):
-    """A table that lends its columns to the rows that match it. It is held in memory."""
+    """A table whose columns are added to the rows that match it. It is held in memory."""
 
     path: Location
-    """A file, folder or glob."""
+    """The file, folder or glob of the table to join."""
     on: Annotated[
         dict[Annotated[str, Field(pattern=r"^[^{}]+$")], str],
         Shorthand(_as_pairs, OneOrMore[str]),
         Field(min_length=1),
     ]
-    """A column, a list of them, or `{here: there}`."""
+    """The key to match rows on: a column or a list of columns that both tables have, or
+    `{column of the main table: column of the joined table}`."""
     name: str | None = None
-    """With `name: stay`, `stay.time` is its column `time`."""
+    """A prefix for the joined table's columns, for names that both tables have. With `name: stay`,
+    `stay.time` is the joined table's column `time`."""
     several: Literal["refuse", "smallest"] = "refuse"
-    """What to do with a key whose rows differ: `refuse`, or take the `smallest`."""
+    """What to do when rows of the joined table share a key and differ. `refuse` stops the run: keep
+    it where keys should be unique. `smallest` takes the row with the earliest date or the least
+    value, as for a subject's first admission."""
     only_matched: bool = False
-    """Leave out the rows that have no match."""
+    """Leave out the rows that have no match in the joined table. Otherwise they get empty cells."""
     for_rows: OneOrMore[Where] = ()
-    """Join only the rows that meet one of these, each written as `where` is."""
+    """Join only the rows that meet one of these filters, each written as `where` is. The other
+    rows get empty cells."""
 
 
 class Rules(Spelling):
@@ -141,28 +167,39 @@ class Rules(Spelling):
     `recode`, `join`, `where`, and then the times."""
 
     join: OneOrMore[Join] = ()
-    """Other tables, whose columns are added."""
+    """Other tables whose columns are added to each row by a key, such as the times of its stay."""
     from_path: Annotated[str, AfterValidator(_with_named_groups)] | None = None
-    r"""A regular expression whose named groups become columns: `'p(?P<id>\d+)'`."""
+    r"""A regular expression to find in each file's path. Its named groups become columns, so
+    `'p(?P<id>\d+)'` gives the column `id`."""
     integers: OneOrMore[str] = ()
-    """Globs of columns in which `17.0` is 17, as pandas writes ids with gaps."""
+    """Names or globs of columns in which `17.0` is read as `17`. Use it for ids and codes that
+    pandas wrote as floats."""
     recode: dict[str, dict[Text, Text | None]] = Field(default={})
-    """As in `{age: {"> 89": 90, unknown: ""}}`. Other cells stay."""
+    """Cells to replace, by column, as in `{age: {"> 89": 90, unknown: ""}}`. Other cells stay as
+    they are."""
     where: Where = Field(default={})
-    """`{column: condition}`, which a row must meet. A glob or a list is short for `one_of`."""
+    """Keep only the rows that meet every `{column: condition}`. A glob or a list as the condition
+    is short for `one_of`."""
     time_format: TimeFormats | None = None
     """One or more `strptime` patterns, for spellings such as `%d/%m/%y`, whose years lie in 1970
     to 2069. ISO 8601 is still read."""
     elapsed: Literal["ms", "s", "min", "h", "d", "y", "hh:mm"] | None = None
-    """Times are numbers of `ms`, `s`, `min`, `h`, `d` or `y` (365.25 days), or `hh:mm`, since
-    `origin`. Whole days count as dates."""
+    """Read times as amounts of time since `origin`, in this unit: `ms`, `s`, `min`, `h`, `d`, `y`
+    (365.25 days), or `hh:mm` for cells such as 36:15. With `d`, whole days count as dates."""
     origin: Templates | None = None
-    """A column or a date. By default, 1970-01-01."""
+    """The column or the date from which `elapsed` times count. By default, 1970-01-01."""
     shift: Signed | None = None
     """A duration to add to every time, such as the lag of claims."""
 
     def fixed_time(self, given: Sequence[str] | None) -> tuple[str] | None:
-        """The template of a `time` that is a number: so long after the origin, for every row."""
+        """Recognise a `time` option that is a number, and so one elapsed time for every row.
+
+        Args:
+            given: The option's templates.
+
+        Returns:
+            A template for that time, or None if the option names a column.
+        """
         time = " ".join(given or ())
         if not re.fullmatch(r"-?\d+(\.\d+)?", time):
             return None
@@ -173,14 +210,22 @@ class Rules(Spelling):
         return (fixed("1970-01-01 00:00"),) if time == "0" else None
 
     def roles(self, required: Sequence[str], others: Sequence[str]) -> dict[str, tuple[str, ...]]:
-        """The templates of the fields so named. A file may lack a column that nobody named."""
-        given: dict[str, tuple[str, ...] | None] = dict(vars(self))
-        if "time" in required or "time" in others:
-            given["time"] = self.fixed_time(given["time"]) or given["time"]
-        return {
-            role: templates
-            if role in required or role in self.model_fields_set
-            else tuple(map(optional, templates))
-            for role in (*required, *others)
-            if (templates := given[role])
-        }
+        """Collect the options of a subclass that name columns, for a `Layout`.
+
+        Args:
+            required: The options whose columns every file must have.
+            others: The options whose columns a file may lack, unless the user set them.
+
+        Returns:
+            The templates of each of these options that is not null.
+        """
+        roles = {}
+        for role in (*required, *others):
+            templates = getattr(self, role)
+            if role == "time":
+                templates = self.fixed_time(templates) or templates
+            if not templates:
+                continue
+            is_required = role in required or role in self.model_fields_set
+            roles[role] = templates if is_required else tuple(map(optional, templates))
+        return roles

@@ -12,38 +12,53 @@ from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.format_inference import CellSample
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.parsing.clock import Clock, Precision
-from ehrscale.sources.parsing.dates import PERIOD, parse_times, votes_of
+from ehrscale.sources.parsing.dates import ORDER_NAMES, PERIOD, parse_times, votes_of
 from ehrscale.sources.parsing.numbers import Notation
 from ehrscale.sources.parsing.values import locator, texts_of
 from ehrscale.sources.parsing.votes import may_be_typos, unclear_order
 from ehrscale.store.manifest import Reading
 
-PERIOD_START = "start of a partial date"  # The column for times that are a month or a year.
+# A batch gains this column if some of its times are only a month or a year.
+PERIOD_START = "start of a partial date"
+# Given a file and a role, this gives the result of `templates_with_dates` for the whole file.
+FindDates = Callable[[str, str], set[str]]
 
 _DAY = durations.microseconds("1d")
 # Ages are in years of the calendar's mean length.
-_UNITS = {unit: durations.microseconds(f"1{unit}") for unit in ("ms", "s", "min", "h", "d")}
-_UNITS |= {"y": durations.microseconds("365.25d"), "hh:mm": _UNITS["s"]}
-_FURTHEST = 2.5e17  # Microseconds from 1970 to near the year 9999.
-# Workbooks and Parquet give a date its midnight, and Excel gives a clock a date.
+_MICROSECONDS_PER = {
+    unit: durations.microseconds(f"1{unit}") for unit in ("ms", "s", "min", "h", "d")
+}
+_MICROSECONDS_PER |= {"y": durations.microseconds("365.25d"), "hh:mm": _MICROSECONDS_PER["s"]}
+_MAX_MICROSECONDS = 2.5e17  # From 1970, this reaches nearly to the year 9999.
+# In `{date} {clock}`, a typed date brings its midnight along, and Excel gives a clock a date.
 _BETWEEN_DATE_AND_CLOCK = r" (?:00:00:00(?:\.0+)? )?1899-12-3[01] | 00:00:00(?:\.0+)? "
-# Times that are so often midnight are dates. Those of twelve-hourly charts are half the time.
+# A column with this share of midnights holds dates. A twelve-hourly chart reaches only a half.
 _SHARE_OF_MIDNIGHTS = 0.9
-_MONTHS_IN_DOUBT = 3
+_MIN_SUSPECT_MONTHS = 3
 
 
 @dataclass(frozen=True)
-class Timing:
+class TimeReader:
+    """Reads the roles of a table that hold times.
+
+    Attributes:
+        layout: The table's templates and rules.
+        clock: Its zone, and which end of a day, a month or a year is meant.
+        reading: The order of day and month and the decimal mark that were inferred for it.
+        precision: Whether its times are dates. With None, that is detected.
+        find_dates: How to detect it for a whole file. With None, as for rows from memory, it
+            goes by what `reading` says of the stored table.
+    """
+
     layout: Layout
     clock: Clock
     reading: Reading
     precision: Precision | None = None
-    # For a file and a role, the result of `columns_of_dates`. Rows from memory go by the reading.
-    find_dates: Callable[[str, str], set[str]] | None = None
+    find_dates: FindDates | None = None
 
     @property
-    def complaint(self) -> str:
-        """What is wrong with a time that cannot be read."""
+    def unreadable_reason(self) -> str:
+        """Why a time cannot be read, in words that follow "its time"."""
         rules = self.layout.rules
         if rules.elapsed:
             return f"is no elapsed time in {rules.elapsed}, or its origin is no date"
@@ -56,47 +71,69 @@ class Timing:
         )
 
     def read(self, batch: RowBatch, role: str) -> pl.Series:
-        """A role's times, null where they are unreadable.
+        """Parse one role's times.
 
-        The batch notes their zones, precision and votes, and gains `PERIOD_START` if need be.
+        Args:
+            batch: Rows that have the role. Their zones, precision and votes are noted in it, and
+                it gains the column `PERIOD_START` if need be.
+            role: Such as `time` or `stay_start`.
+
+        Returns:
+            The instants to store, with null where a cell is empty or unreadable.
         """
-        rules, cells = self.layout.rules, batch.rows[role]
-        is_as_given = self.precision == "time" and not (self.clock.timezone or rules.elapsed)
-        if cells.dtype == TIME and is_as_given:
-            times, zoned = cells, {False} if cells.count() else set()
-        elif rules.elapsed:
-            parts = self._with_dates(batch, role, self._parts(batch, role))
+        rules = self.layout.rules
+        cells = batch.rows[role]
+        is_exact = self.precision == "time" and not (self.clock.timezone or rules.elapsed)
+        if cells.dtype == TIME and is_exact:
+            if cells.count():
+                batch.zoned.add(False)
+            return self._shifted(cells)
+
+        parts = self._with_whole_days(batch, role, self._parts(batch, role))
+        if rules.elapsed:
             elapsed = self.clock.wall_times(parts).to_physical().cast(pl.Duration("us"))
-            times, zoned = self.origins(batch) + elapsed, set()
-        else:
-            parts = self._with_dates(batch, role, self._parts(batch, role))
-            times, zoned = self.clock.instants(parts)
-            if role == "time" and parts["period"].max() in ("1mo", "1y"):
-                starts = self._shifted(replace(self.clock, leaning="earliest").instants(parts)[0])
-                is_partial = parts["period"].is_in(["1mo", "1y"])
-                batch.rows = batch.rows.with_columns(
-                    pl.when(is_partial).then(starts).alias(PERIOD_START)
-                )
+            return self._shifted(self.origins(batch) + elapsed)
+
+        times, zoned = self.clock.instants(parts)
         batch.zoned |= zoned
+        if role == "time" and parts["period"].max() in ("1mo", "1y"):
+            starts, _ = replace(self.clock, leaning="earliest").instants(parts)
+            is_partial = parts["period"].is_in(["1mo", "1y"])
+            batch.rows = batch.rows.with_columns(
+                pl.when(is_partial).then(self._shifted(starts)).alias(PERIOD_START)
+            )
         return self._shifted(times)
 
-    def columns_of_dates(self, batches: Iterable[RowBatch], role: str) -> set[str]:
-        """Of a role's templates, those whose times in one whole file are nearly all midnights.
+    def templates_with_dates(self, batches: Iterable[RowBatch], role: str) -> set[str]:
+        """Find the columns that hold dates, which databases export as midnights.
 
-        Databases export a date with a midnight.
+        Args:
+            batches: All the rows of one file, with the role filled in.
+            role: Such as `time`.
+
+        Returns:
+            Those of the role's templates whose times are nearly all midnights.
         """
         counts = [
-            self._count_midnights(each, role, self._parts(each, role))
-            for each in batches
-            if len(each.rows)
+            self._count_midnights(batch, role, self._parts(batch, role))
+            for batch in batches
+            if len(batch.rows)
         ]
         totals = pl.concat(counts).group_by("template").agg(pl.sum("midnights", "clocks"))
         are_dates = pl.col("midnights") >= _SHARE_OF_MIDNIGHTS * pl.col("clocks")
         return set(totals.filter(are_dates)["template"])
 
     def origins(self, batch: RowBatch) -> pl.Series:
-        """What elapsed times count from."""
-        if (cells := _origin_cells(self.layout, batch.rows)) is None:
+        """Read the instants from which elapsed times count.
+
+        Args:
+            batch: Rows from the layout. The origins' zones and votes are noted in it.
+
+        Returns:
+            Each row's `origin`, or null if that is no date. With no such option, it is 1970.
+        """
+        cells = _origin_cells(self.layout, batch.rows)
+        if cells is None:
             batch.zoned.add(self.clock.timezone is not None)
             return pl.zeros(len(batch.rows), pl.Int64, eager=True).cast(TIME)
         parts = self._parse(cells, batch)
@@ -109,55 +146,47 @@ class Timing:
 
     def _shifted(self, times: pl.Series) -> pl.Series:
         shift = self.layout.rules.shift
-        return times + _span(durations.signed(shift)) if shift else times
+        if not shift:
+            return times
+        return times + pl.Series([durations.signed(shift)]).cast(pl.Duration("us"))
 
     def _parts(self, batch: RowBatch, role: str) -> pl.DataFrame:
-        cells, given = batch.rows[role], self.layout.roles[role]
+        """A role's cells, in the form that `parse_times` gives."""
+        cells = batch.rows[role]
         if unit := self.layout.rules.elapsed:
             return self._elapsed(cells, unit, batch)
-        if any(len(templates.parse(each)) > 2 for each in given):
+        joins_columns = any(len(templates.parse(text)) > 2 for text in self.layout.roles[role])
+        if joins_columns:
             cells = texts_of(cells).str.replace(_BETWEEN_DATE_AND_CLOCK, " ")
         return self.clock.with_local_midnights(self._parse(cells, batch))
 
     def _parse(self, cells: pl.Series, batch: RowBatch) -> pl.DataFrame:
+        """Parse dates in the order that the pipeline gives, or else in the inferred one."""
         rules = self.layout.rules
         day_first = self.reading.day_first if rules.day_first is None else rules.day_first
         parts = parse_times(cells, day_first, rules.time_format or ())
-        orders, locate = parts["order"], locator(batch.rows)
-        if rules.day_first is not None or not orders.count():
-            return parts
-        votes = votes_of(orders, cells.count())
-        way, other = {True: ("day", "month"), False: ("month", "day"), None: (None, "")}[day_first]
-        if way and not may_be_typos(votes.only[other], votes.only[way]):
-            raise unclear_order(locate(orders == other))
-        if way and votes.either and (is_doubtful := _may_be_swapped(batch.rows, parts)).any():
-            raise unclear_order(locate(is_doubtful))
-        example = locate(orders == "either") if votes.either else None
-        batch.add_votes("dates", votes.model_copy(update={"way": way, "example": example}))
+        if rules.day_first is None and parts["order"].count():
+            _check_inferred_order(batch, parts, cells.count(), day_first)
         return parts
 
     def _elapsed(self, cells: pl.Series, unit: str, batch: RowBatch) -> pl.DataFrame:
-        """As the parts of times that count from 1970."""
+        """Elapsed times, as the parts of times that count from 1970."""
         if cells.dtype == pl.Duration:
-            amount = cells.dt.total_microseconds() / _UNITS[unit]
+            amount = cells.dt.total_microseconds() / _MICROSECONDS_PER[unit]
         elif unit == "hh:mm":
-            clock = texts_of(cells).str.extract_groups(r"^(-?)(\d+)(?::([0-5]\d)(?::(\d\d))?)$")
-            sign, *fields = clock.struct.unnest()
-            hours, minutes, seconds = (each.cast(pl.Float64, strict=False) for each in fields)
-            amount = hours * 3600 + minutes * 60 + seconds.fill_null(0)
-            amount *= (sign + "1").cast(pl.Int8)
+            amount = _seconds_of_clocks(texts_of(cells))
         else:
             notation = Notation.of(self.layout.rules, self.reading)
             amount = notation.read(cells, pl.Float64, locator(batch.rows))
             batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
-        span = pl.lit((amount * _UNITS[unit]).round())
-        span = pl.when(span.abs() < _FURTHEST).then(span.cast(pl.Int64, strict=False))
+        span = pl.lit((amount * _MICROSECONDS_PER[unit]).round())
+        span = pl.when(span.abs() < _MAX_MICROSECONDS).then(span.cast(pl.Int64, strict=False))
         spans = pl.select(span.cast(pl.Duration("us"))).to_series()
-        is_whole = spans.to_physical() % _DAY == 0
-        return parse_times(spans, None).with_columns(is_midnight=is_whole)
+        is_whole_day = spans.to_physical() % _DAY == 0
+        return parse_times(spans, None).with_columns(is_midnight=is_whole_day)
 
-    def _with_dates(self, batch: RowBatch, role: str, parts: pl.DataFrame) -> pl.DataFrame:
-        """Give each time that stands for a whole day the period of one."""
+    def _with_whole_days(self, batch: RowBatch, role: str, parts: pl.DataFrame) -> pl.DataFrame:
+        """Set the period of each time that stands for a whole day, and note the precision."""
         if self.clock.leaning == "earliest":
             return parts
         period = pl.col("period")
@@ -178,7 +207,9 @@ class Timing:
         return parts
 
     def _are_dates(self, batch: RowBatch, role: str, parts: pl.DataFrame) -> pl.Series:
-        unit, is_midnight = self.layout.rules.elapsed, parts["is_midnight"]
+        """Which times stand for a whole day, although they are written with a clock."""
+        unit = self.layout.rules.elapsed
+        is_midnight = parts["is_midnight"]
         if self.precision == "date" and not unit:
             return parts["wall"].is_not_null()
         if self.precision or unit == "d":
@@ -188,7 +219,7 @@ class Timing:
         is_date = pl.repeat(False, len(parts), eager=True)
         if unit not in (None, "s", "ms") or not is_midnight.any():
             return is_date
-        # Only a file that this batch casts doubt on is read again, to its end.
+        # A file is read again to its end only if most of its times in this batch are midnights.
         counts = self._count_midnights(batch, role, parts)
         doubtful = counts.filter(pl.col("midnights") * 2 > pl.col("clocks"))
         for template in doubtful["template"].unique():
@@ -199,9 +230,10 @@ class Timing:
         return is_date & is_midnight
 
     def _count_midnights(self, batch: RowBatch, role: str, parts: pl.DataFrame) -> pl.DataFrame:
-        """By `file` and `template`, the cells that have `clocks`, and their `midnights`."""
+        """By `file` and `template`, how many cells have `clocks`, and how many are `midnights`."""
         is_midnight = parts["is_midnight"]
-        if self.layout.rules.elapsed:  # Unix times have midnights, and a stay's second 0 is none.
+        if self.layout.rules.elapsed:
+            # Unix times have true midnights, but second 0 of a stay is no sign of a date.
             is_far = parts["wall"].to_physical().abs() >= 365 * _DAY
             is_midnight = is_midnight.set((is_midnight & ~is_far).fill_null(False), None)
         template = self.layout.template_used(batch.rows, role)
@@ -211,29 +243,71 @@ class Timing:
             pl.count("is_midnight").alias("clocks"),
         )
         if rows["file"][0] == rows["file"][-1] and len(self.layout.roles[role]) == 1:
-            return rows.select(pl.first("file", "template"), *counts)  # Quicker than a group.
+            # There is only one group, and this is quicker than grouping.
+            return rows.select(pl.first("file", "template"), *counts)
         return rows.group_by("file", "template").agg(counts)
 
 
 def sample_of_times(layout: Layout, rows: pl.DataFrame, roles: Sequence[str]) -> CellSample:
-    """The cells that show how these time roles are written."""
-    rules, cells = layout.rules, [rows[role] for role in roles if role in rows]
+    """Pick the cells that show how a table writes its times.
+
+    Args:
+        layout: The table's templates and rules.
+        rows: Some of its rows, with the roles filled in.
+        roles: The roles that hold times.
+
+    Returns:
+        A sample for `infer_format`. Elapsed times are numbers in it, and their origins are times.
+    """
+    rules = layout.rules
+    cells = [rows[role] for role in roles if role in rows]
     if not rules.elapsed:
         return CellSample(times=[] if rules.time_format else cells)
     origin = None if rules.time_format else _origin_cells(layout, rows)
     return CellSample(times=[] if origin is None else [origin], numbers=cells)
 
 
-def _may_be_swapped(rows: pl.DataFrame, parts: pl.DataFrame) -> pl.Series:
-    """The rows of each file whose dates would be a few days of one month in the other order.
+def _check_inferred_order(
+    batch: RowBatch, parts: pl.DataFrame, filled: int, day_first: bool | None
+) -> None:
+    """Stop if a batch speaks against the inferred order, and otherwise note its votes."""
+    orders = parts["order"]
+    locate = locator(batch.rows)
+    votes = votes_of(orders, filled)
+    order = None
+    if day_first is not None:
+        order = ORDER_NAMES[day_first]
+        opposite = ORDER_NAMES[not day_first]
+        if not may_be_typos(votes.only[opposite], votes.only[order]):
+            raise unclear_order(locate(orders == opposite))
+        if votes.either:
+            is_suspect = _may_be_swapped(batch.rows, parts)
+            if is_suspect.any():
+                raise unclear_order(locate(is_suspect))
+    example = locate(orders == "either") if votes.either else None
+    batch.add_votes("dates", votes.model_copy(update={"way": order, "example": example}))
 
-    Such a file, as an extract of 1 to 10 March is, has no date that could show its own order.
+
+def _seconds_of_clocks(texts: pl.Series) -> pl.Series:
+    """Read `hh:mm` and `hh:mm:ss`, which may be negative and may exceed 24 hours."""
+    clock = texts.str.extract_groups(r"^(-?)(\d+)(?::([0-5]\d)(?::(\d\d))?)$")
+    minus, *fields = clock.struct.unnest()
+    hours, minutes, seconds = (digits.cast(pl.Float64, strict=False) for digits in fields)
+    sign = (minus + "1").cast(pl.Int8)
+    return (hours * 3600 + minutes * 60 + seconds.fill_null(0)) * sign
+
+
+def _may_be_swapped(rows: pl.DataFrame, parts: pl.DataFrame) -> pl.Series:
+    """Mark the files whose dates would be a few days of one month, if read in the other order.
+
+    An extract of 1 to 10 March has no date that shows its order. Read wrongly, it gives the
+    third day of ten different months.
     """
     either = pl.col("wall").filter(pl.col("order") == "either")
     is_one_day_of_several_months = (
         (either.dt.day().n_unique() == 1)
         & (either.dt.year().n_unique() == 1)
-        & (either.dt.month().n_unique() >= _MONTHS_IN_DOUBT)
+        & (either.dt.month().n_unique() >= _MIN_SUSPECT_MONTHS)
     )
     is_unproven = (pl.col("order") == "either").all()
     is_doubtful = (is_one_day_of_several_months & is_unproven).over("file")
@@ -243,7 +317,3 @@ def _may_be_swapped(rows: pl.DataFrame, parts: pl.DataFrame) -> pl.Series:
 def _origin_cells(layout: Layout, rows: pl.DataFrame) -> pl.Series | None:
     cell = templates.evaluate(layout.rules.origin or (), rows.schema, layout.rules.markers)
     return None if cell is None else rows.with_columns(origin=cell)["origin"]
-
-
-def _span(microseconds: int) -> pl.Series:
-    return pl.Series([microseconds]).cast(pl.Duration("us"))

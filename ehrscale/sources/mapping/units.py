@@ -8,6 +8,14 @@ from ehrscale.store.manifest import Manifest, SourceFile
 
 
 def units_by_code(sources: Sequence[SourceFile]) -> dict[str, set[str]]:
+    """Collect the units that files have shown.
+
+    Args:
+        sources: The files of a version.
+
+    Returns:
+        The units of each code that has any, in order of code.
+    """
     units: dict[str, set[str]] = defaultdict(set)
     for source in sources:
         for code, names in source.units.items():
@@ -16,7 +24,14 @@ def units_by_code(sources: Sequence[SourceFile]) -> dict[str, set[str]]:
 
 
 def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
-    """The codes that have several units, in more than their letter case."""
+    """Find the codes that have several units. Letter case alone makes no difference.
+
+    Args:
+        sources: The files of a version.
+
+    Returns:
+        The sorted units of each such code.
+    """
     return {
         code: sorted(names)
         for code, names in units_by_code(sources).items()
@@ -27,9 +42,17 @@ def mixed_units(sources: Sequence[SourceFile]) -> dict[str, list[str]]:
 def refuse_code_with_several_units(
     sources: Sequence[SourceFile], codes: Iterable[str], place: str
 ) -> None:
-    """Refuse to use the values of a code that has several units."""
+    """Refuse to use the values of a code that has several units.
+
+    Args:
+        sources: The files of a version.
+        codes: The codes whose values are to be used, each by itself.
+        place: The option that uses them, for the message.
+    """
     mixed = mixed_units(sources)
-    for code in sorted(mixed.keys() & codes):
+    affected = mixed.keys() & codes
+    if affected:
+        code = min(affected)
         raise DataError(
             f"{place}: the code '{code}' has values in several units "
             f"({', '.join(mixed[code][:5])}), which must not be mixed. Set `unit: unit` under "
@@ -40,23 +63,41 @@ def refuse_code_with_several_units(
 def refuse_codes_that_differ_in_unit(
     sources: Sequence[SourceFile], codes: Iterable[str], place: str
 ) -> None:
-    """Refuse to take the values of these codes together, unless all have one unit."""
+    """Refuse to pool the values of some codes, unless all have one unit.
+
+    Args:
+        sources: The files of a version.
+        codes: The codes whose values are to be taken together.
+        place: The option that pools them, for the message.
+    """
     units = units_by_code(sources)
-    found = sorted({unit.lower() for code in units.keys() & codes for unit in units[code]})
-    if len(found) > 1:
+    names = sorted({unit.lower() for code in units.keys() & codes for unit in units[code]})
+    if len(names) > 1:
         raise SpecError(
-            f"{place} has values in {' and '.join(found[:5])}, which must not be averaged or held "
+            f"{place} has values in {' and '.join(names[:5])}, which must not be averaged or held "
             "to one limit. Name the codes of one unit. For MEDS, set `unit: unit` first."
         )
 
 
 class FittedUnits:
+    """The units on which a version was fitted, which fresh events must share.
+
+    Args:
+        manifest: The version. If it reuses another's fit, the units are those of that fit.
+        codes: The codes whose values its features use.
+    """
+
     def __init__(self, manifest: Manifest, codes: Iterable[str]) -> None:
         units = units_by_code(manifest.origin.sources if manifest.origin else manifest.source_files)
         self._units = {code: units[code] for code in units.keys() & codes}
         self._reference = manifest.reference
 
     def check(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Refuse a unit that the fit did not see. A code that had no unit may have any.
+
+        Args:
+            pairs: Each code of the fresh events, with each of its units.
+        """
         for code, unit in sorted(pairs):
             fitted = self._units.get(code)
             if fitted and unit.lower() not in {name.lower() for name in fitted}:

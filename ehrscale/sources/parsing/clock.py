@@ -7,7 +7,8 @@ from zoneinfo import ZoneInfo
 import polars as pl
 from pydantic import AfterValidator
 
-Precision = Literal["date", "time", "mixed"]  # In the last, every midnight is a date.
+# What a column holds. In a `mixed` one, each midnight is a date and all else is a time.
+Precision = Literal["date", "time", "mixed"]
 
 
 def _known_zone(name: str) -> str:
@@ -23,15 +24,26 @@ Timezone = Annotated[str, AfterValidator(_known_zone)]
 
 @dataclass(frozen=True)
 class Clock:
-    """Where one column's times are placed. It takes the parts that `parse_times` gives."""
+    """Places parsed times on the time line.
+
+    Attributes:
+        timezone: The zone of times that have no offset. With None, they stay as written.
+        leaning: Which end of a day, a month or an hour that the clocks repeat is meant. So that
+            nothing is seen too early, events lean `latest` and predictions lean `earliest`.
+    """
 
     timezone: str | None
-    # An event counts from the latest moment that it could have been, and a prediction is
-    # made at the earliest.
     leaning: Literal["latest", "earliest"]
 
     def with_local_midnights(self, parts: pl.DataFrame) -> pl.DataFrame:
-        """A date that was exported in UTC, as 23:00 of the day before, is a midnight again."""
+        """Recognise dates that were exported in UTC, such as 23:00 of the day before.
+
+        Args:
+            parts: From `parse_times`.
+
+        Returns:
+            The parts, with each time that is a midnight in `timezone` written as that midnight.
+        """
         if not (self.timezone and parts["offset"].count()):
             return parts
         utc = (pl.col("wall") - pl.col("offset")).dt.replace_time_zone("UTC")
@@ -44,7 +56,14 @@ class Clock:
         )
 
     def wall_times(self, parts: pl.DataFrame) -> pl.Series:
-        """Each time on the wall clock, at the end or the start of its period."""
+        """Move each time to the start or the end of its period, as `leaning` says.
+
+        Args:
+            parts: From `parse_times`.
+
+        Returns:
+            Times on the wall clock. A period ends with its last microsecond.
+        """
         if self.leaning == "earliest" or not parts["period"].count():
             return parts["wall"]
         wall = pl.col("wall")
@@ -55,15 +74,27 @@ class Clock:
         return parts.select(wall).to_series()
 
     def instants(self, parts: pl.DataFrame) -> tuple[pl.Series, set[bool]]:
-        """Times, null where unreadable, and whether they came with a zone, without, or both."""
-        wall = instant = self.wall_times(parts)
+        """Turn parsed times into those that are stored.
+
+        Args:
+            parts: From `parse_times`.
+
+        Returns:
+            The times, in UTC if their zone is known, and null if they are unreadable or the
+            clocks skipped them. Then a set that holds True if some had a known zone, and False
+            if some had none.
+        """
+        wall = self.wall_times(parts)
+        has_zone = self.timezone is not None
+        instant = wall
         if self.timezone:
             local = wall.dt.replace_time_zone(
                 self.timezone, ambiguous=self.leaning, non_existent="null"
             )
             instant = local.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         if not parts["offset"].count():
-            return instant, {self.timezone is not None} if wall.count() else set()
-        has_offset = parts["offset"].is_not_null().filter(wall.is_not_null())
-        zoned = {has or self.timezone is not None for has in has_offset.unique()}
+            zoned = {has_zone} if wall.count() else set()
+            return instant, zoned
+        offset_flags = parts["offset"].is_not_null().filter(wall.is_not_null()).unique()
+        zoned = {has_offset or has_zone for has_offset in offset_flags}
         return (wall - parts["offset"]).fill_null(instant), zoned

@@ -1,7 +1,7 @@
 """Numbers as files spell them: `1.5`, `1,5`, `1.234,5`, `(1.5)`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -11,20 +11,25 @@ from ehrscale.sources.parsing.values import MIXED, Locate, texts_of
 from ehrscale.sources.parsing.votes import unclear_mark
 from ehrscale.store.manifest import Reading, Votes
 
-# Each can only be a number whose decimal mark is the key.
-_ONLY_WITH = {
-    mark: (
-        rf"^[+-]?(?:\d*{own}(?:\d{{1,2}}|\d{{4,}}|\d+[eE][+-]?\d+)|(?:0\d*|\d{{4,}})?{own}\d{{3}}"
-        rf"|\d{{1,3}}(?:{other}\d{{3}})+{own}\d+|[1-9]\d{{0,2}}(?:{other}\d{{3}}){{2,}})$"
-    )
-    for mark, own, other in ((".", r"\.", ","), (",", ",", r"\."))
-}
+
+def _unambiguous(decimal: str, thousands: str) -> str:
+    """A pattern for the numbers that can only be read with this decimal mark."""
+    shapes = [
+        rf"\d*{decimal}(?:\d{{1,2}}|\d{{4,}}|\d+[eE][+-]?\d+)",  # 1.5, 1.2345 or 1.234e5
+        rf"(?:0\d*|\d{{4,}})?{decimal}\d{{3}}",  # 0.234 or 1000.234
+        rf"\d{{1,3}}(?:{thousands}\d{{3}})+{decimal}\d+",  # 1,234.5
+        rf"[1-9]\d{{0,2}}(?:{thousands}\d{{3}}){{2,}}",  # 1,234,567
+    ]
+    return rf"^[+-]?(?:{'|'.join(shapes)})$"
+
+
+_ONLY_WITH = {".": _unambiguous(r"\.", ","), ",": _unambiguous(",", r"\.")}
 _EITHER_WAY = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _NUMBER = r"^[+-]?[\d.,]*\d(?:[eE][+-]?\d+)?$"
 _SPACED = r"^[+-]?[1-9]\d{0,2}(?:[\s'\u2019]\d{3})+(?:[.,]\d+)?$"
 _ACCOUNTING = r"^\((\d[\d.,]*)\)$|^(\d[\d.,]*)-$"
 _CELLS_PER_REMARK = 1000
-# The minus of typesetting, and the wide characters of East Asian keyboards.
+# These are the minus of typesetting, and the wide characters of East Asian keyboards.
 _PLAIN_CHARACTERS = {"\u2212": "-"} | {chr(ord(c) + 0xFEE0): c for c in "0123456789+-.,"}
 _OPERATORS = {
     "less than or equal to": "<=",
@@ -44,14 +49,29 @@ _BOUND = rf"(?i)^({'|'.join(_OPERATORS)})\s*(-?\d*[.,]?\d+(?:[.,]\d+)*)?"
 
 
 def split_bound(texts: pl.Series) -> pl.DataFrame:
-    """The `operator` (<, <=, > or >=) and any `number` with which a text such as `>10` starts."""
+    """Take apart texts that start with a bound, such as `>10` or `less than 0.5`.
+
+    Args:
+        texts: Any texts.
+
+    Returns:
+        The `operator`, which is <, <=, > or >=, and the `number` as it is written. Both are null
+        for a text that is no bound, and the number is null for an operator alone.
+    """
     written, number = texts.str.extract_groups(_BOUND).struct.unnest()
     operator = written.str.to_lowercase().replace(_OPERATORS)
     return pl.DataFrame({"operator": operator, "number": number})
 
 
 def count_marks(cells: pl.Series) -> Votes:
-    """How many cells fit only a decimal point, only a comma, or either. Typed ones have no say."""
+    """Count what a column shows of its decimal mark.
+
+    Args:
+        cells: Cells of any type. Those that the file has typed as numbers have no vote.
+
+    Returns:
+        How many fit only a decimal point, only a decimal comma, or either.
+    """
     texts = _unsigned_texts(cells)
     numbers = texts.filter(texts.str.contains(_NUMBER))
     return Votes(
@@ -72,21 +92,35 @@ def _untyped(cells: pl.Series) -> pl.Series:
 
 
 def _unsigned_texts(cells: pl.Series) -> pl.Series:
-    return _tidied(_untyped(cells)).str.replace(_ACCOUNTING, "$1$2")
+    return _in_plain_characters(_untyped(cells)).str.replace(_ACCOUNTING, "$1$2")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Notation:
-    """A table has one decimal mark, so that no value depends on which file it is in."""
+    """How a table writes numbers. It has one mark, so that no value depends on its file.
+
+    Attributes:
+        mark: The decimal mark. The other of `.` and `,` may group thousands.
+        is_given: Whether the pipeline states the mark. If it is only inferred, the cells' votes
+            are counted, and a cell that fits only the other mark stops the run.
+        accounting: Whether `(2.25)` and `2.25-` are negative. With None, they stop the run.
+    """
 
     mark: str = "."
-    # If not, a cell that fits only the other mark stops the run, and the cells' votes are counted.
     is_given: bool = False
     accounting: bool | None = None
 
     @classmethod
     def of(cls, spelling: Spelling, reading: Reading) -> "Notation":
-        """By what the pipeline says, and otherwise by what the table's survey found."""
+        """Settle a table's notation.
+
+        Args:
+            spelling: What the pipeline says, which comes first.
+            reading: What was inferred from the table.
+
+        Returns:
+            The notation, with a decimal point if neither gives a mark.
+        """
         return cls(
             mark=spelling.decimal or reading.decimal or ".",
             is_given=spelling.decimal is not None,
@@ -94,7 +128,15 @@ class Notation:
         )
 
     def votes(self, cells: pl.Series, locate: Locate) -> Votes | None:
-        """What the cells say of the mark, or None where that is not in question."""
+        """Count what a column shows of an inferred mark.
+
+        Args:
+            cells: The column.
+            locate: Names the file and line of one of its rows.
+
+        Returns:
+            The votes, or None if the mark is given or nothing puts it in question.
+        """
         if self.is_given:
             return None
         if self.mark == "." and not _untyped(cells).str.contains(",", literal=True).any():
@@ -106,33 +148,57 @@ class Notation:
         cells: pl.Series,
         dtype: type[pl.DataType],
         locate: Locate,
-        count: Callable[[Votes | None], None] | None = None,
+        add_votes: Callable[[Votes | None], None] | None = None,
     ) -> pl.Series:
-        """Numbers that are finite in float32, and null for all else. `count` gets their votes."""
+        """Read a column of numbers.
+
+        Args:
+            cells: Cells of any type. Typed numbers are taken as they are.
+            dtype: The float type of the result.
+            locate: Names the file and line of one of its rows.
+            add_votes: Called with the column's `votes`, unless all its cells are plain numbers.
+
+        Returns:
+            The numbers that are finite in float32, and null for every other cell.
+
+        Raises:
+            DataError: If a cell goes against an inferred mark, or needs `accounting` to be set.
+        """
         if cells.dtype.is_numeric() or cells.dtype in (pl.Boolean, pl.Null):
             return _finite(cells.cast(dtype))
         if cells.dtype == MIXED:
             typed = _finite(cells.struct["number"].cast(dtype))
-            return typed.fill_null(self.read(_untyped(cells), dtype, locate, count))
+            return typed.fill_null(self.read(_untyped(cells), dtype, locate, add_votes))
         texts = texts_of(cells)
         numbers = texts.cast(dtype, strict=False)
-        if self.mark == "," or numbers.null_count() > texts.null_count():
-            is_odd = texts.is_not_null() & (numbers.is_null() | (self.mark == ","))
-            places = is_odd.arg_true()
-            if count:
-                count(self.votes(texts, locate))
+        if self.mark != "," and numbers.null_count() == texts.null_count():
+            return _finite(numbers)
 
-            def locate_odd(mask: pl.Series) -> str:
-                return locate(is_odd.clone().scatter(places, mask.fill_null(False)))
+        # Only the cells that a plain cast cannot read go through the slower patterns.
+        needs_parsing = texts.is_not_null() & (numbers.is_null() | (self.mark == ","))
+        positions = needs_parsing.arg_true()
+        if add_votes:
+            add_votes(self.votes(texts, locate))
 
-            odd = _tidied(texts.gather(places))
-            if self.accounting is None:
-                self._refuse_accounting(odd, texts.count(), locate_odd)
-            numbers = numbers.scatter(places, self._parse(odd, dtype, locate_odd))
-        return _finite(numbers)
+        def locate_in_rest(mask: pl.Series) -> str:
+            return locate(needs_parsing.clone().scatter(positions, mask.fill_null(False)))
+
+        rest = _in_plain_characters(texts.gather(positions))
+        if self.accounting is None:
+            self._refuse_accounting(rest, texts.count(), locate_in_rest)
+        return _finite(numbers.scatter(positions, self._parse(rest, dtype, locate_in_rest)))
 
     def read_plain(self, cells: pl.Series, dtype: type[pl.DataType]) -> pl.Series:
-        """For free text, in which only a plain number is one and nothing stops the run."""
+        """Read the plain numbers in a column of free text. Nothing in it stops the run.
+
+        Args:
+            cells: The column.
+            dtype: The float type of the result.
+
+        Returns:
+            The numbers, and null for other cells. With a decimal comma, those include a cell such
+            as `1.234`, which may be over a thousand.
+        """
         texts = texts_of(cells)
         if self.mark == "," and cells.dtype == pl.String:
             is_doubtful = texts.str.contains(_EITHER_WAY)
@@ -145,8 +211,10 @@ class Notation:
         if self.accounting:
             texts = texts.str.replace(_ACCOUNTING, "-$1$2")
         other = "," if self.mark == "." else "."
-        if not self.is_given and (is_contrary := texts.str.contains(_ONLY_WITH[other])).any():
-            raise unclear_mark(locate(is_contrary))
+        if not self.is_given:
+            is_contrary = texts.str.contains(_ONLY_WITH[other])
+            if is_contrary.any():
+                raise unclear_mark(locate(is_contrary))
         grouped = rf"^[+-]?[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+(?:[{self.mark}]\d+)?$"
         text = pl.lit(texts)
         digits = (
@@ -169,31 +237,47 @@ class Notation:
             )
 
 
-def read_each(
+def read_by_either_mark(
     cells: pl.Series, spelling: Spelling, locate: Locate
 ) -> tuple[pl.Series, Votes | None]:
-    """The numbers and votes of a column that no survey covers, such as one that `where` tests.
+    """Read a column for which no mark was inferred, such as one that only `where` tests.
 
-    Unless the mark is given, each cell is read by the one that it fits, and otherwise by a point.
+    Args:
+        cells: The column.
+        spelling: If it gives the mark, only that one is used. Otherwise each cell is read by
+            the mark that it fits, and by a point if it fits both.
+        locate: Names the file and line of one of its rows.
+
+    Returns:
+        The numbers as float64, and the votes, which are None if the mark is given.
     """
-    accounting = bool(spelling.accounting)
-    point, comma = (Notation(mark=mark, is_given=True, accounting=accounting) for mark in ".,")
+    notation = Notation(
+        mark=spelling.decimal or ".", is_given=True, accounting=bool(spelling.accounting)
+    )
+    numbers = notation.read(cells, pl.Float64, locate)
     if spelling.decimal:
-        notation = point if spelling.decimal == "." else comma
-        return notation.read(cells, pl.Float64, locate), None
-    numbers = point.read(cells, pl.Float64, locate)
+        return numbers, None
     if numbers.null_count() > cells.null_count():
-        numbers = numbers.fill_null(comma.read(cells, pl.Float64, locate))
+        numbers = numbers.fill_null(replace(notation, mark=",").read(cells, pl.Float64, locate))
     return numbers, _cast_votes(cells, ".", locate)
 
 
-def bound_in_words(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Series:
-    """`<0.5`, from `<` beside that value, or from a remark that starts so and fits the value."""
+def bound_as_text(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Series:
+    """Write the values that are only bounds as texts such as `<0.5`.
+
+    Args:
+        remarks: For each value, an operator such as `<`, a remark that may start with a bound,
+            or null.
+        values: The values, as float32.
+        mark: The table's decimal mark.
+
+    Returns:
+        The texts. They are null where a remark is no bound, or names another number.
+    """
     parts = split_bound(texts_of(remarks))
     written = parts["number"]
-    by_point, by_comma = (
-        Notation(mark=each, is_given=True).read(written, pl.Float32, lambda _: "") for each in ".,"
-    )
+    by_point = Notation(mark=".", is_given=True).read(written, pl.Float32, lambda _: "")
+    by_comma = Notation(mark=",", is_given=True).read(written, pl.Float32, lambda _: "")
     agrees = by_point.eq_missing(values) | by_comma.eq_missing(values)
     fits = agrees | values.is_null() | written.is_null()
     # With no value beside it, `1,000` stays as it is written, and cohorts allow for both readings.
@@ -203,13 +287,14 @@ def bound_in_words(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Serie
 
 
 def _cast_votes(cells: pl.Series, mark: str, locate: Locate) -> Votes:
+    """The cells' votes, with the mark by which they were read and the first ambiguous cell."""
     votes = count_marks(cells)
     example = locate(_unsigned_texts(cells).str.contains(_EITHER_WAY)) if votes.either else None
     return votes.model_copy(update={"way": mark, "example": example})
 
 
-def _tidied(texts: pl.Series) -> pl.Series:
-    """In plain characters, and without the spaces or apostrophes that group digits."""
+def _in_plain_characters(texts: pl.Series) -> pl.Series:
+    """Numbers in ASCII, and without the spaces or apostrophes that group their digits."""
     text = pl.lit(texts.str.replace_many(_PLAIN_CHARACTERS))
     is_spaced = text.str.contains(_SPACED)
     joined = pl.when(is_spaced).then(text.str.replace_all(r"[\s'\u2019]", "")).otherwise(text)

@@ -1,7 +1,10 @@
 """Whether a table's other cells settle what `1,234` and `01/02/2024` mean.
 
-A survey proposes a way to read them, and each file's cells are counted as it is read. The totals
-are judged afterwards, so the verdict does not depend on which rows come first.
+Each can be read in two ways: with either decimal mark, or with the day or the month first. A cell
+that fits only one way, such as `4,5` or `13/01/2024`, is a vote for that way.
+
+Format inference proposes a way from the first rows, and each file's votes are counted as it is
+read. The totals are judged afterwards, so the verdict does not depend on which rows come first.
 """
 
 from collections import defaultdict
@@ -12,48 +15,91 @@ from ehrscale.store.manifest import Votes
 
 _MARKS = (".", ",")
 _CELLS_PER_TYPO = 50
-_LEAST_SHARE = 0.05  # Of a column's cells, that must show a way before it counts.
-# A file with so many numbers that fit either mark, and none that shows one, may be foreign.
-_MANY_UNPROVEN = 10
+# More than this share of a column's cells must vote for a way.
+_MIN_SHARE = 0.05
+# A file with so many numbers that fit either mark, and no vote, may come from another system.
+_MANY_AMBIGUOUS = 10
 
 
 def leader(votes: Votes) -> str | None:
-    """The way that the most cells prove."""
-    proven = [(count, way) for way, count in votes.only.items() if count]
-    return max(proven)[1] if proven else None
+    """Find the way that has the most votes.
+
+    Args:
+        votes: On the decimal mark, or on the order of day and month.
+
+    Returns:
+        A mark, `day` or `month`. It is None if no cell has voted.
+    """
+    ways = [way for way, count in votes.only.items() if count]
+    return max(ways, key=lambda way: (votes.only[way], way), default=None)
 
 
-def may_be_typos(some: int, cells: int) -> bool:
-    return some * _CELLS_PER_TYPO <= cells
+def may_be_typos(exceptions: int, cells: int) -> bool:
+    """Judge whether the cells that break a pattern are few enough to be slips.
+
+    Args:
+        exceptions: How many break it.
+        cells: How many they are compared with.
+
+    Returns:
+        Whether they are at most one in fifty.
+    """
+    return exceptions * _CELLS_PER_TYPO <= cells
 
 
 def is_settled(votes: Votes, way: str | None) -> bool:
-    """Whether the cells that fit either way may be read in this one."""
+    """Judge whether a column's ambiguous cells may be read in one way.
+
+    Args:
+        votes: The column's counts.
+        way: A decimal mark, `day` or `month`. None stands for no proposal.
+
+    Returns:
+        True if no cell is ambiguous, or if enough others vote for that way.
+    """
     if not votes.either or (way == "." and not votes.commas):
         return True
-    proofs = votes.only.get(way or "", 0)
-    if proofs <= _LEAST_SHARE * votes.cells:
+    support = votes.only.get(way or "", 0)
+    if support <= _MIN_SHARE * votes.cells:
         return False
-    if way in _MARKS:  # A wrong guess is out by a thousand.
-        return proofs > max(votes.either, 1) and proofs == sum(votes.only.values())
+    if way in _MARKS:
+        # A wrong mark is out by a factor of a thousand, so no cell may vote against it.
+        return support > max(votes.either, 1) and support == sum(votes.only.values())
     # Three in five of a year's dates show their order, and fewer in an extract of three weeks. So
     # one date speaks for one other, two for four, and four or more for four times as many.
-    return votes.either <= proofs * min(proofs, 4)
+    return votes.either <= support * min(support, 4)
 
 
 def sum_votes(counts: Iterable[Mapping[str, Votes]]) -> dict[str, Votes]:
+    """Add up the votes of several batches or files.
+
+    Args:
+        counts: The votes of each, by column and separator.
+
+    Returns:
+        The totals, under the same keys.
+    """
     totals: dict[str, Votes] = defaultdict(Votes)
-    for key, votes in (item for count in counts for item in count.items()):
-        totals[key] += votes
+    for by_column in counts:
+        for key, votes in by_column.items():
+            totals[key] += votes
     return dict(totals)
 
 
 def refuse_unsettled(files: Sequence[Mapping[str, Votes]]) -> None:
-    """Judge the votes of all of a table's files, each by column and separator."""
-    for votes in (votes for file in files for votes in file.values()):
-        is_unproven = votes.either >= _MANY_UNPROVEN and not any(votes.only.values())
-        if votes.way in _MARKS and is_unproven and not is_settled(votes, votes.way):
-            raise unclear_mark(str(votes.example))
+    """Refuse a table whose ambiguous cells were read in a way that too few others support.
+
+    Args:
+        files: The votes of each of its files, by column and separator.
+
+    Raises:
+        DataError: Naming an ambiguous cell, and the option to set.
+    """
+    for file in files:
+        for votes in file.values():
+            is_unsupported = votes.either >= _MANY_AMBIGUOUS and not any(votes.only.values())
+            if votes.way in _MARKS and is_unsupported and not is_settled(votes, votes.way):
+                raise unclear_mark(str(votes.example))
     for votes in sum_votes(files).values():
         if not is_settled(votes, votes.way):
             unclear = unclear_mark if votes.way in _MARKS else unclear_order
@@ -61,6 +107,14 @@ def refuse_unsettled(files: Sequence[Mapping[str, Votes]]) -> None:
 
 
 def unclear_mark(place: str) -> DataError:
+    """Word the error for a number that fits either decimal mark.
+
+    Args:
+        place: Its file and line.
+
+    Returns:
+        An error that asks for the option `decimal`.
+    """
     return DataError(
         f"{place}: the table's numbers do not show one decimal mark, so 1,234 could be about one "
         """or over a thousand. Set `decimal: ","` or `decimal: "."`. Cells that do not fit it """
@@ -69,6 +123,14 @@ def unclear_mark(place: str) -> DataError:
 
 
 def unclear_order(place: str) -> DataError:
+    """Word the error for a date that fits either order of day and month.
+
+    Args:
+        place: Its file and line.
+
+    Returns:
+        An error that asks for the option `day_first`.
+    """
     return DataError(
         f"{place}: dates are written like 01/02/2024, and the table does not show for certain "
         "whether the day or the month comes first. Set `day_first: true` or `day_first: false`, "

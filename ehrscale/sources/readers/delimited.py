@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from typing import IO
 
 import numpy as np
 import polars as pl
@@ -18,7 +19,7 @@ from ehrscale.sources.base import RowBatch
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import tidy_text
 from ehrscale.sources.readers.files import encoding_of, opened
-from ehrscale.sources.readers.headers import LINES_BEFORE_HEADER, Column, best_header, locate
+from ehrscale.sources.readers.headers import LINES_BEFORE_HEADER, Column, best_header, find_columns
 
 _SEPARATORS = ",;\t|"
 # OHDSI's vocabularies come with no quoting, and some of their names start with a quote.
@@ -29,6 +30,16 @@ _BLOCK_BYTES = 1 << 22
 
 @dataclass(frozen=True)
 class Header:
+    """A text file's header, and what is needed to read the lines below it.
+
+    Attributes:
+        names: The column names, as written.
+        separator: The character between cells.
+        line: The header's line, counted from 1.
+        encoding: The given or detected encoding.
+        quoting: Whether a `"` at the start of a cell opens a quotation.
+    """
+
     names: list[str]
     separator: str
     line: int
@@ -37,14 +48,23 @@ class Header:
 
 
 def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Header:
-    """The line and the separator that give most of the wanted names.
+    """Find the line and the separator that give the most of the wanted names.
 
     The names decide, where a sniffer would have to guess: on `id;Wert, roh`, Python's takes
     the comma and CleverCSV takes none.
+
+    Args:
+        url: A text file, which may be compressed.
+        columns: Those that are wanted.
+        spelling: Its `encoding` and `quoting` are used if set, and are otherwise detected.
+
+    Returns:
+        The best header among the file's first lines.
     """
     with opened(url, unpack=True) as file:
         head = file.read(_HEAD_BYTES)
-    if len(head) == _HEAD_BYTES and b"\0" not in head:  # UTF-8 is not to end within a character.
+    if len(head) == _HEAD_BYTES and b"\0" not in head:
+        # Cut at the end of a line, so that UTF-8 does not end within a character.
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"), 0)]
         if not head:
             raise DataError(f"{url} has a first line of over {_HEAD_BYTES >> 20} MiB, the limit.")
@@ -55,11 +75,13 @@ def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Head
         for number, line in enumerate(islice(text, LINES_BEFORE_HEADER), 1):
             line = line.lstrip("\ufeff")
             if "\0" in line and number == 1:
-                raise UnicodeError
+                raise UnicodeError  # The file is binary, or the encoding is wrong.
+            if not line.strip():
+                continue
             quoting = spelling.quoting
             if quoting is None:
                 quoting = not _ATHENA_HEADER.match(line)
-            for separator in _SEPARATORS if line.strip() else ():
+            for separator in _SEPARATORS:
                 names = next(csv.reader([line], delimiter=separator))
                 yield names, Header(names, separator, number, encoding, quoting)
 
@@ -70,66 +92,89 @@ def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Head
 def read_delimited(
     url: str, columns: Sequence[Column], spelling: Spelling
 ) -> Generator[RowBatch, None, None]:
-    """Batches with `file`, `line` and a text column per role. An empty cell is null."""
+    """Stream some columns of a text file.
+
+    Args:
+        url: The file, which may be compressed.
+        columns: Those to read.
+        spelling: As for `find_header`.
+
+    Yields:
+        Batches with `file`, `line`, and each column as text under its `role`. An empty cell is
+        null. A line with too many or too few cells is set aside.
+    """
     header = find_header(url, columns, spelling)
-    encoding = header.encoding
-    positions = locate(url, columns, header.names)
-    names = [str(position) for position in range(len(header.names))]
+    positions = find_columns(url, columns, header.names)
     used = set(positions.values())
+    names_by_role = {role: header.names[position] for role, position in positions.items()}
+    is_guessed_encoding = not (spelling.encoding or header.encoding.startswith("utf"))
     uneven = _UnevenLines(url, header)
     with (
-        _decoding(url, encoding),
+        _decoding(url, header.encoding),
         opened(url, unpack=True) as file,
-        closing(
-            pyarrow.csv.open_csv(
-                file,
-                # Arrow numbers the uneven lines only when it has one thread.
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=_BLOCK_BYTES,
-                    column_names=names,
-                    skip_rows=header.line - 1,
-                    encoding=encoding,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=header.separator,
-                    quote_char='"' if header.quoting else False,
-                    newlines_in_values=header.quoting,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=uneven.note,
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types={
-                        name: pa.string() if int(name) in used else pa.binary() for name in names
-                    }
-                ),
-            )
-        ) as blocks,
+        closing(_open_blocks(file, header, used, uneven)) as blocks,
     ):
         parsed = 0
         for block in blocks:
-            cells = pl.DataFrame(block).with_columns(line=uneven.lines_of(parsed, len(block)))
+            cells = _tidy_cells(url, header, block, uneven.lines_of(parsed, len(block)), used)
             parsed += len(block)
-            for position, name in enumerate(names):
-                content = np.frombuffer(block[name].buffers()[2] or b"", np.int8)
-                # The least byte shows what there is to tidy, far sooner than tidying would.
-                least = content.min(initial=127)
-                if least <= ord("\n") and ord("\n") in content:
-                    _refuse_open_quotes(url, header, cells["line"], cells[name], position)
-                if least <= ord(" ") and position in used:
-                    cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=least >= 0))
             batch = _with_roles(url, cells.filter(pl.col("line") > header.line), positions)
             batch.separator = header.separator
-            _leave_out_headers(batch, {role: header.names[at] for role, at in positions.items()})
+            _leave_out_headers(batch, names_by_role)
             _leave_out_underline(batch, header, list(positions))
             uneven.account_in(batch)
-            if not (spelling.encoding or encoding.startswith("utf")):
-                batch.encodings.add(encoding)
+            if is_guessed_encoding:
+                batch.encodings.add(header.encoding)
             yield batch
 
 
+def _open_blocks(
+    file: IO[bytes], header: Header, used: set[int], uneven: "_UnevenLines"
+) -> pyarrow.csv.CSVStreamingReader:
+    """Arrow's reader, from the header's line on. Columns are named by their positions."""
+    # Unused columns stay bytes, which Arrow need not check for valid UTF-8.
+    types = {str(i): pa.string() if i in used else pa.binary() for i in range(len(header.names))}
+    return pyarrow.csv.open_csv(
+        file,
+        pyarrow.csv.ReadOptions(
+            use_threads=False,  # Arrow numbers the uneven lines only when it has one thread.
+            block_size=_BLOCK_BYTES,
+            column_names=list(types),
+            skip_rows=header.line - 1,
+            encoding=header.encoding,
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=header.separator,
+            quote_char='"' if header.quoting else False,
+            newlines_in_values=header.quoting,
+            ignore_empty_lines=False,
+            invalid_row_handler=uneven.note,
+        ),
+        pyarrow.csv.ConvertOptions(column_types=types),
+    )
+
+
+def _tidy_cells(
+    url: str, header: Header, block: pa.RecordBatch, lines: pl.Series, used: set[int]
+) -> pl.DataFrame:
+    """A block with `line` as its last column, checked for stray quotes and with its text tidied."""
+    cells = pl.DataFrame(block).with_columns(line=lines)
+    for position in range(len(header.names)):
+        name = str(position)
+        # A column's least byte shows whether it has line breaks, spaces or, as negative numbers,
+        # bytes beyond ASCII. That is far quicker than looking at each cell.
+        content = np.frombuffer(block[name].buffers()[2] or b"", np.int8)
+        least = content.min(initial=127)
+        if least <= ord("\n") and ord("\n") in content:
+            _refuse_open_quotes(url, header, cells["line"], cells[name], position)
+        if least <= ord(" ") and position in used:
+            cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=least >= 0))
+    return cells
+
+
 def _with_roles(url: str, cells: pl.DataFrame, positions: dict[str, int]) -> RowBatch:
-    roles = {role: pl.when(pl.col(str(at)) != "").then(str(at)) for role, at in positions.items()}
+    """Keep the wanted columns under their roles, and leave out blank lines."""
+    roles = {role: pl.when(pl.col(str(i)) != "").then(str(i)) for role, i in positions.items()}
     batch = RowBatch(cells.with_columns(**roles, file=pl.lit(url, pl.Categorical)))
     if all(batch.rows[role].has_nulls() for role in roles):
         others = [name for name in cells.columns[:-1] if int(name) not in positions.values()]
@@ -159,21 +204,27 @@ class _UnevenLines:
     """The lines that Arrow skips because they have more or fewer cells than the header."""
 
     def __init__(self, url: str, header: Header) -> None:
-        self._url, self._header = url, header
+        self._url = url
+        self._header = header
+        # For each skipped line, this holds how many rows Arrow had parsed before it.
         self._parsed_before: list[int] = []
+        # These are the numbers and texts of the skipped lines that no batch has taken yet.
         self._waiting: list[tuple[int, str]] = []
 
     def note(self, row: pyarrow.csv.InvalidRow) -> str:
+        """Record a line, and tell Arrow to skip it."""
         self._parsed_before.append(row.number - self._header.line - len(self._parsed_before))
         self._waiting.append((row.number, row.text))
         return "skip"
 
     def lines_of(self, first: int, count: int) -> pl.Series:
+        """The file's line numbers for a run of parsed rows, of which the header is row 0."""
         parsed = np.arange(first, first + count)
         skipped = np.searchsorted(self._parsed_before, parsed, side="right")
         return pl.Series(parsed + skipped + self._header.line)
 
     def account_in(self, batch: RowBatch) -> None:
+        """Add the waiting lines to a batch: blank ones as left out, and the rest as set aside."""
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
@@ -191,21 +242,24 @@ class _UnevenLines:
 def _refuse_open_quotes(
     url: str, header: Header, lines: pl.Series, cells: pl.Series, column: int | None
 ) -> None:
-    """A stray quote turns the rows below it into one cell, where they would vanish.
+    """Refuse a stray quote, which turns the rows below it into one cell, where they would vanish.
 
-    Unlike a note of several lines, such a cell holds just the rest of its own row, and then
-    a whole row or the start of one.
+    Unlike a note of several lines, such a cell holds just the rest of its own row, and then a
+    whole row or the start of one. With no `column`, the cells are whole uneven lines, and any
+    line break in them is refused.
     """
-    has_lines = cells.cast(pl.Binary).bin.contains(b"\n")
-    if not has_lines.any():
+    contents = cells.cast(pl.Binary)
+    has_break = contents.bin.contains(b"\n")
+    if not has_break.any():
         return
     last = len(header.names) - 1
-    for line, cell in zip(
-        lines.filter(has_lines), cells.cast(pl.Binary).filter(has_lines), strict=True
-    ):
-        own, below = cell.split(b"\n", 2)[:2]
-        rest, start = (text.count(header.separator.encode()) for text in (own, below))
-        if column is None or (rest == last - column and start in (column, last)):
+    separator = header.separator.encode()
+    for line, content in zip(lines.filter(has_break), contents.filter(has_break), strict=True):
+        first_line, second_line = content.split(b"\n", 2)[:2]
+        if column is None or (
+            first_line.count(separator) == last - column
+            and second_line.count(separator) in (column, last)
+        ):
             raise DataError(
                 f"{url}, line {line}: a quote opens a cell and runs on over the rows below. "
                 "Close the quote, or set `quoting: false` if this file quotes no cell."
@@ -214,6 +268,7 @@ def _refuse_open_quotes(
 
 @contextmanager
 def _decoding(url: str, encoding: str) -> Iterator[None]:
+    """Turn the decoders' and Arrow's errors into messages that say which option to set."""
     wrong_encoding = DataError(
         f"{url} is not {encoding} text. If it is no text file, give it its own ending, such as "
         ".parquet, .xlsx or .csv.gz. Set `encoding` if it is one (Windows saves cp1252 or utf-16)."

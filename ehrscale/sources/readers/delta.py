@@ -16,7 +16,17 @@ _PARTITION_FOLDERS = re.compile(r"(/[^/=]+=[^/]*)+$")
 
 
 def current_files(urls: Sequence[str]) -> list[str]:
-    """These files, of which those of a Delta table are replaced by what its log lists now."""
+    """Drop the files that a Delta table has deleted or replaced.
+
+    Args:
+        urls: The files under a path. Those of no Delta table are kept as they are.
+
+    Returns:
+        The files to read, sorted.
+
+    Raises:
+        DataError: For Iceberg, Hudi, and the features of Delta that hide rows within a file.
+    """
     tables = {url.partition(f"{_LOG}/")[0] for url in urls if f"{_LOG}/" in url}
     # A glob, or the path of one partition, does not show the log.
     for folder in _possible_tables(urls):
@@ -33,6 +43,7 @@ def current_files(urls: Sequence[str]) -> list[str]:
 
 
 def _possible_tables(urls: Sequence[str]) -> set[str]:
+    """The folders that may be the root of a managed table, by the names of these files."""
     folders = {
         _PARTITION_FOLDERS.sub("", posixpath.dirname(url))
         for url in urls
@@ -51,6 +62,7 @@ def _refuse_other_table_formats(folder: str) -> None:
 
 
 def _listed_in_log(table: str) -> list[str]:
+    """The files that make up a Delta table's latest version."""
     if split_archive(table)[0] != table or table.lower().endswith(".zip"):
         raise DataError(f"{table} is a Delta table in an archive. Unpack it, and give the folder.")
     try:

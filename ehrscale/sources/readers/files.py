@@ -32,34 +32,60 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 _BLOCK_BYTES = 1 << 22  # By default, s3fs would fetch 50 MB to read a header.
 _IN_ARCHIVE = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
 _UTF8_LETTER = re.compile(rb"\xc3[\x80-\xbf][ -~]")
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException,
 )  # fmt: skip
-# A file with a UTF-16 or UTF-32 mark is that. Windows-1252 fits nearly any bytes, so it is last.
+_ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+# These are in order of preference. UTF-32 and UTF-16 fit only a file with their byte order mark,
+# and Windows-1252 fits nearly any bytes.
 _ENCODINGS = ("utf_32", "utf_16", "utf_8", "cp1252")
 
 
 def exists(url: str) -> bool:
+    """Tell whether a file or a folder is there.
+
+    Args:
+        url: A local path or a URL. It is not looked for inside a .zip.
+
+    Returns:
+        False only if it is absent. A failure to find out is a `DataError`.
+    """
     filesystem, path = resolve(url)
-    with reading(url):
+    with explain_read_errors(url):
         return bool(filesystem.exists(path))
 
 
 def split_archive(url: str) -> tuple[str, str]:
-    """`extract.zip` and `labs.csv` for `extract.zip/labs.csv`. Other URLs have no second part."""
-    found = _IN_ARCHIVE.fullmatch(url)
-    return (found[1], found[2] or "") if found and not os.path.isdir(found[1]) else (url, "")
+    """Separate a .zip from the path inside it.
+
+    Args:
+        url: Such as `extract.zip/labs.csv`.
+
+    Returns:
+        `extract.zip` and `labs.csv`. Any other URL comes back whole, with "" as its second part.
+    """
+    match = _IN_ARCHIVE.fullmatch(url)
+    if not match or os.path.isdir(match[1]):
+        return url, ""
+    return match[1], match[2] or ""
 
 
 def archive_at(url: str) -> AbstractFileSystem:
-    """A .zip as a file system."""
-    with reading(url):
+    """Open a .zip.
+
+    Args:
+        url: The archive itself.
+
+    Returns:
+        A file system of its members. It is shared with other callers, so do not close it.
+    """
+    with explain_read_errors(url):
         return _open_archive(url, stamp([url]))
 
 
 @lru_cache(maxsize=4)
 def _open_archive(url: str, version: str) -> AbstractFileSystem:
-    """It stays open, since reading its index for each of many members would take too long."""
+    """Keep an archive open until its `version` changes, since its index is slow to read."""
     filesystem, path = resolve(url)
     archive = ZipFileSystem(filesystem.open(path, "rb", _BLOCK_BYTES))
     if len(archive.zip.NameToInfo) < len(archive.zip.infolist()):
@@ -67,12 +93,7 @@ def _open_archive(url: str, version: str) -> AbstractFileSystem:
     for member in archive.zip.infolist():
         if member.flag_bits & 1:
             raise DataError(f"{url} has a password. Unpack it, and give the folder.")
-        if member.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-            zipfile.ZIP_BZIP2,
-            zipfile.ZIP_LZMA,
-        ):
+        if member.compress_type not in _ZIP_METHODS:
             raise DataError(
                 f"{url} is packed by a method that Python cannot unpack, such as Deflate64, "
                 "which Windows uses for large files. Unpack it, and give the folder."
@@ -82,22 +103,34 @@ def _open_archive(url: str, version: str) -> AbstractFileSystem:
 
 @contextmanager
 def opened(url: str, *, unpack: bool = False) -> Iterator[IO[bytes]]:
-    """The file's bytes. With `unpack`, those of a file such as `labs.csv.gz` are decompressed."""
+    """Open a user's file, which may lie inside a .zip.
+
+    Args:
+        url: The file.
+        unpack: Whether to decompress a file such as `labs.csv.gz`.
+
+    Yields:
+        Its bytes. A failure to read them inside the `with` block is a `DataError`.
+    """
     archive, member = split_archive(url)
     filesystem, path = (archive_at(archive), member) if member else resolve(url)
     decompress = _DECOMPRESSORS.get(posixpath.splitext(url.lower())[1]) if unpack else None
-    with reading(url), ExitStack() as stack:
+    with explain_read_errors(url), ExitStack() as stack:
         file = stack.enter_context(filesystem.open(path, "rb", _BLOCK_BYTES))
         yield stack.enter_context(decompress(file)) if decompress else file
 
 
 @contextmanager
-def reading(url: str) -> Iterator[None]:
-    """Turn a failure to read, or damage, into a message that names the file."""
+def explain_read_errors(url: str) -> Iterator[None]:
+    """Turn a failure to read a file, or damage to it, into a `DataError`.
+
+    Args:
+        url: The file that the message names.
+    """
     try:
         yield
     except Exception as error:
-        if not (is_io_error(error) or isinstance(error, _DAMAGE)):
+        if not (is_io_error(error) or isinstance(error, _DAMAGE_ERRORS)):
             raise
         cause = cause_of(error)
         raise DataError(
@@ -107,10 +140,17 @@ def reading(url: str) -> Iterator[None]:
 
 
 def encoding_of(content: bytes) -> str:
-    """The first of the usual encodings that fits the bytes. Any other must be named."""
+    """Detect a text's encoding among the usual ones. Any other must be named by the user.
+
+    Args:
+        content: The text, or its first lines.
+
+    Returns:
+        The first of UTF-32, UTF-16, UTF-8 and Windows-1252 that fits, and else `utf-8`.
+    """
     from charset_normalizer import from_bytes
 
-    # One stray byte is not to garble all the other letters.
+    # UTF-8 with one stray byte would fit Windows-1252, which would garble every accented letter.
     if b"\0" not in content and _UTF8_LETTER.search(content):
         return "utf-8"
     # Tables look like noise to the library's measure of prose, so that is switched off.
@@ -122,23 +162,39 @@ def encoding_of(content: bytes) -> str:
 
 
 def stamp(urls: Sequence[str]) -> str:
-    """A fingerprint, from metadata alone, that changes whenever the files may have."""
-    marks: list[object] = []
+    """Fingerprint some files from their metadata, without reading them.
+
+    Args:
+        urls: The files. A member of a .zip goes by the whole archive.
+
+    Returns:
+        A hash that changes whenever their content may have.
+    """
+    metadata_by_file: list[object] = []
     for url in urls:
         container = split_archive(url)[0]
-        with reading(url):
+        with explain_read_errors(url):
             if "://" in url:
                 filesystem, path = resolve(container)
-                marks.append((url, filesystem.ukey(path)))
+                metadata_by_file.append((url, filesystem.ukey(path)))
             else:
                 # The change time shows an edit even when a copy kept the modification time.
                 status = os.stat(container)
-                marks.append((url, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return fingerprint(marks)
+                metadata_by_file.append(
+                    (url, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
+    return fingerprint(metadata_by_file)
 
 
 def checksum(urls: Sequence[str]) -> tuple[int, str]:
-    """The size and XXH3-128 of a file. Several count with their paths, which may hold cells."""
+    """Fingerprint some files by their content.
+
+    Args:
+        urls: The files. If there are several, their paths count too, since a path may hold cells.
+
+    Returns:
+        Their total size in bytes, and their XXH3-128 in hexadecimal.
+    """
     size, hasher = 0, xxhash.xxh3_128()
     for url in urls:
         if len(urls) > 1:

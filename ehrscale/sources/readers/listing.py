@@ -12,39 +12,71 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.locations import resolve
 from ehrscale.sources.endings import PARQUET, TABLES, is_debris, other_format
 from ehrscale.sources.readers.delta import current_files
-from ehrscale.sources.readers.files import archive_at, exists, reading, split_archive
+from ehrscale.sources.readers.files import archive_at, exists, explain_read_errors, split_archive
 
 _STORE_MARKER = "ehrscale-store.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def find_files(location: str, endings: tuple[str, ...], place: str) -> list[str]:
-    """The files to read, as sorted URLs.
+    """Find the files of one table.
 
-    Parameters: `location` is a file, a folder, a glob or a .zip. `endings` are those that a file
-    in a folder must have. `place` is the key that a message names.
+    Args:
+        location: A file, a folder or a glob. With `TABLES` as the endings, it may be a .zip.
+        endings: Those that a file in a folder must have. A file that the path or the glob
+            itself names may have any.
+        place: The option that gave the location, for messages.
+
+    Returns:
+        Their URLs, sorted. There is at least one.
+
+    Raises:
+        DataError: If there is none, or if a folder holds a file that would go unread.
     """
-    found = _files_at(location, place, opens_archives=endings == TABLES)
-    for url, is_named in found.items():
+    files = _files_at(location, place, opens_archives=endings == TABLES)
+    for url, is_named in files.items():
         if not (is_named or url.lower().endswith(endings)):
             raise DataError(f"{place}: {_why_unread(url, endings)}")
-    return list(found)
+    return list(files)
 
 
 def list_files(location: str, place: str) -> list[str]:
-    """Every file under a path, whether or not it is a table, as sorted URLs."""
+    """List the files under a path, whether or not they are tables.
+
+    Args:
+        location: A file, a folder, a glob or a .zip.
+        place: The option that gave the location, for messages.
+
+    Returns:
+        Their URLs, sorted, without those that are known to hold no records.
+    """
     return list(_files_at(location, place, opens_archives=True))
 
 
 def is_reachable(location: str) -> bool:
-    location = split_archive(location)[0]
+    """Tell whether this machine can see an input, as each worker must.
+
+    Args:
+        location: A file, a folder or a glob. For a path into a .zip, the archive is enough.
+
+    Returns:
+        Whether it exists, or matches anything.
+    """
+    location, _ = split_archive(location)
     filesystem, path = resolve(location)
-    with reading(location):
+    with explain_read_errors(location):
         return exists(location) or bool(glob.has_magic(path) and filesystem.glob(path))
 
 
 def partition_cells(url: str) -> dict[str, str | None]:
-    """The columns that Spark and Hive keep in the names of folders, as in `split=train/`."""
+    """Read the columns that Spark and Hive keep in the names of folders.
+
+    Args:
+        url: A file, such as `labels/split=train/0.parquet`.
+
+    Returns:
+        Each column's cell, such as `{"split": "train"}`. Hive's name for null gives None.
+    """
     pairs = re.findall(r"/([^/=]+)=([^/]*)(?=/)", url) if "=" in url else []
     return {unquote(name): None if cell == _HIVE_NULL else unquote(cell) for name, cell in pairs}
 
@@ -64,19 +96,26 @@ def _why_unread(url: str, endings: tuple[str, ...]) -> str:
 
 
 def _files_at(location: str, place: str, *, opens_archives: bool) -> dict[str, bool]:
-    """For each file, whether the path or the glob names it, and not just a folder above it."""
-    with reading(location):
+    """Each file, and whether the location names it outright, and not just a folder above it."""
+    with explain_read_errors(location):
         matches = _matches(location, opens_archives)
-        found = {url: True for url, is_folder in matches.items() if not is_folder}
-        for folder in (url for url, is_folder in matches.items() if is_folder):
-            found.update({url: False for url in _files_in(folder) if url not in found})
-        for archive in [url for url in found if opens_archives and _is_archive(url)]:
-            del found[archive]
-            found.update(dict.fromkeys(_files_in(archive), False))
-    urls = [location] if location in found else current_files(sorted(found))
-    if urls:
-        return {url: found.get(url, False) for url in urls}
-    if matches:
+        is_named = {url: True for url, is_folder in matches.items() if not is_folder}
+        folders = [url for url, is_folder in matches.items() if is_folder]
+        for folder in folders:
+            for url in _files_in(folder):
+                is_named.setdefault(url, False)
+        if opens_archives:
+            for archive in list(filter(_is_archive, is_named)):
+                del is_named[archive]
+                is_named.update(dict.fromkeys(_files_in(archive), False))
+    urls = [location] if location in is_named else current_files(sorted(is_named))
+    if not urls:
+        raise DataError(f"{place}: {_why_no_files(location, has_matches=bool(matches))}")
+    return {url: is_named.get(url, False) for url in urls}
+
+
+def _why_no_files(location: str, *, has_matches: bool) -> str:
+    if has_matches:
         problem = f"{location} holds no table"
     elif glob.has_magic(location):
         problem = f"no file matches {location}"
@@ -85,7 +124,7 @@ def _files_at(location: str, place: str, *, opens_archives: bool) -> dict[str, b
     advice = "Check the path; a relative one starts at the pipeline file."
     if "\\" in location:
         advice += " On this system, folders are parted by / and not by \\."
-    raise DataError(f"{place}: {problem}. {advice}")
+    return f"{problem}. {advice}"
 
 
 def _is_archive(url: str) -> bool:
@@ -100,22 +139,22 @@ def _matches(location: str, opens_archives: bool) -> dict[str, bool]:
         return {location: filesystem.isdir(path)}
     if not glob.has_magic(path):
         return {}
-    start = posixpath.dirname(re.split(r"[*?[]", path)[0])
+    fixed_folder = posixpath.dirname(re.split(r"[*?[]", path)[0])
     matches = {}
     for match, info in filesystem.glob(path, detail=True).items():
-        if not is_debris(match.removeprefix(start)):
-            is_folder = info["type"] == "directory" or os.path.isdir(match)
-            if member:
-                matches[f"{archive}/{match.rstrip('/')}"] = info["type"] == "directory"
-            else:
-                matches[filesystem.unstrip_protocol(match) if "://" in location else match] = (
-                    is_folder
-                )
+        if is_debris(match.removeprefix(fixed_folder)):
+            continue
+        is_folder = info["type"] == "directory"
+        if member:
+            matches[f"{archive}/{match.rstrip('/')}"] = is_folder
+        else:
+            url = filesystem.unstrip_protocol(match) if "://" in location else match
+            matches[url] = is_folder or os.path.isdir(match)  # It may be a link to a folder.
     return matches
 
 
 def _files_in(folder: str) -> list[str]:
-    """At any depth, without debris, and without a store that lies there."""
+    """The files at any depth, without debris, and without those of an ehrscale store."""
     urls = list(_walk(folder))
     stores = tuple(url.removesuffix(_STORE_MARKER) for url in urls if url.endswith(_STORE_MARKER))
     return [url for url in urls if not (url.startswith(stores) or is_debris(url[len(folder) :]))]

@@ -1,0 +1,76 @@
+"""Applying a table's `integers`, `recode`, `join` and `where` to a batch of its rows."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from ehrscale.core.globs import matches
+from ehrscale.sources.base import NAMED, WIDE, RowBatch
+from ehrscale.sources.mapping import templates
+from ehrscale.sources.mapping.column_sources import ColumnSources
+from ehrscale.sources.mapping.rules import Condition, Rules, Where
+from ehrscale.sources.parsing.values import id_texts, locator, recoded
+from ehrscale.sources.readers.headers import plain
+
+
+def apply_rules(batch: RowBatch, rules: Rules, sources: ColumnSources) -> RowBatch:
+    """Recode a batch's cells, add the joined columns, and filter its rows, in that order.
+
+    Args:
+        batch: Rows as they came from their files. It is changed in place.
+        rules: The table's options.
+        sources: Which joined table supplies which columns.
+
+    Returns:
+        The same batch.
+    """
+    _recode(batch, rules, batch.rows.columns)
+    for table, columns in sources.joined:
+        is_wanted = pl.repeat(not table.join.for_rows, len(batch.rows), eager=True)
+        for where in table.join.for_rows:
+            is_wanted |= _meets_all(batch, rules, where)
+        table.add_to(batch, columns, is_wanted)
+        _recode(batch, rules, [column.role for column in columns])
+    for name, condition in rules.where.items():
+        meets = _meets(batch, rules, name, condition)
+        if meets is not None:
+            batch.leave_out(f"filter on {name.strip('{?}')}", ~meets)
+    return batch
+
+
+def _recode(batch: RowBatch, rules: Rules, keys: Sequence[str]) -> None:
+    """Apply `integers` and then `recode` to these columns."""
+    if not (rules.integers or rules.recode):
+        return
+    replacements = {plain(name): values for name, values in rules.recode.items()}
+    keys = [key for key in keys if key.startswith((NAMED, WIDE))]
+    names = pl.Series(
+        [plain(key.removeprefix(WIDE).removeprefix(NAMED)) for key in keys], dtype=pl.String
+    )
+    are_integers = matches(names, [plain(glob) for glob in rules.integers])
+    for key, name, is_integer in zip(keys, names, are_integers, strict=True):
+        cells = batch.rows[key]
+        if is_integer and not cells.dtype.is_integer():
+            ids = rules.markers.for_ids.without_markers(cells)
+            cells = id_texts(ids, name, locator(batch.rows))
+        if name in replacements:
+            cells = recoded(cells, replacements[name])
+        batch.rows = batch.rows.with_columns(cells)
+
+
+def _meets(batch: RowBatch, rules: Rules, name: str, condition: Condition) -> pl.Series | None:
+    """Which rows meet a condition on one column, or None if they lack that column."""
+    markers = rules.markers.sparing(*condition.one_of, *condition.none_of)
+    cell = templates.evaluate((name,), batch.rows.schema, markers)
+    if cell is None:
+        return None
+    return condition.holds(batch.rows.with_columns(cell=cell)["cell"].alias(name), rules, batch)
+
+
+def _meets_all(batch: RowBatch, rules: Rules, where: Where) -> pl.Series:
+    """Which rows meet every condition. None does if they lack one of the columns."""
+    meets_all = pl.repeat(True, len(batch.rows), eager=True)
+    for name, condition in where.items():
+        meets = _meets(batch, rules, name, condition)
+        meets_all &= False if meets is None else meets
+    return meets_all
