@@ -52,7 +52,7 @@ def test_b1_a_stored_file_does_not_outvote_a_larger_new_one(project):
 
 
 @pytest.mark.parametrize("options", [{}, {"decimal": ","}, {"recode": {"numeric_value": {"x": 1}}}])
-def test_b2_true_numbers_are_not_parsed_again(project, options):
+def test_b2_typed_numbers_are_not_parsed_again(project, options):
     rows = [[n, NOON, "K", cell] for n, cell in enumerate([1.025, "4,5", "5,5", 1e-12])]
     events = read(project, workbook(HEADER.split(","), *rows), "a.xlsx", **options)
     assert events["numeric_value"].to_list() == pytest.approx(
@@ -60,21 +60,21 @@ def test_b2_true_numbers_are_not_parsed_again(project, options):
     )
 
 
-def test_b2_nor_are_those_of_parquet_beside_a_text_column(project):
+def test_b2_parquets_numbers_are_not_parsed_again_beside_a_text_column(project):
     rows = pl.DataFrame({"subject_id": [1, 2], "a": [1.025, None], "b": [None, "4,5"]})
     rows = rows.with_columns(time=datetime(2024, 1, 1, 8), code=pl.lit("K"))
     assert numbers(read(project, rows, "a.parquet", value=["a", "b"], decimal=",")) == [1.025, 4.5]
     assert numbers(read(project, value="-{a}", decimal=",")) == [-1.025, None]
 
 
-def test_b2_true_dates_need_not_fit_the_time_format(project):
+def test_b2_typed_dates_need_not_fit_the_time_format(project):
     times = [datetime(2024, 2, 1, 8, 30), "03/04/24 09:00", datetime(2024, 2, 2)]
     content = workbook(HEADER.split(","), *([n, time, "K", 1] for n, time in enumerate(times)))
     events = read(project, content, "a.xlsx", time_format="%d/%m/%y %H:%M")
     assert events["time"].to_list() == [times[0], datetime(2024, 4, 3, 9), times[2]]
 
 
-def test_b2_nor_does_a_format_swap_their_day_and_month(project):
+def test_b2_a_time_format_does_not_swap_a_typed_dates_day_and_month(project):
     times = [datetime(2024, 2, 1, 8, 30), "2024-03-04 09:00:00"]
     content = workbook(HEADER.split(","), *([n, time, "K", 1] for n, time in enumerate(times)))
     swapped = {"time_format": "%Y-%d-%m %H:%M:%S"}
@@ -162,7 +162,9 @@ def test_b5_a_partial_date_counts_from_its_end(project):
 
 
 @pytest.mark.parametrize(("pattern", "cell"), [("%Y", "2020"), ("%Y%m", "202012")])
-def test_b5_also_under_a_time_format_and_but_for_a_birth(project, pattern, cell):
+def test_b5_a_formatted_partial_date_counts_from_its_end_unless_it_is_a_birth(
+    project, pattern, cell
+):
     events = read(project, lines(f"1,{cell},K,", f"2,{cell},MEDS_BIRTH,"), time_format=pattern)
     start = datetime.strptime(cell, pattern)
     assert events["time"].to_list() == [last_moment("2020-12-31"), start]
@@ -184,7 +186,7 @@ def test_b6_a_file_of_midnights_holds_dates_beside_one_of_times(project, name):
     assert "read as dates" in str(result)
 
 
-def test_b6_so_do_midnights_as_unix_times_or_under_a_format(project):
+def test_b6_midnights_are_dates_as_unix_times_and_under_a_format(project):
     end = last_moment("2024-01-01")
     assert read(project, with_times(1704067200), elapsed="s")["time"][0] == end
     assert read(project, with_times("1/1/24 0:00"), time_format="%d/%m/%y %H:%M")["time"][0] == end

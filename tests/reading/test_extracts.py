@@ -81,11 +81,11 @@ def test_b14_athenas_vocabulary_has_no_quoting(project):
 def test_b15_free_text_is_text(project):
     rows = [("1,2", ""), ("1.012", "1.012"), ("7.5", "")]
     labs = [f'1,5,2150-01-02 0{n}:00,,"{text}",{number},u' for n, (text, number) in enumerate(rows)]
-    found = of_kind(project, mimic(project, 4, STAY, labevents=lines(*labs, header=LABS)), "LAB")
-    assert (numbers(found), found["text_value"][0]) == ([None, 1.012, 7.5], "1,2")
+    stored = of_kind(project, mimic(project, 4, STAY, labevents=lines(*labs, header=LABS)), "LAB")
+    assert (numbers(stored), stored["text_value"][0]) == ([None, 1.012, 7.5], "1,2")
     events = omop(project, [1], measurement=measured("", "1.012", text="1,2"))
-    found = of_kind(project, events, "MEASUREMENT")
-    assert (numbers(found), found["text_value"][0]) == ([None, 1.012], "1,2")
+    stored = of_kind(project, events, "MEASUREMENT")
+    assert (numbers(stored), stored["text_value"][0]) == ([None, 1.012], "1,2")
 
 
 def test_b15_advice_works_under_a_schema(project):
@@ -94,13 +94,13 @@ def test_b15_advice_works_under_a_schema(project):
     events |= advice(lambda: read_source(project, events), "day_first")[0]
     events |= advice(lambda: read_source(project, events), "decimal")[0]
     project.write("cdm/death.parquet", pl.DataFrame({"person_id": [1], "death_date": "2030-01-01"}))
-    found = of_kind(project, events | {"missing": -99, "encoding": "mac_roman"}, "MEASUREMENT")
-    assert (numbers(found), found["time"][0].month) == ([1.25], 2)
+    stored = of_kind(project, events | {"missing": -99, "encoding": "mac_roman"}, "MEASUREMENT")
+    assert (numbers(stored), stored["time"][0].month) == ([1.25], 2)
     with pytest.raises(DataError, match="`sheet` would have no effect"):
         read_source(project, events | {"sheet": "a"})
 
 
-def test_b15_so_does_a_format_for_times_and_a_key_of_one_table(project):
+def test_b15_advice_on_a_time_format_and_on_one_tables_option_works(project):
     content = measured(5).replace("2020-01-01", "13JAN20").replace("person_id", "patient")
     events = omop(project, [1], measurement=content)
     with pytest.raises(DataError, match=r"option `subject`.*`options: "):
@@ -113,8 +113,8 @@ def test_b15_so_does_a_format_for_times_and_a_key_of_one_table(project):
 
 def test_markers_as_r_and_sql_export_them(project):
     content = lines("1,NA,2020-01-01,5,NULL,NA,NA,NULL", header=MEASURED)
-    found = of_kind(project, omop(project, [1], measurement=content), "MEASUREMENT")
-    assert found.select("code", "numeric_value", "text_value").rows() == [
+    stored = of_kind(project, omop(project, [1], measurement=content), "MEASUREMENT")
+    assert stored.select("code", "numeric_value", "text_value").rows() == [
         ("MEASUREMENT//SOURCE//UNK", 5, None)
     ]
 
@@ -149,17 +149,17 @@ def test_b20_a_concept_is_no_icd_code(project):
     assert "800-999" not in columns
 
 
-def test_b20_nor_is_it_in_another_format(project):
+def test_b20_a_concept_is_no_icd_code_in_another_format(project):
     events = long_table(project, "1,2020-01-01,CONDITION//80180", "1,2020-01-01,CONDITION//201826")
     with pytest.raises(SpecError, match="`hierarchy: source`"):
         features_at(project, events, [(1, "2021-01-01")], windowed(hierarchy="icd"))
 
 
-def test_b15_and_a_key_of_a_joined_table(project):
+def test_b15_advice_on_a_joined_tables_option_works(project):
     stays = [*STAY, (1, "2150-01-01 08:00", "2150-01-06 08:00")]
     events = mimic(
         project, 4, stays, diagnoses_icd="subject_id,hadm_id,icd_code,icd_version\n1,1,I10,10"
     )
     [fix] = advice(lambda: read_source(project, events), "several")
-    found = of_kind(project, events | {"options": {"admissions": fix}}, "DIAGNOSIS")
-    assert found["time"].dt.day().to_list() == [5]
+    stored = of_kind(project, events | {"options": {"admissions": fix}}, "DIAGNOSIS")
+    assert stored["time"].dt.day().to_list() == [5]

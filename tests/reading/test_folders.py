@@ -41,7 +41,7 @@ def test_b9_hive_folders_are_columns(project):
     assert rows.select("split", "site").rows() == [("train", "St Mary"), ("held_out", "St Mary")]
 
 
-def test_b9_also_of_a_joined_table(project):
+def test_b9_hive_folders_are_columns_of_a_joined_table(project):
     project.write("people/site=A/0.csv", "subject_id,age\n1,70\n")
     project.write("people/site=__HIVE_DEFAULT_PARTITION__/0.csv", "subject_id,age\n2,70\n")
     join = {"path": project.folder / "people", "on": "subject_id"}

@@ -73,8 +73,8 @@ def test_one_column_does_not_decide_for_another(project):
 @pytest.mark.parametrize("files", [1, 2])
 def test_a_filter_reads_numbers_alike_in_any_number_of_files(project, files):
     rows = [f'1,{NOON},"{dose}"' for dose in ["4,5"] * 10 + ["1.500"] * 3]
-    for name, own in enumerate([rows] if files == 1 else [rows[:10], rows[10:]]):
-        project.write(f"events/{name}.csv", lines(*own, header="subject_id,time,dose"))
+    for name, file_rows in enumerate([rows] if files == 1 else [rows[:10], rows[10:]]):
+        project.write(f"events/{name}.csv", lines(*file_rows, header="subject_id,time,dose"))
     table = {"event": "K", "where": {"dose": {"max": 100}}}
     comma, _ = advice(lambda: read(project, **table), "decimal")
     assert len(read(project, **table, **comma)) == 10
@@ -101,7 +101,7 @@ def test_a_column_of_midnights_holds_dates_behind_one_of_times(project):
     assert events["time"].dt.hour().to_list() == [0, 8, 23]
 
 
-def test_so_does_one_file_of_a_joined_table(project):
+def test_one_file_of_a_joined_table_holds_dates_beside_one_of_times(project):
     project.write("stays/a.csv", "stay,left\n1,2020-01-05 00:00:00\n")
     project.write("stays/b.csv", "stay,left\n2,2020-01-05 00:00:00\n3,2020-01-05 08:00:00\n")
     join = {"path": project.folder / "stays", "on": {"subject_id": "stay"}}

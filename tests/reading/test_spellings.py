@@ -78,7 +78,7 @@ def spoil(draw, texts):
     columns = draw.choice([[1], [3], [0, 1, 2, 3]])
     count = draw.choice([0, 1, ROWS // 100, len(NAMES) * ROWS // 100])
     places = {(draw.randrange(ROWS), draw.choice(columns)) for _ in range(count)}
-    strays = [draw.choice(each) for each in SPOILT]
+    strays = [draw.choice(choices) for choices in SPOILT]
     for row, column in places:
         texts[row][column] = strays[column]
     return places
@@ -185,10 +185,10 @@ def outcome(project, seed):
         if 0 in columns or (columns & {1, 2} and str(subject) not in stored):
             continue
         clean = [time, code, (value if value is None else float(np.float32(value)), None)]
-        found = stored[str(subject)]
-        found = [*found[:2], (found[2], found[3])]
+        actual = stored[str(subject)]
+        actual = [*actual[:2], (actual[2], actual[3])]
         for column in {1, 2, 3} - columns:
-            assert found[column - 1] == clean[column - 1], (seed, subject)
+            assert actual[column - 1] == clean[column - 1], (seed, subject)
     return "read"
 
 
