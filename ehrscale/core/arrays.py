@@ -1,4 +1,7 @@
-"""Between Arrow and NumPy. Arrow's own conversions import pandas, which outlasts a small job."""
+"""Conversions between Arrow and NumPy.
+
+Arrow's own conversions import pandas, which takes longer than a small job does.
+"""
 
 import numpy as np
 import polars as pl
@@ -8,7 +11,15 @@ from ehrscale.kernels.jit import Array
 
 
 def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array:
-    """Numbers or times as a NumPy array, which may be read-only, with `fill` for null."""
+    """Convert a column of numbers or times to NumPy.
+
+    Args:
+        column: It is not copied if it has one chunk and no nulls.
+        fill: The value that replaces nulls.
+
+    Returns:
+        An array that may be read-only. Times are int64, in the column's unit.
+    """
     series = column if isinstance(column, pl.Series) else pl.Series(column)
     if not series.has_nulls():
         numbers = series.to_numpy()
@@ -18,5 +29,13 @@ def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array
 
 
 def borrowed(numbers: Array) -> pa.Array:
+    """Wrap a NumPy array as an Arrow array, without copying it.
+
+    Args:
+        numbers: Contiguous integers or floats, in one dimension.
+
+    Returns:
+        An array with no nulls that shares their memory.
+    """
     dtype = pa.from_numpy_dtype(numbers.dtype)
     return pa.Array.from_buffers(dtype, len(numbers), [None, pa.py_buffer(numbers)])

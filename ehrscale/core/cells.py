@@ -16,12 +16,24 @@ ENTRIES_PER_BATCH = 1 << 18
 
 @dataclass(frozen=True)
 class Cells:
-    """Entries for whole prediction rows, in their order. Each has one value per measure."""
+    """A batch of a block's values, as sparse entries.
 
-    row: Array  # int32 positions in the partition's cohort.
-    code: Array  # int32 positions in `codes`.
-    window: Array  # int32 positions in `windows`.
-    values: Array  # float32, measures by entries. NaN is the column's empty value.
+    An entry is one prediction row, code and window, and has a value for each of the family's
+    measures. A batch holds all the entries of its rows, in the order of the rows.
+
+    Attributes:
+        row: Each entry's position among the history's rows, as int32.
+        code: Each entry's position in `codes`, as int32.
+        window: Each entry's position in `windows`, as int32.
+        values: Measures by entries, as float32. NaN is an empty cell.
+        codes: The names that `code` points at.
+        windows: The names that `window` points at.
+    """
+
+    row: Array
+    code: Array
+    window: Array
+    values: Array
     codes: pa.Array
     windows: pa.Array
 
@@ -35,8 +47,26 @@ class Cells:
         windows: Sequence[str],
         window: Array | None = None,
     ) -> Self:
-        """With one measure `values` may be flat, and with one window there need be no `window`."""
-        window = np.zeros(len(row), np.int32) if window is None else window
-        row, code, window = (np.asarray(own, np.int32) for own in (row, code, window))
-        names = codes.cast(pl.String).to_arrow(), pl.Series(windows).to_arrow()
-        return cls(row, code, window, np.atleast_2d(np.asarray(values, np.float32)), *names)
+        """Make a batch from arrays of any numeric type.
+
+        Args:
+            row: Each entry's position among the history's rows, in rising order.
+            code: Each entry's position in `codes`.
+            values: Measures by entries, with NaN for an empty cell. One measure may be flat.
+            codes: Usually `history.codes`.
+            windows: Usually the family's `window_names`.
+            window: Each entry's position in `windows`. By default, the first.
+
+        Returns:
+            The batch, in the types in which it is stored.
+        """
+        if window is None:
+            window = np.zeros(len(row), np.int32)
+        return cls(
+            row=np.asarray(row, np.int32),
+            code=np.asarray(code, np.int32),
+            window=np.asarray(window, np.int32),
+            values=np.atleast_2d(np.asarray(values, np.float32)),
+            codes=codes.cast(pl.String).to_arrow(),
+            windows=pl.Series(windows).to_arrow(),
+        )

@@ -12,12 +12,23 @@ CONTROL_CHARACTERS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def printable(text: str) -> str:
-    """The text with each control character, but for tabs and line ends, spelt out as in `\\x1b`."""
-    return re.sub(CONTROL_CHARACTERS, lambda found: ascii(found[0])[1:-1], text)
+    """Make text safe to show on a terminal.
+
+    Args:
+        text: Such as a file's name or a code.
+
+    Returns:
+        The text with control characters spelt out, as in `\\x1b`. Tabs and line ends stay.
+    """
+    return re.sub(CONTROL_CHARACTERS, lambda match: ascii(match[0])[1:-1], text)
 
 
 class EhrscaleError(Exception):
-    """The CLI prints these without a traceback and exits with 2."""
+    """The base of every error that a user can act on.
+
+    Its message names the place, the cause and the fix, and quotes no patient data. The command
+    line prints it without a traceback and exits with 2.
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -48,13 +59,31 @@ class ClusterLostError(ClusterError):
 
 
 def did_you_mean(given: str, known: Iterable[str]) -> str:
-    """A sentence with the closest known word, or nothing if none is close."""
+    """Suggest the word that was probably meant.
+
+    Args:
+        given: What the user wrote. Letter case does not count.
+        known: The words that would have been accepted.
+
+    Returns:
+        A sentence that starts with a space, to end a message with. Empty if no word is close.
+    """
     by_lower_case = {word.lower(): word for word in known}
     close = get_close_matches(given.lower(), by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
 
 
 def unknown(what: str, given: str, known: Iterable[str]) -> str:
+    """Word the message for a name that is not among the choices.
+
+    Args:
+        what: The sort of name, such as "block".
+        given: What the user wrote.
+        known: The names that would have been accepted.
+
+    Returns:
+        A message that suggests the closest choice, or else lists them all.
+    """
     choices = list(known)
     advice = did_you_mean(given, choices) or f" Choose from: {', '.join(choices)}."
     return f"unknown {what} '{given}'.{advice}"

@@ -16,7 +16,19 @@ _CREDENTIALS = re.compile(
 
 
 def absolute(location: Any, base: str | None = None) -> str:
-    """A URL as it is, and a path made absolute so that every worker finds the same file."""
+    """Make a location absolute, so that every worker finds the same file.
+
+    Args:
+        location: A path, which may start with `~`, or an fsspec URL.
+        base: The folder or URL that a relative path starts from. By default, the current folder.
+
+    Returns:
+        An absolute path with forward slashes, or a URL. Neither ends in a slash.
+
+    Raises:
+        ValueError: If it is empty, or neither text nor a path.
+        SpecError: If it holds a credential.
+    """
     if not isinstance(location, str | os.PathLike) or not str(location).strip():
         raise ValueError("a path or a URL is needed here.")
     text = os.fspath(location).removeprefix("file://")
@@ -31,25 +43,52 @@ def absolute(location: Any, base: str | None = None) -> str:
     if base and "://" in base and not os.path.isabs(path):
         protocol, _, folder = base.partition("://")
         return f"{protocol}://{os.path.normpath(os.path.join(folder, path))}"
-    # All other code parts a path at /, which Windows takes too.
+    # All other code splits paths at forward slashes, which Windows accepts too.
     return os.path.abspath(os.path.join(base or "", path)).replace(os.sep, "/")
 
 
 def paths_in(spec: Any) -> Iterator[str]:
-    """Each `path` of a spec that has been dumped, at any depth."""
-    if isinstance(spec, dict) and isinstance(spec.get("path"), str):
-        yield spec["path"]
-    if isinstance(spec, dict | list):
-        for value in spec.values() if isinstance(spec, dict) else spec:
-            yield from paths_in(value)
+    """Find the files and folders that a spec names.
+
+    Args:
+        spec: A spec as plain dicts and lists.
+
+    Yields:
+        The value of each `path` key, at any depth.
+    """
+    if isinstance(spec, dict):
+        if isinstance(spec.get("path"), str):
+            yield spec["path"]
+        yield from paths_in(list(spec.values()))
+    elif isinstance(spec, list):
+        for item in spec:
+            yield from paths_in(item)
 
 
 def store_url(given: Any) -> str:
+    """Decide where the store is.
+
+    Args:
+        given: A path or a URL. None means `EHRSCALE_STORE`, or else `./ehrscale-store`.
+
+    Returns:
+        Its absolute path or URL.
+    """
     return absolute(given or os.environ.get("EHRSCALE_STORE") or "ehrscale-store")
 
 
 def resolve(url: str) -> tuple[AbstractFileSystem, str]:
-    """The file system of a URL, and the path within it."""
+    """Open the file system of a location.
+
+    Args:
+        url: As `absolute` returns it.
+
+    Returns:
+        The file system, and the path within it.
+
+    Raises:
+        SpecError: If the protocol is unknown, or its library is not installed.
+    """
     # A cached listing would hide what other writers have added since.
     options = {"use_listings_cache": False} if "://" in url else {}
     try:
@@ -61,12 +100,26 @@ def resolve(url: str) -> tuple[AbstractFileSystem, str]:
 
 
 def is_io_error(error: Exception) -> bool:
-    """s3fs passes on botocore's errors for a missing key or server, which are no OSErrors."""
+    """Tell a failure to read or write from a fault in the program.
+
+    Args:
+        error: What a file system raised.
+
+    Returns:
+        True for an `OSError`, and for botocore's errors, which s3fs passes on unchanged.
+    """
     return isinstance(error, OSError) or type(error).__module__.startswith("botocore")
 
 
 def cause_of(error: Exception) -> str:
-    """What went wrong, without the path that the message names anyway."""
+    """Say what went wrong, for a message that already names the path.
+
+    Args:
+        error: Usually an `OSError`.
+
+    Returns:
+        A phrase with no full stop, such as "Permission denied".
+    """
     if isinstance(error, FileNotFoundError) and not error.strerror:
         return "No such file, folder or bucket"
     return getattr(error, "strerror", None) or str(error).rstrip(".")

@@ -12,12 +12,26 @@ from ehrscale.core.errors import EhrscaleError, SpecError
 from ehrscale.core.locations import cause_of
 from ehrscale.core.source_code import PLUGIN_SOURCES, code_fingerprint
 
-LOADED_AT: dict[str, int] = {}
-_clock = itertools.count(1)
+# By module name, a number that rises with each load. The latest plugin's kinds take precedence.
+LOAD_ORDER: dict[str, int] = {}
+_load_numbers = itertools.count(1)
 
 
 def load_plugin(plugin: str | Path) -> str:
-    """Import a `.py` file or a module, and return its module name. Its kinds then come first."""
+    """Run a plugin, so that pipelines and stored versions can use the kinds that it defines.
+
+    A store holds no code. So load a version's plugins before you score with it or report on it.
+    If two plugins define the same kind, the one that was loaded last is used.
+
+    Args:
+        plugin: The path of a `.py` file, or the name of an installed module.
+
+    Returns:
+        The module's name in `sys.modules`.
+
+    Raises:
+        SpecError: If it cannot be read, or raises an error as it runs.
+    """
     name = str(plugin)
     try:
         if name.endswith(".py"):
@@ -25,29 +39,32 @@ def load_plugin(plugin: str | Path) -> str:
             source = path.read_bytes()
             # The name holds a hash of the source, so that an edit makes a new module.
             name = f"ehrscale_plugin_{xxhash.xxh3_64_hexdigest(source)}"
-            execute(name, source, path)
+            _run_as_module(name, source, path)
         else:
             importlib.import_module(name)
     except EhrscaleError:
         raise
     except Exception as error:
-        own = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
-        line = f", line {own[0].lineno}" if own else ""
+        frames = traceback.extract_tb(error.__traceback__)
+        module_frames = [frame for frame in frames if frame.name == "<module>"]
+        line = f", line {module_frames[0].lineno}" if module_frames else ""
         raise SpecError(
             f"Cannot load the plugin {plugin}{line}: {type(error).__name__}: {cause_of(error)}. "
             "Give a .py file or an installed module that imports without error."
         ) from error
-    code_fingerprint(name, with_built_in=False)  # This reads its imports before they can change.
-    LOADED_AT[name] = next(_clock)
+    # Fingerprint the files that it imports now, while they still hold the code that was run.
+    code_fingerprint(name, with_built_in=False)
+    LOAD_ORDER[name] = next(_load_numbers)
     return name
 
 
-def execute(name: str, source: bytes, path: Path) -> None:
+def _run_as_module(name: str, source: bytes, path: Path) -> None:
     if name in PLUGIN_SOURCES:
         return
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    # From the bytes that were hashed: cached bytecode can miss an edit made within a second.
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    # Run the very bytes that were hashed. Cached bytecode can miss an edit made within a second.
     exec(compile(source, path, "exec"), vars(module))
     PLUGIN_SOURCES[name] = source

@@ -11,12 +11,13 @@ Split = Literal["train", "tuning", "held_out"]
 SPLITS: tuple[Split, ...] = ("train", "tuning", "held_out")
 BIRTH_CODE = "MEDS_BIRTH"
 DEATH_CODE = "MEDS_DEATH"
-OBSERVATION_START, OBSERVATION_END = "OBSERVATION_START", "OBSERVATION_END"
+OBSERVATION_START = "OBSERVATION_START"
+OBSERVATION_END = "OBSERVATION_END"
 
 TIME = pl.Datetime("us")
 ID_DTYPES: dict[IdType, pl.DataType] = {"integer": pl.Int64(), "text": pl.String()}
 
-# After `subject_id`, which is an integer or text. Events are stored sorted by all of them.
+# These follow `subject_id`, whose type depends on the source. Events are sorted by all of them.
 EVENT_COLUMNS: dict[str, pl.DataType] = {
     "time": TIME,
     "code": pl.Categorical(),
@@ -37,16 +38,25 @@ LABEL_DTYPES: dict[LabelType, pl.DataType] = {
     "number": pl.Float64(),
 }
 
+# The columns that identify a prediction row.
 ROW_KEYS = ["subject_id", "prediction_time"]
 
 
 def conform(rows: pl.DataFrame, columns: dict[str, pl.DataType]) -> pl.DataFrame:
-    """`subject_id` and exactly these columns, with nulls for those that the rows lack."""
+    """Give a table a fixed set of columns.
+
+    Args:
+        rows: A table with `subject_id`, which keeps its type.
+        columns: The other columns that are wanted, with their types.
+
+    Returns:
+        `subject_id` and exactly those columns, in order. One that the table lacks is null.
+    """
     present = {column.name: column for column in rows}
-    typed = [
-        present[name].cast(dtype)
-        if name in present
-        else pl.Series(name, [], dtype).clear(len(rows))
-        for name, dtype in columns.items()
-    ]
-    return pl.DataFrame([present["subject_id"], *typed])
+    conformed = [present["subject_id"]]
+    for name, dtype in columns.items():
+        if name in present:
+            conformed.append(present[name].cast(dtype))
+        else:
+            conformed.append(pl.Series(name, [], dtype).clear(len(rows)))
+    return pl.DataFrame(conformed)

@@ -1,4 +1,4 @@
-"""Work that a reader does on its own machine."""
+"""Threads for reading, which stay in this process whatever cluster runs the pipeline."""
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -6,26 +6,44 @@ from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
-import dask
+from dask.system import CPU_COUNT  # It respects the limits of a container or a SLURM job.
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
-def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Map on Dask's threads, whatever client is the default."""
+def in_threads(function: Callable[[Item], Returned], items: Sequence[Item]) -> list[Returned]:
+    """Call a function on each item, with a thread for each core.
+
+    After an error, the calls that have begun are awaited and the others are cancelled.
+
+    Args:
+        function: It should release the GIL for most of its time.
+        items: The argument of each call.
+
+    Returns:
+        The results, in the order of the items.
+    """
     if len(items) < 2:
         return [function(item) for item in items]
-    # Tasks get positions, because Dask would search the items themselves for futures.
-    task = dask.delayed(lambda position: function(items[position]), name="read")
-    return list(dask.compute(*map(task, range(len(items))), scheduler="threads"))
+    with ThreadPoolExecutor(CPU_COUNT) as pool:
+        return list(pool.map(function, items))
 
 
 def read_ahead(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """Make each item while the one before is used. One file is one task, and often all there is."""
+    """Produce each item in a second thread, while the caller works on the one before.
+
+    One task reads a whole file, so without this a source of one large file uses only one core.
+
+    Args:
+        items: A generator that never yields None. It is closed at the end.
+
+    Yields:
+        The same items, in order.
+    """
     with closing(items), ThreadPoolExecutor(1) as pool:
         yield from islice(items, 2)  # A small file is not worth a thread.
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
+        upcoming = pool.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = pool.submit(next, items, None)
             yield item

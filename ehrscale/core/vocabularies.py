@@ -2,22 +2,24 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
 System = Literal["icd", "icd9", "icd10", "atc"]
 
-_PARTS = re.compile(r"(?s)(.*[/:])?(.*)")
-# As in `I95.2†` and `I95.2 - Hypotension due to drugs`.
-_DECORATED = re.compile(r"(?s)((?:[^ ]*[/:])?)([A-Z]\d\d\.?[0-9A-Z]{0,4})(?:[†*+!#]| .*)")
-_IN_BOTH = re.compile(r"V(?:[0-8]\d|9[01])\.?\d{0,2}|E(?:[89]\d\d|0[0-3]\d)\d?")
+_PREFIX_AND_LEAF = re.compile(r"(?s)(.*[/:])?(.*)")
+# An ICD-10 code with a mark or a title after it: `I95.2†`, or `I95.2 - Hypotension due to drugs`.
+_ANNOTATED_ICD10 = re.compile(r"(?s)((?:[^ ]*[/:])?)([A-Z]\d\d\.?[0-9A-Z]{0,4})(?:[†*+!#]| .*)")
+_ICD9_AND_ICD10 = re.compile(r"V(?:[0-8]\d|9[01])\.?\d{0,2}|E(?:[89]\d\d|0[0-3]\d)\d?")
 _ICD10 = re.compile(r"[A-Z]\d[0-9A-Z]\.?[0-9A-Z]{0,4}")
 _ICD10_PROCEDURE = re.compile(r"[0-9A-Z]{7}")
 _ICD9 = re.compile(r"(?:E\d{3}|[V\d]\d\d)\.?\d{0,2}")
 _ICD9_PROCEDURE = re.compile(r"\d\d\.?\d{1,2}")
 _ATC = re.compile(r"[A-Z]\d\d(?:[A-Z](?:[A-Z](?:\d\d)?)?)?")
-_VERSION = re.compile(r"ICD\W*_?(9|10)", re.IGNORECASE)
-_IS_ICD = re.compile(r"icd|diag|dx|cond|proc", re.IGNORECASE)
+_STATED_VERSION = re.compile(r"ICD\W*_?(9|10)", re.IGNORECASE)
+_ICD_PREFIX = re.compile(r"icd|diag|dx|cond|proc", re.IGNORECASE)
+_LONGEST_ICD_ANCESTOR = 6
 
 _CHAPTERS = {
     "icd10": {
@@ -46,68 +48,155 @@ _CHAPTERS = {
 
 
 def split_code(code: str) -> tuple[str, str]:
-    """`DIAGNOSIS//ICD//10//` and `I95.2`."""
-    found = _DECORATED.fullmatch(code) or _PARTS.fullmatch(code)
-    assert found
-    return found[1] or "", found[2]
+    """Separate the prefix that a source gives a code from the vocabulary's own code, the leaf.
+
+    Args:
+        code: Such as `DIAGNOSIS//ICD//10//I95.2`.
+
+    Returns:
+        The prefix, which may be empty, and the leaf: `DIAGNOSIS//ICD//10//` and `I95.2`. A mark
+        or a title after an ICD-10 code is dropped.
+    """
+    match = _ANNOTATED_ICD10.fullmatch(code) or _PREFIX_AND_LEAF.fullmatch(code)
+    assert match
+    return match[1] or "", match[2]
 
 
 def icd_of(code: str, *, any_prefix: bool) -> tuple[str, str] | None:
-    """The version and the dotless form of an ICD diagnosis, if the code is one."""
+    """Recognise an ICD diagnosis. One that fits both versions is ICD-10, unless its prefix says 9.
+
+    Args:
+        code: With its prefix.
+        any_prefix: Accept any prefix. Otherwise it must be empty or suggest ICD, because a lab
+            item such as 50912 looks like ICD-9.
+
+    Returns:
+        `icd9` or `icd10`, and the leaf in upper case without its dot. None for any other code.
+    """
     prefix, leaf = split_code(code)
     is_drug = len(leaf) == 7 and _ATC.fullmatch(leaf)
-    if is_drug or "proc" in prefix.lower() or not (any_prefix or _may_be_icd(prefix)):
+    if is_drug or _is_procedure(prefix) or not (any_prefix or _may_be_icd(prefix)):
         return None
-    stated = _VERSION.search(prefix)
-    for version, pattern in (("10", _ICD10), ("9", _ICD9)):
-        if (not stated or stated[1] == version) and pattern.fullmatch(leaf.upper()):
-            return f"icd{version}", leaf.upper().replace(".", "")
+    stated = _stated_version(prefix)
+    for version, pattern in (("icd10", _ICD10), ("icd9", _ICD9)):
+        if stated in (None, version) and pattern.fullmatch(leaf.upper()):
+            return version, _dotless(leaf)
     return None
 
 
 @lru_cache(maxsize=1 << 18)
 def structural_ancestors(code: str, system: System, any_prefix: bool) -> tuple[str, ...]:
-    """Ancestors keep the code's prefix, and its dot if it has one.
+    """List the codes above a code: its shorter forms and, for a diagnosis, its chapter.
 
-    The lab item 50912 looks like ICD-9, so with `any_prefix` off a prefix must suggest ICD.
+    Args:
+        code: With its prefix.
+        system: The vocabulary. `icd` means either version.
+        any_prefix: As for `icd_of`.
+
+    Returns:
+        The ancestors, broadest first, with the code's own prefix and its dot if it has one. There
+        are none if the code is not of that vocabulary.
+
+    Example:
+        >>> structural_ancestors("DX//I95.2", "icd", False)
+        ('DX//I00-I99', 'DX//I95')
     """
     prefix, leaf = split_code(code)
-    dotless, chapters = leaf.upper().replace(".", ""), []
-    stated = _VERSION.search(prefix)
+    stated = _stated_version(prefix)
     if system == "atc":
-        lengths = [1, 3, 4, 5] if _ATC.fullmatch(dotless) and not _IS_ICD.search(prefix) else []
-    elif stated and system not in ("icd", f"icd{stated[1]}"):
-        lengths = []
-    elif "proc" in prefix.lower():
-        is_nine = system != "icd10" and _ICD9_PROCEDURE.fullmatch(leaf)
-        is_ten = system != "icd9" and _ICD10_PROCEDURE.fullmatch(leaf)
-        lengths = [2, 3] if is_nine else [1, 2, 3, 4] if is_ten else []
+        ancestors = _atc_ancestors(prefix, leaf)
+    elif stated and system not in ("icd", stated):
+        ancestors = []
+    elif _is_procedure(prefix):
+        ancestors = _procedure_ancestors(leaf, system)
+    elif any_prefix or _may_be_icd(prefix):
+        # `icd_of` reads the version from the prefix, so the one that was asked for is put there.
+        with_version = code if stated or system == "icd" else f"{system}/{code}"
+        ancestors = _diagnosis_ancestors(with_version, leaf)
     else:
-        named = code if stated or system == "icd" else f"{system}/{code}"
-        found = (any_prefix or _may_be_icd(prefix)) and icd_of(named, any_prefix=True)
-        lengths = []
-        if found:
-            lengths = list(range(4 if found[0] == "icd9" and dotless[0] == "E" else 3, 7))
-            ranges = list(_CHAPTERS[found[0]])
-            chapters = [ranges[max(bisect_right(ranges, f"{dotless[: lengths[0]]}.") - 1, 0)]]
+        ancestors = []
+    return tuple(prefix + ancestor for ancestor in ancestors)
+
+
+def fits_both_versions(code: str) -> bool:
+    """Say whether a code could be either ICD-9 or ICD-10, as `V10.1` could.
+
+    Args:
+        code: With its prefix.
+
+    Returns:
+        False if the prefix names a version, or does not suggest ICD.
+    """
+    prefix, leaf = split_code(code)
+    if not _ICD9_AND_ICD10.fullmatch(leaf):
+        return False
+    return _may_be_icd(prefix) and not _stated_version(prefix)
+
+
+def chapter_title(code: str) -> str | None:
+    """Put an ICD chapter into words.
+
+    Args:
+        code: Such as `DX//I00-I99`.
+
+    Returns:
+        A short title, or None if the code is not a chapter.
+    """
+    _, leaf = split_code(code)
+    return _CHAPTERS["icd10"].get(leaf) or _CHAPTERS["icd9"].get(leaf)
+
+
+def _atc_ancestors(prefix: str, leaf: str) -> list[str]:
+    if _ATC.fullmatch(_dotless(leaf)) and not _ICD_PREFIX.search(prefix):
+        return _shortened(leaf, [1, 3, 4, 5])
+    return []
+
+
+def _procedure_ancestors(leaf: str, system: System) -> list[str]:
+    if system != "icd10" and _ICD9_PROCEDURE.fullmatch(leaf):
+        return _shortened(leaf, [2, 3])
+    if system != "icd9" and _ICD10_PROCEDURE.fullmatch(leaf):
+        return _shortened(leaf, [1, 2, 3, 4])
+    return []
+
+
+def _diagnosis_ancestors(code: str, leaf: str) -> list[str]:
+    diagnosis = icd_of(code, any_prefix=True)
+    if diagnosis is None:
+        return []
+    version, _ = diagnosis
+    dotless = _dotless(leaf)
+    category_length = 4 if version == "icd9" and dotless.startswith("E") else 3
+    chapters = list(_CHAPTERS[version])
+    # A dot sorts after a hyphen, so the category `I00` lands just after the chapter `I00-I99`.
+    position = bisect_right(chapters, f"{dotless[:category_length]}.")
+    chapter = chapters[max(position - 1, 0)]
+    return [chapter, *_shortened(leaf, range(category_length, _LONGEST_ICD_ANCESTOR + 1))]
+
+
+def _shortened(leaf: str, lengths: Iterable[int]) -> list[str]:
+    """The leaf cut to each length that is shorter than it. The dot is kept and not counted."""
+    dotless = _dotless(leaf)
     dot = leaf.find(".") if "." in leaf else len(leaf)
-    stems = [
+    return [
         f"{dotless[:dot]}.{dotless[dot:length]}" if length > dot else dotless[:length]
         for length in lengths
         if length < len(dotless)
     ]
-    return tuple(prefix + stem for stem in chapters + stems)
 
 
-def fits_both_versions(code: str) -> bool:
-    prefix, leaf = split_code(code)
-    return bool(_IN_BOTH.fullmatch(leaf)) and _may_be_icd(prefix) and not _VERSION.search(prefix)
+def _dotless(leaf: str) -> str:
+    return leaf.upper().replace(".", "")
 
 
-def chapter_title(code: str) -> str | None:
-    leaf = split_code(code)[1]
-    return _CHAPTERS["icd10"].get(leaf) or _CHAPTERS["icd9"].get(leaf)
+def _stated_version(prefix: str) -> str | None:
+    match = _STATED_VERSION.search(prefix)
+    return f"icd{match[1]}" if match else None
+
+
+def _is_procedure(prefix: str) -> bool:
+    return "proc" in prefix.lower()
 
 
 def _may_be_icd(prefix: str) -> bool:
-    return not prefix or bool(_IS_ICD.search(prefix))
+    return not prefix or bool(_ICD_PREFIX.search(prefix))

@@ -33,12 +33,25 @@ _TextResolver.add_implicit_resolver(_TAG + "merge", re.compile(r"^<<$"), None)
 
 
 def parse_yaml(text: str, place: str) -> tuple[Node | None, Any]:
-    """The text's tree of nodes, which know their lines, and its value. Errors name `place`."""
+    """Read one YAML document.
+
+    Args:
+        text: The document.
+        place: The name of its file, for messages.
+
+    Returns:
+        Its tree of nodes, which know their lines, and its value as dicts, lists, text and None.
+        Both are None for an empty document.
+
+    Raises:
+        SpecError: If it is not valid, repeats a key, has a tag, or is too deep or too large.
+    """
     # Only the round-trip loader finds a repeated key beside a merged mapping.
     yaml = YAML(typ="rt")
     yaml.Resolver = _TextResolver
     try:
-        if (root := yaml.compose(text)) is None:
+        root = yaml.compose(text)
+        if root is None:
             return None, None
         _check_nodes(root, place)
         return root, _plain(yaml.constructor.construct_document(root))
@@ -51,26 +64,44 @@ def parse_yaml(text: str, place: str) -> tuple[Node | None, Any]:
         line = f"{place}, line {error.problem_mark.line + 1}"
         raise SpecError(f"{line}: '{key}' is given twice. Rename or remove one.") from None
     except (YAMLError, ValueError, AssertionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
-        hint = " Put a glob that starts with * in quotes." if "alias" in str(error) else ""
-        hint += " Indent with spaces, not tabs." if r"'\t'" in str(error) else ""
-        line = f", line {mark.line + 1}" if mark else ""
-        raise SpecError(f"{place}{line}: not valid YAML: {problem}.{hint}") from None
+        raise SpecError(_explain_syntax_error(error, place)) from None
 
 
 def dump_yaml(value: Any, *, width: int = 88, inline: bool = False, quoted: bool = False) -> str:
-    """YAML in the value's own order. Innermost lists and mappings, or with `inline` all, flow."""
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    """Write YAML, with keys in their own order and the innermost collections in brackets.
+
+    Args:
+        value: Dicts, lists and scalars.
+        width: The column at which lines are wrapped.
+        inline: Write it all on one line.
+        quoted: Put every scalar in double quotes.
+
+    Returns:
+        The text, which ends in a line break.
+    """
+    yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = True if inline else None
     yaml.default_style = '"' if quoted else None  # type: ignore[assignment]
     yaml.width = sys.maxsize if inline else width
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    text = io.StringIO()
     yaml.dump(value, text)
     return text.getvalue()
 
 
+def _explain_syntax_error(error: Exception, place: str) -> str:
+    if mark := getattr(error, "problem_mark", None):
+        place += f", line {mark.line + 1}"
+    message = f"{place}: not valid YAML: {getattr(error, 'problem', error)}."
+    if "alias" in str(error):
+        message += " Put a glob that starts with * in quotes."
+    if r"'\t'" in str(error):
+        message += " Indent with spaces, not tabs."
+    return message
+
+
 def _plain(value: Any) -> Any:
-    """Without the comments and styles that the round-trip loader keeps."""
+    """The value without the comments and styles that the round-trip loader attaches."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -79,7 +110,7 @@ def _plain(value: Any) -> Any:
 
 
 def _check_nodes(root: Node, place: str) -> None:
-    """Refuse tags, and aliases that multiply or loop."""
+    """Refuse tags, and aliases that loop or that expand to a huge document."""
     waiting = [(root, 0)]
     for _ in range(_MOST_VALUES):
         if not waiting:
@@ -95,5 +126,5 @@ def _check_nodes(root: Node, place: str) -> None:
         elif isinstance(node, MappingNode):
             if not all(isinstance(key, ScalarNode) for key, _ in node.value):
                 raise SpecError(f"{line}: a key must be a word.")
-            waiting += [(each, depth + 1) for pair in node.value for each in pair]
+            waiting += [(child, depth + 1) for pair in node.value for child in pair]
     raise SpecError(f"{place} holds more than {_MOST_VALUES:,} values.")
