@@ -1,4 +1,8 @@
-"""The Python API. The CLI is a thin skin over it."""
+"""The Python API: `Store` reads versions, and `run`, `compare` and `submit` make them.
+
+The command line is a thin layer over it. The examples in docstrings assume `import ehrscale`,
+`import polars as pl`, and the store that `ehrscale demo` makes.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -37,47 +41,147 @@ if TYPE_CHECKING:
     from ehrscale.studies.results import StudyResults
     from ehrscale.studies.spec import Study
 
-Path = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
+# The pipeline file that `ehrscale demo` runs.
 DEMO = os.path.join(os.path.dirname(__file__), "demo.yaml")
 
 
 class Store:
-    """A store at a path or an fsspec URL: `EHRSCALE_STORE` or `./ehrscale-store` by default.
+    """A store of versions: what every run of a pipeline or a study has published.
 
-    Methods take `NAME`, for the latest version, `NAME@N` or `NAME@TAG`.
+    A version is named `NAME@N` or `NAME@TAG`, and a bare `NAME` is the latest. Opening a store
+    reads and creates nothing. A method raises `StoreError` if the version is not there.
+
+    Args:
+        url: A path or an fsspec URL. By default `EHRSCALE_STORE`, or else `./ehrscale-store`.
+
+    Attributes:
+        url: Its absolute path or URL.
+
+    Example:
+        >>> store = ehrscale.Store()
+        >>> training = store.features("demo").select(split="train").to_polars()
+        >>> predictions = store.model("demo@1").predict(split="held_out")
     """
 
-    def __init__(self, url: Path | None = None) -> None:
+    def __init__(self, url: PathLike | None = None) -> None:
         self.url = store_url(url)
         self._backend = Backend(self.url)
 
     def __repr__(self) -> str:
         return f"Store({self.url!r})"
 
-    def manifest(self, name: str, version: int | str | None = None) -> Manifest:
-        return self._versions.get(name if version is None else f"{name}@{version}")
+    # Reading one version.
 
     def features(self, name: str, version: int | str | None = None) -> FeatureSet:
+        """Open a version's features, to select from and export.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            All its rows and columns. No values are read yet.
+
+        Raises:
+            StoreError: If its run ended before the features.
+        """
         return FeatureSet.of(self._backend.parts, self.manifest(name, version))
 
     def model(self, name: str, version: int | str | None = None) -> Model:
+        """Open a version's trained model, to predict for its cohort or to score new events.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            The model. Keep it between calls, since its first prediction loads what later ones need.
+
+        Raises:
+            StoreError: If the version has no model.
+        """
         return Model(self._backend.parts, self.manifest(name, version))
 
+    def events(self, name: str, version: int | str | None = None) -> EventSet:
+        """Open a version's events, to profile, stream or export.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            The events of all its subjects, whether or not they are in the cohort.
+        """
+        return EventSet(self._backend.parts, self.manifest(name, version))
+
     def study(self, name: str, version: int | str | None = None) -> "StudyResults":
+        """Open the results of a study.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            The same as `compare` returned.
+
+        Raises:
+            StoreError: If the version is that of a pipeline.
+        """
         from ehrscale.studies.results import StudyResults
 
         return StudyResults(self._backend.parts, self.manifest(name, version))
 
     def learned(self, name: str, block: str) -> dict[str, pl.DataFrame]:
-        """The tables that a block has learned, such as its shapelets, weights or cuts."""
+        """Read what a block has learned or looked up, such as its shapelets, weights or cuts.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            block: Its key under `features` in the pipeline.
+
+        Returns:
+            Tables by name. There are none for a block that needs only the events.
+        """
         blocks = self.manifest(name).features
         if block not in blocks:
             raise SpecError(unknown("block", block, blocks))
         return dict(read_state(self._backend.parts, blocks[block].state))
 
-    def report(self, name: str, output: Path | None = None, *, min_count: int = 11) -> str:
-        """One self-contained HTML page on a run or a study, also written to any `output`."""
+    def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
+        """List the rows of a version's source that could not be used.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            Each row's `file`, `line` and `reason`, the text of the `row`, and its `subject` and
+            `code` where those could be read. This is patient data.
+        """
+        frames = [pl.DataFrame(schema=SET_ASIDE)]
+        for source in self.manifest(name, version).events.sources:
+            frames += map(self._backend.parts.read_frame, source.set_aside_parts)
+        return pl.concat(frames, how="diagonal")
+
+    def report(self, name: str, output: PathLike | None = None, *, min_count: int = 11) -> str:
+        """Make one self-contained HTML page about a run or a study. It shows no patient's data.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            output: A path or a URL to write the page to, as well as returning it.
+            min_count: Counts of fewer subjects are hidden, as is whatever would give them away.
+                1 hides nothing.
+
+        Returns:
+            The HTML.
+
+        Raises:
+            StoreError: If the version has no cohort.
+
+        Example:
+            `ehrscale.Store().report("demo", "demo.html")`
+        """
         from ehrscale.report.page import render
 
         if output:
@@ -88,86 +192,211 @@ class Store:
                 file.write(page.encode())
         return page
 
-    def check_output(self, name: str, output: Path) -> None:
+    def check_output(self, name: str, output: PathLike) -> None:
         """Refuse an export that would replace or join a source, or lie among the store's files.
 
+        ehrscale's own exports check this by themselves.
+
         Args:
-            name: The version to be exported, as `NAME` or `NAME@N`.
+            name: The version to be exported, as `NAME`, `NAME@N` or `NAME@TAG`.
             output: The file or folder to be written.
 
         Raises:
-            EhrscaleError: If writing there would do harm.
+            SpecError: If writing there would do harm.
         """
         refuse_overwriting(output, self._backend.files, self.manifest(name))
 
-    def events(self, name: str, version: int | str | None = None) -> EventSet:
-        return EventSet(self._backend.parts, self.manifest(name, version))
+    def manifest(self, name: str, version: int | str | None = None) -> Manifest:
+        """Read a version's whole record.
 
-    def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
-        """The source rows that could not be used, with their file, line and reason."""
-        sources = self.manifest(name, version).events.sources
-        frames = [self._backend.parts.read_frame(p) for s in sources for p in s.set_aside_parts]
-        return pl.concat([pl.DataFrame(schema=SET_ASIDE), *frames], how="diagonal")
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            Its spec, its counts and the files of each stage, as `docs/format.md` describes them.
+        """
+        return self._versions.get(name if version is None else f"{name}@{version}")
+
+    # Browsing versions.
 
     def ls(self, name: str | None = None, *, subject: int | str | None = None) -> list[Summary]:
-        """A summary of each version: all, one pipeline's, or those that hold a subject."""
-        if not (name or self._backend.exists()):
+        """List versions.
+
+        Args:
+            name: List only those of this pipeline or study.
+            subject: List only those that hold this subject's data or were fitted on it, which are
+                the ones to drop to erase a patient.
+
+        Returns:
+            A summary of each, by name and then oldest first, as `ehrscale ls --json` prints it.
+
+        Example:
+            >>> first = ehrscale.Store().ls("demo")[0]
+            >>> first["version"], list(first["features"])
+            (1, ['who', 'history', 'labs'])
+        """
+        if not name and not self._backend.exists():
             return []
-        versions, summaries = self._versions, []
-        for each in [versions.locate(name)[0]] if name else versions.names():
-            tags = versions.tags(each)
-            summaries += [
-                _tagged(m, tags)
-                for m in reversed(list(versions.history(each)))
-                if subject is None or holds_subject(self._backend.parts, m, subject)
-            ]
+        versions = self._versions
+        if name:
+            bare_name, _ = versions.locate(name)
+            names = [bare_name]
+        else:
+            names = versions.names()
+        summaries = []
+        for pipeline in names:
+            tags = versions.tags(pipeline)
+            for manifest in reversed(list(versions.history(pipeline))):
+                if subject is None or holds_subject(self._backend.parts, manifest, subject):
+                    summaries.append(_summary_with_tags(manifest, tags))
         return summaries
 
     def describe(self, name: str, version: int | str | None = None) -> Summary:
-        """A version's summary, with its tags, lineage, spec and library versions."""
+        """Say what a version holds and how it was made.
+
+        Args:
+            name: `NAME` for the latest version, `NAME@N` or `NAME@TAG`.
+            version: A number or a tag, in place of the part after `@`.
+
+        Returns:
+            Its summary from `ls`, with its `spec`, the versions of the `libraries` that made it,
+            and its `lineage` from the model back to each source file and its checksum.
+        """
         manifest = self.manifest(name, version)
-        return _tagged(manifest, self._versions.tags(manifest.name)) | {
+        return _summary_with_tags(manifest, self._versions.tags(manifest.name)) | {
             "lineage": lineage(manifest),
             "spec": manifest.spec,
             "libraries": manifest.libraries,
         }
 
     def diff(self, a: str, b: str) -> Difference:
+        """Compare two versions, which may be of different pipelines.
+
+        Args:
+            a: The version to compare from, as `NAME`, `NAME@N` or `NAME@TAG`.
+            b: The version to compare to.
+
+        Returns:
+            What changed in the spec, files, rows, columns and metrics, and which features drifted.
+
+        Example:
+            >>> small = {"name": "small", "events.subjects": 500}
+            >>> result = ehrscale.run(ehrscale.DEMO, overrides=small)
+            >>> sorted(ehrscale.Store().diff("demo", "small").spec)
+            ['events.subjects', 'name']
+        """
         return diff(self._backend.parts, self.manifest(a), self.manifest(b))
 
+    # Upkeep.
+
     def tag(self, reference: str, tag: str, *, move: bool = False) -> str:
-        """Returns the tagged version as `NAME@N`."""
+        """Let `NAME@TAG` stand for a version. A version that has a tag cannot be dropped.
+
+        Args:
+            reference: The version, as `NAME`, `NAME@N` or `NAME@TAG`.
+            tag: Letters, digits, `_`, `-` and `.`, but not digits alone.
+            move: Take the tag from the version that has it now. Otherwise that is an error.
+
+        Returns:
+            The version, as `NAME@N`.
+
+        Example:
+            >>> store = ehrscale.Store()
+            >>> store.tag("demo@1", "approved")
+            'demo@1'
+            >>> model = store.model("demo@approved")
+        """
         return self._versions.tag(reference, tag, move=move).reference
 
     def untag(self, name: str, tag: str) -> None:
+        """Remove a tag. Its version stays.
+
+        Args:
+            name: The pipeline or study. Any part after `@` is ignored.
+            tag: One of its tags.
+        """
         self._versions.untag(name, tag)
 
     def verify(self, reference: str | None = None) -> Verified:
-        """Check one version, a bare name's versions, or the whole store."""
-        located = [self._versions.locate(reference)] if reference else []
-        located = located or [(name, None) for name in self._versions.names()]
-        return verify(self._backend, [(n, i) for n, one in located for i in self._numbers(n, one)])
+        """Read every stored byte against its checksum.
+
+        Args:
+            reference: `NAME@N` or `NAME@TAG` for one version, `NAME` for all of that name, or None
+                for the whole store.
+
+        Returns:
+            What was checked, and any `faults`. Damage is reported there, and raises no error.
+
+        Example:
+            >>> ehrscale.Store().verify("demo").faults
+            []
+        """
+        if reference:
+            name, number = self._versions.locate(reference)
+            return verify(self._backend, self._one_or_all(name, number))
+        everything = []
+        for name in self._versions.names():
+            everything += self._one_or_all(name, None)
+        return verify(self._backend, everything)
 
     def drop(self, *references: str, all_versions: bool = False) -> list[str]:
-        """Drop versions for good. Their files stay until `gc`."""
-        chosen = []
-        for name, number in map(self._versions.locate, references):
+        """Drop versions for good. Their files stay until `gc`, and their numbers are never reused.
+
+        Args:
+            *references: The versions, as `NAME@N`.
+            all_versions: Let a bare `NAME` stand for every version of that name.
+
+        Returns:
+            The dropped versions, as `NAME@N`.
+
+        Raises:
+            SpecError: If a name is bare, without `all_versions`.
+            StoreError: If one of the versions has a tag. Then none is dropped.
+        """
+        to_drop = []
+        for reference in references:
+            name, number = self._versions.locate(reference)
             if number is None and not all_versions:
                 raise SpecError(f"Say which version to drop, as in {name}@1, or give --all.")
-            chosen += [(name, each) for each in self._numbers(name, number)]
-        self._versions.drop(chosen)
-        return [f"{name}@{number}" for name, number in sorted(set(chosen))]
+            to_drop += self._one_or_all(name, number)
+        self._versions.drop(to_drop)
+        return [f"{name}@{number}" for name, number in sorted(set(to_drop))]
 
     def gc(self, *, dry_run: bool = False) -> Collected:
-        """Remove the parts that no version needs. It refuses while a run is in flight."""
+        """Remove the files that no version needs: those of dropped versions and unfinished runs.
+
+        Args:
+            dry_run: Only say what would be removed.
+
+        Returns:
+            The files and their total size.
+
+        Raises:
+            StoreError: If a run is using the store. Then nothing is removed.
+        """
         self._backend.require()
         return collect_garbage(self._backend, dry_run=dry_run)
 
+    # Jobs.
+
     def jobs(self) -> list[Job]:
-        """The submitted jobs, oldest first."""
+        """List the jobs that have been submitted to run in this store.
+
+        Returns:
+            All of them, finished or not, oldest first.
+        """
         return Job.all(self._backend.files) if self._backend.exists() else []
 
     def job(self, id: str) -> Job:
+        """Find a submitted job again, from any process.
+
+        Args:
+            id: The `id` of the job that `submit` returned.
+
+        Returns:
+            The job. An unknown id raises `StoreError` only when the job is first used.
+        """
         self._backend.require()
         return Job(self._backend.files, id)
 
@@ -176,137 +405,241 @@ class Store:
         self._backend.require()
         return self._backend.versions
 
-    def _numbers(self, name: str, number: int | None) -> list[int]:
-        return [number] if number else self._versions.numbers(name)
+    def _one_or_all(self, name: str, number: int | None) -> list[tuple[str, int]]:
+        """One version, or with no number every version of the name."""
+        numbers = [number] if number else self._versions.numbers(name)
+        return [(name, number) for number in numbers]
 
 
 @dataclass(frozen=True, repr=False)
 class Result(PublishedRun):
-    """An outcome, with the way to its features and its model."""
+    """The version that `run` published. Print it for a summary of every stage.
+
+    Attributes:
+        manifest: The version's record.
+        is_new: False if the run gave the same as the latest version, and so made no new one.
+        seconds: How long each stage took.
+        store: The store that holds it.
+    """
 
     store: Store
 
     @property
     def name(self) -> str:
+        """The pipeline's `name`, under which the version is numbered."""
         return self.manifest.name
 
     @property
     def version(self) -> int:
+        """The version's number, from 1."""
         return self.manifest.version
 
     @property
     def metrics(self) -> dict[str, float | None]:
+        """The model's metrics on held-out rows, if any. One that is undefined there is None."""
         return self.manifest.held_out.metrics if self.manifest.held_out else {}
 
     @property
     def events(self) -> EventSet:
+        """The version's events, as from `Store.events`."""
         return self.store.events(self.name, self.version)
 
     @property
     def attrition(self) -> pl.DataFrame:
-        """The rows and subjects that each of the cohort's rules leaves."""
+        """Each `rule` of the cohort in turn, with the `rows` and `subjects` that it leaves."""
         steps = self.manifest.cohort.attrition if self.manifest.cohort else []
         return pl.DataFrame([step.model_dump() for step in steps])
 
     @property
     def features(self) -> FeatureSet:
+        """The version's features. It raises `StoreError` if the run ended before them."""
         return self.store.features(self.name, self.version)
 
     @property
     def model(self) -> Model:
+        """The version's trained model. It raises `StoreError` if there is none."""
         return self.store.model(self.name, self.version)
 
 
 def run(
-    pipeline: Pipeline | Mapping[str, Any] | Path,
+    pipeline: Pipeline | Mapping[str, Any] | PathLike,
     *,
-    store: Store | Path | None = None,
+    store: Store | PathLike | None = None,
     client: "Client | None" = None,
-    scheduler: Path | None = None,
-    tls: Path | None = None,
+    scheduler: PathLike | None = None,
+    tls: PathLike | None = None,
     workers: int | None = None,
     until: Stage = "model",
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Result:
-    """Run a pipeline and publish its version.
+    """Run a pipeline, and publish what it makes as a version in the store.
 
-    It runs on `client`, or on the cluster at `scheduler`, or else on `workers` threads here.
+    Only what the store lacks is computed, so a second run resumes or reuses the first. It runs on
+    this process's threads unless it is given a cluster.
+
+    Args:
+        pipeline: The path or URL of a YAML file, the same keys as a mapping, or a `Pipeline`.
+        store: A `Store`, a path or an fsspec URL. By default, the same as for `Store()`.
+        client: A `dask.distributed` client to run on. Its workers need the same ehrscale.
+        scheduler: In place of `client`: a scheduler's address, or a scheduler file.
+        tls: For `scheduler`: the folder of certificates. By default, `EHRSCALE_TLS`.
+        workers: Without a cluster, how many threads to use. By default, one for each core.
+        until: The last stage to run: `events`, `cohort`, `features` or `model`.
+        overrides: Settings that replace the pipeline's, by dotted key.
+        progress: Show progress on standard error.
+
+    Returns:
+        The version, with its events, features, model and metrics.
+
+    Raises:
+        SpecError: If the pipeline is not valid.
+        DataError: If a source or a label file cannot be read as the pipeline describes it.
+        StoreError: If the store cannot be written.
+        ClusterError: If the cluster cannot be reached, or cannot run this work.
+
+    Example:
+        >>> small = {"name": "small", "events.subjects": 500}
+        >>> result = ehrscale.run(ehrscale.DEMO, overrides=small)
+        >>> auroc = result.metrics["auroc"]
+        >>> len(result.features.rows())
+        500
     """
     spec = load_pipeline(pipeline, overrides).until(until)
-    store = _opened(store)
+    store = _as_store(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
-        outcome = run_pipeline(spec, Backend(store.url), cluster)
-    return Result(**vars(outcome), store=store)
+        published = run_pipeline(spec, Backend(store.url), cluster)
+    return Result(**vars(published), store=store)
 
 
 def compare(
-    study: "Study | Mapping[str, Any] | Path",
+    study: "Study | Mapping[str, Any] | PathLike",
     *,
-    store: Store | Path | None = None,
+    store: Store | PathLike | None = None,
     client: "Client | None" = None,
-    scheduler: Path | None = None,
-    tls: Path | None = None,
+    scheduler: PathLike | None = None,
+    tls: PathLike | None = None,
     workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> "StudyResults":
-    """Run a study, where `run` would, and publish its results as a version."""
+    """Run a study: cross-validate variants of a pipeline on the same folds.
+
+    The results are published as a version, under the study's name.
+
+    Args:
+        study: The path or URL of a YAML file, the same keys as a mapping, or a `Study`.
+        store: A `Store`, a path or an fsspec URL. By default, the same as for `Store()`.
+        client: A `dask.distributed` client to run on. Its workers need the same ehrscale.
+        scheduler: In place of `client`: a scheduler's address, or a scheduler file.
+        tls: For `scheduler`: the folder of certificates. By default, `EHRSCALE_TLS`.
+        workers: Without a cluster, how many threads to use. By default, one for each core.
+        overrides: Settings that replace the study's, by dotted key.
+        progress: Show progress on standard error.
+
+    Returns:
+        Each candidate's metrics and predictions, and tests of the differences between them.
+
+    Raises:
+        EhrscaleError: For the same causes as `run`.
+
+    Example:
+        `ehrscale.compare("study.yaml").table()`
+    """
     from ehrscale.studies.run import run_study
     from ehrscale.studies.spec import Study
 
     spec = load_spec(Study, study, overrides)
-    store = _opened(store)
+    store = _as_store(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
         manifest, _ = run_study(spec, Backend(store.url), cluster)
     return store.study(manifest.name, manifest.version)
 
 
 def submit(
-    pipeline: Pipeline | Mapping[str, Any] | Path,
+    pipeline: Pipeline | Mapping[str, Any] | PathLike,
     *,
-    store: Store | Path | None = None,
+    store: Store | PathLike | None = None,
     client: "Client | None" = None,
-    scheduler: Path | None = None,
-    tls: Path | None = None,
+    scheduler: PathLike | None = None,
+    tls: PathLike | None = None,
     until: Stage = "model",
     overrides: Mapping[str, Any] | None = None,
 ) -> Job:
-    """Check a pipeline and hand it to a cluster, where it runs on after this process exits."""
+    """Check a pipeline and hand it to a cluster, where it runs on after this process exits.
+
+    Give either `client` or `scheduler`. Every path must mean the same on the workers.
+
+    Args:
+        pipeline: The path or URL of a YAML file, the same keys as a mapping, or a `Pipeline`.
+        store: A `Store`, a path or an fsspec URL. By default, the same as for `Store()`.
+        client: A `dask.distributed` client to run on. Its workers need the same ehrscale.
+        scheduler: In place of `client`: a scheduler's address, or a scheduler file.
+        tls: For `scheduler`: the folder of certificates. By default, `EHRSCALE_TLS`.
+        until: The last stage to run: `events`, `cohort`, `features` or `model`.
+        overrides: Settings that replace the pipeline's, by dotted key.
+
+    Returns:
+        The job, to wait for or to cancel. `Store.job` finds it again by its `id`.
+
+    Raises:
+        SpecError: If the pipeline is not valid.
+        ClusterError: If the cluster cannot be reached, or cannot run this work.
+
+    Example:
+        `ehrscale.submit("pipeline.yaml", scheduler="scheduler.json").wait()`
+    """
     from ehrscale.pipeline import driver
 
     spec = load_pipeline(pipeline, overrides).until(until)
-    store = _opened(store)
-    with _connected(client, scheduler, tls) as connected:
+    store = _as_store(store)
+    with _connection(client, scheduler, tls) as connected:
         return driver.submit(spec, Backend(store.url), connected)
 
 
-def init(*files: Path, output: Path | None = None, expand: bool = False) -> str:
-    """Draft a pipeline from these files or folders, and write it to `output` if that is given."""
+def init(*files: PathLike, output: PathLike | None = None, expand: bool = False) -> str:
+    """Draft a pipeline from a look at your files. Read the draft through before you run it.
+
+    Args:
+        *files: Tables of events and labels, or folders of them.
+        output: A new file to write the draft to, as well as returning it.
+        expand: For MIMIC or OMOP, write out the mapping of every table, so that you can adapt it.
+
+    Returns:
+        The pipeline, as YAML with comments.
+
+    Raises:
+        SpecError: If `output` exists.
+
+    Example:
+        `ehrscale.init("labs.csv", "labels.csv", output="pipeline.yaml")`
+    """
     from ehrscale.sources.drafting.draft import draft
 
-    if output and exists(absolute(output)):
+    if not output:
+        return draft(files, os.getcwd(), expand=expand)
+    if exists(absolute(output)):
         raise SpecError(f"{output} exists. Name a new file, or remove that one.")
-    text = draft(files, os.path.dirname(absolute(output)) if output else os.getcwd(), expand=expand)
-    if output:
-        with replacing(output) as file:
-            file.write(text.encode())
+    text = draft(files, os.path.dirname(absolute(output)), expand=expand)
+    with replacing(output) as file:
+        file.write(text.encode())
     return text
 
 
-def _opened(store: Store | Path | None) -> Store:
+def _as_store(store: Store | PathLike | None) -> Store:
     return store if isinstance(store, Store) else Store(store)
 
 
-def _tagged(manifest: Manifest, tags: dict[str, int]) -> Summary:
-    return summarise(manifest) | {"tags": [tag for tag in tags if tags[tag] == manifest.version]}
+def _summary_with_tags(manifest: Manifest, tags: Mapping[str, int]) -> Summary:
+    its_tags = [tag for tag, version in tags.items() if version == manifest.version]
+    return summarise(manifest) | {"tags": its_tags}
 
 
 @contextmanager
 def _cluster(
     client: "Client | None",
-    scheduler: Path | None,
-    tls: Path | None,
+    scheduler: PathLike | None,
+    tls: PathLike | None,
     workers: int | None,
     progress: bool,
 ) -> Iterator[Cluster]:
@@ -318,15 +651,16 @@ def _cluster(
     if client or scheduler:
         from ehrscale.cluster.remote import Remote
 
-        with _connected(client, scheduler, tls) as connected:
+        with _connection(client, scheduler, tls) as connected:
             yield Remote(bars, connected)
     else:
         yield Threads(bars, workers)
 
 
-def _connected(
-    client: "Client | None", scheduler: Path | None, tls: Path | None
+def _connection(
+    client: "Client | None", scheduler: PathLike | None, tls: PathLike | None
 ) -> AbstractContextManager["Client"]:
+    """A caller's own client stays open afterwards, and one that is made here is closed."""
     from ehrscale.cluster.connection import connect
 
     if client and not scheduler:

@@ -9,7 +9,8 @@ from scipy.special import ndtr
 from ehrscale.features.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
 
-_FALSE_DISCOVERIES, _BATCH_ROWS = 0.01, 8192
+_FALSE_DISCOVERY_RATE = 0.01
+_BATCH_ROWS = 8192
 
 
 def standing_out(
@@ -17,30 +18,45 @@ def standing_out(
     chosen: Sequence[Chosen],
     scale: Callable[[csr_matrix], csr_matrix] = csr_matrix.copy,
 ) -> Array:
-    """For each column, whether its mean differs between the labels of these rows.
+    """Test whether each column's mean differs between the cases and the other rows.
 
-    It is a score test, held to 1% of false discoveries over the columns. An empty cell counts as 0.
+    It is a score test. A column's score is the sum over rows of its value times the residual,
+    which is the label less the rate of cases. An empty cell counts as 0.
+
+    Args:
+        matrix: The columns to test.
+        chosen: The rows, each with a true or false label.
+        scale: Transforms each batch of values before the test. By default they stay as they are.
+
+    Returns:
+        A boolean for each column, with false discoveries held to 1% over all of them.
     """
     from scipy.stats import false_discovery_control
 
     count = sum(len(rows) for _, rows in chosen)
     rate = sum(int(rows["label"].sum()) for _, rows in chosen) / count
-    score = total = squares = own_squares = own_products = np.zeros(1)
+
+    # Each of these grows to one number for each column when the first batch is added.
+    score = value_sum = value_squares = score_squares = score_by_residual = np.zeros(1)
     residual_squares = 0.0
     for batch in by_whole_subjects(matrix.batches(chosen, _BATCH_ROWS)):
         values = scale(batch.values).astype(np.float64)
-        by_subject = subject_sums(batch.rows, batch.rows["label"].to_numpy() - rate)
-        own, residual = by_subject @ values, by_subject.sum(axis=1).A1
-        score = score + own.sum(axis=0).A1
-        total = total + values.sum(axis=0).A1
-        squares = squares + values.power(2).sum(axis=0).A1
-        own_squares = own_squares + own.power(2).sum(axis=0).A1
-        own_products = own_products + own.T @ residual
-        residual_squares += residual @ residual
-    mean = total / count
-    # The first holds where a subject's rows are alike, and the second where a cell is rare.
-    between_subjects = own_squares - 2 * mean * own_products + mean**2 * residual_squares
-    between_rows = rate * (1 - rate) * (squares - count * mean**2)
-    variance = np.maximum(np.maximum(between_subjects, between_rows), 1e-12 * (1 + squares))
-    p = 2 * ndtr(-np.abs(score) / np.sqrt(variance))
-    return np.asarray(false_discovery_control(p) < _FALSE_DISCOVERIES)
+        residuals = subject_sums(batch.rows, batch.rows["label"].to_numpy() - rate)
+        subject_scores = residuals @ values
+        subject_residuals = residuals.sum(axis=1).A1
+        score = score + subject_scores.sum(axis=0).A1
+        value_sum = value_sum + values.sum(axis=0).A1
+        value_squares = value_squares + values.power(2).sum(axis=0).A1
+        score_squares = score_squares + subject_scores.power(2).sum(axis=0).A1
+        score_by_residual = score_by_residual + subject_scores.T @ subject_residuals
+        residual_squares += subject_residuals @ subject_residuals
+
+    # The variance clustered by subject allows for a subject's rows being alike, but is too small
+    # for a rare cell. The variance of independent rows is the reverse. So the larger is used.
+    mean = value_sum / count
+    clustered = score_squares - 2 * mean * score_by_residual + mean**2 * residual_squares
+    independent = rate * (1 - rate) * (value_squares - count * mean**2)
+    rounding = 1e-12 * (1 + value_squares)  # A constant column has no other variance.
+    variance = np.maximum(np.maximum(clustered, independent), rounding)
+    p_values = 2 * ndtr(-np.abs(score) / np.sqrt(variance))
+    return np.asarray(false_discovery_control(p_values) < _FALSE_DISCOVERY_RATE)

@@ -1,69 +1,97 @@
 """What differs between two versions."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.schema import ROW_KEYS
+from ehrscale.query.drift import DRIFT_COLUMNS, find_drift
 from ehrscale.query.features import FeatureSet
 from ehrscale.store.manifest import Manifest, Part, content_of
 from ehrscale.store.parts import Parts
 
-# The usual bound below which a standardised difference is called negligible.
-_DRIFT_FROM = 0.1
-# In standard errors. Among thousands of columns, chance alone reaches three.
-_BEYOND_CHANCE = 4
-_LARGEST_DRIFT = 100  # That of a constant which changed.
-_MEASURES = ("drift", "filled_a", "filled_b", "mean_a", "mean_b", "std_a", "std_b")
-_DRIFT = {"name": pl.String, **dict.fromkeys(_MEASURES, pl.Float64)}
-
 
 @dataclass(frozen=True)
 class Difference:
+    """What changed from one version to another. Each pair holds a's value and then b's.
+
+    Attributes:
+        a: The first version, as `NAME@N`.
+        b: The second.
+        spec: The settings that differ, by dotted key. One that a version lacks is None.
+        inputs: The URLs of the source and label files that were `added`, `removed` and `changed`.
+        events: How many events each version has.
+        rows: How many of the cohort's rows were `added`, `removed`, `relabelled`, and `moved` to
+            another split.
+        columns: The names of the features that were `added` and `removed`.
+        identical: For each step that both have (`events`, `cohort`, `block NAME`, `model`),
+            whether it is the same byte for byte.
+        drift: The features whose mean, or share of filled rows, moved by at least 0.1 standard
+            deviations and four standard errors, with the strongest evidence first. It has their
+            `name`, their `drift` in standard deviations, and `filled_a`, `mean_a` and `std_a`
+            with the same for b.
+        metrics: The held-out metrics that differ, by name.
+    """
+
     a: str
     b: str
-    spec: dict[str, tuple[Any, Any]]  # By dotted key.
-    inputs: dict[str, list[str]]  # URLs added, removed and changed.
+    spec: dict[str, tuple[Any, Any]]
+    inputs: dict[str, list[str]]
     events: tuple[int, int]
-    rows: dict[str, int]  # Added, removed, relabelled, and moved to another split.
-    columns: dict[str, list[str]]  # Added and removed.
-    identical: dict[str, bool]  # Whether the events, cohort, each block and model are the same.
-    drift: pl.DataFrame  # The shared columns that drifted, those with most evidence first.
+    rows: dict[str, int]
+    columns: dict[str, list[str]]
+    identical: dict[str, bool]
+    drift: pl.DataFrame
     metrics: dict[str, tuple[float | None, float | None]]
 
 
 def diff(parts: Parts, a: Manifest, b: Manifest) -> Difference:
-    files = [{s.url: s.checksum for s in m.source_files if s.size} for m in (a, b)]
-    sets = [FeatureSet.of(parts, m) if m.features else None for m in (a, b)]
-    names = [dict.fromkeys(each.columns["name"] if each else ()) for each in sets]
-    steps_a, steps_b = _steps(a), _steps(b)
+    """Compare two versions. Of the features, only the blocks that differ are read.
+
+    Args:
+        parts: The parts of the store that holds both.
+        a: The version to compare from.
+        b: The version to compare to.
+
+    Returns:
+        What changed from a to b.
+    """
+    steps_a = _content_by_step(a)
+    steps_b = _content_by_step(b)
     identical = {step: steps_a[step] == steps_b[step] for step in steps_a if step in steps_b}
-    shared = [
-        n for n in names[0] if n in names[1] and not identical[f"block {n.partition('/')[0]}"]
+
+    features_a = FeatureSet.of(parts, a) if a.features else None
+    features_b = FeatureSet.of(parts, b) if b.features else None
+    blocks_a = _block_by_feature(features_a)
+    blocks_b = _block_by_feature(features_b)
+    may_have_drifted = [
+        name
+        for name, block in blocks_a.items()
+        if name in blocks_b and not identical[f"block {block}"]
     ]
+    if features_a and features_b and may_have_drifted:
+        drift = find_drift(features_a, features_b, may_have_drifted)
+    else:
+        drift = pl.DataFrame(schema=DRIFT_COLUMNS)
+
     return Difference(
         a=a.reference,
         b=b.reference,
-        spec=_changed(dict(_flat(a.spec)), dict(_flat(b.spec))),
-        inputs=_added_and_removed(*files)
-        | {
-            "changed": [url for url, sum_a in files[0].items() if files[1].get(url, sum_a) != sum_a]
-        },
+        spec=_changed_values(dict(_by_dotted_key(a.spec)), dict(_by_dotted_key(b.spec))),
+        inputs=_file_changes(a, b),
         events=(a.events.rows, b.events.rows),
-        rows=_row_changes(parts, *(m.cohort.parts if m.cohort else [] for m in (a, b))),
-        columns=_added_and_removed(*names),
+        rows=_row_changes(parts, a, b),
+        columns=_added_and_removed(blocks_a, blocks_b),
         identical=identical,
-        drift=_drift(sets[0], sets[1], shared),
-        metrics=_changed(*(m.held_out.metrics if m.held_out else {} for m in (a, b))),
+        drift=drift,
+        metrics=_changed_values(_metrics(a), _metrics(b)),
     )
 
 
-def _steps(manifest: Manifest) -> dict[str, Any]:
-    """The stored bytes of each step."""
+def _content_by_step(manifest: Manifest) -> dict[str, Any]:
+    """The checksums of what each step stored."""
     steps: dict[str, Any] = {"events": manifest.events.partitions}
     if cohort := manifest.cohort:
         steps["cohort"] = cohort.parts
@@ -74,99 +102,81 @@ def _steps(manifest: Manifest) -> dict[str, Any]:
     return {step: content_of(stored) for step, stored in steps.items()}
 
 
-def _flat(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _block_by_feature(features: FeatureSet | None) -> dict[str, str]:
+    return dict(features.columns.select("name", "block").iter_rows()) if features else {}
+
+
+def _metrics(manifest: Manifest) -> dict[str, float | None]:
+    return manifest.held_out.metrics if manifest.held_out else {}
+
+
+def _by_dotted_key(spec: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Flatten a spec. A list of specs is numbered, and a list of plain values is one setting."""
     if isinstance(spec, list) and spec and isinstance(spec[0], dict):
         spec = dict(enumerate(spec))
-    if not isinstance(spec, dict):
-        yield prefix[:-1], spec
-        return
-    for key, value in spec.items():
-        yield from _flat(value, f"{prefix}{key}.")
+    if isinstance(spec, dict):
+        for key, value in spec.items():
+            yield from _by_dotted_key(value, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), spec
 
 
-def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+def _changed_values(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     return {
-        key: (a.get(key), b.get(key)) for key in {**a, **b} if a.get(key, ...) != b.get(key, ...)
+        key: (a.get(key), b.get(key))
+        for key in {**a, **b}
+        if key not in a or key not in b or a[key] != b[key]
     }
 
 
 def _added_and_removed(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, list[str]]:
-    return {"added": [k for k in b if k not in a], "removed": [k for k in a if k not in b]}
+    return {
+        "added": [key for key in b if key not in a],
+        "removed": [key for key in a if key not in b],
+    }
 
 
-def _row_changes(parts: Parts, a: Sequence[Part], b: Sequence[Part]) -> dict[str, int]:
-    counts = Counter(dict.fromkeys(("added", "removed", "relabelled", "moved"), 0))
-    if not (a and b):
-        counts.update(added=sum(p.rows for p in b), removed=sum(p.rows for p in a))
-        return dict(counts)
-    # Partitions nest, so each of the coarser ones can be compared by itself.
-    groups = min(len(a), len(b))
-
-    def rows(cohort: Sequence[Part], group: int) -> pl.DataFrame:
-        width = len(cohort) // groups
-        frame = pl.concat(map(parts.read_frame, cohort[group * width : (group + 1) * width]))
-        return frame.select(
-            pl.col("subject_id").cast(pl.String),
-            "prediction_time",
-            "split",
-            label=(pl.col("label") if "label" in frame else pl.lit(None)).cast(pl.String),
-            copy=pl.int_range(pl.len()).over(ROW_KEYS),
-        )
-
-    for group in range(groups):
-        old, new = rows(a, group), rows(b, group)
-        both = old.join(new, on=[*ROW_KEYS, "copy"])
-        counts.update(
-            added=len(new) - len(both),
-            removed=len(old) - len(both),
-            relabelled=int(both["label"].ne_missing(both["label_right"]).sum()),
-            moved=int((both["split"] != both["split_right"]).sum()),
-        )
-    return dict(counts)
+def _file_changes(a: Manifest, b: Manifest) -> dict[str, list[str]]:
+    # A generated source has no size, and is not a file.
+    before = {file.url: file.checksum for file in a.source_files if file.size}
+    after = {file.url: file.checksum for file in b.source_files if file.size}
+    changed = [url for url in before if url in after and before[url] != after[url]]
+    return _added_and_removed(before, after) | {"changed": changed}
 
 
-def _drift(a: FeatureSet | None, b: FeatureSet | None, names: list[str]) -> pl.DataFrame:
-    if not (a and b and names):
-        return pl.DataFrame(schema=_DRIFT)
-    both = _profile(a, names, "a").join(_profile(b, names, "b"), on="name")
-
-    def shift(measure: str, variance: pl.Expr, count: str) -> tuple[pl.Expr, pl.Expr]:
-        """The standardised difference, and that difference in standard errors."""
-        one, other = pl.col(f"{measure}_a"), pl.col(f"{measure}_b")
-        gap = (one - other).abs()
-        size = (gap / (variance / 2).sqrt()).fill_nan(0).clip(upper_bound=_LARGEST_DRIFT)
-        errors = size / (1 / pl.col(f"{count}_a") + 1 / pl.col(f"{count}_b")).sqrt()
-        is_real = (gap > 1e-6 * one.abs()) & (size >= _DRIFT_FROM) & (errors >= _BEYOND_CHANCE)
-        return pl.when(is_real).then(size), pl.when(is_real).then(errors)
-
-    filled = pl.col("filled_a", "filled_b")
-    sizes, errors = zip(
-        shift("mean", pl.sum_horizontal(pl.col("std_a", "std_b") ** 2), "n"),
-        shift("filled", pl.sum_horizontal(filled * (1 - filled)), "rows"),
-        strict=True,
-    )
-    drifted = both.with_columns(drift=pl.max_horizontal(sizes)).drop_nulls("drift")
-    ranked = drifted.sort(pl.max_horizontal(errors), "name", descending=[True, False])
-    return ranked.select(list(_DRIFT)).fill_nan(None)
+def _row_changes(parts: Parts, a: Manifest, b: Manifest) -> dict[str, int]:
+    counts = {"added": 0, "removed": 0, "relabelled": 0, "moved": 0}
+    if a.cohort is None or b.cohort is None:
+        counts["added"] = b.cohort.rows if b.cohort else 0
+        counts["removed"] = a.cohort.rows if a.cohort else 0
+        return counts
+    # Partitions nest, so each of the coarser version's can be compared by itself.
+    count = min(len(a.cohort.parts), len(b.cohort.parts))
+    groups = zip(_grouped(a.cohort.parts, count), _grouped(b.cohort.parts, count), strict=True)
+    for group_a, group_b in groups:
+        old = _comparable_rows(parts, group_a)
+        new = _comparable_rows(parts, group_b)
+        both = old.join(new, on=[*ROW_KEYS, "copy"], suffix="_new")
+        counts["added"] += len(new) - len(both)
+        counts["removed"] += len(old) - len(both)
+        counts["relabelled"] += int(both["label"].ne_missing(both["label_new"]).sum())
+        counts["moved"] += int((both["split"] != both["split_new"]).sum())
+    return counts
 
 
-def _profile(features: FeatureSet, names: list[str], side: str) -> pl.DataFrame:
-    """Each column's share of filled cells, and the moments of its values. An empty count is 0."""
-    features = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
-    width, rows = len(features.columns), 0
-    filled, sums, squares = np.zeros((3, width))
-    for batch in features.batches():
-        columns, values = batch.values.indices, batch.values.data.astype(np.float64)
-        for total, weights in ((filled, None), (sums, values), (squares, values**2)):
-            total += np.bincount(columns, weights, width)
-        rows += len(batch.rows)
-    empty = features.columns["empty"].fill_null(0).to_numpy()
-    sums, squares = sums + (rows - filled) * empty, squares + (rows - filled) * empty**2
-    n = np.where(features.columns["empty"].is_null(), filled, rows)
-    with np.errstate(invalid="ignore"):
-        mean = sums / n
-        std = np.sqrt(np.maximum(squares / n - mean**2, 0))
-    measures = {"rows": rows, "n": n, "filled": filled / rows, "mean": mean, "std": std}
-    return pl.DataFrame(
-        {"name": features.columns["name"], **{f"{k}_{side}": v for k, v in measures.items()}}
+def _grouped(partitions: Sequence[Part], count: int) -> list[Sequence[Part]]:
+    width = len(partitions) // count
+    return [partitions[start : start + width] for start in range(0, len(partitions), width)]
+
+
+def _comparable_rows(parts: Parts, partitions: Iterable[Part]) -> pl.DataFrame:
+    """Ids and labels become text, since their types can differ. `copy` numbers equal keys."""
+    rows = pl.concat(map(parts.read_frame, partitions))
+    label = pl.col("label") if "label" in rows else pl.lit(None)
+    return rows.select(
+        pl.col("subject_id").cast(pl.String),
+        "prediction_time",
+        "split",
+        label=label.cast(pl.String),
+        copy=pl.int_range(pl.len()).over(ROW_KEYS),
     )

@@ -19,8 +19,16 @@ _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%.f"
 
 
 def write_tables(tables: Iterable[pl.DataFrame], location: str | os.PathLike[str]) -> int:
-    """Write Parquet or CSV, as the name says. Returns the rows written."""
-    writers = {".parquet": write_parquet, ".csv": write_csv, ".json": write_json}
+    """Stream tables into one file.
+
+    Args:
+        tables: At least one. All have the same columns.
+        location: A path or a URL that ends in `.parquet`, `.csv` or `.json`.
+
+    Returns:
+        The number of rows written.
+    """
+    writers = {".parquet": _write_parquet, ".csv": write_csv, ".json": write_json}
     suffix = os.path.splitext(location)[1].lower()
     if suffix not in writers:
         raise SpecError(f"Cannot tell the format of {location}. End it in {' or '.join(writers)}.")
@@ -30,10 +38,20 @@ def write_tables(tables: Iterable[pl.DataFrame], location: str | os.PathLike[str
 
 @contextmanager
 def replacing(location: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """Write a user's file. If that fails, any file of that name stays as it was."""
+    """Write a user's file whole or not at all.
+
+    Args:
+        location: A path or a URL. If writing fails, a file that is already there stays as it was.
+
+    Yields:
+        A temporary file beside it, which takes its place at the end.
+
+    Raises:
+        SpecError: If it cannot be written.
+    """
     filesystem, path = resolve(absolute(location))
     unfinished = f"{path}.{uuid.uuid4().hex[:8]}.unfinished"
-    with _explained(location):
+    with _explaining_io_errors(location):
         if filesystem.isdir(path):
             raise IsADirectoryError("it is a folder")
         try:
@@ -47,13 +65,18 @@ def replacing(location: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def make_folder(url: str) -> None:
+    """Create a local folder and its parents.
+
+    Args:
+        url: An absolute path. For a URL nothing is done, since object stores have no folders.
+    """
     if "://" not in url:
-        with _explained(url):
+        with _explaining_io_errors(url):
             os.makedirs(url, exist_ok=True)
 
 
 @contextmanager
-def _explained(location: str | os.PathLike[str]) -> Iterator[None]:
+def _explaining_io_errors(location: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -63,25 +86,33 @@ def _explained(location: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def write_matrix_market(values: csr_matrix, location: str, *, pattern: bool = False) -> None:
+    """Write a sparse matrix in the Matrix Market format.
+
+    Args:
+        values: Its stored zeros are written too.
+        location: A path or a URL.
+        pattern: Write only which cells are filled, and not their values.
+    """
     from scipy.io import mmwrite
 
     with replacing(location) as file:
-        # Nine digits give back every float32. Unasked, SciPy would look for symmetry.
         mmwrite(
-            SimpleNamespace(write=file.write),  # It would seek, which S3 cannot.
+            SimpleNamespace(write=file.write),  # Given a file, SciPy seeks, which S3 cannot do.
             values,
             field="pattern" if pattern else "real",
-            precision=9,
-            symmetry="general",
+            precision=9,  # Nine digits give back every float32.
+            symmetry="general",  # Otherwise SciPy searches for symmetry.
         )
 
 
-def write_parquet(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
-    rows, writer = 0, None
+def _write_parquet(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
+    rows = 0
+    writer = None
     try:
         for frame in tables:
             table = frame.to_arrow()
-            writer = writer or pq.ParquetWriter(file, table.schema, compression="zstd")
+            if writer is None:
+                writer = pq.ParquetWriter(file, table.schema, compression="zstd")
             writer.write_table(table)
             rows += len(frame)
     finally:
@@ -91,32 +122,54 @@ def write_parquet(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
 
 
 def write_csv(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
+    """Stream tables as CSV with one header. Text that looks like a formula gets a leading `'`.
+
+    Args:
+        tables: All have the same columns.
+        file: It is left open.
+
+    Returns:
+        The number of rows written.
+    """
     rows = 0
     for number, frame in enumerate(tables):
-        texts = [name for name, dtype in frame.schema.items() if dtype == pl.String]
-        safe = frame.with_columns(_as_text(pl.col(name)) for name in texts)
-        file.write(
-            safe.write_csv(include_header=number == 0, datetime_format=_TIME_FORMAT).encode()
-        )
+        text_columns = [name for name, dtype in frame.schema.items() if dtype == pl.String]
+        escaped = frame.with_columns(_escape_formulas(pl.col(name)) for name in text_columns)
+        text = escaped.write_csv(include_header=number == 0, datetime_format=_TIME_FORMAT)
+        file.write(text.encode())
         rows += len(frame)
     return rows
 
 
 def write_json(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
-    """One array of objects."""
+    """Stream tables as one JSON array, with an object for each row.
+
+    Args:
+        tables: All have the same columns.
+        file: It is left open.
+
+    Returns:
+        The number of rows written.
+    """
     rows = 0
     file.write(b"[")
-    for frame in filter(len, tables):
-        objects = frame.write_json()[1:-1]
-        if not objects.isascii():  # JSON lets these control characters through to a terminal.
-            objects = re.sub("[\x80-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", objects)
-        file.write(b",\n" * bool(rows) + objects.encode())
+    for frame in tables:
+        if not len(frame):
+            continue
+        objects = frame.write_json().removeprefix("[").removesuffix("]")
+        if not objects.isascii():  # JSON allows these control characters, which a terminal obeys.
+            objects = re.sub("[\x80-\x9f]", lambda match: f"\\u{ord(match[0]):04x}", objects)
+        if rows:
+            file.write(b",\n")
+        file.write(objects.encode())
         rows += len(frame)
     file.write(b"]\n")
     return rows
 
 
-def _as_text(cell: pl.Expr) -> pl.Expr:
+def _escape_formulas(cell: pl.Expr) -> pl.Expr:
     """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
-    is_formula = cell.str.contains(r"^(\s*[=+\-@]|[\t\r])") & ~cell.str.contains(r"^-\d+(\.\d+)?$")
-    return pl.when(is_formula).then("'" + cell).otherwise(cell).name.keep()
+    starts_formula = cell.str.contains(r"^(\s*[=+\-@]|[\t\r])")
+    is_negative_number = cell.str.contains(r"^-\d+(\.\d+)?$")
+    needs_escape = starts_formula & ~is_negative_number
+    return pl.when(needs_escape).then("'" + cell).otherwise(cell).name.keep()

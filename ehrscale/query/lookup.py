@@ -10,7 +10,6 @@ from ehrscale.core.schema import TIME
 from ehrscale.core.subjects import ids_like, subject_partitions
 from ehrscale.core.threads import in_threads
 from ehrscale.features.matrix import Chosen, StoredMatrix
-from ehrscale.kernels.jit import Array
 from ehrscale.query import conversion
 
 
@@ -18,42 +17,57 @@ def look_up(
     keys: pl.DataFrame,
     matrix: StoredMatrix,
     columns: pl.DataFrame,
-    choose: Callable[[int], Chosen],
+    selected_rows: Callable[[int], Chosen],
     partitions: Sequence[int],
     partition_count: int,
 ) -> pl.DataFrame:
-    """One row per key, in the keys' order. With no stored row to show, all of it is null."""
+    """Find the features that each subject had at a time.
+
+    Args:
+        keys: The requests, as `Requests.keys` gives them.
+        matrix: The stored values.
+        columns: The table of its columns.
+        selected_rows: Reads the rows of a partition that may be returned.
+        partitions: The partitions that may have such rows.
+        partition_count: How many the version has in all.
+
+    Returns:
+        The table that `FeatureSet.at` describes.
+    """
     conversion.refuse_oversize(len(keys), len(columns))
-    numbered = keys.with_row_index("request").with_columns(
+    requests = keys.with_row_index("request").with_columns(
         partition=subject_partitions(keys["subject_id"], partition_count)
     )
-    asked = numbered.filter(pl.col("partition").is_in(list(partitions))).partition_by("partition")
+    requests = requests.filter(pl.col("partition").is_in(list(partitions)))
     values = np.full((len(keys), len(columns)), np.nan, np.float32, order="F")
     stored_time = np.full(len(keys), np.datetime64("NaT", "us"), "datetime64[us]")
 
-    def answer(requests: pl.DataFrame) -> None:
-        partition, rows = choose(requests["partition"][0])
-        found = _latest(requests, rows)
-        needed, positions = np.unique(found["row"].to_numpy(), return_inverse=True)
-        if len(needed):
-            stored = matrix.read((partition, rows.filter(pl.col("row").is_in(needed)))).values
-            places: Array = found["request"].to_numpy()
-            values[places] = conversion.dense(stored, columns)[positions]
-            stored_time[places] = found["stored_time"].to_numpy()
+    # Each request belongs to one partition, so no two threads fill the same row.
+    def fill_in(of_partition: pl.DataFrame) -> None:
+        partition, rows = selected_rows(of_partition["partition"][0])
+        answers = _with_latest_row(of_partition, rows)
+        if answers.is_empty():
+            return
+        needed, position = np.unique(answers["row"].to_numpy(), return_inverse=True)
+        stored = matrix.read((partition, rows.filter(pl.col("row").is_in(needed))))
+        request = answers["request"].to_numpy()
+        values[request] = conversion.dense(stored.values, columns)[position]
+        stored_time[request] = answers["stored_time"].to_numpy()
 
-    in_threads(answer, asked)
-    asked_for = keys.select("subject_id", time="prediction_time")
-    stored = pl.Series("prediction_time", stored_time, TIME)
-    return asked_for.hstack([stored, *conversion.as_columns(values, columns)])
+    in_threads(fill_in, requests.partition_by("partition"))
+    return keys.select("subject_id", time="prediction_time").hstack(
+        [pl.Series("prediction_time", stored_time, TIME), *conversion.as_columns(values, columns)]
+    )
 
 
-def _latest(requests: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+def _with_latest_row(requests: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    """The requests that some row answers, each with that `row` and its `stored_time`."""
     subjects = rows["subject_id"]
     requests = with_stored_spelling(requests, subjects)
     refuse_near_misses(requests, subjects)
-    asked = requests.with_columns(ids_like(requests["subject_id"], subjects.dtype))
     return (
-        asked.sort("prediction_time")
+        requests.with_columns(ids_like(requests["subject_id"], subjects.dtype))
+        .sort("prediction_time")
         .join_asof(
             rows.select("subject_id", "row", stored_time="prediction_time"),
             left_on="prediction_time",

@@ -16,20 +16,31 @@ from ehrscale.store.manifest import Manifest
 from ehrscale.store.parts import Parts
 from ehrscale.store.versions import Versions
 
-_STORE_FOLDERS = ("parts", "versions", "tags", "receipts", "jobs", "leases", "ehrscale-store.json")
+_STORE_ENTRIES = ("parts", "versions", "tags", "receipts", "jobs", "leases", "ehrscale-store.json")
 
 
 def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: Manifest) -> None:
-    """Refuse an output that this version, or the latest of any pipeline, reads or would read."""
+    """Refuse an export that would damage the store, a pipeline file or a source.
+
+    The sources that count are those of this version, and of the latest version of every pipeline.
+
+    Args:
+        output: The file that is about to be written.
+        files: The store's files.
+        manifest: The version that is being exported.
+
+    Raises:
+        SpecError: If the output would replace one of those, or be read as a source by a later run.
+    """
     target = _real(absolute(output))
-    if any(_lies_in(target, _real(files.url_of(name))) for name in _STORE_FOLDERS):
+    if any(_lies_in(target, _real(files.url_of(name))) for name in _STORE_ENTRIES):
         raise SpecError(f"{output} lies among the store's own files. Name another place.")
     if target.lower().endswith((".yaml", ".yml")):
         raise SpecError(f"{output} has the name of a pipeline file. Name another file.")
-    is_there = exists(target)
+    target_exists = exists(target)
     for version in (manifest, *_latest_versions(files)):
-        if _would_read(version, target) or (is_there and _has_read(version, target)):
-            harm = "replace a source file" if is_there else "be read as a source"
+        if _would_read(version, target) or (target_exists and _has_read(version, target)):
+            harm = "replace a source file" if target_exists else "be read as a source"
             raise SpecError(f"{output} would {harm} of {version.reference}. Name another file.")
 
 
@@ -42,28 +53,38 @@ def _latest_versions(files: Files) -> Iterator[Manifest]:
 
 
 def _would_read(manifest: Manifest, target: str) -> bool:
-    """Whether a file, folder or glob in its spec takes in the target."""
-    spec = manifest.spec
-    # Such a folder may hold other files too: its format says which are read.
-    schema_folder = spec["events"].get("path")
-    is_seen = not is_debris(posixpath.basename(target))
-    if is_seen and spec["events"]["format"] == "meds" and _lies_in(target, _real(schema_folder)):
-        shards = f"{schema_folder}/data"
-        if _lies_in(target, _real(shards)) or not exists(shards):
-            return True
-    for given in paths_in([spec, manifest.study.spec if manifest.study else None]):
-        path = _real(given)
+    """Whether the target falls under a file, folder or glob that the version's spec names."""
+    events = manifest.spec["events"]
+    # A format such as OMOP reads only the files of its folder that it knows, so others are safe.
+    format_folder = events.get("path")
+    is_listed = not is_debris(posixpath.basename(target))  # Readers skip hidden files and the like.
+    if is_listed and events["format"] == "meds" and _is_meds_shard(target, format_folder):
+        return True
+    for named in paths_in([manifest.spec, manifest.study.spec if manifest.study else None]):
+        path = _real(named)
         if target == path or fnmatch.fnmatchcase(target, path) or _lies_in(path, target):
             return True
-        if is_seen and given != schema_folder and _lies_in(target, path):
+        if is_listed and named != format_folder and _lies_in(target, path):
             return True
     return False
 
 
+def _is_meds_shard(target: str, folder: str) -> bool:
+    """MEDS reads every file under `data`, or every file of a folder that has no `data`."""
+    if not _lies_in(target, _real(folder)):
+        return False
+    shards = f"{folder}/data"
+    return _lies_in(target, _real(shards)) or not exists(shards)
+
+
 def _has_read(manifest: Manifest, target: str) -> bool:
-    sources = [*manifest.source_files, *(manifest.origin.sources if manifest.origin else ())]
-    for dataset in manifest.study.datasets if manifest.study else ():
-        sources += [*dataset.events.sources, *dataset.cohort.sources]
+    """Whether the target is, holds or lies in a file that the version was made from."""
+    sources = list(manifest.source_files)
+    if manifest.origin:
+        sources += manifest.origin.sources
+    if manifest.study:
+        for dataset in manifest.study.datasets:
+            sources += [*dataset.events.sources, *dataset.cohort.sources]
     urls = [source.url for source in sources]
     folder = manifest.spec["events"].get("path")
     if folder and _lies_in(target, _real(folder)):
@@ -73,6 +94,7 @@ def _has_read(manifest: Manifest, target: str) -> bool:
 
 
 def _real(url: str) -> str:
+    """Follow symbolic links, so that two names of one file compare equal."""
     return url if "://" in url else os.path.realpath(url)
 
 

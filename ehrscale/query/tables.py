@@ -11,14 +11,27 @@ from ehrscale.core.errors import SpecError
 
 
 def as_frame(table: Any) -> pl.DataFrame:
-    if isinstance(table, pl.DataFrame | pl.LazyFrame):
-        return table if isinstance(table, pl.DataFrame) else table.collect()
+    """Convert a caller's table to Polars.
+
+    Args:
+        table: A Polars, pandas or Arrow table, a list of dicts, or a dict of lists.
+
+    Returns:
+        The same columns. A key that some dicts of a list lack is null in those rows.
+
+    Raises:
+        SpecError: If it is none of those, or its columns differ in length.
+    """
+    if isinstance(table, pl.DataFrame):
+        return table
+    if isinstance(table, pl.LazyFrame):
+        return table.collect()
     if isinstance(table, pa.Table):
         return pl.DataFrame(table)
     if isinstance(table, list | tuple) and all(isinstance(row, Mapping) for row in table):
         names = dict.fromkeys(name for row in table for name in row)
         table = {name: [row.get(name) for row in table] for name in names}
-    if not hasattr(table, "items"):  # A mapping of columns, or pandas.
+    if not hasattr(table, "items"):  # Both a dict of columns and a pandas table have it.
         raise SpecError("Give a Polars, pandas or Arrow table, a list of dicts or a dict of lists.")
     columns = [as_series(values).alias(str(name)) for name, values in table.items()]
     if len({len(column) for column in columns}) > 1:
@@ -27,22 +40,33 @@ def as_frame(table: Any) -> pl.DataFrame:
 
 
 def as_series(values: Any) -> pl.Series:
-    """A value or several. Mixed types become text, which is then read as a file's would be."""
+    """Convert a caller's values to Polars.
+
+    Args:
+        values: One value, or any series, array or iterable of them.
+
+    Returns:
+        A series. Values of mixed types all become text, which is later read as a file's would be.
+    """
     if isinstance(values, pl.Series):
         return values
     if getattr(values, "ndim", 0) == 1 and str(values.dtype) != "object":
         return pl.Series(values)
     if isinstance(values, str) or not isinstance(values, Iterable):
         values = [values]
-    cells = [_plain(value) for value in values]
-    if len({type(cell) for cell in cells} - {type(None)}) > 1:
+    cells = [_as_python(value) for value in values]
+    types = {type(cell) for cell in cells if cell is not None}
+    if len(types) > 1:
         return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
     return pl.Series(cells)
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
+    """A NumPy scalar as a built-in one, and every library's missing value as None."""
     if isinstance(value, np.datetime64) and np.datetime_data(value.dtype)[0] != "D":
-        value = value.astype("datetime64[us]")
-    value = value.item() if isinstance(value, np.generic) else value
-    # NaN and NaT differ from themselves, and pandas' NA will not say.
-    return None if (value != value) is not False else value
+        value = value.astype("datetime64[us]")  # In nanoseconds, `item` would give an integer.
+    if isinstance(value, np.generic):
+        value = value.item()
+    # NaN and NaT differ from themselves. For pandas' NA, the comparison is NA and not False.
+    is_missing = (value != value) is not False
+    return None if is_missing else value

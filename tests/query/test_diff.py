@@ -25,20 +25,20 @@ def test_everything_that_differs_is_told(project):
     ]
     run(2, ["new"], [rows[0], *changed, *rows[5:]], partitions=8)
 
-    found = project.store.diff("p@1", "p@2")
-    assert found.spec == {"partitions": (2, 8)}
-    assert found.inputs == {
+    difference = project.store.diff("p@1", "p@2")
+    assert difference.spec == {"partitions": (2, 8)}
+    assert difference.inputs == {
         "added": [str(project.folder / "events/1.parquet")],
         "removed": [],
         "changed": [str(project.folder / "events/0.parquet"), str(project.labels_path)],
     }
-    assert found.rows == {"added": 1, "removed": 2, "relabelled": 1, "moved": 1}
-    assert found.columns == {"added": ["w/new/all/mean"], "removed": ["w/gone/all/mean"]}
-    assert found.drift["name"].to_list() == ["w/shifted/all/mean", "w/rarer/all/mean"]
-    assert found.drift["drift"][0] == pytest.approx(2 / noise.std(), rel=0.02)
-    assert found.drift["filled_b"][1] == pytest.approx(0.5, abs=0.01)
+    assert difference.rows == {"added": 1, "removed": 2, "relabelled": 1, "moved": 1}
+    assert difference.columns == {"added": ["w/new/all/mean"], "removed": ["w/gone/all/mean"]}
+    assert difference.drift["name"].to_list() == ["w/shifted/all/mean", "w/rarer/all/mean"]
+    assert difference.drift["drift"][0] == pytest.approx(2 / noise.std(), rel=0.02)
+    assert difference.drift["filled_b"][1] == pytest.approx(0.5, abs=0.01)
 
-    assert found.identical == {"events": False, "cohort": False, "block w": False}
+    assert difference.identical == {"events": False, "cohort": False, "block w": False}
 
     same = project.store.diff("p@2", "p")
     assert (same.spec, len(same.drift), sum(same.rows.values())) == ({}, 0, 0)

@@ -67,10 +67,10 @@ def test_point_in_time_lookup_against_a_search(visits):
     shifts = [timedelta(0), timedelta(microseconds=-1), timedelta(days=90), timedelta(days=-4000)]
     asked = [(s, t + draw.choice(shifts)) for s, t in draw.choices(stored[:, :2].rows(), k=300)]
     asked += [asked[0], (999, day(1))]
-    found = visits.features.at(pl.DataFrame(asked, ["subject_id", "time"], orient="row"))
-    assert found.columns == ["subject_id", "time", "prediction_time", *stored.columns[4:]]
+    answers = visits.features.at(pl.DataFrame(asked, ["subject_id", "time"], orient="row"))
+    assert answers.columns == ["subject_id", "time", "prediction_time", *stored.columns[4:]]
     rows = stored.drop("label", "split").rows()
-    for (subject, time), answer in zip(asked, found.rows(), strict=True):
+    for (subject, time), answer in zip(asked, answers.rows(), strict=True):
         earlier = [row[1:] for row in rows if row[0] == subject and row[1] <= time]
         latest = max(earlier, key=lambda row: row[0], default=(None,) * (len(rows[0]) - 1))
         assert answer == (subject, time, *latest)
