@@ -1,7 +1,10 @@
-"""The manual's Python examples run, on a small demo."""
+"""The Python examples of the manual and of docstrings run, on a small demo."""
 
+import doctest
+import importlib
 import re
 
+import polars as pl
 import pytest
 
 import ehrscale
@@ -9,6 +12,11 @@ from tests.support import REPOSITORY, examples
 
 PAGES = sorted(
     f"docs/{path.name}" for path in (REPOSITORY / "docs").glob("*.md") if examples(path, "python")
+)
+MODULES_WITH_EXAMPLES = sorted(
+    ".".join(path.relative_to(REPOSITORY).with_suffix("").parts)
+    for path in (REPOSITORY / "ehrscale").rglob("*.py")
+    if re.search(r"^ +>>> ", path.read_text(encoding="utf-8"), re.M)
 )
 
 
@@ -34,6 +42,16 @@ def test_the_examples_run(page, folder, monkeypatch):
     assert len(run_examples(page, folder, monkeypatch)) > 1
 
 
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
+def test_the_examples_in_docstrings_are_true(module, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.delenv("EHRSCALE_STORE", raising=False)
+    assumed = {"ehrscale": ehrscale, "pl": pl}
+    results = doctest.testmod(importlib.import_module(module), extraglobs=assumed, verbose=False)
+    assert results.attempted
+    assert not results.failed
+
+
 def test_polars_alone_reads_the_same_features(folder, monkeypatch):
     names = run_examples("docs/format.md", folder, monkeypatch)
     assert "ehrscale" not in names
@@ -44,7 +62,7 @@ def test_polars_alone_reads_the_same_features(folder, monkeypatch):
 def test_every_link_leads_somewhere():
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-        return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
     for page in (REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")):
         for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
