@@ -56,7 +56,7 @@ _INTRODUCTION = """# Python API
 assume `import ehrscale`, `import polars as pl`, and the store that `ehrscale demo` makes.
 
 In the types, `PathLike` is text or a path object, `Moment` is a date, a datetime or text such as \
-`"2024-03-01 08:30"`, `Array` is a NumPy array, and `Summary` is a dict of plain data."""
+`"2024-03-01 08:30"`, `Array` is a NumPy array, and the `Summary` of a version is a plain dict."""
 
 _CHAPTERS = (
     _Chapter(
@@ -210,7 +210,8 @@ def _class_section(entry: _ClassEntry) -> list[str]:
     if entry.has_constructor:
         blocks.append(_code(f"{kind.__name__}({_parameters(kind)})"))
     hidden_sections = [] if entry.has_constructor else ["Args"]
-    blocks += as_markdown(inspect.getdoc(kind) or "", types, without=hidden_sections)
+    # `inspect.getdoc` would fall back on the docstring of a library's base class.
+    blocks += as_markdown(inspect.cleandoc(kind.__doc__ or ""), types, without=hidden_sections)
     for name in _member_names(entry):
         member = getattr(kind, name)
         blocks.append(f"#### {kind.__name__}.{name}")

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.locations import absolute
-from ehrscale.core.schema import LABEL_COLUMNS, ROW_KEYS
+from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.threads import in_threads
+from ehrscale.models.targets import target_for
 from ehrscale.query.export import make_folder, replacing, write_tables
 from ehrscale.query.protection import refuse_overwriting
 from ehrscale.sources import source_of
@@ -110,7 +111,8 @@ class MedsExport:
         self._write_table(splits, "metadata/subject_splits")
         labels = rows.select(ROW_KEYS)
         if cohort.label_type:
-            labels = labels.with_columns(rows["label"].alias(LABEL_COLUMNS[cohort.label_type]))
+            label_column = target_for(cohort.label_type).label_column
+            labels = labels.with_columns(rows["label"].alias(label_column))
         self._write_table(labels.drop_nulls(), f"{self._task}/0")
 
     def _write_dataset_json(self) -> None:
