@@ -214,7 +214,7 @@ class FeatureSet:
         Args:
             events: A Polars, pandas or Arrow table, or a list of dicts. It has `time` and `code`,
                 and may have `subject_id`, `numeric_value`, `text_value` and `known_time`. If the
-                pipeline reads long tables, a list with one for each, in its own columns, also does.
+                pipeline reads long tables, you can instead give a list of those, in their columns.
             at: One prediction time or several. Each sees only what was known by then.
             stay_start: For the window `stay`: one time, or one for each of `at`.
 
