@@ -1,4 +1,7 @@
-"""Cohorts: who is predicted when, with which label, in which split."""
+"""Cohorts: who is predicted when, with which label, in which split.
+
+`base.Cohort` is the contract. To add a kind, write its module and import it here.
+"""
 
 from ehrscale.cohorts.adverse_event import AdverseDrugEvent
 from ehrscale.cohorts.base import Cohort

@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
-import numpy as np
 import polars as pl
 from pydantic import AfterValidator
 
 from ehrscale.cohorts.attrition import Candidates
-from ehrscale.cohorts.derived import Coverage, Derived, index_rows
-from ehrscale.cohorts.timeline import ALWAYS, Timeline, earliest
+from ehrscale.cohorts.derived import Derived, Take, index_rows
+from ehrscale.cohorts.inputs import Coverage
+from ehrscale.cohorts.timeline import Timeline, earliest
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches
@@ -27,29 +27,53 @@ def _icd10(code: str) -> str:
 
 
 class AdverseDrugEvent(Derived):
-    """A subject with the target is positive, and one with only other codes of its category not."""
+    """One row for each subject with a diagnosis in the target's three-character category. It is
+    positive if the subject ever has the target, and negative with only other codes of the
+    category."""
 
     kind: Literal["adverse_drug_event"] = "adverse_drug_event"
     target: Annotated[str, AfterValidator(_icd10)]
-    """An ICD-10 code, such as `I95.2`."""
+    """The ICD-10 code of the adverse event, such as `I95.2`. Longer codes below it count too."""
     codes: OneOrMore[str] | None = None
-    """Globs of the diagnoses. By default, those with no prefix or one that suggests ICD."""
+    """Globs of the codes that are diagnoses, such as `DX//*`. By default, those with no prefix or
+    one that suggests ICD."""
     take: Literal["first", "earliest", "last"] = "first"
-    """Everybody's index is the `first` (or `earliest`) code of the category, or as in the paper
-    the `last`."""
+    """Which diagnosis of the category is a subject's index. With `first` (or `earliest`), the
+    length of a history says nothing of the label. `last` is as in the paper."""
     gap: Signed = "0"
-    """The prediction is so long, and one microsecond, before the index or its day."""
+    """Predict so long, and one microsecond, before the index, or before its day if it has only a
+    date."""
     min_positives: Count = 50
-    """Fewer stop the run."""
+    """Stop the run if fewer subjects than this have the target."""
+
+    @property
+    def category(self) -> str:
+        """The target's first three characters, such as `I95`."""
+        return self.target[:3]
 
     def check_codes(self, codes: pl.Series) -> None:
-        targets, category = self._starting(codes, self.target), self._category(codes)
-        if not targets.any() or not (category & ~targets).any():
-            lacking = f"another code of {self.target[:3]}" if targets.any() else self.target
+        is_target = self._is_under(codes, self.target)
+        is_sibling = self._is_under(codes, self.category) & ~is_target
+        if not (is_target.any() and is_sibling.any()):
+            lacking = f"another code of {self.category}" if is_target.any() else self.target
             raise SpecError(
                 f"cohort.target: no event has {lacking}. Check the code, and set `codes` to a glob "
                 "such as 'DX//*' if diagnoses have a prefix that does not suggest ICD."
             )
+
+    def derive(self, timeline: Timeline, coverage: Coverage) -> Candidates:
+        diagnoses = timeline.with_codes(self._is_under(timeline.codes, self.category))
+        targets = timeline.with_codes(self._is_under(timeline.codes, self.target))
+        take: Take = "last" if self.take == "last" else "first"
+        candidates = index_rows(f"diagnoses of {self.category}", diagnoses, take)
+        index = candidates["index"]
+        candidates.add(
+            time=earliest(index) - 1 - abs(durations.signed(self.gap)),
+            label=targets.first_ever(candidates["subject"]) < NEVER,
+            label_end=index,
+        )
+        self.apply_rules(candidates, timeline)
+        return candidates
 
     def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         if positives < self.min_positives:
@@ -58,38 +82,23 @@ class AdverseDrugEvent(Derived):
                 f"Choose another target, or lower cohort.min_positives (now {self.min_positives})."
             )
 
-    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
-        return f"{self.target}, against other diagnoses of {self.target[:3]}"
-
-    def defining(self, codes: pl.Series) -> list[str]:
-        return [*super().defining(codes), *self.barred(codes)]
+    def defining_globs(self, codes: pl.Series) -> list[str]:
+        return [*super().defining_globs(codes), *self.barred(codes)]
 
     def barred(self, codes: pl.Series) -> list[str]:
-        parts = map(split_code, codes.filter(self._category(codes)))
-        return sorted({f"{prefix}{leaf[:3]}*" for prefix, leaf in parts})
+        in_category = codes.filter(self._is_under(codes, self.category))
+        return sorted({f"{prefix}{leaf[:3]}*" for prefix, leaf in map(split_code, in_category)})
 
-    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        category = timeline.with_codes(self._category(timeline.codes))
-        targets = timeline.with_codes(self._starting(timeline.codes, self.target))
-        funnel = index_rows(
-            f"diagnoses of {self.target[:3]}", category, "last" if self.take == "last" else "first"
-        )
-        first_target = targets.next_time(funnel["subject"], np.full(len(funnel.rows), ALWAYS))
-        positive, index = first_target < NEVER, funnel["index"]
-        time = earliest(index) - 1 - abs(durations.signed(self.gap))
-        funnel.add(time=time, label=positive, label_end=index)
-        self.apply_rules(funnel, timeline)
-        return funnel
+    def outcome_in_words(self, describe: Callable[[str], str]) -> str:
+        return f"{self.target}, against other diagnoses of {self.category}"
 
-    def _category(self, codes: pl.Series) -> pl.Series:
-        return self._starting(codes, self.target[:3])
-
-    def _starting(self, codes: pl.Series, start: str) -> pl.Series:
-        near = codes.filter(codes.str.to_uppercase().str.contains(start[:3], literal=True))
-        found = [
-            code
-            for code in near.filter(matches(near, self.codes or ["*"]))
-            if (icd := icd_of(code, any_prefix=self.codes is not None))
-            if icd[0] == "icd10" and icd[1].startswith(start.replace(".", ""))
-        ]
-        return codes.is_in(found)
+    def _is_under(self, codes: pl.Series, ancestor: str) -> pl.Series:
+        """Whether each code is a diagnosis at or below an ICD-10 code of the category."""
+        # Only the few codes that could match are parsed.
+        likely = codes.filter(codes.str.to_uppercase().str.contains(self.category, literal=True))
+        below = []
+        for code in likely.filter(matches(likely, self.codes or ["*"])):
+            system, leaf = icd_of(code, any_prefix=self.codes is not None) or ("", "")
+            if system == "icd10" and leaf.startswith(ancestor.replace(".", "")):
+                below.append(code)
+        return codes.is_in(below)

@@ -11,36 +11,105 @@ from ehrscale.store.manifest import AttritionStep
 
 
 class Candidates:
-    """`subject` is the column by which subjects are counted."""
+    """One partition's rows on their way into a cohort.
 
-    def __init__(self, first: str, rows: pl.DataFrame, subject: str = "subject_id") -> None:
-        self.rows, self.subject = rows, subject
+    Every partition must note the same rules in the same order, since their counts are added up.
+
+    Attributes:
+        rows: The rows that are still in.
+        subject_column: The column by which subjects are counted.
+        steps: What was left after each rule so far.
+
+    Example:
+        candidates = Candidates("admissions", rows)
+        candidates.drop("under 18", pl.col("age") < 18)
+    """
+
+    def __init__(self, origin: str, rows: pl.DataFrame, subject_column: str = "subject_id") -> None:
+        """Start from `rows`. `origin` says what they are, as the first line of the counts."""
+        self.rows = rows
+        self.subject_column = subject_column
         self.steps: list[AttritionStep] = []
-        self.note(first)
+        self.note(origin)
 
     def __getitem__(self, column: str) -> Array:
+        """Copy a column into an array that kernels can take."""
         return self.rows[column].to_numpy(writable=True)
 
     def add(self, **columns: Array) -> None:
-        self.rows = self.rows.with_columns(pl.Series(name, c) for name, c in columns.items())
+        """Add or replace columns.
+
+        Args:
+            columns: By name, a value for each row that is still in.
+        """
+        series = [pl.Series(name, values) for name, values in columns.items()]
+        self.rows = self.rows.with_columns(series)
 
     def drop(self, rule: str, condition: Array | pl.Expr) -> None:
+        """Leave rows out, and count what remains.
+
+        Args:
+            rule: Why they go, in words for the summary.
+            condition: True for the rows that go. A null keeps its row.
+        """
         leaving = condition if isinstance(condition, pl.Expr) else pl.lit(pl.Series(condition))
         self.rows = self.rows.filter(~leaving.fill_null(False))
         self.note(rule)
 
     def note(self, rule: str) -> None:
-        subjects = self.rows[self.subject].n_unique()
+        """Count the rows and subjects as they now stand.
+
+        Args:
+            rule: What has changed them, in words for the summary.
+        """
+        subjects = self.rows[self.subject_column].n_unique()
         self.steps.append(AttritionStep(rule=rule, rows=len(self.rows), subjects=subjects))
 
 
+def total_attrition(partitions: Sequence[Sequence[AttritionStep]]) -> list[AttritionStep]:
+    """Add up the counts of all partitions.
+
+    Args:
+        partitions: Each partition's steps, with the same rules in the same order.
+
+    Returns:
+        The steps of the whole cohort.
+    """
+    return [
+        AttritionStep(
+            rule=steps[0].rule,
+            rows=sum(step.rows for step in steps),
+            subjects=sum(step.subjects for step in steps),
+        )
+        for steps in zip(*partitions, strict=True)
+    ]
+
+
 def rows_lost(steps: Sequence[AttritionStep], rule: str) -> int:
+    """Count the rows that one rule left out.
+
+    Args:
+        steps: A cohort's counts, in order.
+        rule: The words that were given to `Candidates.drop`.
+
+    Returns:
+        The count, which is 0 if the rule was never applied.
+    """
     return sum(before.rows - step.rows for before, step in pairwise(steps) if step.rule == rule)
 
 
 def attrition_lines(steps: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What each step leaves, and its change. One that changes nothing is passed over."""
-    width, lines, before = len(f"{max(step['rows'] for step in steps):,}"), [], None
+    """Lay out a cohort's counts as a table.
+
+    Args:
+        steps: Dumps of its `AttritionStep`s, in order.
+
+    Returns:
+        For each step that changes the number of rows: what it leaves, the change and the rule.
+    """
+    width = len(f"{max(step['rows'] for step in steps):,}")
+    lines = []
+    before = None
     for step in steps:
         if step["rows"] != before:
             change = "" if before is None else f"{step['rows'] - before:+,}"

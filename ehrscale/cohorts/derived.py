@@ -1,8 +1,10 @@
-"""Cohorts that are found in the events, one partition at a time."""
+"""Cohorts that are found in the events, and the rules that include and exclude their rows.
+
+While rows are being found, they hold plain integers, as a `Timeline` does: `subject` is a position
+among the partition's subjects, and times are microseconds.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Literal, Self
 
@@ -11,7 +13,8 @@ import polars as pl
 from pydantic import AfterValidator, model_validator
 
 from ehrscale.cohorts.attrition import Candidates
-from ehrscale.cohorts.base import Cohort, ColumnAttribute
+from ehrscale.cohorts.base import Cohort
+from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, Coverage, WholeSource
 from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Rule, RuleList, Selector
 from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline
@@ -20,150 +23,190 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, TIME
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.store.manifest import AttritionStep
 
 Take = Literal["first", "last", "every"]
-_COUNTING = {"codes", "count", "within"}
-_YEAR = durations.microseconds("365.25d")
+_DayRange = tuple[date | None, date | None]
+# Polars has no calendar for a time as early as ALWAYS.
+_EARLIEST_DATE = -3000 * durations.microseconds("365.25d")
 
 
-@dataclass(frozen=True)
-class Coverage:
-    """What a cohort must know of the whole source before it looks at one partition."""
-
-    has_periods: bool  # Whether it has observation periods.
-    end: int  # The last time for which it has records, or NEVER.
-    stay_starts: Selector | None  # Where its codes show what starts the cohort's stays.
-    open_from: int = NEVER  # Of the stays that began from then on, many go on past its end.
-
-
-def _first_day_first(days: tuple[date | None, date | None]) -> tuple[date | None, date | None]:
-    if days[0] and days[1] and days[0] > days[1]:
+def _first_day_first(days: _DayRange) -> _DayRange:
+    first, last = days
+    if first and last and first > last:
         raise ValueError("give the earlier day first, as in [2015-01-01, 2020-12-31].")
     return days
 
 
 class Derived(Cohort):
-    """A cohort that is found in the events."""
+    """A cohort that is found in the events, with labels that are true or false."""
 
-    index_between: Annotated[tuple[date | None, date | None], AfterValidator(_first_day_first)] = (
-        None,
-        None,
-    )
-    """The first and the last day of an index: `[2015-01-01, 2020-12-31]`. `null` is no limit."""
+    index_between: Annotated[_DayRange, AfterValidator(_first_day_first)] = (None, None)
+    """Keep only rows whose index event lies from the first of these days to the second:
+    `[2015-01-01, 2020-12-31]`. `null` is no limit."""
     include: RuleList = ()
-    """A row must meet all of these."""
+    """Keep only rows that meet all of these rules at their prediction time, as in
+    `[{age: {min: 18}}, {history: 365d}]`."""
     exclude: RuleList = ()
-    """A row may meet none of these."""
+    """Leave out rows that meet any of these rules at their prediction time, as in
+    `{codes: "DX//C*", within: 365d}`."""
 
     @model_validator(mode="after")
     def _check_attributes(self) -> Self:
-        for name in (n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)):
+        if names := list(self.column_attributes):
             raise ValueError(
-                f"attributes.{name} names a column, and this cohort has no table. Give "
+                f"attributes.{names[0]} names a column, and this cohort has no table. Give "
                 "{path: ..., value: ...} for a table's column, or {codes: ...} for an event."
             )
         return self
 
     @abstractmethod
-    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        """Rows of `subject`, `time`, `label`, `label_end` and perhaps `stay_start`."""
+    def derive(self, timeline: Timeline, coverage: Coverage) -> Candidates:
+        """Find and label one partition's rows. Start with `index_rows`, and call `apply_rules`.
 
-    def find_stays(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        """For a cohort of stays: rows with their `index` and `end`, the open ones among them."""
-        raise NotImplementedError
+        Args:
+            timeline: The partition's events.
+            coverage: How far the whole source's records reach.
 
-    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Coverage:
-        """`find_end` reads every partition, for the end of the extract by these ending events."""
-        return Coverage(OBSERVATION_END in codes, NEVER, None)
+        Returns:
+            Rows of `subject`, `time` (of the prediction), `label` and `label_end`, and perhaps
+            `stay_start` and `outcome_time`. NEVER stands for no time.
+        """
 
-    def rows(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        funnel = self.find(timeline, extract)
-        times = [
-            name for name in ("stay_start", "label_end", "outcome_time") if name in funnel.rows
+    def set_up(self, source: WholeSource) -> CohortSetup:
+        coverage = Coverage(has_periods=OBSERVATION_END in source.codes)
+        return CohortSetup("boolean", coverage=coverage)
+
+    def find_rows(self, partition: CohortPartition, setup: CohortSetup) -> Candidates:
+        timeline = partition.timeline
+        assert timeline
+        candidates = self.derive(timeline, setup.coverage)
+        other_times = [
+            pl.when(pl.col(name) < NEVER).then(name).cast(TIME)
+            for name in ("stay_start", "label_end", "outcome_time")
+            if name in candidates.rows
         ]
-        funnel.rows = funnel.rows.select(
-            timeline.ids.gather(funnel["subject"]),
+        candidates.rows = candidates.rows.select(
+            timeline.ids.gather(candidates["subject"]),
             pl.col("time").cast(TIME).alias("prediction_time"),
             "label",
-            *(pl.when(pl.col(name) < NEVER).then(name).cast(TIME) for name in times),
+            *other_times,
         )
-        funnel.subject = "subject_id"
-        return funnel
-
-    @property
-    def has_stays(self) -> bool:
-        return False
-
-    def check_codes(self, codes: pl.Series) -> None:
-        """Refuse what the source's codes show to be wrong."""
-
-    def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
-        """Refuse what the whole cohort's counts show to be wrong."""
+        candidates.subject_column = "subject_id"
+        return candidates
 
     def selectors(self) -> dict[str, Selector]:
-        rules = {f"include.{i}": rule for i, rule in enumerate(self.include)}
-        rules |= {f"exclude.{i}": rule for i, rule in enumerate(self.exclude)}
-        own = {name: value for name, value in self if isinstance(value, Selector)}
-        return own | {key: rule for key, rule in rules.items() if rule.codes} | super().selectors()
+        selectors = {key: setting for key, setting in self if isinstance(setting, Selector)}
+        for key, rules in (("include", self.include), ("exclude", self.exclude)):
+            selectors |= {f"{key}.{i}": rule for i, rule in enumerate(rules) if rule.codes}
+        return selectors | super().selectors()
 
-    def apply_rules(self, funnel: Candidates, timeline: Timeline) -> None:
+    def apply_rules(self, candidates: Candidates, timeline: Timeline) -> None:
+        """Drop the rows that `index_between`, `include` and `exclude` leave out.
+
+        Args:
+            candidates: Rows with `subject`, `index` and `time`, and perhaps `stay_start`.
+            timeline: The events of their partition.
+        """
         first, last = self.index_between
         if first:
-            funnel.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - DAY)
+            candidates.drop(f"index before {first}", pl.col("index") <= end_of_day(first) - DAY)
         if last:
-            funnel.drop(f"index after {last}", pl.col("index") > end_of_day(last))
+            candidates.drop(f"index after {last}", pl.col("index") > end_of_day(last))
         for rule in self.include:
-            funnel.drop(f"not included: needs {rule.in_words}", ~_holds(rule, funnel, timeline))
+            is_met = _meets(rule, candidates, timeline)
+            candidates.drop(f"not included: needs {rule.in_words}", ~is_met)
         for rule in self.exclude:
-            funnel.drop(f"excluded: has {rule.in_words}", _holds(rule, funnel, timeline))
+            candidates.drop(f"excluded: has {rule.in_words}", _meets(rule, candidates, timeline))
 
 
-def index_rows(name: str, index: Moments, take: Take) -> Candidates:
-    """A row for each index event. Those at one instant are one."""
-    columns = {"subject": index.subject, "index": index.time, "known": index.known}
-    rows = pl.DataFrame(columns | {"position": index.position})
-    funnel = Candidates(
-        name, rows.unique(["subject", "index"], keep="first", maintain_order=True), "subject"
+def index_rows(origin: str, events: Moments, take: Take) -> Candidates:
+    """Make a row of each index event. A subject's events at one instant count as one.
+
+    Args:
+        origin: What the events are, as the first line of the counts.
+        events: The index events.
+        take: Which of each subject's rows to keep.
+
+    Returns:
+        Rows of `subject`, `index` (the event's time), `known` (when it was known) and `position`
+        (among all events), in order of subject and time.
+    """
+    rows = pl.DataFrame(
+        {
+            "subject": events.subject,
+            "index": events.time,
+            "known": events.known,
+            "position": events.position,
+        }
     )
+    rows = rows.unique(["subject", "index"], keep="first", maintain_order=True)
+    candidates = Candidates(origin, rows, subject_column="subject")
     if take != "every":
         subject = pl.col("subject")
         is_taken = subject.is_first_distinct() if take == "first" else subject.is_last_distinct()
-        funnel.drop(f"not the subject's {take}", ~is_taken)
-    return funnel
+        candidates.drop(f"not the subject's {take}", ~is_taken)
+    return candidates
 
 
 def end_of_day(day: date) -> int:
+    """Find a day's last microsecond, which is how a date is stored.
+
+    Args:
+        day: A day in the zone of the stored times.
+
+    Returns:
+        Microseconds since 1970.
+    """
     return ((day - date(1970, 1, 1)).days + 1) * DAY - 1
 
 
-def _holds(rule: Rule, funnel: Candidates, timeline: Timeline) -> Array:
-    subject, time = funnel["subject"], funnel["time"]
+def ages(timeline: Timeline, subject: Array, time: Array) -> Array:
+    """Work out ages as they are stated: 65 until the 66th birthday.
+
+    Args:
+        timeline: The partition's events.
+        subject: For each row, its subject's position.
+        time: For each row, the time at which to take the age.
+
+    Returns:
+        Whole years, or NaN with no birth by then.
+    """
+    born = timeline.select(BIRTH_CODE).last_time(subject, time)
+    birth_year, birthday = _year_and_day(born)
+    year, day = _year_and_day(time)
+    return np.where(born > ALWAYS, year - birth_year - (day < birthday), np.nan)
+
+
+def _year_and_day(times: Array) -> tuple[pl.Series, pl.Series]:
+    """Each time's year, and a number that orders the days of any year alike."""
+    dates = pl.Series(np.clip(times, _EARLIEST_DATE, None)).cast(TIME).dt
+    return dates.year(), dates.month().cast(pl.Int32) * 32 + dates.day()
+
+
+def _meets(rule: Rule, candidates: Candidates, timeline: Timeline) -> Array:
+    """Whether each row meets a rule, by what is known at its prediction time."""
+    subject, time = candidates["subject"], candidates["time"]
     if rule.age:
         age = ages(timeline, subject, time)
         return rule.age.must_hold(age, age)
     if rule.history:
-        observed = Periods(timeline).start(subject, time)
-        first = timeline.clinical.next_time(subject, np.full(len(time), ALWAYS))
-        born = timeline.select(BIRTH_CODE).last_time(subject, np.full(len(time), NEVER))
-        since = np.maximum(np.where(observed > ALWAYS, observed, first), born)
+        since = _start_of_history(timeline, subject, time)
         return np.asarray(since <= time - durations.microseconds(rule.history))
     if rule.within == "stay":
-        if "stay_start" not in funnel.rows:
+        if "stay_start" not in candidates.rows:
             raise DataError("cohort: `within: stay` needs stays. Give `until` or `stay_start`.")
-        after = funnel["stay_start"] - 1
+        after = candidates["stay_start"] - 1
     elif rule.within == "all":
         after = np.full(len(time), ALWAYS - 1)
     else:
         after = time - durations.microseconds(rule.within)
-    is_any = rule.events or (rule.codes == ("*",) and rule.model_fields_set <= _COUNTING)
-    events = timeline.clinical if is_any else timeline.select(rule, static=True)
+    events = timeline.clinical if rule.counts_any_event else timeline.select(rule, static=True)
     return events.has_known(subject, after, time, rule.events or rule.count)
 
 
-def ages(timeline: Timeline, subject: Array, time: Array) -> Array:
-    """Whole years, as an age is stated: 65 until the 66th birthday. NaN with no birth."""
-    born = timeline.select(BIRTH_CODE).last_time(subject, time)
-    birth, now = (pl.Series(np.clip(t, -3000 * _YEAR, None)).cast(TIME).dt for t in (born, time))
-    days = [part.month().cast(pl.Int32) * 32 + part.day() for part in (birth, now)]
-    return np.where(born > ALWAYS, now.year() - birth.year() - (days[1] < days[0]), np.nan)
+def _start_of_history(timeline: Timeline, subject: Array, time: Array) -> Array:
+    """The start of the observation period, or else the first event, and never before the birth."""
+    period_start = Periods(timeline).start(subject, time)
+    first_event = timeline.clinical.first_ever(subject)
+    born = timeline.select(BIRTH_CODE).last_ever(subject)
+    return np.asarray(np.maximum(np.where(period_start > ALWAYS, period_start, first_event), born))

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.attrition import Candidates
-from ehrscale.cohorts.derived import Coverage, Derived, Take, index_rows
+from ehrscale.cohorts.derived import Take, index_rows
+from ehrscale.cohorts.inputs import CohortSetup, Coverage, WholeSource
 from ehrscale.cohorts.selectors import Events, Selector
+from ehrscale.cohorts.stay_based import StayBased
 from ehrscale.cohorts.stays import (
     drop_open_stays,
     drop_unpaired_stays,
@@ -30,47 +32,89 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, kidney_injuries
 from ehrscale.store.manifest import AttritionStep
 
-# The rise that is an injury, and the level at admission that is end-stage disease.
-_LIMITS = {"mg/dL": (0.3, 4.0), "umol/L": (26.5, 353.6)}
-_END_STAGE = {("icd10", "N186"), ("icd9", "5856")}
-_MOLAR, _BY_MASS = re.compile(r"(?i)mol/l$"), re.compile(r"(?i)mg/dl$")
+
+@dataclass(frozen=True)
+class _CreatinineUnit:
+    rise: float  # A rise of so much within 48 hours is an injury.
+    end_stage: float  # A first reading above this is end-stage disease.
+    other_unit: str  # The pattern of a code that is in the other unit.
 
 
-class AcuteKidneyInjury(Derived):
-    """With no `admission`, a subject's whole record is one stay."""
+_UNITS = {
+    "mg/dL": _CreatinineUnit(rise=0.3, end_stage=4.0, other_unit=r"(?i)mol/l$"),
+    "umol/L": _CreatinineUnit(rise=26.5, end_stage=353.6, other_unit=r"(?i)mg/dl$"),
+}
+_END_STAGE_DIAGNOSES = {("icd10", "N186"), ("icd9", "5856")}
+
+
+class AcuteKidneyInjury(StayBased):
+    """One row for each stay, which is positive if creatinine shows kidney injury after the
+    prediction. With no `admission`, a subject's whole record is one stay."""
 
     kind: Literal["acute_kidney_injury"] = "acute_kidney_injury"
     creatinine: Events
-    """Its readings."""
+    """The events that are readings of serum creatinine, all in `unit`."""
     unit: Literal["mg/dL", "umol/L"] = "mg/dL"
-    """`mg/dL`, or `umol/L` with limits of 26.5 and 353.6."""
+    """The unit of the readings. In `mg/dL`, a rise of 0.3 is an injury and a first reading over 4
+    is end-stage disease. In `umol/L`, those limits are 26.5 and 353.6."""
     admission: Events | None = None
-    """What starts a stay. By default, the first clinical event."""
+    """The events that start a stay. By default, a subject's first clinical event."""
     discharge: Events | None = None
-    """What ends it. By default, the last."""
+    """The events that end a stay. By default, a subject's last clinical event. Required with
+    `admission`."""
     take: Take = "every"
-    """`every` stay, or each subject's `first` or `last`."""
+    """Which stays give a row: `every` one, or each subject's `first` or `last`."""
     offset: Duration = "48h"
-    """The prediction is so long after the admission."""
+    """Predict so long after the admission."""
     baseline: Literal["preceding", "stay_min"] = "preceding"
-    """`preceding` is the lowest reading of the 7 days before. `stay_min` is the paper's, and takes
-    a falling creatinine for injury."""
+    """The level of which 1.5 times is an injury. `preceding` is the lowest reading of the 7 days
+    before. `stay_min` is the lowest of the whole stay, as in the paper, and takes a falling
+    creatinine for injury."""
     end_stage: Events | None = None
-    """End-stage renal disease, if known by the prediction. By default, ICD N18.6 and 585.6."""
-
-    @property
-    def has_stays(self) -> bool:
-        return True
+    """The events that mean end-stage renal disease. A stay is left out if one is known by the
+    prediction. By default, ICD N18.6 and 585.6."""
 
     def check_codes(self, codes: pl.Series) -> None:
         if self.admission and not self.discharge:
             raise SpecError("cohort.discharge is missing: a stay that has a start needs an end.")
-        other = _MOLAR if self.unit == "mg/dL" else _BY_MASS
-        for code in filter(other.search, codes.filter(matches(codes, self.creatinine.codes))):
-            raise SpecError(
-                f"cohort.creatinine: '{code}' is not in {self.unit}. Set cohort.unit, or name "
-                "only the codes of one unit."
-            )
+        for code in codes.filter(matches(codes, self.creatinine.codes)):
+            if re.search(_UNITS[self.unit].other_unit, code):
+                raise SpecError(
+                    f"cohort.creatinine: '{code}' is not in {self.unit}. Set cohort.unit, or name "
+                    "only the codes of one unit."
+                )
+
+    def set_up(self, source: WholeSource) -> CohortSetup:
+        setup = super().set_up(source)
+        starts = starts_matching(self.discharge, source.codes) if self.discharge else None
+        return replace(setup, has_stays=True, coverage=replace(setup.coverage, stay_starts=starts))
+
+    def find_stays(self, timeline: Timeline, coverage: Coverage) -> Candidates:
+        if self.admission:
+            starts = timeline.select(self.admission)
+        else:
+            events = timeline.clinical
+            is_subjects_first = np.diff(events.subject, prepend=-1) > 0
+            starts = timeline.at(events.position[is_subjects_first])
+        stays = index_rows("stays", starts, self.take)
+        subject, start = stays["subject"], stays["index"]
+        if self.discharge:
+            if coverage.stay_starts:
+                starts = timeline.select(coverage.stay_starts)
+            end = stay_ends(starts, timeline.select(self.discharge), subject, start)
+        else:
+            end = timeline.clinical.last_ever(subject)
+        stays.add(stay_start=start, time=start + durations.microseconds(self.offset), end=end)
+        drop_unpaired_stays(stays)
+        return stays
+
+    def derive(self, timeline: Timeline, coverage: Coverage) -> Candidates:
+        stays = self.find_stays(timeline, coverage)
+        drop_open_stays(stays, timeline, coverage.open_from)
+        self.apply_rules(stays, timeline)
+        self._drop_those_not_at_risk(stays, timeline)
+        self._label(stays, timeline)
+        return stays
 
     def check_counts(self, attrition: Sequence[AttritionStep], positives: int) -> None:
         refuse_stays_ended_by_death(attrition, "discharge")
@@ -80,82 +124,75 @@ class AcuteKidneyInjury(Derived):
                 "`admission` and `discharge` to one kind of stay."
             )
 
+    def value_selectors(self) -> dict[str, Selector]:
+        return super().value_selectors() | {"creatinine": self.creatinine}
+
     def outcome_in_words(self, describe: Callable[[str], str]) -> str:
         return f"acute kidney injury after the first {self.offset} of a stay"
 
-    def measured(self) -> dict[str, Selector]:
-        return super().measured() | {"creatinine": self.creatinine}
+    def _drop_those_not_at_risk(self, stays: Candidates, timeline: Timeline) -> None:
+        died = timeline.select(DEATH_CODE).last_time(stays["subject"], stays["time"])
+        stays.drop(f"died in the first {self.offset}", died > ALWAYS)
+        stays.drop(f"left in the first {self.offset}", pl.col("end") <= pl.col("time"))
+        # Only a diagnosis that is known by the prediction counts: the injury may cause a later one.
+        ever = np.full(len(stays.rows), ALWAYS)
+        diagnoses = self._end_stage_diagnoses(timeline)
+        is_diagnosed = diagnoses.has_known(stays["subject"], ever, stays["time"], 1)
+        stays.drop("end-stage renal disease: diagnosed", is_diagnosed)
 
-    def survey(self, codes: pl.Series, find_end: Callable[[Selector | None], int]) -> Coverage:
-        starts = self.discharge and starts_matching(self.discharge, codes)
-        return replace(super().survey(codes, find_end), stay_starts=starts)
-
-    def find(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        funnel = self.find_stays(timeline, extract)
-        drop_open_stays(funnel, timeline, extract.open_from)
-        self.apply_rules(funnel, timeline)
-        died = timeline.select(DEATH_CODE).last_time(funnel["subject"], funnel["time"])
-        funnel.drop(f"died in the first {self.offset}", died > ALWAYS)
-        funnel.drop(f"left in the first {self.offset}", pl.col("end") <= pl.col("time"))
-        # A later diagnosis, or a later reading, may be a consequence of the injury.
-        ever = np.full(len(funnel.rows), ALWAYS)
-        diagnosed = self._end_stage(timeline).has_known(funnel["subject"], ever, funnel["time"], 1)
-        funnel.drop("end-stage renal disease: diagnosed", diagnosed)
-
+    def _label(self, stays: Candidates, timeline: Timeline) -> None:
+        """Find each stay's onset, and drop the stays that their readings rule out."""
+        unit = _UNITS[self.unit]
         readings, values = self._readings(timeline)
-        subject, (rise, end_stage) = funnel["subject"], _LIMITS[self.unit]
-        first = readings.after(subject, funnel["stay_start"] - 1)
-        stop = readings.after(subject, funnel["end"])
+        subject, time = stays["subject"], stays["time"]
+        before_stay = stays["stay_start"] - 1
+        # A stay's readings are those from `first` up to `stop`.
+        first = readings.after(subject, before_stay)
+        stop = readings.after(subject, stays["end"])
         whole_stay = self.baseline == "stay_min"
-        reach = first if whole_stay else readings.edges[subject]
-        onset = kidney_injuries(readings.time, values, reach, first, stop, rise, whole_stay)
-        times = np.append(readings.time, NEVER)
-        is_high = np.append(values, 0)[first].astype(np.float32) > np.float32(end_stage)
-        funnel.add(
-            measured=readings.has_known(subject, funnel["stay_start"] - 1, funnel["time"], 1),
-            high=is_high & (np.append(readings.known, NEVER)[first] <= funnel["time"]),
+        baseline_from = first if whole_stay else readings.edges[subject]
+        onset = kidney_injuries(
+            readings.time, values, baseline_from, first, stop, unit.rise, whole_stay
+        )
+        # The appended entries serve the stays that have no reading or no onset.
+        onset_time = np.append(readings.time, NEVER)[onset]
+        first_value = np.append(values, 0)[first].astype(np.float32)
+        first_known = np.append(readings.known, NEVER)[first]
+        stays.add(
+            measured=readings.has_known(subject, before_stay, time, 1),
+            starts_high=(first_value > np.float32(unit.end_stage)) & (first_known <= time),
             label=onset >= 0,
-            outcome_time=np.where(onset >= 0, earliest(times[onset]), NEVER),
-            label_end=funnel["end"],
+            outcome_time=np.where(onset >= 0, earliest(onset_time), NEVER),
+            label_end=stays["end"],
         )
-        funnel.drop(f"no creatinine reading in the first {self.offset}", ~pl.col("measured"))
-        funnel.drop(
-            f"end-stage renal disease: over {end_stage:g} {self.unit} at first", pl.col("high")
+        stays.drop(f"no creatinine reading in the first {self.offset}", ~pl.col("measured"))
+        stays.drop(
+            f"end-stage renal disease: over {unit.end_stage:g} {self.unit} at first",
+            pl.col("starts_high"),
         )
-        funnel.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
-        return funnel
+        stays.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
 
-    def find_stays(self, timeline: Timeline, extract: Coverage) -> Candidates:
-        if self.admission:
-            starts = timeline.select(self.admission)
-        else:
-            events = timeline.clinical
-            starts = timeline.at(events.position[np.diff(events.subject, prepend=-1) > 0])
-        funnel = index_rows("stays", starts, self.take)
-        subject, start = funnel["subject"], funnel["index"]
-        if self.discharge:
-            starts = timeline.select(extract.stay_starts) if extract.stay_starts else starts
-            end = stay_ends(starts, timeline.select(self.discharge), subject, start)
-        else:
-            end = timeline.clinical.last_time(subject, np.full(len(start), NEVER))
-        funnel.add(stay_start=start, time=start + durations.microseconds(self.offset), end=end)
-        drop_unpaired_stays(funnel)
-        return funnel
-
-    def _end_stage(self, timeline: Timeline) -> Moments:
+    def _end_stage_diagnoses(self, timeline: Timeline) -> Moments:
         if self.end_stage:
             return timeline.select(self.end_stage)
-        near = timeline.codes.filter(timeline.codes.str.contains(r"(?i)(N18\.?6|585\.?6)$"))
-        found = [code for code in near if icd_of(code, any_prefix=False) in _END_STAGE]
-        return timeline.with_codes(timeline.codes.is_in(found))
+        likely = timeline.codes.filter(timeline.codes.str.contains(r"(?i)(N18\.?6|585\.?6)$"))
+        codes = [code for code in likely if icd_of(code, any_prefix=False) in _END_STAGE_DIAGNOSES]
+        return timeline.with_codes(timeline.codes.is_in(codes))
 
     def _readings(self, timeline: Timeline) -> tuple[Moments, Array]:
-        """Those at one instant count as their mean, and a bound such as `>15` as its number."""
-        every = timeline.select(self.creatinine)
-        least, greatest = timeline.possible_values(every.position)
-        columns = {"subject": every.subject, "time": every.time, "position": every.position}
+        """The readings and their values.
+
+        Those at one instant count as their mean, and a bound such as `>15` as its number.
+        """
+        events = timeline.select(self.creatinine)
+        least, greatest = timeline.possible_values(events.position)
         rows = pl.DataFrame(
-            columns | {"value": np.where(np.isfinite(least), least, greatest).astype(np.float64)}
+            {
+                "subject": events.subject,
+                "time": events.time,
+                "position": events.position,
+                "value": np.where(np.isfinite(least), least, greatest).astype(np.float64),
+            }
         )
         rows = rows.filter(pl.col("value").is_not_nan(), pl.col("value") > 0)
         means = rows.group_by("subject", "time", maintain_order=True).agg(

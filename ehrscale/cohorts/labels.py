@@ -1,21 +1,23 @@
 """Cohorts that are given as a table: a file of labels, or any column of a source's own table."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, Self
 
 import polars as pl
 from pydantic import model_validator
 
+from ehrscale.cohorts.attributes import AttributeTable, ColumnAttribute
 from ehrscale.cohorts.attrition import Candidates
-from ehrscale.cohorts.base import AttributeTable, Cohort, ColumnAttribute
-from ehrscale.cohorts.matching import first_place
+from ehrscale.cohorts.base import Cohort
+from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, WholeSource
+from ehrscale.cohorts.matching import first_place, matched_ids
 from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.schema import ROW_KEYS, LabelType
+from ehrscale.core.schema import LABEL_COLUMNS, ROW_KEYS, LabelType
 from ehrscale.core.spec import Duration, Location, Signed, Text
-from ehrscale.sources.base import Source, SourceTable, Withheld
+from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
 from ehrscale.sources.mapping.layout import Layout
@@ -24,60 +26,74 @@ from ehrscale.sources.mapping.templates import Templates, optional, placeholders
 from ehrscale.sources.parsing.clock import Timezone
 from ehrscale.sources.readers.headers import columns_in_words
 from ehrscale.sources.readers.listing import find_files
+from ehrscale.store.manifest import SourceFile
 
-# Unread, such a column would let its held-out subjects be trained on.
-_LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
+# If such a column went unread, its held-out subjects would be trained on.
+_SPLIT_LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
+# These apply to a source's own labels too. All other keys describe a label file.
+_KEYS_WITHOUT_A_FILE = {"path", "offset", "horizon", "onset_after"}
 
 
 class Labels(Cohort, Rules):
-    """A file, folder or glob of labels. With no path, the source's own."""
+    """Rows and labels from a table. With no `path`, the source's own labels."""
 
     kind: Literal["labels"] = "labels"
     path: Location | None = None
-    """MEDS label files and ACES output need no other key."""
+    """The table of labels: a file, a folder or a glob. MEDS label files and ACES output need no
+    other key. By default, the source's own labels are used."""
     subject: Templates = ("subject_id",)
-    """The subject's id."""
+    """The column that holds the subject's id."""
     time: Templates = ("prediction_time",)
-    """The prediction time. A date means the start of that day, and `time: 2024-01-01` is one time
-    for all."""
+    """The column that holds the prediction time. A date means the start of that day, and
+    `time: 2024-01-01` is one time for all rows."""
     at: Signed | None = None
-    """In place of `time`: so long after `origin`."""
+    """In place of `time`: predict for every row so long after `origin`, as in `24h`."""
     offset: Signed | None = None
-    """Predict so long after `time`."""
+    """Predict so long after each row's `time`, or before it if this is negative."""
     label: Templates | None = None
-    """By default, the MEDS label column that has values. A column that gives the label gives no
-    events."""
+    """The column that holds the label. By default, the MEDS label column that has values. A column
+    that gives the label gives no events."""
     label_type: LabelType | None = None
-    """`boolean`, `class` or `number`. By default a MEDS column has its own type, and any other is
-    boolean, unless `values` shows otherwise."""
+    """`boolean` for true or false, `class` for one of several names, or `number` for regression. By
+    default a MEDS column has its own type, and any other is boolean, unless `values` shows
+    otherwise."""
     values: dict[Text, Text | None] | None = None
-    """What each cell means, in any letter case. Any other is unknown."""
+    """What each cell of the `label` column means, in any letter case: `{Expired: true, Alive:
+    false}`. Any other cell is an unknown label."""
     per: Literal["row", "stay"] = "row"
-    """One prediction for each `row`; or for each `stay`, at its first time."""
+    """Make one prediction for each `row` of the table, or one for each `stay`, at its first
+    time."""
     stay: Templates | None = None
-    """The column that tells a subject's stays apart."""
+    """With `per: stay`, the column that tells a subject's stays apart. By default a subject has
+    one stay."""
     combine: Literal["same", "any"] = "same"
-    """A stay's rows have the `same` label. With `any`, the first true row is an onset, and a stay
-    that has had it by the prediction time is left out."""
+    """With `per: stay`, how a stay's rows give its label. With `same` they must agree. With `any`,
+    the first true row is an onset, and a stay that has had it by the prediction time is left
+    out."""
     split: Templates | None = ("split",)
-    """`train`, `tuning` (or `validation`) and `held_out` (or `test`). Used if present."""
+    """The column that holds each row's split: `train`, `tuning` (or `validation`) or `held_out` (or
+    `test`). The default column is used if present."""
     stay_start: Templates | None = ("stay_start",)
-    """Where the window `stay` begins. Used if present."""
+    """The column that holds the time at which the window `stay` begins. The default column is used
+    if present."""
     stay_end: Templates | None = None
-    """Rows whose stay has ended by their time are left out. For `per: stay`, the latest counts."""
+    """The column that holds the end of the stay. Rows whose stay has ended by their prediction time
+    are left out. With `per: stay`, the latest end counts."""
     onset: Templates | None = None
-    """When the outcome began, where rows are repeated through a stay. Only an earlier alert catches
-    it, and lead time runs up to it."""
+    """The column that says when the outcome began, where rows are repeated through a stay. Only an
+    earlier alert catches it, and lead time runs up to it."""
     onset_after: Signed | None = None
-    """In place of `onset`: it is so long after a stay's first true row, as in `6h` for labels that
-    turn true six hours ahead."""
+    """In place of `onset`: the outcome begins so long after a stay's first true row, as in `6h` for
+    labels that turn true six hours ahead."""
     repeated_rows: Literal["keep", "drop"] | None = None
-    """Whether to `keep` or `drop` a row that another label file has too. Unset, it stops the
-    run."""
+    """Whether to `keep` or `drop` a row that another label file has too. By default such a row
+    stops the run."""
     horizon: Duration | None = None
-    """How long after its time a label is settled. Only `split_at` uses it."""
+    """How long after its prediction time a label is settled. Only `split_at` uses it, to leave out
+    rows whose label is settled in the next period."""
     timezone: Timezone | None = None
-    """The zone of times that have no offset. By default, that of the events."""
+    """The zone of times that have no offset, such as `Europe/Paris`. By default, that of the
+    events."""
 
     @model_validator(mode="after")
     def _check_labels(self) -> Self:
@@ -95,6 +111,10 @@ class Labels(Cohort, Rules):
         return self
 
     @property
+    def reads_events(self) -> bool:
+        return bool(self.selectors())
+
+    @property
     def missing_markers(self) -> tuple[str, ...]:
         return tuple(self.missing)
 
@@ -102,171 +122,228 @@ class Labels(Cohort, Rules):
         self, source: Source, *, needs_label: bool
     ) -> tuple[list[SourceTable], list[SourceTable]]:
         if self.path is None:
-            columns = [n for n, a in self.attributes.items() if isinstance(a, ColumnAttribute)]
-            unused = self.model_fields_set - {
-                "path",
-                "offset",
-                "horizon",
-                "onset_after",
-                *Cohort.model_fields,
-            }
-            for key in [*sorted(unused), *(f"attributes.{name}" for name in columns)]:
-                raise SpecError(f"cohort.{key} describes a label file. Give cohort.path.")
-            return source.label_tables(), super().tables(source, needs_label=needs_label)[1]
+            self._refuse_keys_of_a_file()
+            labels = source.label_tables()
+            return labels, [] if self.makes_splits else source.split_tables()
 
         layout = self._layout()
         pieces = layout.pieces(self.path, "cohort.path")
-        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
-        present = {url: layout.present(url, header) for url, header in headers.items()}
-        found = set().union(*present.values())
-        for url, header in headers.items():
-            layout.require(url, header, ["subject", "time"])
-            if "split" not in self.model_fields_set:
-                layout.refuse_lookalikes(url, header, _LOOKALIKES)
-            # A file without a column that the others have would be treated differently, unseen.
-            for role in found & {"split", "stay_start"} - present[url]:
-                raise DataError(f"{url} has no column '{role}', and other label files do. Add it.")
-        if needs_label and not found & {"label", *MEDS_LABEL_TYPES}:
-            url = pieces[0].url
-            raise DataError(
-                f"{url} has no label for the model to learn: none of "
-                f"{', '.join(MEDS_LABEL_TYPES)}. {columns_in_words(url, headers[url])} "
-                "Name the right one with the option `label`."
-            )
-        mapped_to_classes = self.values and not are_booleans(self.values.values())
-        label_type = self.label_type or ("class" if mapped_to_classes else None)
+        roles = self._check_headers(layout, pieces, needs_label=needs_label)
         timezone = self.timezone or source.local_timezone()
-        reader = LabelReader(layout, timezone, label_type, self.values, self.at)
-        splits = [] if self.makes_splits or "split" in found else source.split_tables()
+        reader = LabelReader(layout, timezone, self._declared_label_type(), self.values, self.at)
+        splits = [] if self.makes_splits or "split" in roles else source.split_tables()
         return [SourceTable("labels", pieces, reader)], splits
 
     def withheld(self) -> Withheld:
         if self.path is None:
             return Withheld()
         paths = [self.path, *(join.path for join in self.join)]
-        others = [self.split, self.stay, self.stay_start, self.stay_end, self.onset]
-        for each in self.attributes.values():
-            others.append(each.column if isinstance(each, ColumnAttribute) else None)
-            if isinstance(each, AttributeTable):
-                paths.append(each.path)
-                others.append(each.value)
+        other_columns = [self.split, self.stay, self.stay_start, self.stay_end, self.onset]
+        for attribute in self.attributes.values():
+            if isinstance(attribute, ColumnAttribute):
+                other_columns.append(attribute.column)
+            elif isinstance(attribute, AttributeTable):
+                paths.append(attribute.path)
+                other_columns.append(attribute.value)
         return Withheld(
             frozenset(url for path in paths for url in find_files(path, TABLES, "cohort.path")),
-            tuple(each.name for each in placeholders(self.label or tuple(MEDS_LABEL_TYPES))),
-            tuple(each.name for given in others for each in placeholders(given or ())),
+            _column_names(self.label or tuple(MEDS_LABEL_TYPES)),
+            tuple(name for templates in other_columns for name in _column_names(templates)),
         )
 
-    def rows(self, labels: pl.DataFrame) -> Candidates:
-        """One partition's prediction rows. `labels` has a column `label`."""
-        funnel, time = Candidates("rows of labels", labels), pl.col("prediction_time")
-        self._settle_repeats(funnel)
-        self._add_outcome_times(funnel)
+    def set_up(self, source: WholeSource) -> CohortSetup:
+        has_stays = any("stay_start" in file.filled for file in source.files)
+        return CohortSetup(_label_type_in(source.files), has_stays)
+
+    def find_rows(self, partition: CohortPartition, setup: CohortSetup) -> Candidates:
+        # With no labels, any of the label columns serves: they are all empty.
+        label = pl.col(LABEL_COLUMNS[setup.label_type or "boolean"])
+        ids = matched_ids(partition.labels, partition.subjects)
+        candidates = Candidates("rows of labels", partition.labels.with_columns(ids, label=label))
+        self._settle_repeats(candidates)
+        if self.onset or self.onset_after:
+            candidates.rows = self._with_outcome_times(candidates.rows)
         if self.per == "stay":
-            funnel.rows = self._by_stay(funnel.rows)
-            funnel.note("one row for each stay")
-        _refuse_contradictions(funnel.rows)
+            candidates.rows = self._one_row_per_stay(candidates.rows)
+            candidates.note("one row for each stay")
+        _refuse_contradictions(candidates.rows)
+
+        time = pl.col("prediction_time")
         if self.offset:
-            later = time + pl.duration(microseconds=durations.signed(self.offset))
-            funnel.rows = funnel.rows.with_columns(later)
+            candidates.rows = candidates.rows.with_columns(time + _duration(self.offset))
         if self.combine == "any":
-            funnel.drop("not at risk: positive by then", pl.col("first_true") <= time)
+            candidates.drop("not at risk: positive by then", pl.col("first_true") <= time)
         if self.stay_end:
-            funnel.drop("not at risk: its stay had ended", pl.col("stay_end") <= time)
-        horizon = pl.duration(microseconds=durations.signed(self.horizon or "0"))
-        end = time + horizon if self.horizon else pl.coalesce("stay_end", time)
-        funnel.rows = funnel.rows.with_columns(label_end=end)
-        return funnel
+            candidates.drop("not at risk: its stay had ended", pl.col("stay_end") <= time)
+        end = time + _duration(self.horizon) if self.horizon else pl.coalesce("stay_end", time)
+        candidates.rows = candidates.rows.with_columns(label_end=end)
+        return candidates
 
     def outcome_in_words(self, describe: Callable[[str], str]) -> str:
-        column = " ".join(each.name for each in placeholders(self.label or ()))
-        cases = [cell for cell, meant in (self.values or {}).items() if meant == "true"]
+        column = " ".join(_column_names(self.label))
+        cases = [cell for cell, meaning in (self.values or {}).items() if meaning == "true"]
         if column and cases:
-            column += f" = {' or '.join(cases)}"
+            return f"{column} = {' or '.join(cases)}"
         return column
 
-    def _settle_repeats(self, funnel: Candidates) -> None:
-        rows = funnel.rows
-        if self.repeated_rows == "keep":
-            return
-        if self.repeated_rows is None and rows["file"].n_unique() < 2:
-            return
-        twins = rows.with_row_index().filter(rows.select(ROW_KEYS).is_duplicated())
-        # As with events, a row's second copy in one file matches only a second copy in another.
-        same = [*_identity(rows), "label"]
-        twins = twins.sort("file", "line").with_columns(
-            copy=pl.int_range(pl.len()).over(*same, "file")
-        )
-        repeats = twins.filter(~pl.struct(*same, "copy").is_first_distinct())
-        if self.repeated_rows == "drop":
-            is_repeat = pl.int_range(pl.len()).is_in(repeats["index"].implode())
-            funnel.drop("a repeat of another file's row", is_repeat)
-        elif len(repeats):
-            raise DataError(
-                f"{first_place(repeats)}: another label file has this row too, so it would count "
-                "twice. Remove the copy, or set cohort.repeated_rows to `drop` or `keep`."
-            )
+    def _refuse_keys_of_a_file(self) -> None:
+        keys = sorted(self.model_fields_set - _KEYS_WITHOUT_A_FILE - set(Cohort.model_fields))
+        keys += [f"attributes.{name}" for name in self.column_attributes]
+        if keys:
+            raise SpecError(f"cohort.{keys[0]} describes a label file. Give cohort.path.")
 
-    def _add_outcome_times(self, funnel: Candidates) -> None:
-        if not (self.onset or self.onset_after):
-            return
-        if funnel.rows["label"].dtype != pl.Boolean:
+    def _layout(self) -> Layout:
+        required = ["subject"] if self.at else ["subject", "time"]
+        others = ["label", "stay", "stay_start", "stay_end", "onset"]
+        if not self.makes_splits:
+            others.append("split")
+        roles = self.roles(required, others)
+        if self.label is None:
+            roles |= {name: (optional(name),) for name in MEDS_LABEL_TYPES}
+        for name, attribute in self.column_attributes.items():
+            roles[ATTRIBUTE + name] = attribute.column
+        return Layout(roles, self.part(Rules))
+
+    def _check_headers(
+        self, layout: Layout, pieces: Sequence[Piece], *, needs_label: bool
+    ) -> set[str]:
+        """Check every file's columns, and return the roles that some file has a column for."""
+        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
+        roles_by_file = {url: layout.present(url, header) for url, header in headers.items()}
+        roles = set[str]().union(*roles_by_file.values())
+        for url, header in headers.items():
+            layout.require(url, header, ["subject", "time"])
+            if "split" not in self.model_fields_set:
+                layout.refuse_lookalikes(url, header, _SPLIT_LOOKALIKES)
+            # A file without a column that the others have would silently be treated differently.
+            if lacking := (roles & {"split", "stay_start"}) - roles_by_file[url]:
+                raise DataError(
+                    f"{url} has no column '{min(lacking)}', and other label files do. Add it."
+                )
+        if needs_label and not roles & {"label", *MEDS_LABEL_TYPES}:
+            url = pieces[0].url
+            raise DataError(
+                f"{url} has no label for the model to learn: none of "
+                f"{', '.join(MEDS_LABEL_TYPES)}. {columns_in_words(url, headers[url])} "
+                "Name the right one with the option `label`."
+            )
+        return roles
+
+    def _declared_label_type(self) -> LabelType | None:
+        """The type that the settings give. With None, the label's column decides."""
+        if self.label_type:
+            return self.label_type
+        if self.values and not are_booleans(self.values.values()):
+            return "class"
+        return None
+
+    def _settle_repeats(self, candidates: Candidates) -> None:
+        """Keep, drop or refuse the rows that an earlier file has too."""
+        if self.repeated_rows == "drop":
+            repeats = _repeats_across_files(candidates.rows)
+            is_repeat = pl.int_range(pl.len()).is_in(repeats["index"].implode())
+            candidates.drop("a repeat of another file's row", is_repeat)
+        elif self.repeated_rows is None and candidates.rows["file"].n_unique() > 1:
+            repeats = _repeats_across_files(candidates.rows)
+            if len(repeats):
+                raise DataError(
+                    f"{first_place(repeats)}: another label file has this row too, so it would "
+                    "count twice. Remove the copy, or set cohort.repeated_rows to `drop` or `keep`."
+                )
+
+    def _with_outcome_times(self, rows: pl.DataFrame) -> pl.DataFrame:
+        if not _has_boolean_labels(rows):
             raise SpecError("cohort: an onset needs labels that are true or false. Remove it.")
-        onset = pl.col("onset")
         if self.onset_after:
-            first_true = pl.when("label").then("prediction_time").min()
-            onset = first_true + pl.duration(microseconds=durations.signed(self.onset_after))
-        # A table may give the onset on just one of a stay's rows.
-        rows = funnel.rows.sort(ROW_KEYS, maintain_order=True)
+            onset = pl.when("label").then("prediction_time").min() + _duration(self.onset_after)
+        else:
+            onset = pl.col("onset")
+        rows = rows.sort(ROW_KEYS, maintain_order=True)
         rows = rows.with_columns(spell=spell_numbers(rows))
-        of_stay = onset.min().over("subject_id", "stay", "stay_start", "spell")
-        funnel.rows = rows.with_columns(outcome_time=pl.coalesce("onset", of_stay)).drop("spell")
-        if len(untimed := funnel.rows.filter("label", pl.col("outcome_time").is_null())):
+        # A table may give the onset on just one of a stay's rows.
+        onset_of_stay = onset.min().over("subject_id", "stay", "stay_start", "spell")
+        rows = rows.with_columns(outcome_time=pl.coalesce("onset", onset_of_stay)).drop("spell")
+        untimed = rows.filter("label", pl.col("outcome_time").is_null())
+        if len(untimed):
             raise DataError(
                 f"{first_place(untimed)}: the label is true, and no row of its stay has an onset. "
                 "Fill that in, or remove cohort.onset."
             )
+        return rows
 
-    def _by_stay(self, labels: pl.DataFrame) -> pl.DataFrame:
-        keys, label = ["subject_id", "stay"], pl.col("label")
-        torn = labels.filter(label.drop_nulls().n_unique().over(keys) > 1)
-        if self.combine == "same" and len(torn):
-            raise DataError(
-                f"{first_place(torn)}: this stay's rows differ in their label. Set `per: row`, "
-                "or `combine: any` if the first true row is the onset."
-            )
-        attributes = [name for name in labels.columns if name.startswith(ATTRIBUTE)]
-        ordered = labels.sort("prediction_time", *attributes, "file", "line")
-        is_true = label if labels["label"].dtype == pl.Boolean else pl.lit(False)
+    def _one_row_per_stay(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Each stay's first row, with its label, its latest end and its `first_true` time."""
+        keys = ["subject_id", "stay"]
+        label = pl.col("label")
+        if self.combine == "same":
+            conflicting = rows.filter(label.drop_nulls().n_unique().over(keys) > 1)
+            if len(conflicting):
+                raise DataError(
+                    f"{first_place(conflicting)}: this stay's rows differ in their label. Set "
+                    "`per: row`, or `combine: any` if the first true row is the onset."
+                )
+        ordered = rows.sort("prediction_time", *_attribute_columns(rows), "file", "line")
+        is_true = label if _has_boolean_labels(rows) else pl.lit(False)
         return ordered.group_by(keys).agg(
             pl.exclude(*keys, "label", "stay_end").drop_nulls().first(),
-            label.max() if self.label_type or labels["label"].count() else label.first(),
+            label.max() if self.label_type or rows["label"].count() else label.first(),
             pl.col("stay_end").max(),
             first_true=pl.when(is_true).then("prediction_time").min(),
         )
 
-    def _layout(self) -> Layout:
-        others = ["label", "stay", "stay_start", "stay_end", "onset"]
-        if not self.makes_splits:
-            others.append("split")
-        roles = self.roles(["subject"] if self.at else ["subject", "time"], others)
-        if self.label is None:
-            roles |= {name: (optional(name),) for name in MEDS_LABEL_TYPES}
-        for name, each in self.attributes.items():
-            if isinstance(each, ColumnAttribute):
-                roles[ATTRIBUTE + name] = each.column
-        return Layout(roles, self.part(Rules))
+
+def _label_type_in(files: Sequence[SourceFile]) -> LabelType | None:
+    """The type of the one label column that has values. ACES writes the others as nulls."""
+    urls = {
+        label_type: file.url
+        for file in files
+        for label_type, column in LABEL_COLUMNS.items()
+        if column in file.filled
+    }
+    if len(urls) > 1:
+        types = " and ".join(f"{label_type} labels ({url})" for label_type, url in urls.items())
+        raise DataError(f"The cohort has {types}. Choose one column with cohort.label.")
+    return next(iter(urls), None)
 
 
-def _identity(rows: pl.DataFrame) -> list[str]:
+def _has_boolean_labels(rows: pl.DataFrame) -> bool:
+    return rows["label"].dtype == pl.Boolean
+
+
+def _duration(text: str) -> pl.Expr:
+    return pl.duration(microseconds=durations.signed(text))
+
+
+def _column_names(templates: Templates | None) -> tuple[str, ...]:
+    return tuple(placeholder.name for placeholder in placeholders(templates or ()))
+
+
+def _attribute_columns(rows: pl.DataFrame) -> list[str]:
+    return [name for name in rows.columns if name.startswith(ATTRIBUTE)]
+
+
+def _identifying_columns(rows: pl.DataFrame) -> list[str]:
     """The columns that tell two predictions apart."""
-    return [*ROW_KEYS, "stay_start", "stay", *(c for c in rows.columns if c.startswith(ATTRIBUTE))]
+    return [*ROW_KEYS, "stay_start", "stay", *_attribute_columns(rows)]
+
+
+def _repeats_across_files(rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows that an earlier file has too, with their `index` among all rows."""
+    simultaneous = rows.with_row_index().filter(rows.select(ROW_KEYS).is_duplicated())
+    content = [*_identifying_columns(rows), "label"]
+    # As with events, a row's second copy in one file matches only a second copy in another.
+    numbered = simultaneous.sort("file", "line").with_columns(
+        copy=pl.int_range(pl.len()).over(*content, "file")
+    )
+    return numbered.filter(~pl.struct(*content, "copy").is_first_distinct())
 
 
 def _refuse_contradictions(rows: pl.DataFrame) -> None:
-    same = _identity(rows)
-    twins = rows.filter(rows.select(ROW_KEYS).is_duplicated()).drop_nulls("label")
-    if len(torn := twins.filter(pl.col("label").n_unique().over(same) > 1)):
+    simultaneous = rows.filter(rows.select(ROW_KEYS).is_duplicated()).drop_nulls("label")
+    labels_per_prediction = pl.col("label").n_unique().over(_identifying_columns(rows))
+    conflicting = simultaneous.filter(labels_per_prediction > 1)
+    if len(conflicting):
         raise DataError(
-            f"{first_place(torn)}: another row has this subject and time with another label. "
-            "Correct one, or tell them apart by `stay_start` or an attribute."
+            f"{first_place(conflicting)}: another row has this subject and time with another "
+            "label. Correct one, or tell them apart by `stay_start` or an attribute."
         )

@@ -8,30 +8,46 @@ from ehrscale.sources.parsing.numbers import split_bound
 
 _NUMBER = r"-?\d*[.,]?\d+(?:[.,]\d+)*"
 # A number or a range, and then perhaps a plus, or a flag and a unit.
-_WRITTEN = (
+_RESULT = (
     rf"^=?\s*(?<low>{_NUMBER})(?:\s*-\s*(?<high>{_NUMBER}))?\s*"
     r"(?:(?<plus>\+)|[\pL*%!(]\S{0,9}(?: [HL*!]+)?)?$"
 )
 
 
 def possible_values(values: Array, texts: pl.Series) -> tuple[Array, Array]:
-    """The least and the greatest value of each result, or NaN if it says nothing of one."""
+    """Find the range of values that each result allows.
+
+    Args:
+        values: The results' numbers, with NaN for none.
+        texts: Their texts, with null for none.
+
+    Returns:
+        The least and the greatest value of each, which are equal for a plain number. An open end
+        is infinite, and both are NaN if the result says nothing of a value.
+
+    Example:
+        `6-7` gives 6 and 7, and `>10` gives the next float above 10, and infinity.
+    """
     if not texts.count():
         return values, values
-    parts = split_bound(texts).hstack(texts.str.extract_groups(_WRITTEN).struct.unnest())
-    operator, value = pl.col("operator"), pl.lit(pl.Series(values, nan_to_null=True))
+    parts = split_bound(texts).hstack(texts.str.extract_groups(_RESULT).struct.unnest())
+    operator = pl.col("operator")
+    value = pl.lit(pl.Series(values, nan_to_null=True))
+    ends_in_plus = value.is_null() & pl.col("plus").is_not_null()
     has_no_floor = operator.str.starts_with("<")
-    has_no_ceiling = operator.str.starts_with(">") | (
-        value.is_null() & pl.col("plus").is_not_null()
-    )
-    low = pl.min_horizontal(_readings(pl.coalesce("number", "low")))
-    high = pl.max_horizontal(_readings(pl.coalesce("number", "high", "low")))
+    has_no_ceiling = operator.str.starts_with(">") | ends_in_plus
+    # Where a number can be read in two ways, the wider range is the safe one.
+    low = pl.min_horizontal(_both_readings(pl.coalesce("number", "low")))
+    high = pl.max_horizontal(_both_readings(pl.coalesce("number", "high", "low")))
     ends = parts.select(
         least=pl.when(has_no_floor).then(-np.inf).otherwise(pl.coalesce(value, low)),
         greatest=pl.when(has_no_ceiling).then(np.inf).otherwise(pl.coalesce(value, high)),
     )
     least, greatest = (column.to_numpy() for column in ends.cast(pl.Float32))
-    is_above, is_below = (parts["operator"].eq_missing(sign).to_numpy() for sign in "><")
+
+    # A strict bound does not allow its own number.
+    is_above = parts["operator"].eq_missing(">").to_numpy()
+    is_below = parts["operator"].eq_missing("<").to_numpy()
     infinity = np.float32(np.inf)
     least = np.where(is_above, np.nextafter(least, infinity), least)
     greatest = np.where(is_below, np.nextafter(greatest, -infinity), greatest)
@@ -39,8 +55,9 @@ def possible_values(values: Array, texts: pl.Series) -> tuple[Array, Array]:
     return np.where(says_nothing, values, least), np.where(says_nothing, values, greatest)
 
 
-def _readings(written: pl.Expr) -> list[pl.Expr]:
-    """With no number beside it, `1,000` could be either, and the weaker claim is the safe one."""
-    as_decimal = written.str.replace(",", ".").cast(pl.Float32, strict=False)
-    is_grouped = written.str.contains(r"^-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$")
-    return [as_decimal, pl.when(is_grouped).then(written.str.replace_all(",", "")).cast(pl.Float32)]
+def _both_readings(number: pl.Expr) -> list[pl.Expr]:
+    """A number such as `1,000` with its comma as a decimal mark, and as a thousands separator."""
+    as_decimal = number.str.replace(",", ".").cast(pl.Float32, strict=False)
+    is_grouped = number.str.contains(r"^-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$")
+    as_thousands = pl.when(is_grouped).then(number.str.replace_all(",", "")).cast(pl.Float32)
+    return [as_decimal, as_thousands]

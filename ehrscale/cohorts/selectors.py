@@ -16,61 +16,91 @@ class Bounds(Spec):
     that it allows does."""
 
     min: float | None = None
-    """At least."""
+    """The value must be at least this."""
     max: float | None = None
-    """At most."""
+    """The value must be at most this."""
     above: float | None = None
-    """More than."""
+    """The value must be more than this."""
     below: float | None = None
-    """Less than."""
+    """The value must be less than this."""
 
     @property
     def has_limits(self) -> bool:
+        """Whether any of the four limits is set."""
         return any(limit is not None for limit in (self.min, self.max, self.above, self.below))
 
-    def may_hold(self, least: Array, greatest: Array) -> Array:
-        """Whether some value from `least` to `greatest` meets the limits."""
-        return self.must_hold(greatest, least)
-
     def must_hold(self, least: Array, greatest: Array) -> Array:
-        """Whether every value from `least` to `greatest` meets the limits.
+        """Test whether every value in a range meets the limits.
 
-        Limits are rounded as the values were, so that they hold as typed.
+        Args:
+            least: The lower end of each range. NaN meets no limit.
+            greatest: The upper end of each range.
+
+        Returns:
+            A boolean for each range.
         """
         holds = np.ones(len(least), np.bool_)
-        for limit, test, values in (
+        for limit, compare, values in (
             (self.min, np.greater_equal, least),
             (self.above, np.greater, least),
             (self.max, np.less_equal, greatest),
             (self.below, np.less, greatest),
         ):
             if limit is not None:
-                holds &= test(values, values.dtype.type(limit))
+                # The limit is rounded as the values were, so that it holds as typed.
+                holds &= compare(values, values.dtype.type(limit))
         return holds
+
+    def may_hold(self, least: Array, greatest: Array) -> Array:
+        """Test whether some value in a range meets the limits.
+
+        Args:
+            least: The lower end of each range. NaN meets no limit.
+            greatest: The upper end of each range.
+
+        Returns:
+            A boolean for each range.
+        """
+        # With the ends swapped, each limit is tested against the end that suits it best.
+        return self.must_hold(greatest, least)
 
     @property
     def in_words(self) -> str:
-        words = {"min": "at least", "max": "at most", "above": "above", "below": "below"}
-        limits = ((word, getattr(self, name)) for name, word in words.items())
-        return " and ".join(f"{word} {limit:g}" for word, limit in limits if limit is not None)
+        """A phrase for summaries, such as `at least 18 and below 65`."""
+        limits = {
+            "at least": self.min,
+            "at most": self.max,
+            "above": self.above,
+            "below": self.below,
+        }
+        phrases = [f"{words} {limit:g}" for words, limit in limits.items() if limit is not None]
+        return " and ".join(phrases)
 
 
 class Selector(Bounds):
-    """Some events. A glob or a list of globs is short for `codes`."""
+    """Some events, chosen by code, and perhaps by text or value. A glob or a list of globs is short
+    for `codes`."""
 
     codes: Annotated[OneOrMore[Text], Field(min_length=1)]
-    """Codes or globs."""
+    """The codes of the events, or globs such as `DX//I50*`."""
     text: OneOrMore[Text] = ()
-    """Globs for the text value, in any letter case."""
+    """Take only events whose text value matches one of these globs, in any letter case."""
     descendants: bool = False
-    """Also the codes below these in the source's hierarchy."""
+    """Also take the codes that lie below `codes` in the source's hierarchy."""
 
     @property
     def in_words(self) -> str:
         return self.described(str)
 
     def described(self, describe: Callable[[str], str]) -> str:
-        """In words, with each code or glob as `describe` gives it."""
+        """Put the selector into words.
+
+        Args:
+            describe: Gives the words for a code or a glob.
+
+        Returns:
+            A phrase such as `Potassium above 5.5`, with at most three of the codes.
+        """
         names = [describe(glob) for glob in self.codes[:3]]
         if len(self.codes) > 3:
             names.append("...")
@@ -81,34 +111,41 @@ class Selector(Bounds):
 Events = Annotated[Selector, short_for("codes", OneOrMore[Text])]
 
 
-def _reach(text: str) -> str:
+def _check_window(text: str) -> str:
     if text not in ("all", "stay"):
         durations.microseconds(text)
     return text
 
 
 class Rule(Selector):
-    """One of `codes`, `events`, `age` and `history`, judged by what is known at a row's prediction
-    time."""
+    """A condition on a row, judged by what is known at its prediction time. It has one of `codes`,
+    `events`, `age` and `history`."""
 
     codes: OneOrMore[Text] = ()
-    within: Annotated[str, AfterValidator(_reach)] = "all"
-    """A duration, `stay`, or `all`, which sees static facts too."""
+    """The rule holds if the subject has events with these codes or globs."""
+    within: Annotated[str, AfterValidator(_check_window)] = "all"
+    """How far back `codes` or `events` looks from the prediction: a duration such as `30d`, the
+    row's `stay`, or `all`, which sees static facts too."""
     count: Count = 1
-    """There are at least so many events of `codes`."""
+    """With `codes`, the rule holds only with at least so many such events."""
     events: Count | None = None
-    """There are at least so many clinical events. Static facts and the birth are none."""
+    """The rule holds with at least so many clinical events of any code. Static facts and the birth
+    do not count."""
     age: Bounds | None = None
-    """The age in whole years is known, and within these limits."""
+    """The rule holds if the age in whole years is known and within these limits, as in
+    `{min: 18}`."""
     history: Duration | None = None
-    """The observation period, or else the first clinical event, began so long before, and not
-    before the birth."""
+    """The rule holds if the subject has been observed for so long: since the start of the
+    observation period, or else the first clinical event, and not from before the birth."""
 
     @model_validator(mode="after")
     def _check_one_kind(self) -> Self:
-        kinds = self.model_fields_set & {"codes", "events", "age", "history"}
-        allowed = {"codes": self.model_fields_set, "events": {"events", "within"}}
-        if len(kinds) != 1 or not self.model_fields_set <= allowed.get(min(kinds), kinds):
+        given = self.model_fields_set
+        if "codes" in given:
+            is_valid = given.isdisjoint({"events", "age", "history"})
+        else:
+            is_valid = given in ({"events"}, {"events", "within"}, {"age"}, {"history"})
+        if not is_valid:
             raise ValueError(
                 "a rule is one of {codes: ...}, {events: 3}, {age: {min: 18}} and {history: 365d}. "
                 "Write several as a list."
@@ -116,15 +153,26 @@ class Rule(Selector):
         return self
 
     @property
+    def counts_any_event(self) -> bool:
+        """Whether it counts clinical events of any code, as `events` and a bare `*` do."""
+        is_bare = self.model_fields_set <= {"codes", "count", "within"}
+        return bool(self.events) or (self.codes == ("*",) and is_bare)
+
+    @property
     def in_words(self) -> str:
-        within = {"all": "", "stay": " in the stay"}.get(self.within, f" within {self.within}")
         if self.age:
             return f"age {self.age.in_words}"
         if self.history:
             return f"{self.history} of history"
         if self.events:
-            return f"{self.events} clinical events{within}"
-        return f"{f'{self.count} times ' * (self.count > 1)}{super().in_words}{within}"
+            words = f"{self.events} clinical events"
+        elif self.count > 1:
+            words = f"{self.count} times {super().in_words}"
+        else:
+            words = super().in_words
+        if self.within == "all":
+            return words
+        return f"{words} in the stay" if self.within == "stay" else f"{words} within {self.within}"
 
 
 RuleList = OneOrMore[Annotated[Rule, short_for("codes", OneOrMore[Text])]]

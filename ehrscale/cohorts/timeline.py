@@ -1,4 +1,9 @@
-"""One partition's events, as a cohort asks about them."""
+"""One partition's events, as a cohort asks about them.
+
+Everything here is an array of integers. A subject is a position in `Timeline.ids`, and a time is
+in microseconds, with ALWAYS before every real time and NEVER after. A question gives a subject
+and a time for each of its rows, and gets an answer for each.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,12 +24,33 @@ from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, posi
 from ehrscale.kernels.windows import NO_TIME
 
 ALWAYS = -NEVER
-DAY, _QUARTER_HOUR = durations.microseconds("1d"), durations.microseconds("15min")
+DAY = durations.microseconds("1d")
+_QUARTER_HOUR = durations.microseconds("15min")  # Every zone's offset is a multiple of this.
 
 
 def earliest(times: Array) -> Array:
-    """When events may have happened at the soonest. A date is stored as its last microsecond."""
-    return np.where((times + 1) % _QUARTER_HOUR == 0, times + 1 - DAY, times)
+    """Find when events may have happened at the soonest.
+
+    Args:
+        times: Stored times. A date is stored as the last microsecond of its local day.
+
+    Returns:
+        The start of the day for a date, and any other time as it is.
+    """
+    is_date = (times + 1) % _QUARTER_HOUR == 0
+    return np.where(is_date, times + 1 - DAY, times)
+
+
+def day_of(time: int) -> str:
+    """Write a time's day for a message.
+
+    Args:
+        time: Microseconds since 1970.
+
+    Returns:
+        A date such as `2024-12-31`.
+    """
+    return str(np.datetime64(time, "us").astype("datetime64[D]"))
 
 
 def _period_starts(ends: Array, known: Array) -> Array:
@@ -39,63 +65,186 @@ def _period_starts(ends: Array, known: Array) -> Array:
         period = noon.astype(f"datetime64[{unit}]")
         ends_period = (noon + np.timedelta64(1, "D")).astype(period.dtype) > period
         start = period.astype("datetime64[us]").astype(np.int64)
-        is_marked = (known > start - DAY) & (known < start + DAY)  # A zone moves it.
+        # A time zone moves the start by less than a day.
+        is_known_at_start = (known > start - DAY) & (known < start + DAY)
         starts = np.where(ends_period & (known > ends), start, starts)
-        starts = np.where(ends_period & is_marked, known, starts)
+        starts = np.where(ends_period & is_known_at_start, known, starts)
     return starts
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Some events, in order of subject and time. A question gives a subject for each row."""
+    """Some of a partition's events, in order of subject and time.
 
-    position: Array  # Among all events.
+    Attributes:
+        position: Each event's position among all of the partition's events.
+        subject: Its subject.
+        time: When it happened, or ALWAYS for a static fact.
+        known: When it was known, which is never before its time.
+        edges: Subject s has the indices from `edges[s]` up to `edges[s + 1]` in these arrays. One
+            more subject, with no events, stands for any that the partition lacks.
+    """
+
+    position: Array
     subject: Array
-    time: Array  # ALWAYS for a static fact.
+    time: Array
     known: Array
     edges: Array
 
     def after(self, subject: Array, moment: Array) -> Array:
-        """The place of the first that is later. It may lie past the subject's own."""
+        """Find each subject's first event after a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time. An event at that very time is not after it.
+
+        Returns:
+            The event's index in these arrays, or `edges[subject + 1]` if there is none.
+        """
         return positions_after(self.edges, self.time, subject, moment)
 
     def next_time(self, subject: Array, moment: Array) -> Array:
-        place = self.after(subject, moment)
-        return np.where(place < self.edges[subject + 1], np.append(self.time, 0)[place], NEVER)
+        """Find the time of each subject's first event after a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time. An event at that very time is not after it.
+
+        Returns:
+            The time, or NEVER if there is no such event.
+        """
+        index = self.after(subject, moment)
+        return np.where(index < self.edges[subject + 1], np.append(self.time, 0)[index], NEVER)
 
     def last_time(self, subject: Array, moment: Array) -> Array:
-        """The latest time at or before each moment."""
-        place = self.after(subject, moment) - 1
-        return np.where(place >= self.edges[subject], np.append(self.time, 0)[place], ALWAYS)
+        """Find the time of each subject's last event up to a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time. An event at that very time counts.
+
+        Returns:
+            The time, or ALWAYS if there is no such event.
+        """
+        index = self.after(subject, moment) - 1
+        return np.where(index >= self.edges[subject], np.append(self.time, 0)[index], ALWAYS)
+
+    def first_ever(self, subject: Array) -> Array:
+        """Find the time of each subject's first event, static facts aside.
+
+        Args:
+            subject: Each row's subject.
+
+        Returns:
+            The time, or NEVER if there is no such event.
+        """
+        return self.next_time(subject, np.full(len(subject), ALWAYS))
+
+    def last_ever(self, subject: Array) -> Array:
+        """Find the time of each subject's last event.
+
+        Args:
+            subject: Each row's subject.
+
+        Returns:
+            The time, or ALWAYS if there is no such event.
+        """
+        return self.last_time(subject, np.full(len(subject), NEVER))
 
     def count(self, subject: Array, after: Array, until: Array) -> Array:
+        """Count each subject's events in a window, whenever they were known.
+
+        Args:
+            subject: Each row's subject.
+            after: The window's start, which is left out.
+            until: Its end, which is included.
+
+        Returns:
+            The counts, with 0 for a window that ends before it starts.
+        """
         return np.asarray(self.after(subject, until) - self.after(subject, after)).clip(0)
 
     def count_until(self, subject: Array, until: Array) -> Array:
+        """Count each subject's events up to a moment, whenever they were known.
+
+        Args:
+            subject: Each row's subject.
+            until: Each row's time. An event at that very time counts.
+
+        Returns:
+            The counts, static facts included.
+        """
         return np.asarray(self.after(subject, until) - self.edges[subject])
 
-    def where(self, is_kept: Array) -> "Moments":
-        kept = np.flatnonzero(is_kept)
-        columns = self.position, self.subject, self.time, self.known
-        position, subject, time, known = (column[kept] for column in columns)
-        return Moments(position, subject, time, known, np.searchsorted(kept, self.edges))
-
-    def latest_known(self, subject: Array, moment: Array) -> Array:
-        """The place of the latest that is known by each moment, or one before the subject's own."""
-        place, first = self.after(subject, moment) - 1, self.edges[subject]
-        waiting = np.flatnonzero(place >= first)
-        while len(waiting := waiting[self.known[place[waiting]] > moment[waiting]]):
-            place[waiting] -= 1
-            waiting = waiting[place[waiting] >= first[waiting]]
-        return place
-
     def has_known(self, subject: Array, after: Array, until: Array, needed: int) -> Array:
+        """Test whether enough events lie in a window and are known by its end.
+
+        Args:
+            subject: Each row's subject.
+            after: The window's start, which is left out.
+            until: Its end, which is included.
+            needed: How many are enough.
+
+        Returns:
+            A boolean for each row.
+        """
         first, stop = self.after(subject, after), self.after(subject, until)
         return enough_known(self.known, first, stop, until, needed)
 
+    def latest_known(self, subject: Array, moment: Array) -> Array:
+        """Find each subject's latest event among those that are known by a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time.
+
+        Returns:
+            The event's index in these arrays, or `edges[subject] - 1` if there is none.
+        """
+        index = self.after(subject, moment) - 1
+        first = self.edges[subject]
+        # A row steps back through its subject's events for as long as they are not yet known.
+        searching = np.flatnonzero(index >= first)
+        while len(searching):
+            searching = searching[self.known[index[searching]] > moment[searching]]
+            index[searching] -= 1
+            searching = searching[index[searching] >= first[searching]]
+        return index
+
+    def where(self, is_kept: Array) -> "Moments":
+        """Keep some of the events.
+
+        Args:
+            is_kept: A boolean for each event.
+
+        Returns:
+            Those for which it is true.
+        """
+        kept = np.flatnonzero(is_kept)
+        return Moments(
+            position=self.position[kept],
+            subject=self.subject[kept],
+            time=self.time[kept],
+            known=self.known[kept],
+            edges=np.searchsorted(kept, self.edges),
+        )
+
 
 class Timeline:
-    """It reads values and texts only if a question needs them."""
+    """One partition's events. Values and texts are read only if a question needs them.
+
+    No selection takes an event from before its subject's birth.
+
+    Attributes:
+        ids: The ids of the subjects that have events, in order.
+        codes: The partition's distinct codes.
+        code: For each event, its code's position in `codes`.
+        partial_codes: The codes for which some times are only a month or a year.
+
+    Example:
+        deaths = timeline.select("MEDS_DEATH")
+        is_dead = deaths.last_time(subject, prediction_time) > ALWAYS
+    """
 
     def __init__(
         self,
@@ -103,101 +252,104 @@ class Timeline:
         descendants: Mapping[Selector, list[str]],
         partial_codes: Sequence[str] = (),
     ) -> None:
-        """For the `partial_codes`, some times are only a month or a year."""
-        self.partial_codes = partial_codes
-        events = read(["time", "code", "known_time"])
-        self._read, self._table, self._descendants = read, events.table, descendants
-        self._selected: dict[tuple[Selector, bool], Moments] = {}
-        self.ids = events.subjects["subject_id"]
-        self._edges = np.append(0, events.subjects["events"]).cumsum()
-        code = events.table["code"].combine_chunks()
-        self.codes, self.code = pl.Series(code.dictionary), pl.Series(code.indices).to_numpy()
-        self._time = filled(events.table["time"], NO_TIME)
-        # An enrolment "since 1900" still holds from the birth on.
-        unborn = events.before_birth()
-        self._unborn = unborn[(self.codes != OBSERVATION_START).to_numpy()[self.code[unborn]]]
+        """Read the events' times and codes.
 
-    @cached_property
-    def value(self) -> Array:
-        return pl.Series(self._read(["numeric_value"]).table[0]).to_numpy()
+        Args:
+            read: Reads the named columns of the partition's events.
+            descendants: The further codes of each selector that asks for its descendants.
+            partial_codes: The codes for which some times are only a month or a year.
+        """
+        events = read(["time", "code", "known_time"])
+        code = events.table["code"].combine_chunks()
+        self.ids = events.subjects["subject_id"]
+        self.codes = pl.Series(code.dictionary)
+        self.code = pl.Series(code.indices).to_numpy()
+        self.partial_codes = partial_codes
+        self._read = read
+        self._table = events.table
+        self._descendants = descendants
+        self._selected: dict[tuple[Selector, bool], Moments] = {}
+        self._edges = np.append(0, events.subjects["events"]).cumsum()
+        self._time = filled(events.table["time"], NO_TIME)
+        # An enrolment "since 1900" is the exception: it still holds from the birth on.
+        before_birth = events.before_birth()
+        is_enrolment = (self.codes == OBSERVATION_START).to_numpy()[self.code[before_birth]]
+        self._before_birth = before_birth[~is_enrolment]
 
     def subjects_of(self, ids: pl.Series) -> Array:
-        """Subjects by their place. One with no events comes after all others."""
-        place = self.ids.search_sorted(ids, "left").to_numpy().astype(np.int64)
-        is_there = place < self.ids.search_sorted(ids, "right").to_numpy()
-        return np.where(is_there, place, len(self.ids))
+        """Turn ids into the subjects that questions take.
 
-    def chosen_codes(self, selector: Selector) -> pl.Series:
-        return matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])
+        Args:
+            ids: Ids of the same type as `self.ids`.
+
+        Returns:
+            The position of each in `self.ids`, or `len(self.ids)` for one that has no events.
+        """
+        position = self.ids.search_sorted(ids, "left").to_numpy().astype(np.int64)
+        has_events = position < self.ids.search_sorted(ids, "right").to_numpy()
+        return np.where(has_events, position, len(self.ids))
 
     def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
+        """Choose events by code, text and value. Asking again costs nothing.
+
+        Args:
+            selector: A selector, or a code or glob.
+            static: Whether to take static facts too.
+
+        Returns:
+            The events that certainly meet the selector.
+        """
         selector = Selector(codes=selector) if isinstance(selector, str) else selector
         if (selector, static) not in self._selected:
-            self._selected[selector, static] = self._select(selector, static)
+            position = self._matching_code_and_text(selector, static)
+            if selector.has_limits:
+                position = position[selector.must_hold(*self.possible_values(position))]
+            self._selected[selector, static] = self.at(position)
         return self._selected[selector, static]
 
-    def _select(self, selector: Selector, static: bool) -> Moments:
-        position = self._candidates(selector, static)
-        if selector.has_limits:
-            position = position[selector.must_hold(*self.possible_values(position))]
-        return self.at(position)
-
-    def spans(self, selector: Selector | str, subject: Array, moment: Array) -> Array:
-        """Whether an event with only a month or a year may lie on either side of each moment."""
-        events = self.select(selector)
-        is_partial = self.codes.is_in(list(self.partial_codes)).to_numpy()[
-            self.code[events.position]
-        ]
-        events = events.where(is_partial & (earliest(events.time) < events.time))
-        if not len(events.time):
-            return np.zeros(len(subject), bool)
-        starts = _period_starts(events.time, self._known_time[events.position])
-        begun = replace(events, time=starts[np.lexsort((starts, events.subject))])
-        last_days = replace(events, time=earliest(events.time))
-        return np.asarray(
-            begun.count_until(subject, moment) > last_days.count_until(subject, moment)
-        )
-
     def undecided(self, selector: Selector) -> Moments:
-        """The results that are a bound, such as `>4`, and may or may not meet the limits."""
+        """Choose the results that may or may not meet a selector's limits.
+
+        Args:
+            selector: The events and the limits, such as `above: 5.5`.
+
+        Returns:
+            The events whose result is a bound or a range that leaves it open, such as `>4`.
+        """
         if not selector.has_limits:
             return self.at(np.empty(0, np.int64))
-        position = self._candidates(selector, static=False)
-        ends = self.possible_values(position)
-        return self.at(position[selector.may_hold(*ends) & ~selector.must_hold(*ends)])
+        position = self._matching_code_and_text(selector, static=False)
+        least, greatest = self.possible_values(position)
+        is_open = selector.may_hold(least, greatest) & ~selector.must_hold(least, greatest)
+        return self.at(position[is_open])
 
-    def possible_values(self, position: Array) -> tuple[Array, Array]:
-        return possible_values(self.value[position], self.texts(position))
+    def with_codes(self, is_chosen: pl.Series) -> Moments:
+        """Choose events by their code alone.
 
-    def _candidates(self, selector: Selector, static: bool) -> Array:
-        position = self._positions(self.chosen_codes(selector), static)
-        if selector.text:
-            globs, text = [glob.lower() for glob in selector.text], self.texts(position)
-            is_chosen = pl.select(matching(pl.lit(text).str.to_lowercase(), globs).fill_null(False))
-            position = position[is_chosen.to_series().to_numpy()]
-        return position
+        Args:
+            is_chosen: A boolean for each of `codes`.
 
-    def with_codes(self, chosen: pl.Series) -> Moments:
-        return self.at(self._positions(chosen, static=False))
+        Returns:
+            The events with those codes, static facts aside.
+        """
+        return self.at(self._positions(is_chosen, static=False))
 
     @cached_property
     def clinical(self) -> Moments:
-        """All but static facts, the birth and the ends of observation."""
+        """All events but static facts, the birth, and the starts and ends of observation."""
         return self.with_codes(
             ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
         )
 
-    def texts(self, position: Array) -> pl.Series:
-        if self._texts is None:
-            return pl.Series(dtype=pl.String).clear(len(position))
-        return self._texts.gather(position)
-
-    @cached_property
-    def _texts(self) -> pl.Series | None:
-        table = self._read(["text_value"]).table
-        return pl.Series(table[0]) if table.num_columns else None
-
     def at(self, position: Array) -> Moments:
+        """Choose events by their position.
+
+        Args:
+            position: Ascending positions among all of the partition's events.
+
+        Returns:
+            Those events.
+        """
         edges = np.append(np.searchsorted(position, self._edges), len(position))
         subject = np.repeat(np.arange(len(self.ids)), np.diff(edges[:-1]))
         known = time = np.maximum(self._time[position], ALWAYS)
@@ -205,14 +357,81 @@ class Timeline:
             known = np.maximum(time, self._known_time[position])
         return Moments(position, subject, time, known, edges)
 
+    def straddles(self, selector: Selector | str, subject: Array, moment: Array) -> Array:
+        """Test whether an event with only a month or a year may lie on either side of a moment.
+
+        Args:
+            selector: The events to look at.
+            subject: Each row's subject.
+            moment: Each row's time.
+
+        Returns:
+            For each row, whether such a period has begun by then, and its last day has not.
+        """
+        events = self.select(selector)
+        is_partial_code = self.codes.is_in(list(self.partial_codes)).to_numpy()
+        is_date = earliest(events.time) < events.time
+        events = events.where(is_partial_code[self.code[events.position]] & is_date)
+        if not len(events.time):
+            return np.zeros(len(subject), bool)
+        start = _period_starts(events.time, self._known_time[events.position])
+        first_days = replace(events, time=start[np.lexsort((start, events.subject))])
+        last_days = replace(events, time=earliest(events.time))
+        return np.asarray(
+            first_days.count_until(subject, moment) > last_days.count_until(subject, moment)
+        )
+
+    @cached_property
+    def value(self) -> Array:
+        """Each event's number, or NaN."""
+        return pl.Series(self._read(["numeric_value"]).table[0]).to_numpy()
+
+    def texts(self, position: Array) -> pl.Series:
+        """Look up the text values of some events.
+
+        Args:
+            position: Their positions among all of the partition's events.
+
+        Returns:
+            A text or a null for each.
+        """
+        if self._texts is None:
+            return pl.Series(dtype=pl.String).clear(len(position))
+        return self._texts.gather(position)
+
+    def possible_values(self, position: Array) -> tuple[Array, Array]:
+        """Find the range of values that some results allow, also those such as `>10` or `6-7`.
+
+        Args:
+            position: Their positions among all of the partition's events.
+
+        Returns:
+            The least and the greatest value of each, or NaN if it has none.
+        """
+        return possible_values(self.value[position], self.texts(position))
+
+    @cached_property
+    def _texts(self) -> pl.Series | None:
+        table = self._read(["text_value"]).table
+        return pl.Series(table[0]) if table.num_columns else None
+
     @cached_property
     def _known_time(self) -> Array:
         if "known_time" not in self._table.column_names:
             return np.full(len(self._time), NO_TIME)
         return filled(self._table["known_time"], NO_TIME)
 
-    def _positions(self, chosen: pl.Series, static: bool) -> Array:
-        position = positions_of(self.code, chosen.to_numpy(writable=True))
-        if len(self._unborn):
-            position = np.setdiff1d(position, self._unborn, assume_unique=True)
+    def _matching_code_and_text(self, selector: Selector, static: bool) -> Array:
+        is_chosen = matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])
+        position = self._positions(is_chosen, static)
+        if not selector.text:
+            return position
+        text = pl.lit(self.texts(position)).str.to_lowercase()
+        has_text = matching(text, [glob.lower() for glob in selector.text]).fill_null(False)
+        return np.asarray(position[pl.select(has_text).to_series().to_numpy()])
+
+    def _positions(self, is_chosen: pl.Series, static: bool) -> Array:
+        position = positions_of(self.code, is_chosen.to_numpy(writable=True))
+        if len(self._before_birth):
+            position = np.setdiff1d(position, self._before_birth, assume_unique=True)
         return position if static else position[self._time[position] != NO_TIME]
