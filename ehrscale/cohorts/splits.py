@@ -14,6 +14,7 @@ from ehrscale.core.schema import SPLITS, Split
 from ehrscale.core.subjects import group_keys, ids_like, loose_ids, subject_draws
 from ehrscale.sources.mapping.labels import LEFT_OUT
 
+IS_DRAWN = "split is drawn"  # No attribute can have this name.
 _DEFAULT_SHARES: dict[Split, float] = {"train": 0.7, "tuning": 0.15, "held_out": 0.15}
 
 
@@ -22,8 +23,8 @@ def assign_splits(spec: Cohort, candidates: Candidates, given: pl.DataFrame) -> 
 
     Args:
         spec: The cohort, which says how to split.
-        candidates: Its rows, with their attributes. They gain `split`, and `drawn`, which is true
-            where that was drawn at random.
+        candidates: Its rows, with their attributes. They gain `split`, and `IS_DRAWN`, which is
+            true where that was drawn at random.
         given: `subject_id`, `split`, `file` and `line` of every row that the cohort's tables have
             in this partition. A split may be null.
 
@@ -42,7 +43,9 @@ def assign_splits(spec: Cohort, candidates: Candidates, given: pl.DataFrame) -> 
     else:
         split = pl.lit(_given_splits(rows["subject_id"], given))
     drawn = _drawn_splits(spec, group_keys(rows, spec.group_by))
-    candidates.rows = rows.with_columns(split=split.fill_null(drawn), drawn=split.is_null())
+    candidates.rows = rows.with_columns(
+        split.is_null().alias(IS_DRAWN), split=split.fill_null(drawn)
+    )
 
     split = pl.col("split")
     if None in spec.split_names.values():

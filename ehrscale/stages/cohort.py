@@ -15,7 +15,7 @@ from ehrscale.cohorts.attrition import Candidates, attrition_lines, total_attrit
 from ehrscale.cohorts.base import ROW_COLUMNS, Cohort
 from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, Result, WholeSource
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.cohorts.splits import assign_splits, check_groups
+from ehrscale.cohorts.splits import IS_DRAWN, assign_splits, check_groups
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches, require_matches
@@ -242,7 +242,7 @@ class _PartitionBuilder:
             attrition=candidates.steps,
             rows_without_events=int((~rows["subject_id"].is_in(subjects.implode())).sum()),
             subjects_without_rows=int((~subjects.is_in(rows["subject_id"].implode())).sum()),
-            rows_with_drawn_splits=int(candidates.rows["drawn"].sum()),
+            rows_with_drawn_splits=int(candidates.rows[IS_DRAWN].sum()),
         )
 
     def _find_rows(self, number: int, partition: EventPartition, subjects: pl.Series) -> Candidates:

@@ -208,3 +208,10 @@ def test_labels_as_a_spreadsheet_saves_them(known, encoding):
         "Séjours\r\n\r\nSubject ID;Prediction Time;Float Value\r\n1;13.01.2024 12:00;1,5\r\n;;\r\n"
     )
     assert cohort(known, content.encode(encoding)).row(0) == (1, day(13), 1.5, "train")
+
+
+def test_an_attribute_may_be_called_drawn(project):
+    project.events((1, day(0), "K"))
+    content = "subject_id,prediction_time,blood\n1,2024-01-03,at home\n"
+    rows = cohort(project, content, attributes={"drawn": "blood"})
+    assert rows["drawn"].to_list() == ["at home"]
