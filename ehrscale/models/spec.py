@@ -1,262 +1,227 @@
-"""What all learners' specs share, and how labels become numbers and back."""
+"""The base of all learners: their shared options, and the two methods that each must have."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, get_args
 
-import numpy as np
 import polars as pl
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
-from scipy.sparse import csr_matrix
+from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
 from ehrscale.core.errors import SpecError, unknown
 from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import Count, Seed, Spec, one_of, short_for, stored_kind
-from ehrscale.kernels.jit import Array
-from ehrscale.models.calibration import Method, Optimum
-from ehrscale.store.manifest import LearnedRule
+from ehrscale.models.calibration import CalibrationMethod, ThresholdCriterion
+from ehrscale.models.predictor import Predictor as Predictor
+from ehrscale.models.search_space import Domain, Range, Tuning
+from ehrscale.models.targets import Target, target_for
+from ehrscale.models.training import Resources as Resources
+from ehrscale.models.training import Size as Size
+from ehrscale.models.training import Trained, Trainer
+from ehrscale.store.manifest import Part
+from ehrscale.store.parts import Parts
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
+Threshold = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion
 
-CLASSES: tuple[LabelType, ...] = ("boolean", "class")
-
-
-class Range(Spec):
-    """The values that tuning draws from."""
-
-    low: int | float
-    """The least."""
-    high: int | float
-    """The greatest."""
-    log: bool = False
-    """Draw on the log scale."""
-
-    @model_validator(mode="after")
-    def _check_ends(self) -> Self:
-        if self.low > self.high or (self.log and self.low <= 0):
-            raise ValueError("`low` must lie below `high`, and with `log` above 0.")
-        return self
-
-
-def _as_values(given: Any) -> Any:
-    return Range.model_validate(given) if isinstance(given, dict) else given
-
-
-class Tuning(Spec):
-    """A search with Optuna, which needs the `tune` extra. A number is short for `trials`."""
-
-    trials: Count = 20
-    """How many settings to try."""
-    folds: Annotated[int, Field(ge=2, le=20)] | None = None
-    """Judge by so many folds of the training rows, and not by the tuning rows."""
-    space: dict[str, Annotated[Range | tuple[Any, ...], BeforeValidator(_as_values)]] = Field(
-        default={}
-    )
-    """By setting, a list or a range. By default, the learner's main settings that you have not
-    set."""
-
-
-class Predictor(ABC):
-    @abstractmethod
-    def scores(self, values: csr_matrix) -> Array:
-        """A risk or a number for each row, or a row of risks for class labels."""
-
-    def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
-        """Numbers about the model, or about how it does on these rows."""
-        return {}
-
-    def rules(self, columns: pl.DataFrame) -> list[LearnedRule]:
-        """The model itself, if it is a few rules. The columns have their `words`."""
-        return []
-
-    def weights(self) -> Array | None:
-        """Each column's weight, if the model draws columns by weight."""
-        return None
-
-    def contributions(self, values: csr_matrix) -> Array | None:
-        """What each cell adds to its row's log-odds, if the model can say."""
-        return None
-
-    def inputs(self, values: csr_matrix) -> csr_matrix:
-        """The cells on the scale of its explanation."""
-        return values
-
-    def explanation(self) -> pl.DataFrame | None:
-        """What the model expects of each column in either class, if it can say."""
-        return None
+CATEGORICAL_LABELS: tuple[LabelType, ...] = ("boolean", "class")
 
 
 class Learner(Spec):
-    """Any model. `kind` names its learner."""
+    """The keys that every model takes. `kind` names its learner."""
 
     kind: str
     max_columns: Count = 5000
-    """Use so many of the columns that most training rows fill."""
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "youden"
-    """The risk from which `predicted_boolean_value` is true. Or it is chosen on the tuning rows:
-    for the best sum of sensitivity and specificity (`youden`), the best `f1`, or the least
-    impurity (`gini`)."""
-    calibrate: Method | None = None
-    """`sigmoid` or `isotonic`."""
+    """The most feature columns that the model reads. It takes those that are filled in the most
+    training rows. Lower it to save time and memory."""
+    threshold: Threshold = "youden"
+    """The risk from which `predicted_boolean_value` is true. Give a number, or have it chosen on
+    the tuning rows. `youden` gives the best sum of sensitivity and specificity. `f1` gives the best
+    F1, for when false alerts are costly. `gini` gives the two purest groups, as a tree would."""
+    calibrate: CalibrationMethod | None = None
+    """Correct the risks on the tuning rows, so that they match observed rates. `sigmoid` fits a
+    slope and an intercept, and suits few rows. `isotonic` fits any rising curve, and needs about a
+    thousand. `null` leaves the risks as they are."""
     tune: Annotated[Tuning | None, short_for("trials", Count)] = None
-    """Search for better settings."""
+    """Search for better settings before the final fit. A number is short for so many `trials`."""
     seed: Seed = 0
-    """Of all its draws."""
+    """Seeds every random choice in training and tuning, so that a run can be repeated."""
 
+    # The ending of the stored model's file name.
     suffix: ClassVar[str]
-    is_rules: ClassVar[bool] = False  # Then with no columns it predicts the majority.
-    label_types: ClassVar[tuple[LabelType, ...]] = (*CLASSES, "number")
+    # The labels that it can learn.
+    label_types: ClassVar[tuple[LabelType, ...]] = get_args(LabelType)
+    # What `tune` varies if it is given no `space`.
     search_space: ClassVar[Mapping[str, Range]] = {}
+    # Whether its predictor has `rules`. Such a model needs no column: it has one rule for all rows.
+    gives_rules: ClassVar[bool] = False
+    # Whether it gives risks by itself, and from the columns that any other learner would choose.
+    can_join_ensemble: ClassVar[bool] = True
 
-    @model_validator(mode="after")
-    def _check_space(self) -> Self:
-        own = [name for name in type(self).model_fields if name not in Learner.model_fields]
-        for name, values in self.space.items() if self.tune else ():
-            if name not in own:
-                raise ValueError(f"tune.space: {unknown('setting', name, own)}")
-            ends = (values.low, values.high) if isinstance(values, Range) else values
-            for value in ends or ["nothing"]:
-                try:
-                    self.changed({name: value, "tune": None})
-                except ValidationError:
-                    raise ValueError(f"tune.space: {name} cannot be {value}.") from None
-        if self.tune and not self.space:
-            raise ValueError("tune.space is missing, and this learner has none of its own.")
-        return self
+    @abstractmethod
+    def train(self, trainer: Trainer) -> Part:
+        """Fit a model and store it. This runs in the client, and sends the work to the workers.
+
+        Args:
+            trainer: Runs functions beside the training rows.
+
+        Returns:
+            The stored model, from `save`.
+        """
 
     @classmethod
     @abstractmethod
-    def load(cls, content: bytes, threads: int) -> Predictor: ...
+    def load(cls, content: bytes, threads: int) -> Predictor:
+        """Read a stored model.
 
-    @property
-    def stops_early(self) -> bool:
-        return False
+        Args:
+            content: The file that `train` stored.
+            threads: How many its scoring may use.
 
-    @property
-    def space(self) -> Mapping[str, Range | tuple[Any, ...]]:
-        """What tuning varies. Of the learner's own space, a setting that is given stays."""
-        free = {k: v for k, v in self.search_space.items() if k not in self.model_fields_set}
-        return self.tune.space if self.tune and self.tune.space else free
+        Returns:
+            The model, ready to score rows.
+        """
 
-    def changed(self, settings: Mapping[str, Any]) -> Self:
-        given = {name: getattr(self, name) for name in self.model_fields_set - {"tune"}}
-        checked = self.model_validate(given | {k: v for k, v in settings.items() if k != "tune"})
-        return checked.model_copy(update={"tune": self.tune})
+    def save(self, parts: Parts, trained: Trained) -> Part:
+        """Store a model, from a worker.
 
-    def counts(self, name: str) -> bool:
-        """Whether a setting takes only whole numbers."""
-        return "float" not in str(type(self).model_fields[name].annotation)
+        Args:
+            parts: The trainer's.
+            trained: The model.
+
+        Returns:
+            Its file, whose `rows` are the model's rounds.
+        """
+        return parts.write_bytes("models", self.suffix, trained.content, rows=trained.rounds)
 
     def check_labels(self, label_type: LabelType) -> None:
+        """Refuse labels that it cannot learn, before any work is done.
+
+        Args:
+            label_type: The cohort's.
+
+        Raises:
+            SpecError: If the learner, or an option that was set, does not suit these labels.
+        """
         if label_type not in self.label_types:
             raise SpecError(f"model: {self.kind} cannot learn {label_type} labels. Try xgboost.")
-        asked = self.needs_reserve("boolean", as_asked=True)
-        for key in (key for key in asked if key != "tune" and label_type != "boolean"):
-            raise SpecError(f"model.{key} needs labels that are true or false. Remove it.")
-
-    def needs_reserve(self, label_type: LabelType, *, as_asked: bool = False) -> list[str]:
-        """The settings that need rows which the model has not learned from."""
-        needs = {"calibrate": self.calibrate, "threshold": isinstance(self.threshold, str)}
-        needs = needs if label_type == "boolean" else {}
-        needs["tune"] = bool(self.tune and not self.tune.folds)
-        return [k for k, v in needs.items() if v and (k in self.model_fields_set or not as_asked)]
-
-    @property
-    def takes_a_reserve(self) -> bool:
-        """Whether it is worth training on fewer rows to calibrate it or to choose its threshold."""
-        return bool(self.calibrate) or "threshold" in self.needs_reserve("boolean", as_asked=True)
+        requested = self._requested_risk_options()
+        if requested and not target_for(label_type).predicts_risk:
+            raise SpecError(f"model.{requested[0]} needs labels that are true or false. Remove it.")
 
     def choose_columns(self, columns: pl.DataFrame) -> pl.DataFrame:
-        """The columns that most training rows fill, in their stored order.
+        """Choose the model's inputs. Time and memory grow with them, and rare ones carry little.
 
-        A learner's time and memory grow with its columns, and rare ones carry little.
+        Args:
+            columns: All the stored columns, with their `prevalence` in the training rows.
+
+        Returns:
+            The `max_columns` most prevalent, in their stored order.
         """
         rank = pl.col("prevalence").rank("ordinal", descending=True)
         return columns.filter((pl.col("prevalence") > 0) & (rank <= self.max_columns))
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether training watches the tuning rows to know when to stop."""
+        return False
+
+    @property
+    def chooses_threshold(self) -> bool:
+        """Whether the threshold is to be found from data, and is not given as a number."""
+        return isinstance(self.threshold, str)
+
+    @property
+    def adjusts_on_unseen_rows(self) -> bool:
+        """Whether its risks or threshold are worth keeping some training rows back for.
+
+        Calibration is, and so is a criterion that the user named. A default threshold is not.
+        """
+        return bool(self.calibrate or self._requested_risk_options())
+
+    def options_needing_tuning_rows(self, target: Target) -> list[str]:
+        """Name the options that the user set and that cannot do without tuning rows.
+
+        With too few such rows these are errors, whereas a default is skipped.
+
+        Args:
+            target: What is predicted.
+
+        Returns:
+            Some of `calibrate`, `threshold` and `tune`, in that order.
+        """
+        options = self._requested_risk_options() if target.predicts_risk else []
+        if self.tune and not self.tune.folds:
+            options.append("tune")
+        return options
+
+    @property
+    def tuning_space(self) -> Mapping[str, Domain]:
+        """What tuning varies: `tune.space`, or else the `search_space` that the user left unset."""
+        if self.tune and self.tune.space:
+            return self.tune.space
+        return {
+            name: domain
+            for name, domain in self.search_space.items()
+            if name not in self.model_fields_set
+        }
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Make a variant for a tuning trial.
+
+        Args:
+            settings: New values for some options. They are validated.
+
+        Returns:
+            A copy with those values and the same `tune`.
+        """
+        # `tune` is put back afterwards, since validating it makes variants in turn.
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"tune"}}
+        variant = self.model_validate(given | dict(settings))
+        return variant.model_copy(update={"tune": self.tune})
+
+    def _requested_risk_options(self) -> list[str]:
+        """Of the options that are fitted to a model's risks, those that the user set."""
+        options = []
+        if self.calibrate and "calibrate" in self.model_fields_set:
+            options.append("calibrate")
+        if self.chooses_threshold and "threshold" in self.model_fields_set:
+            options.append("threshold")
+        return options
+
+    @model_validator(mode="after")
+    def _check_tuning_space(self) -> Self:
+        if not self.tune:
+            return self
+        if not self.tuning_space:
+            raise ValueError("tune.space is missing, and this learner has none of its own.")
+        tunable = [name for name in type(self).model_fields if name not in Learner.model_fields]
+        for name, domain in self.tuning_space.items():
+            if name not in tunable:
+                raise ValueError(f"tune.space: {unknown('setting', name, tunable)}")
+            values = (domain.low, domain.high) if isinstance(domain, Range) else domain
+            if not values:
+                raise ValueError(f"tune.space: {name} cannot be nothing.")
+            for value in values:
+                try:
+                    self.with_settings({name: value})
+                except ValidationError:
+                    raise ValueError(f"tune.space: {name} cannot be {value}.") from None
+        return self
 
 
 AnyLearner = Annotated[SerializeAsAny[Learner], one_of(Learner, "kind")]
 
 
 def learner_of(kind: str) -> type[Learner]:
-    """The class of a stored model."""
+    """Find the class that can load a stored model.
+
+    Args:
+        kind: As the model's spec records it.
+
+    Returns:
+        A built-in learner, or one from a plugin that has been loaded.
+
+    Raises:
+        StoreError: If there is neither.
+    """
     return stored_kind(Learner, kind)
-
-
-@dataclass(frozen=True)
-class Trained:
-    content: bytes  # In a format that runs no code when it is loaded.
-    rounds: int
-
-
-class Streaming(Learner):
-    """A learner that reads its rows in batches, as often as it needs."""
-
-    early_stopping: Count | None
-    """Stop after so many rounds with no gain on the tuning rows, and keep the best. `null` turns it
-    off."""
-
-    is_collective: ClassVar[bool] = True  # Or else one worker reads every partition.
-
-    @property
-    def stops_early(self) -> bool:
-        return self.early_stopping is not None
-
-    @abstractmethod
-    def train(
-        self,
-        target: "Target",
-        columns: pl.DataFrame,
-        size: "Size",
-        training: Feed,
-        tuning: Feed | None,
-        resources: "Resources",
-        on_round: Callable[[], None],
-    ) -> Trained: ...
-
-
-@dataclass(frozen=True)
-class Resources:
-    threads: int
-    memory: int  # The process's limit, in bytes.
-    folder: str | None = None  # For what does not fit in it.
-
-
-@dataclass(frozen=True)
-class Size:
-    """Estimates of the training data."""
-
-    rows: int  # Of all members together.
-    columns: int
-    cells: float  # Of one member.
-
-
-@dataclass(frozen=True)
-class Target:
-    label_type: LabelType
-    classes: list[str]  # Those of the training rows, for class labels.
-
-    def encode(self, labels: pl.Series) -> Array:
-        """Labels as numbers. A class that training never saw is -1."""
-        if self.label_type == "class":
-            positions = labels.cast(pl.Enum(self.classes), strict=False).to_physical()
-            labels = positions.cast(pl.Int32).fill_null(-1)
-        return labels.cast(pl.Float64).to_numpy()
-
-    def predictions(self, scores: Array, threshold: float) -> dict[str, Array | pl.Series]:
-        if self.label_type == "boolean":
-            return {
-                "predicted_boolean_value": scores.astype(np.float64) >= threshold,
-                "predicted_boolean_probability": scores,
-            }
-        if self.label_type == "number":
-            return {"predicted_float_value": scores}
-        scores = scores.reshape(-1, len(self.classes))
-        return {
-            "predicted_categorical_value": pl.Series(self.classes).gather(
-                np.argmax(scores, axis=1)
-            ),
-            **{f"probability_{name}": scores[:, i] for i, name in enumerate(self.classes)},
-        }

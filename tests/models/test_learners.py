@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 import ehrscale
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.models.preparation import Preparation
-from ehrscale.stages import train
+from ehrscale.stages import trainer
 from tests.support import Project, day, synthetic, windowed
 
 LEARNERS = {
@@ -98,11 +98,11 @@ def test_the_stored_arrays_predict_as_scikit_learn_does(planted, model, twin):
     ours = result.model.predict(split="held_out")["predicted_boolean_probability"].to_numpy()
     if model["kind"] == "svm":
         twin.set_params(gamma=len(known) / (known.astype(float) ** 2).sum())
-        theirs = 1 / (1 + np.exp(-twin.fit(known, train.rows()["label"]).decision_function(new)))
+        expected = 1 / (1 + np.exp(-twin.fit(known, train.rows()["label"]).decision_function(new)))
     else:
         kept = known.std(axis=0) > 0
-        theirs = twin.fit(known[:, kept], train.rows()["label"]).predict_proba(new[:, kept])[:, 1]
-    assert ours == pytest.approx(theirs, abs=0.01)
+        expected = twin.fit(known[:, kept], train.rows()["label"]).predict_proba(new[:, kept])[:, 1]
+    assert ours == pytest.approx(expected, abs=0.01)
 
 
 def test_a_forest_is_the_same_on_any_cluster(project, tmp_path_factory, scheduler):
@@ -118,7 +118,7 @@ def test_what_cannot_be_learned_is_refused(planted, monkeypatch):
         planted.run(model={"kind": "logistic"}, cohort={"label": "risk", "label_type": "number"})
     with pytest.raises(SpecError, match="no predict_proba"):
         planted.run(model={"kind": "estimator", "estimator": svm.LinearSVC()})
-    monkeypatch.setattr(train, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(trainer, "memory_limit", lambda: 1000)
     with pytest.raises(SpecError, match="holds its training rows in memory"):
         planted.run(model={"kind": "svm", "seed": 9})
 
@@ -152,7 +152,7 @@ def test_tuning_finds_better_settings(planted, folds):
         planted.run(model={"kind": "decision_tree", "tune": {"space": {"depth": [1]}}})
 
 
-def test_a_threshold_needs_rows_in_reserve(project):
+def test_a_threshold_that_is_asked_for_needs_tuning_rows(project):
     with pytest.raises(DataError, match="threshold needs tuning rows"):
         project.run_spec(synthetic(40, model={"kind": "logistic", "threshold": "f1"}))
 
@@ -178,13 +178,17 @@ def test_an_ensemble_is_the_weighted_mean_of_its_members(planted):
         return result.model.predict()["predicted_boolean_probability"].to_numpy()
 
     expected = np.average([*map(risks, members)], axis=0, weights=[1, 2, 3])
-    found = risks({"kind": "ensemble", "members": members, "weights": [1, 2, 3]})
-    assert found == pytest.approx(expected, abs=1e-6)
+    averaged = risks({"kind": "ensemble", "members": members, "weights": [1, 2, 3]})
+    assert averaged == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("member", "message"),
-    [({"kind": "svm"}, "cannot be a member"), ({"kind": "c45", "tune": 3}, "whole ensemble")],
+    [
+        ({"kind": "svm"}, "cannot be a member"),
+        ({"kind": "network"}, "cannot be a member"),
+        ({"kind": "c45", "tune": 3}, "whole ensemble"),
+    ],
 )
 def test_an_ensemble_refuses_what_it_would_ignore(member, message):
     with pytest.raises(SpecError, match=message):
@@ -193,7 +197,7 @@ def test_an_ensemble_refuses_what_it_would_ignore(member, message):
 
 def test_an_ensembles_seed_reaches_each_member():
     def seeds(seed):
-        own = ehrscale.Ensemble(members=[{"kind": "random_forest"}] * 2, seed=seed)
-        return {member.seed for member in own.seeded}
+        model = ehrscale.Ensemble(members=[{"kind": "random_forest"}] * 2, seed=seed)
+        return {member.seed for member in model.seeded_members}
 
     assert len(seeds(0) | seeds(1)) == 4

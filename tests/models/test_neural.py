@@ -11,7 +11,6 @@ from sklearn.metrics import roc_auc_score
 
 import ehrscale
 from ehrscale.core.errors import SpecError, StoreError
-from ehrscale.models.calibration import best_threshold
 from ehrscale.models.learners.neural import layers, spec
 from ehrscale.models.learners.neural.fitting import fit
 from ehrscale.query.risks import relative_risk
@@ -24,17 +23,12 @@ IMPLANT = REPOSITORY / "pipelines/synthetic_implant.yaml"
 def test_the_losses_and_scores_of_the_method():
     x, logits = np.array([1.0, 0, 0, 1]), logit([0.9, 0.2, 0.1, 0.6])
     cases = ("filter", True), ("inverse", True), ("filter", False), ("inverse", False)
-    losses = [layers.cross_entropy(layers.target_of(o, x, p), logits) for o, p in cases]
+    losses = [layers.cross_entropy(layers.reconstruction_target(o, x, p), logits) for o, p in cases]
     assert np.array(losses) == pytest.approx([0.944690, 0.944690, 3.547380, 7.130899], abs=1e-5)
-    scores = [layers.score_of(objective, x, logits) for objective in ("filter", "inverse")]
+    scores = [
+        layers.reconstruction_score(objective, x, logits) for objective in ("filter", "inverse")
+    ]
     assert np.array(scores) == pytest.approx([0.45, -0.236173], abs=1e-6)
-
-
-def test_the_gini_threshold():
-    labels = np.array([False, False, True, True])
-    assert best_threshold("gini", np.array([0.1, 0.2, 0.7, 0.9]), labels) == pytest.approx(0.45)
-    assert best_threshold("gini", np.array([0.1, 0.3, 0.5]), labels[[0, 2, 0]]) == 0.2
-    assert best_threshold("gini", np.full(3, 0.2), labels[1:]) == 0
 
 
 def test_relative_risks():

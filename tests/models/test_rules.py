@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ehrscale.models import C45
-from ehrscale.models.learners.rules.base import Binned
+from ehrscale.models.learners.rules.conditions import Binned
 from tests.support import day, windowed
 
 
@@ -52,9 +52,9 @@ def test_each_rule_has_its_coverage_and_its_own_risk(planted, kind):
 def test_pessimistic_errors_are_quinlans():
     """His example: leaves of 6, 9 and 1 rows with no error are worse than one of 16 with one."""
     data = Binned.of(np.zeros((16, 1)), np.arange(16) == 15)
-    errors = [C45()._errors(data, None, np.arange(rows)) for rows in (6, 9, 1)]
+    errors = [C45()._expected_errors(data, None, np.arange(rows)) for rows in (6, 9, 1)]
     assert errors == pytest.approx([6 * 0.206, 9 * 0.143, 0.750], abs=0.005)
-    assert C45()._errors(data, None, np.arange(16)) < sum(errors)
+    assert C45()._expected_errors(data, None, np.arange(16)) < sum(errors)
 
 
 @pytest.mark.parametrize("kind", ["ripper", "c45"])

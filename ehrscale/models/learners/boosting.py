@@ -11,77 +11,83 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import polars as pl
 from pydantic import Field
 from scipy.sparse import csr_matrix, vstack
 
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
-from ehrscale.models.spec import (
-    Feed,
-    Learner,
-    Predictor,
-    Range,
-    Resources,
-    Size,
-    Streaming,
-    Target,
-    Trained,
-)
+from ehrscale.models.predictor import Predictor
+from ehrscale.models.search_space import Range
+from ehrscale.models.spec import Learner, Positive
+from ehrscale.models.streaming import Streaming
+from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
+from ehrscale.models.training import Feed, OnRound, Size, Trained, TrainingData
 
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 _MOST_ROUNDS_WITH_TUNING = 2000
 _ROUNDS_WITHOUT_TUNING = 200
-# Few rows gain from tiny steps. Many need none to keep from overfitting, and would take thousands.
-_RATE_BY_ROWS = (5000, 10_000, 100_000, 400_000, 1_600_000), (0.025, 0.05, 0.05, 0.1, 0.2)
+# The default learning rate is interpolated between these points. Few rows gain from tiny steps.
+# Many rows do not overfit with larger ones, and would otherwise take thousands of rounds.
+_RATE_BY_ROWS = {5000: 0.025, 10_000: 0.05, 100_000: 0.05, 400_000: 0.1, 1_600_000: 0.2}
 # Below this, threads mostly wait for each other, and on a busy machine they wait long.
 _CELLS_WORTH_THREADS = 300_000
 # XGBoost keeps a sparse matrix twice, by rows and by columns.
 _BYTES_PER_CELL = 13
 _SHARE_FOR_THE_MATRIX = 0.35
-_OBJECTIVES = {
-    "boolean": "binary:logistic",
-    "class": "multi:softprob",
-    "number": "reg:squarederror",
+_OBJECTIVES: dict[type[Target], str] = {
+    BooleanTarget: "binary:logistic",
+    ClassTarget: "multi:softprob",
+    NumberTarget: "reg:squarederror",
 }
+# All other options go to XGBoost under their own names.
+_NOT_PASSED_ON = {*Learner.model_fields, "rounds", "early_stopping", "on_disk"} - {"seed"}
 
 
 class XGBoost(Streaming):
-    """Shallow, slow, column-sampled trees. Classes are not reweighted, so risks stay calibrated."""
+    """Gradient-boosted trees that are shallow, learn slowly and sample their columns, as suits wide
+    and sparse data. Classes are not reweighted, so risks stay calibrated."""
 
     kind: Literal["xgboost"] = "xgboost"
     rounds: Count | None = None
-    """The most trees. By default 2,000, or 200 without early stopping."""
+    """The most boosting rounds, each of which adds a tree. By default 2,000, or 200 without early
+    stopping."""
     early_stopping: Count | None = 50
     learning_rate: Share | None = None
-    """By default 0.025 up to 5,000 training rows, 0.05 from 10,000 to 100,000, and 0.2 at 1.6M."""
+    """How much of each tree's correction is kept. A lower rate overfits less and needs more rounds.
+    By default 0.025 up to 5,000 training rows, 0.05 from 10,000 to 100,000, and 0.2 at 1.6M."""
     max_depth: Annotated[int, Field(ge=1, le=12)] = 4
-    """Of a tree."""
+    """The most splits between a tree's root and a leaf. Deeper trees find interactions of more
+    columns, and need more rows."""
     min_child_weight: Penalty = 1
-    """The least hessian of a leaf."""
+    """The least total weight (hessian) of a leaf, where a row with the risk p weighs p(1 - p).
+    Raise it against leaves that fit a few rows."""
     subsample: Share = 0.8
-    """The share of rows that a tree sees."""
+    """The share of the training rows that is drawn for each tree."""
     colsample_bytree: Share | None = None
-    """The share of columns that a tree sees. By default 0.2, but at least 50 columns."""
+    """The share of the columns that is drawn for each tree. By default 0.2, but at least 50
+    columns."""
     colsample_bynode: Share = 1
-    """The share of those that a split sees."""
+    """The share of a tree's columns that is drawn for each split."""
     reg_lambda: Penalty = 10
-    """The L2 penalty on leaves."""
+    """The L2 penalty on the leaves' values. Raise it to shrink small leaves more."""
     reg_alpha: Penalty = 0
-    """The L1 penalty."""
+    """The L1 penalty on the leaves' values. Raise it to set weak leaves to 0."""
     gamma: Penalty = 0
-    """The least gain of a split."""
+    """The least fall in the loss for which a split is made. Raise it for smaller trees."""
     max_bin: Annotated[int, Field(ge=2, le=1024)] = 64
-    """The most bins of a column."""
-    scale_pos_weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """The weight of a positive row."""
+    """The most bins into which a column's values are sorted. More allow finer cuts, and are
+    slower."""
+    scale_pos_weight: Positive | None = None
+    """How many negative rows a positive row counts for. Anything but 1 skews the risks, so use it
+    with `calibrate`."""
 
     on_disk: bool | None = None
-    """Keep the matrix in a temporary folder (`TMPDIR`, or a worker's local directory). By default,
-    if it needs over 35% of the memory limit."""
+    """Keep the training matrix in a temporary folder (`TMPDIR`, or a worker's local directory),
+    which is slower but saves memory. By default, only if it needs over 35% of the memory limit."""
 
     suffix = "ubj"  # XGBoost's binary JSON.
+    is_collective = True
     search_space = {
         "max_depth": Range(low=2, high=8),
         "learning_rate": Range(low=0.02, high=0.3, log=True),
@@ -90,89 +96,15 @@ class XGBoost(Streaming):
         "reg_lambda": Range(low=0.3, high=100, log=True),
     }
 
-    def train(
-        self,
-        target: Target,
-        columns: pl.DataFrame,
-        size: Size,
-        training: Feed,
-        tuning: Feed | None,
-        resources: Resources,
-        on_round: Callable[[], None],
-    ) -> Trained:
-        """Train on streamed batches. Inside a collective, each member feeds its own share."""
-        too_large = size.cells * _BYTES_PER_CELL > resources.memory * _SHARE_FOR_THE_MATRIX
-        if not (too_large if self.on_disk is None else self.on_disk):
-            return self._train(target, size, training, tuning, resources.threads, on_round, None)
-        with TemporaryDirectory(prefix="ehrscale-", dir=resources.folder) as folder:
-            cache = os.path.join(folder, "matrix")
-            return self._train(target, size, training, tuning, resources.threads, on_round, cache)
-
-    def _train(
-        self,
-        target: Target,
-        size: Size,
-        training: Feed,
-        tuning: Feed | None,
-        threads: int,
-        on_round: Callable[[], None],
-        cache: str | None,
-    ) -> Trained:
-        import xgboost
-
-        class Batches(xgboost.DataIter):
-            def __init__(self) -> None:
-                super().__init__(cache_prefix=cache, on_host=False)
-                self.reset()
-
-            def reset(self) -> None:
-                self._batches = _at_least_one(training(), size.columns)
-
-            def next(self, input_data: Callable[..., None]) -> bool:
-                batch = next(self._batches, None)
-                if batch:
-                    input_data(data=batch[0], label=batch[1])
-                return batch is not None
-
-        class Reporter(xgboost.callback.TrainingCallback):
-            def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-                on_round()
-                return False
-
-        kind = xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix
-        rows = kind(Batches(), max_bin=self.max_bin, nthread=threads)
-        if size.cells < _CELLS_WORTH_THREADS:
-            threads = 1
-        watched = []
-        if tuning:
-            # Scoring a sparse QuantileDMatrix each round takes ten times as long as the round.
-            values, labels = zip(*_at_least_one(tuning(), size.columns), strict=True)
-            matrix = xgboost.DMatrix(vstack(values), np.concatenate(labels), nthread=threads)
-            watched.append((matrix, "tuning"))
-            del values
-        booster = xgboost.train(
-            self._parameters(target, size) | {"nthread": threads},
-            rows,
-            self.rounds or (_MOST_ROUNDS_WITH_TUNING if tuning else _ROUNDS_WITHOUT_TUNING),
-            evals=watched,
-            early_stopping_rounds=self.early_stopping if tuning else None,
-            callbacks=[Reporter()],
-            verbose_eval=False,
-        )
-        if tuning:
-            booster = booster[: booster.best_iteration + 1]
-        return Trained(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
-
-    def _parameters(self, target: Target, size: Size) -> dict[str, Any]:
-        ours = {*Learner.model_fields, "rounds", "early_stopping", "on_disk"} - {"seed"}
-        parameters = self.model_dump(exclude=ours, exclude_none=True)
-        del parameters["kind"]  # A spec always shows its tag.
-        # Sampling pays among many alike columns. Among few, it hides the one that matters.
-        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / size.columns), 1))
-        parameters.setdefault("learning_rate", np.interp(size.rows, *_RATE_BY_ROWS).item())
-        if target.label_type == "class":
-            parameters["num_class"] = len(target.classes)
-        return parameters | {"objective": _OBJECTIVES[target.label_type], "tree_method": "hist"}
+    def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
+        on_disk = self.on_disk
+        if on_disk is None:
+            needed = data.size.cells * _BYTES_PER_CELL
+            on_disk = needed > data.resources.memory * _SHARE_FOR_THE_MATRIX
+        if not on_disk:
+            return self._boost(data, on_round, cache=None)
+        with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
+            return self._boost(data, on_round, cache=os.path.join(folder, "matrix"))
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
@@ -180,9 +112,52 @@ class XGBoost(Streaming):
 
         return Boosted(xgboost.Booster({"nthread": threads}, model_file=bytearray(content)))
 
+    def _boost(self, data: TrainingData, on_round: OnRound, cache: str | None) -> Trained:
+        import xgboost
+
+        class Reporter(xgboost.callback.TrainingCallback):
+            def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+                on_round()
+                return False
+
+        matrix = _training_matrix(data, self.max_bin, cache)
+        threads = data.resources.threads if data.size.cells >= _CELLS_WORTH_THREADS else 1
+        watched = []
+        if data.tuning:
+            watched.append((_tuning_matrix(data.tuning, data.size.columns, threads), "tuning"))
+        booster = xgboost.train(
+            self._parameters(data.target, data.size) | {"nthread": threads},
+            matrix,
+            self.rounds or (_MOST_ROUNDS_WITH_TUNING if watched else _ROUNDS_WITHOUT_TUNING),
+            evals=watched,
+            early_stopping_rounds=self.early_stopping if watched else None,
+            callbacks=[Reporter()],
+            verbose_eval=False,
+        )
+        if watched:
+            booster = booster[: booster.best_iteration + 1]
+        return Trained(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
+
+    def _parameters(self, target: Target, size: Size) -> dict[str, Any]:
+        parameters = self.model_dump(exclude=_NOT_PASSED_ON, exclude_none=True)
+        del parameters["kind"]  # A spec's dump has it even when it is excluded.
+        # Sampling pays among many alike columns. Among few, it hides the one that matters.
+        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / size.columns), 1))
+        rate = np.interp(size.rows, list(_RATE_BY_ROWS), list(_RATE_BY_ROWS.values()))
+        parameters.setdefault("learning_rate", rate.item())
+        if target.output_count > 1:
+            parameters["num_class"] = target.output_count
+        return parameters | {"objective": _OBJECTIVES[type(target)], "tree_method": "hist"}
+
 
 @dataclass(frozen=True)
 class Boosted(Predictor):
+    """A trained XGBoost model.
+
+    Attributes:
+        booster: The `xgboost.Booster`.
+    """
+
     booster: Any
 
     def scores(self, values: csr_matrix) -> Array:
@@ -191,14 +166,44 @@ class Boosted(Predictor):
     def contributions(self, values: csr_matrix) -> Array:
         import xgboost
 
-        return np.asarray(self.booster.predict(xgboost.DMatrix(values), pred_contribs=True))[
-            ..., :-1
-        ]
+        with_intercept = self.booster.predict(xgboost.DMatrix(values), pred_contribs=True)
+        return np.asarray(with_intercept)[..., :-1]
 
 
-def _at_least_one(
-    batches: Iterator[tuple[csr_matrix, Array]], width: int
-) -> Iterator[tuple[csr_matrix, Array]]:
-    """A member of a collective with no batch at all would fail every member."""
+def _training_matrix(data: TrainingData, max_bin: int, cache: str | None) -> Any:
+    """The training rows in bins, built batch by batch: in files at `cache`, or else in memory."""
+    import xgboost
+
+    class Batches(xgboost.DataIter):
+        def __init__(self) -> None:
+            super().__init__(cache_prefix=cache, on_host=False)
+            self.reset()
+
+        def reset(self) -> None:
+            self._batches = _at_least_one(data.training, data.size.columns)
+
+        def next(self, input_data: Callable[..., None]) -> bool:
+            batch = next(self._batches, None)
+            if batch is None:
+                return False
+            values, labels = batch
+            input_data(data=values, label=labels)
+            return True
+
+    matrix_type = xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix
+    return matrix_type(Batches(), max_bin=max_bin, nthread=data.resources.threads)
+
+
+def _tuning_matrix(tuning: Feed, width: int, threads: int) -> Any:
+    """A plain matrix. Scoring a sparse binned one takes ten times as long as a round does."""
+    import xgboost
+
+    values, labels = zip(*_at_least_one(tuning, width), strict=True)
+    return xgboost.DMatrix(vstack(values), np.concatenate(labels), nthread=threads)
+
+
+def _at_least_one(feed: Feed, width: int) -> Iterator[tuple[csr_matrix, Array]]:
+    """In a collective, one worker with no batch at all would make every worker fail."""
+    batches = feed()
     yield next(batches, (csr_matrix((0, width), dtype=np.float32), np.empty(0)))
     yield from batches

@@ -1,8 +1,8 @@
 """The weighted mean of several learners' predictions."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -11,10 +11,14 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.core.schema import LabelType
 from ehrscale.kernels.jit import Array
-from ehrscale.models.learners.neural.spec import Neural
-from ehrscale.models.spec import AnyLearner, Learner, Positive, Predictor, learner_of
+from ehrscale.models.archive import pack_arrays, unpack_arrays
+from ehrscale.models.predictor import Predictor
+from ehrscale.models.spec import AnyLearner, Learner, Positive, learner_of
+from ehrscale.models.training import Trained, Trainer
+from ehrscale.store.manifest import Part
+from ehrscale.store.parts import Parts
 
-_OF_THE_WHOLE = ("max_columns", "threshold", "calibrate", "tune")
+_OPTIONS_OF_THE_WHOLE = ("max_columns", "threshold", "calibrate", "tune")
 
 
 class Ensemble(Learner):
@@ -22,34 +26,38 @@ class Ensemble(Learner):
 
     kind: Literal["ensemble"] = "ensemble"
     members: Annotated[tuple[AnyLearner, ...], Field(min_length=2)]
-    """Any but the networks, `svm` and another ensemble. They take no `max_columns`, `threshold`,
-    `calibrate` or `tune`, which belong to the whole."""
+    """Two or more models to average, of any kind but `svm`, `autoencoder`, `network` and
+    `ensemble`. Set `max_columns`, `threshold`, `calibrate` and `tune` on the ensemble, and not on a
+    member."""
     weights: tuple[Positive, ...] | None = None
-    """One for each member. By default they are equal."""
+    """How much each member counts in the mean, in the order of `members`. Only their ratios matter.
+    By default they are equal."""
 
     suffix = "npz"
+    can_join_ensemble = False
 
     @model_validator(mode="after")
     def _check_members(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.members):
             raise ValueError(f"give one weight for each of the {len(self.members)} members.")
         for member in self.members:
-            # A network chooses columns of its own, and an SVM's scores are no risks.
-            if isinstance(member, Neural | Ensemble) or member.kind == "svm":
+            if not member.can_join_ensemble:
                 raise ValueError(f"'{member.kind}' cannot be a member. Remove it.")
-            for key in (key for key in _OF_THE_WHOLE if key in member.model_fields_set):
-                raise ValueError(f"`{key}` belongs to the whole ensemble, and not to a member.")
+            for key in _OPTIONS_OF_THE_WHOLE:
+                if key in member.model_fields_set:
+                    raise ValueError(f"`{key}` belongs to the whole ensemble, and not to a member.")
         return self
 
     @property
-    def seeded(self) -> list[Learner]:
-        """Members of one kind draw differently."""
+    def seeded_members(self) -> list[Learner]:
+        """The members, with seeds that follow the ensemble's and differ within each kind."""
         kinds = [member.kind for member in self.members]
-        return [
-            own.model_copy(update={"seed": own.seed + self.seed * len(kinds) + earlier})
-            for place, own in enumerate(self.members)
-            for earlier in [kinds[:place].count(own.kind)]
-        ]
+        seeded = []
+        for position, member in enumerate(self.members):
+            earlier_of_its_kind = kinds[:position].count(member.kind)
+            seed = member.seed + self.seed * len(kinds) + earlier_of_its_kind
+            seeded.append(member.model_copy(update={"seed": seed}))
+        return seeded
 
     @property
     def stops_early(self) -> bool:
@@ -60,29 +68,35 @@ class Ensemble(Learner):
         for member in self.members:
             member.check_labels(label_type)
 
-    def pack(self, contents: Sequence[bytes]) -> bytes:
-        arrays: dict[str, Any] = {
-            str(i): np.frombuffer(c, np.uint8) for i, c in enumerate(contents)
-        }
-        kinds, file = [member.kind for member in self.members], io.BytesIO()
-        np.savez(file, kinds=kinds, weights=self.weights or [1] * len(kinds), **arrays)
-        return file.getvalue()
+    def train(self, trainer: Trainer) -> Part:
+        models = [member.train(trainer) for member in self.seeded_members]
+        return trainer.call(partial(self._save_together, trainer.parts, models))
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
-        arrays = np.load(io.BytesIO(content), allow_pickle=False)
+        arrays = unpack_arrays(content)
         members = [
-            learner_of(kind).load(arrays[str(number)].tobytes(), threads)
-            for number, kind in enumerate(arrays["kinds"].tolist())
+            learner_of(kind).load(arrays[str(position)].tobytes(), threads)
+            for position, kind in enumerate(arrays["kinds"].tolist())
         ]
-        return _Mean(members, arrays["weights"])
+        return _WeightedMean(members, arrays["weights"])
+
+    def _save_together(self, parts: Parts, models: Sequence[Part]) -> Part:
+        """One archive, which holds each member's file under the member's position."""
+        arrays: dict[str, Any] = {
+            "kinds": [member.kind for member in self.members],
+            "weights": self.weights or [1] * len(self.members),
+        }
+        for position, model in enumerate(models):
+            arrays[str(position)] = np.frombuffer(bytes(parts.open(model).read()), np.uint8)
+        return self.save(parts, Trained(pack_arrays(arrays)))
 
 
 @dataclass(frozen=True)
-class _Mean(Predictor):
+class _WeightedMean(Predictor):
     members: list[Predictor]
-    shares: Array
+    member_weights: Array
 
     def scores(self, values: csr_matrix) -> Array:
-        each = [member.scores(values) for member in self.members]
-        return np.asarray(np.average(each, axis=0, weights=self.shares), np.float32)
+        scores = [member.scores(values) for member in self.members]
+        return np.asarray(np.average(scores, axis=0, weights=self.member_weights), np.float32)

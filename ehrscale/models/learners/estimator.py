@@ -13,11 +13,16 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.kernels.jit import Array
-from ehrscale.models.in_memory import Arrays, InMemory, Prepared
+from ehrscale.models.archive import Arrays
+from ehrscale.models.in_memory import InMemory, Prepared, stored_target
 
+# A stored estimator names classes and functions, and can call any of them. These say which are
+# trusted. Only these libraries' modules are imported on its word:
 _LEARNING_LIBRARIES = ("sklearn", "xgboost", "scipy")
+# Classes that estimators are built from, such as trees and splines:
 _MODULES_OF_PARTS = ("sklearn.", "xgboost.core", "scipy.interpolate.", "scipy.sparse.")
 _MODULES_THAT_RUN_OR_WRITE = ("sklearn.externals", "sklearn.utils.parallel", "sklearn.utils._test")
+# Functions that estimators take as settings:
 _SCORING_MODULES = ("sklearn.feature_selection.", "sklearn.metrics.")
 _HARMLESS = {
     f"numpy.{name}"
@@ -26,11 +31,13 @@ _HARMLESS = {
 
 
 class Estimator(InMemory):
-    """It is cloned, and gets dense rows that are imputed and scaled."""
+    """Your own scikit-learn estimator, from Python. It is cloned, and gets dense rows that are
+    imputed and scaled."""
 
     kind: Literal["estimator"] = "estimator"
     estimator: Any
-    """Any scikit-learn estimator, from Python."""
+    """An unfitted scikit-learn estimator or pipeline. A classifier needs `predict_proba`. It can be
+    given only in Python, and not in a pipeline file."""
 
     needs_dense = True
 
@@ -50,6 +57,7 @@ class Estimator(InMemory):
 
     @field_serializer("estimator", when_used="json")
     def _identify(self, estimator: Any) -> dict[str, str]:
+        """What stands for the estimator in manifests and reuse keys."""
         import joblib
 
         return {"class": type(estimator).__qualname__, "hash": joblib.hash(estimator)}
@@ -65,38 +73,41 @@ class Estimator(InMemory):
                 "CalibratedClassifierCV if need be."
             )
         unseeded = [
-            k for k, v in model.get_params().items() if k.endswith("random_state") and v is None
+            name
+            for name, value in model.get_params().items()
+            if name.endswith("random_state") and value is None
         ]
         model.set_params(**dict.fromkeys(unseeded, self.seed))
         model.fit(data.rows, data.labels if data.is_regression else data.labels.astype(int))
         content = skops.io.dumps(model)
-        _loaded(content)  # Better to fail now than when it is needed.
+        _load_estimator(content)  # A model that cannot be loaded is refused before it is stored.
         return {"skops": np.frombuffer(content, np.uint8)}
 
     @classmethod
     def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
-        model, dense = _loaded(arrays["skops"].tobytes()), rows.toarray()
-        if arrays["_label_type"] == "number":
-            return np.reshape(model.predict(dense), (-1, 1))
-        return np.asarray(model.predict_proba(dense))
+        model = _load_estimator(arrays["skops"].tobytes())
+        if stored_target(arrays).is_categorical:
+            return np.asarray(model.predict_proba(rows.toarray()))
+        return np.reshape(model.predict(rows.toarray()), (-1, 1))
 
 
 @lru_cache(maxsize=2)
-def _loaded(content: bytes) -> Any:
+def _load_estimator(content: bytes) -> Any:
     import skops.io
 
     types = skops.io.get_untrusted_types(data=content)
-    for name in (name for name in types if not _is_trusted(name)):
-        raise StoreError(
-            f"The model holds a {name}, which could run any code: it is neither a class of "
-            "scikit-learn nor an estimator that this process has imported. Import its module "
-            "first, or use another estimator."
-        )
+    for name in types:
+        if not _is_trusted(name):
+            raise StoreError(
+                f"The model holds a {name}, which could run any code: it is neither a class of "
+                "scikit-learn nor an estimator that this process has imported. Import its module "
+                "first, or use another estimator."
+            )
     return skops.io.loads(content, trusted=types)
 
 
 def _is_trusted(name: str) -> bool:
-    """A stored model can call whatever it names, and NumPy has functions that run any code."""
+    """No library is trusted whole: even NumPy has functions that run any code."""
     from sklearn.base import BaseEstimator
 
     module, _, leaf = name.rpartition(".")
@@ -105,10 +116,11 @@ def _is_trusted(name: str) -> bool:
     if module.partition(".")[0] in _LEARNING_LIBRARIES and "__" not in module:
         with suppress(ImportError):
             import_module(module)
-    found = getattr(sys.modules.get(module), leaf, None)
-    home = str(getattr(found, "__module__", ""))  # A library's module also holds what it imports.
-    if not isinstance(found, type):
+    named = getattr(sys.modules.get(module), leaf, None)
+    # A module also holds what it imports, so what counts is where the object was defined.
+    home = str(getattr(named, "__module__", ""))
+    if not isinstance(named, type):
         return home.startswith(_SCORING_MODULES)
-    return issubclass(found, BaseEstimator) or (
-        home.startswith(_MODULES_OF_PARTS) and not home.startswith(_MODULES_THAT_RUN_OR_WRITE)
-    )
+    if issubclass(named, BaseEstimator):
+        return True
+    return home.startswith(_MODULES_OF_PARTS) and not home.startswith(_MODULES_THAT_RUN_OR_WRITE)

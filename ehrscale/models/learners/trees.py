@@ -1,4 +1,4 @@
-"""scikit-learn's decision tree and random forest."""
+"""scikit-learn's decision tree and random forest, and what all models made of trees share."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -10,9 +10,10 @@ from scipy.sparse import csr_matrix
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.trees import Forest, find_leaves
+from ehrscale.models.archive import Arrays
 from ehrscale.models.forests import shares_of
-from ehrscale.models.in_memory import Arrays, InMemory, Prepared
-from ehrscale.models.spec import Range
+from ehrscale.models.in_memory import InMemory, Prepared, stored_target
+from ehrscale.models.search_space import Range
 
 
 class TreeModel(InMemory):
@@ -22,42 +23,48 @@ class TreeModel(InMemory):
 
     @classmethod
     def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
-        leaves = cls.leaves(arrays, rows)
-        return np.column_stack([own[leaves].mean(axis=1) for own in arrays["value"].T])
+        leaves = _leaves(arrays, rows)
+        return np.column_stack([output[leaves].mean(axis=1) for output in arrays["value"].T])
 
     @classmethod
     def facts(cls, arrays: Arrays, rows: csr_matrix, labels: Array) -> dict[str, float]:
-        """Diversity is how much less often the forest errs than its trees do."""
-        if len(arrays["sizes"]) == 1 or arrays["_label_type"] != "boolean":
+        """Give a forest's diversity, which is how much less often it errs than its trees do."""
+        if len(arrays["sizes"]) == 1 or not stored_target(arrays).predicts_risk:
             return {}
-        risks = arrays["value"][:, 1][cls.leaves(arrays, rows)]
-        tree = float(((risks > 0.5) != labels[:, None]).mean())
-        ensemble = float(((risks.mean(axis=1) > 0.5) != labels).mean())
-        return {"tree_error": tree, "ensemble_error": ensemble, "diversity": tree - ensemble}
+        risks = arrays["value"][:, 1][_leaves(arrays, rows)]
+        tree_error = float(((risks > 0.5) != labels[:, None]).mean())
+        ensemble_error = float(((risks.mean(axis=1) > 0.5) != labels).mean())
+        return {
+            "tree_error": tree_error,
+            "ensemble_error": ensemble_error,
+            "diversity": tree_error - ensemble_error,
+        }
 
-    @staticmethod
-    def leaves(arrays: Arrays, rows: csr_matrix) -> Array:
-        forest = Forest(*(arrays[name] for name in Forest._fields))
-        return find_leaves(forest, rows.indptr, rows.indices, rows.data, rows.shape[1])
 
-
-class Grown(TreeModel):
+class ScikitTrees(TreeModel):
     """Trees that scikit-learn grows."""
 
     criterion: Literal["gini", "entropy"] = "gini"
-    """`gini` or `entropy`."""
+    """What a split makes purer: `gini` impurity, which is a little faster, or `entropy`, as in
+    information gain. They seldom differ much. Numbers are always split by squared error."""
     max_depth: Count | None = None
-    """Of a tree."""
+    """The most splits between a tree's root and a leaf. Lower it against overfitting. `null` sets
+    no limit."""
     min_samples_leaf: Count = 1
-    """The fewest rows in a leaf."""
+    """The fewest training rows in a leaf. Raise it for smoother risks."""
 
-    def settings(self, data: Prepared) -> dict[str, Any]:
-        criterion = {} if data.is_regression else {"criterion": self.criterion}
-        return {"max_depth": self.max_depth, "min_samples_leaf": self.min_samples_leaf, **criterion}
+    def _tree_settings(self, data: Prepared) -> dict[str, Any]:
+        settings: dict[str, Any] = {
+            "max_depth": self.max_depth,
+            "min_samples_leaf": self.min_samples_leaf,
+        }
+        if not data.is_regression:
+            settings["criterion"] = self.criterion
+        return settings
 
 
-class DecisionTree(Grown):
-    """One tree."""
+class DecisionTree(ScikitTrees):
+    """A single decision tree, grown by scikit-learn."""
 
     kind: Literal["decision_tree"] = "decision_tree"
     max_depth: Count | None = 6
@@ -71,21 +78,24 @@ class DecisionTree(Grown):
     def fit(self, data: Prepared, share: int) -> Arrays:
         from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-        kind = DecisionTreeRegressor if data.is_regression else DecisionTreeClassifier
-        tree = kind(random_state=self.seed, **self.settings(data)).fit(data.rows, data.labels)
-        return _as_arrays([tree])
+        estimator = DecisionTreeRegressor if data.is_regression else DecisionTreeClassifier
+        tree = estimator(random_state=self.seed, **self._tree_settings(data))
+        return _as_arrays([tree.fit(data.rows, data.labels)])
 
 
-class RandomForest(Grown):
-    """Its trees are grown in shares of a fixed size, so any number of workers gives the same."""
+class RandomForest(ScikitTrees):
+    """scikit-learn's random forest. Its trees are spread over the workers, and are the same for any
+    number of them."""
 
     kind: Literal["random_forest"] = "random_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 300
-    """How many."""
+    """How many trees to grow. More give steadier risks, and take longer."""
     max_features: Literal["sqrt"] | Share = "sqrt"
-    """The columns that a split tries: `sqrt`, or a share."""
+    """How many columns a split chooses among: `sqrt` for the square root of their number, or a
+    share such as 0.1. Raise it if only a few of many columns matter."""
     cuts: Literal["best", "random"] = "best"
-    """With `random`, it tries one cut of each: these are extremely randomised trees."""
+    """Where a split cuts a column. `best` searches for the best value, as in a random forest.
+    `random` draws one, as in extremely randomised trees, which are faster and smoother."""
 
     search_space = {
         "min_samples_leaf": Range(low=1, high=50, log=True),
@@ -99,27 +109,41 @@ class RandomForest(Grown):
     def fit(self, data: Prepared, share: int) -> Arrays:
         from sklearn import ensemble
 
-        kind = "ExtraTrees" if self.cuts == "random" else "RandomForest"
-        forest = getattr(ensemble, kind + ("Regressor" if data.is_regression else "Classifier"))(
-            len(shares_of(self.trees)[share]),
+        if self.cuts == "random":
+            classifier, regressor = ensemble.ExtraTreesClassifier, ensemble.ExtraTreesRegressor
+        else:
+            classifier, regressor = ensemble.RandomForestClassifier, ensemble.RandomForestRegressor
+        estimator = regressor if data.is_regression else classifier
+        forest = estimator(
+            n_estimators=len(shares_of(self.trees)[share]),
             max_features=self.max_features,
             random_state=np.random.SeedSequence([self.seed, share]).generate_state(1)[0],
-            **self.settings(data),
+            **self._tree_settings(data),
         )
         return _as_arrays(forest.fit(data.rows, data.labels).estimators_)
+
+
+def _leaves(arrays: Arrays, rows: csr_matrix) -> Array:
+    """The node that each row reaches in each tree.
+
+    scikit-learn has no public way to build a tree from arrays, and the weighted forest and the
+    rule learners need this kernel in any case.
+    """
+    forest = Forest(*(arrays[name] for name in Forest._fields))
+    return find_leaves(forest, rows.indptr, rows.indices, rows.data, rows.shape[1])
 
 
 def _as_arrays(estimators: Sequence[Any]) -> Arrays:
     trees = [estimator.tree_ for estimator in estimators]
 
-    def joined(name: str, dtype: str) -> Array:
+    def joined(name: str, dtype: type) -> Array:
         return np.concatenate([getattr(tree, name) for tree in trees]).astype(dtype)
 
     return Forest(
         sizes=np.array([tree.node_count for tree in trees], np.int64),
-        left=joined("children_left", "i4"),
-        right=joined("children_right", "i4"),
-        column=joined("feature", "i4"),
-        threshold=joined("threshold", "f8"),
-        value=joined("value", "f4")[:, 0],
+        left=joined("children_left", np.int32),
+        right=joined("children_right", np.int32),
+        column=joined("feature", np.int32),
+        threshold=joined("threshold", np.float64),
+        value=joined("value", np.float32)[:, 0],
     )._asdict()

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Literal
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,19 +12,31 @@ from pydantic import Field
 from ehrscale.core import durations
 from ehrscale.core.errors import SpecError
 from ehrscale.core.spec import Count
+from ehrscale.kernels.growth import SortedCells
 from ehrscale.kernels.jit import Array
 from ehrscale.models import forests
-from ehrscale.models.in_memory import Arrays, Prepared
+from ehrscale.models.archive import Arrays
+from ehrscale.models.in_memory import Prepared
 from ehrscale.models.learners.trees import TreeModel
+from ehrscale.models.training import Trainer, TrainingData
+from ehrscale.store.manifest import Part
+
+
+class _WeightedCells(NamedTuple):
+    """The `rows` from which this learner grows its trees."""
+
+    cells: SortedCells
+    weights: Array
 
 
 class WeightedForest(TreeModel, forests.Weighting):
-    """A forest that draws columns by weight. A column's age is the far edge of its window or
-    bin."""
+    """A random forest that tries some columns more often than others, by their age or by learned
+    weights. A column's age is the far edge of its window or bin."""
 
     kind: Literal["weighted_forest"] = "weighted_forest"
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
-    """How many."""
+    """How many trees to grow. More give steadier risks, and take longer. With `weights: learned`, a
+    first forest of the same size finds the weights."""
     max_columns: Count = 200_000
 
     label_types = ("boolean",)
@@ -32,34 +45,50 @@ class WeightedForest(TreeModel, forests.Weighting):
     def shares(self) -> int:
         return len(forests.shares_of(self.trees))
 
-    @property
-    def has_pilot(self) -> bool:
-        return self.weights == "learned"
+    def train(self, trainer: Trainer) -> Part:
+        if self.weights != "learned":
+            return super().train(trainer)
+        weights = trainer.fan_out(
+            self._prepare, self._fit_uniform, self.shares, self._learn_weights
+        )
+        prepare = partial(self._prepare_with, weights)
+        save = partial(self._save_shares, trainer.parts)
+        return trainer.fan_out(prepare, self.fit, self.shares, save)
 
-    def arranged(self, data: Prepared) -> Prepared:
-        return replace(data, rows=forests.as_table(data.rows, data.labels))
+    def arrange(self, data: Prepared) -> Prepared:
+        cells = forests.as_table(data.rows, data.labels)
+        return replace(data, rows=_WeightedCells(cells, self._age_weights(data.source_columns)))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        weights = data.hint if self.has_pilot else self._by_age(data.sources)
-        # The pilot's trees have other seeds, or each would be fitted to its own importances.
-        seed = 2 * self.seed + (self.has_pilot and weights is None)
-        found = dict(forests.grow(data.rows, weights, seed, forests.shares_of(self.trees)[share]))
-        if weights is not None:
-            del found["importance"]
-            found["by_column"] = weights[:0] if share else weights
-        return found
+        cells, weights = data.rows
+        trees = forests.shares_of(self.trees)[share]
+        arrays = dict(forests.grow(cells, weights, 2 * self.seed, trees))
+        del arrays["importance"]
+        # The shares' arrays are joined, so only the first holds the weights.
+        arrays["by_column"] = weights if share == 0 else weights[:0]
+        return arrays
 
-    def hint(self, data: Prepared, shares: Sequence[Arrays]) -> Array:
-        columns = data.sources
+    def _fit_uniform(self, data: Prepared, share: int) -> Arrays:
+        """A share of the first forest, from whose importances the weights are learned."""
+        # With the same seeds, each final tree would be fitted to importances from its own sample.
+        seed = 2 * self.seed + 1
+        return forests.grow(data.rows.cells, None, seed, forests.shares_of(self.trees)[share])
+
+    def _learn_weights(self, data: Prepared, shares: Sequence[Arrays]) -> Array:
+        columns = data.source_columns
         return self.learned(columns["code"], columns["window"], forests.importance_of(shares))
 
-    def _by_age(self, columns: pl.DataFrame) -> Array:
+    def _prepare_with(self, weights: Array, data: TrainingData) -> Prepared:
+        prepared = self._prepare(data)
+        return replace(prepared, rows=_WeightedCells(prepared.rows.cells, weights))
+
+    def _age_weights(self, columns: pl.DataFrame) -> Array:
         """A static fact weighs as the nearest bin, and an open-ended window as the furthest."""
-        edges = columns["window"].str.extract(r"([\d.]+[a-z]+)$")
-        if not edges.count():
-            return np.ones(len(edges))
-        lengths = {edge: durations.microseconds(edge) for edge in edges.drop_nulls().unique()}
-        ages = edges.replace_strict(lengths, default=max(lengths.values())).to_numpy()
+        far_edges = columns["window"].str.extract(r"([\d.]+[a-z]+)$")
+        if self.weights == "learned" or not far_edges.count():
+            return np.ones(len(columns))
+        lengths = {edge: durations.microseconds(edge) for edge in far_edges.drop_nulls().unique()}
+        ages = far_edges.replace_strict(lengths, default=max(lengths.values())).to_numpy()
         weights = self.by_age(np.where(columns["window"] == "static", min(lengths.values()), ages))
         if not weights.any():
             raise SpecError("model.weights: every column has the weight 0. Cover their windows.")

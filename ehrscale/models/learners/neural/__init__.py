@@ -1,4 +1,8 @@
-"""Networks on a matrix of codes by time. Only `layers` and `fitting` need the `neural` extra."""
+"""Neural networks on a matrix of codes by time.
+
+Imports run one way: `spec`, `fitting`, `predictor`, `layers`, `batches`. The middle three need the
+`neural` extra, so `spec` imports them only when a network is trained or loaded.
+"""
 
 from ehrscale.models.learners.neural.spec import Autoencoder, Network
 

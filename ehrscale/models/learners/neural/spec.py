@@ -1,62 +1,77 @@
 """The autoencoders of De Oliveira et al. (2022), and the networks that they are compared with."""
 
-from collections.abc import Callable
+from abc import abstractmethod
 from importlib.util import find_spec
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import polars as pl
 from pydantic import Field
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.schema import LabelType
-from ehrscale.core.spec import Count, Share
-from ehrscale.models.calibration import Method, Optimum
-from ehrscale.models.spec import (
-    Feed,
-    Predictor,
-    Range,
-    Resources,
-    Size,
-    Streaming,
-    Target,
-    Trained,
-)
+from ehrscale.core.spec import STORED, Count, Share
+from ehrscale.models.archive import unpack_arrays
+from ehrscale.models.calibration import CalibrationMethod
+from ehrscale.models.predictor import Predictor
+from ehrscale.models.search_space import Range
+from ehrscale.models.spec import Threshold
+from ehrscale.models.streaming import Streaming
+from ehrscale.models.training import OnRound, Trained, TrainingData
+
+if TYPE_CHECKING:
+    from ehrscale.models.learners.neural.layers import PathwayModule
 
 
 class Neural(Streaming):
-    """A network on counts by code and time. It needs the `neural` extra."""
+    """A neural network on counts by code and time. It needs the `neural` extra."""
 
     max_columns: Count = 48_000
-    """Past so many columns, the rarest codes are left out."""
+    """The most columns that the network reads, which is codes times bins. Past that, the rarest
+    codes are left out whole."""
     scaling: Literal["max", "binary"] = "max"
-    """Counts are divided by the code's `max` in training, and cut off at 1. Or `binary`."""
+    """How counts are brought between 0 and 1. `max` divides by the code's largest count in training
+    and cuts off at 1. `binary` says only whether the code occurs, for when repeats mean little."""
     width: Annotated[int, Field(ge=1, le=4096)] = 32
-    """Of the hidden layers."""
+    """The number of units in each hidden layer."""
     learning_rate: Share = 0.001
-    """Adam's. The paper's is 0.0001."""
+    """The step size of the Adam optimiser. Lower it if training diverges. De Oliveira et al. use
+    0.0001."""
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 64
-    """Rows in a step."""
+    """How many rows each training step takes. Only so many are ever held as a dense matrix."""
     epochs: Count | None = None
-    """The most. By default 5,000, or 100 without early stopping."""
+    """The most passes over the training rows. By default 5,000, or 100 without early stopping."""
     early_stopping: Count | None = 25
-    calibrate: Method | None = "sigmoid"
+    calibrate: CalibrationMethod | None = "sigmoid"
 
     suffix = "npz"
     label_types = ("boolean",)
-    is_collective = False
+    can_join_ensemble = False  # It chooses columns in its own way.
     search_space = {
         "learning_rate": Range(low=1e-4, high=1e-2, log=True),
         "width": Range(low=8, high=128, log=True),
     }
+
+    @abstractmethod
+    def build_module(self, codes: int, windows: int) -> "PathwayModule":
+        """Make the architecture.
+
+        Args:
+            codes: How many the input has.
+            windows: How many each code has.
+
+        Returns:
+            A Flax module, without weights.
+        """
 
     def check_labels(self, label_type: LabelType) -> None:
         _require_extra()
         super().check_labels(label_type)
 
     def choose_columns(self, columns: pl.DataFrame) -> pl.DataFrame:
-        bins = columns.group_by("block", "code").agg("window")["window"].unique()
-        is_count = columns["aggregation"].is_in(["count", "present"]).all()
-        if len(bins) > 1 or not is_count or not all(map(_are_bins, bins)):
+        """Choose the most prevalent codes, each with all its bins."""
+        bin_lists = columns.group_by("block", "code").agg("window")["window"].unique()
+        are_counts = columns["aggregation"].is_in(["count", "present"]).all()
+        if len(bin_lists) > 1 or not are_counts or not all(map(_are_bins, bin_lists)):
             raise SpecError(
                 f"model: {self.kind} reads counts by code and time, so every block must be "
                 "windowed, with the same two or more bins and one aggregation, as in "
@@ -64,63 +79,77 @@ class Neural(Streaming):
             )
         if columns.is_empty():
             return columns
-        totals = columns.group_by("block", "code", maintain_order=True).agg(pl.sum("prevalence"))
-        kept = totals.sort("prevalence", descending=True, maintain_order=True)
-        kept = kept.head(max(self.max_columns // len(bins[0]), 1))
+        most_codes = max(self.max_columns // len(bin_lists[0]), 1)
+        codes = columns.group_by("block", "code", maintain_order=True).agg(pl.sum("prevalence"))
+        kept = codes.sort("prevalence", descending=True, maintain_order=True).head(most_codes)
         return columns.join(kept, on=["block", "code"], how="semi", maintain_order="left")
 
-    def train(
-        self,
-        target: Target,
-        columns: pl.DataFrame,
-        size: Size,
-        training: Feed,
-        tuning: Feed | None,
-        resources: Resources,
-        on_round: Callable[[], None],
-    ) -> Trained:
+    def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
         _require_extra()
         from ehrscale.models.learners.neural.fitting import fit
 
-        return fit(self, columns["window"].n_unique(), training, tuning, on_round)
+        return fit(self, data.columns["window"].n_unique(), data.training, data.tuning, on_round)
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
         _require_extra()
         from ehrscale.models.learners.neural.predictor import NetworkPredictor
 
-        return NetworkPredictor.unpack(cls, content)
+        arrays = unpack_arrays(content)
+        spec = cls.model_validate_json(str(arrays["spec"]), context=STORED)
+        return NetworkPredictor.from_arrays(arrays, spec.build_module, spec.batch_size)
 
 
 class Autoencoder(Neural):
-    """It learns to give back a case's pathway, and to blank or invert anyone else's."""
+    """A network that learns to give back the counts by code and time of a row with the outcome, and
+    to blank or invert anyone else's. It shows which events matter, and when."""
 
     kind: Literal["autoencoder"] = "autoencoder"
     variant: Literal["plain", "denoising", "variational"] = "plain"
-    """`plain`, `variational` or `denoising`."""
+    """The kind of autoencoder. `plain` is the simplest and fastest. `denoising` flips random input
+    cells in training, and `variational` adds noise to the latent layer. Try either against
+    overfitting."""
     objective: Literal["inverse", "filter"] = "filter"
-    """`filter`, or `inverse`, which the paper prefers."""
+    """What it learns to give for a row without the outcome. `filter` gives zeros, which shows the
+    timing of events more sharply. `inverse` gives one minus the input, which De Oliveira et al.
+    prefer and may predict a little better."""
     latent: Annotated[int, Field(ge=1, le=4096)] = 8
-    """The size of the latent layer."""
+    """The number of units in the narrowest layer, through which each row is squeezed."""
     noise: Annotated[float, Field(gt=0, le=0.5)] = 0.001
-    """The share of cells that `denoising` flips in training."""
-    threshold: Annotated[float, Field(gt=0, lt=1)] | Optimum = "gini"
+    """With `variant: denoising`, the share of input cells that are flipped in training."""
+    threshold: Threshold = "gini"
 
     def idle_options(self) -> dict[str, str]:
         return {} if self.variant == "denoising" else {"noise": "`variant: denoising`"}
 
+    def build_module(self, codes: int, windows: int) -> "PathwayModule":
+        from ehrscale.models.learners.neural.layers import AutoencoderModule
+
+        return AutoencoderModule(
+            codes, windows, self.width, self.latent, self.variant, self.objective, self.noise
+        )
+
 
 class Network(Neural):
-    """A dense or recurrent classifier, with batch normalisation."""
+    """A dense or recurrent classifier on counts by code and time, with batch normalisation."""
 
     kind: Literal["network"] = "network"
     layer: Literal["dense", "lstm", "gru", "bilstm", "bigru"] = "gru"
-    """`dense`, `lstm`, `gru`, `bilstm` or `bigru`."""
+    """The layer that combines the bins of time. `dense` weighs each bin separately, and is fastest.
+    `gru` and the larger `lstm` read the bins from oldest to newest. `bigru` and `bilstm` read them
+    both ways, for when early events matter as much as late ones."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    """The share of units that are dropped in training."""
+    """The share of units that are switched off at random in each training step. Raise it if the
+    network overfits."""
+
+    def build_module(self, codes: int, windows: int) -> "PathwayModule":
+        from ehrscale.models.learners.neural.layers import ClassifierModule
+
+        return ClassifierModule(codes, windows, self.width, self.layer, self.dropout)
 
 
 def _are_bins(windows: pl.Series) -> bool:
+    """A bin is named by its two edges, as in `30-60d`, and a cumulative window by one."""
     return len(windows) > 1 and windows.is_unique().all() and windows.str.contains("-").all()
 
 

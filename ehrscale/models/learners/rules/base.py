@@ -1,8 +1,8 @@
-"""What the rule learners share: binned rows, conditions, and rules as arrays and as words."""
+"""What the rule learners share: a list of rules as stored arrays, and as words."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
 from typing import Annotated, NamedTuple
 
@@ -12,125 +12,122 @@ from pydantic import Field
 from scipy.sparse import csr_matrix
 
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.trees import Forest, count_bins
-from ehrscale.models.in_memory import Arrays, Prepared
+from ehrscale.kernels.trees import Forest
+from ehrscale.models.archive import Arrays
+from ehrscale.models.in_memory import Prepared
+from ehrscale.models.learners.rules.conditions import Binned, Conditions
 from ehrscale.models.learners.trees import TreeModel
 from ehrscale.store.manifest import LearnedRule
 
-_MOST_CUTS = 255
-
-
-class Comparison(NamedTuple):
-    column: int
-    cut: int
-    is_above: bool
-
-
-Conditions = tuple[Comparison, ...]
-
-
-@dataclass(frozen=True)
-class Binned:
-    """Each value as the number of its column's cuts that lie below it."""
-
-    bins: Array
-    cuts: list[Array]
-    positive: Array
-
-    @classmethod
-    def of(cls, dense: Array, labels: Array) -> "Binned":
-        bins, cuts = np.empty(dense.shape, np.uint8), []
-        for number, column in enumerate(dense.T):
-            distinct = np.unique(column).astype(np.float64)
-            places = np.arange(len(distinct) - 1)
-            if len(places) > _MOST_CUTS:
-                marks = np.quantile(column, np.arange(_MOST_CUTS) / _MOST_CUTS, method="lower")
-                places = np.unique(np.searchsorted(distinct[:-2], marks))
-            cuts.append((distinct[places] + distinct[places + 1]) / 2)
-            bins[:, number] = np.searchsorted(cuts[-1], column)
-        return cls(bins, cuts, labels == 1)
-
-    def sides(self, rows: Array) -> Array:
-        """Below or above, by column, by cut: the negative and positive rows on that side."""
-        width = max(map(len, self.cuts), default=0) + 2
-        below = count_bins(self.bins, self.positive, rows, width).cumsum(axis=1)
-        return np.stack([below[:, :-1], below[:, -1:] - below[:, :-1]])
-
-    def meets(self, conditions: Conditions, rows: Array) -> Array:
-        met = np.ones(len(rows), np.bool_)
-        for column, cut, is_above in conditions:
-            met &= (self.bins[rows, column] > cut) == is_above
-        return met
-
 
 class RuleLearner(TreeModel):
-    """The first rule that a row meets gives its risk: that of the training rows which it took."""
+    """The first rule that a row meets gives its risk: the outcome's rate in the training rows that
+    the rule took."""
 
     min_coverage: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """The least share of the training rows that a rule covers."""
+    """The least share of the training rows that a rule must cover. Raise it for fewer and more
+    general rules."""
 
     label_types = ("boolean",)
     needs_dense = True
-    is_rules = True
+    gives_rules = True
 
     @abstractmethod
-    def learn(self, data: Binned, fewest: int) -> list[Conditions]:
-        """Rules of which every row meets one."""
+    def learn(self, data: Binned, min_rows: int) -> list[Conditions]:
+        """Find the rules.
 
-    def arranged(self, data: Prepared) -> Prepared:
+        Args:
+            data: The training rows.
+            min_rows: How many of them a rule must cover.
+
+        Returns:
+            Rules in the order in which to try them. Every row meets at least one.
+        """
+
+    def arrange(self, data: Prepared) -> Prepared:
         return replace(data, rows=Binned.of(data.rows.toarray(), data.labels))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        """The rules become a forest of one tree, in which a failed condition leads to the next."""
-        binned, rows = data.rows, np.arange(len(data.labels))
-        rules = self.learn(binned, max(ceil(self.min_coverage * len(rows) - 1e-9), 1))
-        nodes, taken = list[tuple[float, ...]](), []
-        for rule in (*filter(None, rules), ()):
-            is_met, after = binned.meets(rule, rows), len(nodes) + len(rule) + 1
-            taken.append((len(rule), is_met.sum(), binned.positive[rows[is_met]].sum()))
-            risk, rows = taken[-1][2] / max(taken[-1][1], 1), rows[~is_met]
-            for column, cut, is_above in rule:
-                ways = (after, len(nodes) + 1) if is_above else (len(nodes) + 1, after)
-                nodes.append((*ways, column, binned.cuts[column][cut], 0.0))
-            nodes.append((-1, -1, 0, 0.0, risk))
-        left, right, columns, thresholds, risks = np.array(nodes).T
-        left, right, columns = (own.astype(np.int32) for own in (left, right, columns))
-        value = np.column_stack([1 - risks, risks]).astype(np.float32)
-        forest = Forest(np.array([len(nodes)]), left, right, columns, thresholds.copy(), value)
-        return forest._asdict() | {"taken": np.array(taken)}
+        # Without the allowance for rounding, 0.07 of 100 rows would be 8.
+        min_rows = max(ceil(self.min_coverage * len(data.labels) - 1e-9), 1)
+        rules = [rule for rule in self.learn(data.rows, min_rows) if rule]
+        return _as_arrays([*rules, ()], data.rows)
 
     @classmethod
     def facts(cls, arrays: Arrays, rows: csr_matrix, labels: Array) -> dict[str, float]:
-        tested = arrays["column"][arrays["left"] >= 0]
-        return {"rules": int((arrays["taken"][:, 1] > 0).sum()), "features_used": len(set(tested))}
+        rows_taken = arrays["taken"][:, 1]
+        columns_tested = arrays["column"][arrays["left"] >= 0]
+        return {"rules": int((rows_taken > 0).sum()), "features_used": len(set(columns_tested))}
 
     @classmethod
     def rules(cls, arrays: Arrays, columns: pl.DataFrame) -> list[LearnedRule]:
-        found, node = [], 0
+        rules = []
+        first = 0
         for length, rows, cases in arrays["taken"].tolist():
-            tests = [_in_words(arrays, columns, place) for place in range(node, node + length)]
-            node += length + 1
+            conditions = [_in_words(arrays, columns, node) for node in range(first, first + length)]
+            first += length + 1
             if rows:
-                found.append(LearnedRule(conditions=tests, rows=rows, cases=cases))
-        return found
+                rules.append(LearnedRule(conditions=conditions, rows=rows, cases=cases))
+        return rules
 
 
-def simplified(rule: Sequence[Comparison]) -> Conditions:
-    """Of several limits on one side of a column, the last is the tightest."""
-    return tuple({(each.column, each.is_above): each for each in rule}.values())
+class _Node(NamedTuple):
+    """A condition, or with no children the leaf at the end of a rule."""
+
+    left: int = -1
+    right: int = -1
+    column: int = 0
+    threshold: float = 0.0
+    risk: float = 0.0
+
+
+def _as_arrays(rules: Sequence[Conditions], data: Binned) -> Arrays:
+    """The rules as a `Forest` of one tree, in which a failed condition leads to the next rule.
+
+    `taken` has a row for each rule: its length, and the training rows and cases that it took.
+    """
+    nodes: list[_Node] = []
+    taken = []
+    remaining = np.arange(len(data.positive))
+    for rule in rules:
+        next_rule = len(nodes) + len(rule) + 1
+        for column, cut, is_above in rule:
+            next_node = len(nodes) + 1
+            left, right = (next_rule, next_node) if is_above else (next_node, next_rule)
+            nodes.append(_Node(left, right, column, data.cuts[column][cut]))
+        is_met = data.meets(rule, remaining)
+        rows = is_met.sum()
+        cases = data.positive[remaining[is_met]].sum()
+        nodes.append(_Node(risk=cases / max(rows, 1)))
+        taken.append((len(rule), rows, cases))
+        remaining = remaining[~is_met]
+    forest = Forest(
+        sizes=np.array([len(nodes)]),
+        left=np.array([node.left for node in nodes], np.int32),
+        right=np.array([node.right for node in nodes], np.int32),
+        column=np.array([node.column for node in nodes], np.int32),
+        threshold=np.array([node.threshold for node in nodes], np.float64),
+        value=np.array([(1 - node.risk, node.risk) for node in nodes], np.float32),
+    )
+    return forest._asdict() | {"taken": np.array(taken)}
 
 
 def _in_words(arrays: Arrays, columns: pl.DataFrame, node: int) -> str:
-    number, is_above = int(arrays["column"][node]), arrays["right"][node] == node + 1
-    if number >= len(columns):
-        words = columns["words"][int(arrays["_flagged"][number - len(columns)])]
+    """One condition, in the column's own units."""
+    position = int(arrays["column"][node])
+    is_above = arrays["right"][node] == node + 1
+    if position >= len(columns):  # An indicator of whether a value was there.
+        words = columns["words"][int(arrays["_flagged"][position - len(columns)])]
         return f"[{words}] is {'known' if is_above else 'missing'}"
-    column = columns.row(number, named=True)
+    column = columns.row(position, named=True)
+    subject = f"[{column['words']}]"
     if column["aggregation"] == "present":
-        return f"{'' if is_above else 'not '}[{column['words']}]"
+        return subject if is_above else f"not {subject}"
     threshold = arrays["threshold"][node]
-    limit = f"{'above' if is_above else 'at most'} {threshold + arrays['_centre'][number]:.5g}"
-    takes_missing = (
-        column["empty"] is None and column["prevalence"] < 1 and (threshold < 0) == is_above
-    )
-    return f"[{column['words']}] is {limit}{' or missing' * bool(takes_missing)}"
+    limit = threshold + arrays["_centre"][position]
+    condition = f"{subject} is {'above' if is_above else 'at most'} {limit:.5g}"
+    # Columns are centred, and a missing value is 0 among them.
+    may_be_missing = column["empty"] is None and column["prevalence"] < 1
+    if may_be_missing and (threshold < 0) == is_above:
+        return f"{condition} or missing"
+    return condition

@@ -1,0 +1,155 @@
+"""The interface between a learner and the stage that trains it.
+
+The stage knows where the rows are and how to run work beside them. The learner knows what work it
+needs. So the stage calls `Learner.train` with a `Trainer`, and the learner calls back one of three
+ways to run functions on the workers. Those functions must be picklable.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import polars as pl
+from scipy.sparse import csr_matrix
+
+from ehrscale.kernels.jit import Array
+from ehrscale.models.targets import Target
+from ehrscale.store.manifest import Part
+from ehrscale.store.parts import Parts
+
+Loaded = TypeVar("Loaded")
+Fitted = TypeVar("Fitted")
+Result = TypeVar("Result")
+# Each call starts a new pass over some rows, in batches of values and labels.
+Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
+# A learner calls this after each round or epoch. It shows progress, and raises if the run is off.
+OnRound = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Size:
+    """Estimates of the training data, made before it is read.
+
+    Attributes:
+        rows: On all workers together.
+        columns: Those that the learner has chosen.
+        cells: The filled cells that this worker reads.
+    """
+
+    rows: int
+    columns: int
+    cells: float
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What training may use on one worker.
+
+    Attributes:
+        threads: How many may run at once.
+        memory: The process's limit, in bytes.
+        folder: Where to keep what does not fit in memory. None is the system's temporary folder.
+    """
+
+    threads: int
+    memory: int
+    folder: str | None = None
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """The rows that one worker trains on. Nothing is read until it is asked for.
+
+    Values are sparse, and an absent cell is empty. Labels are as `target` encodes them.
+
+    Attributes:
+        target: What is predicted.
+        columns: A row for each column of the values.
+        size: How large the training rows are.
+        resources: What this worker has.
+        training: The training rows, in batches.
+        tuning: The rows to stop early on, or None if there are too few.
+        read_all: Gives the training rows' values and labels in one piece.
+    """
+
+    target: Target
+    columns: pl.DataFrame
+    size: Size
+    resources: Resources
+    training: Feed
+    tuning: Feed | None
+    read_all: Callable[[], tuple[csr_matrix, Array]]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model that is ready to be stored.
+
+    Attributes:
+        content: Its file, in a format that runs no code when it is loaded.
+        rounds: The boosting rounds or epochs that it keeps, or 0 if it has none.
+    """
+
+    content: bytes
+    rounds: int = 0
+
+
+class Trainer(ABC):
+    """Runs a learner's functions on the workers, for one fit. The training stage supplies it."""
+
+    @property
+    @abstractmethod
+    def parts(self) -> Parts:
+        """The store's files. A worker writes the model there, so that it never has to travel."""
+
+    @abstractmethod
+    def fan_out(
+        self,
+        load: Callable[[TrainingData], Loaded],
+        fit: Callable[[Loaded, int], Fitted],
+        shares: int,
+        finish: Callable[[Loaded, list[Fitted]], Result],
+    ) -> Result:
+        """Load the rows once, and fit shares of a model on them side by side.
+
+        Args:
+            load: Reads all the training rows, on one worker.
+            fit: Fits the share with the given number, from 0.
+            shares: How many there are.
+            finish: Puts the shares together, in order.
+
+        Returns:
+            What `finish` gives.
+        """
+
+    @abstractmethod
+    def stream(
+        self,
+        fit: Callable[[TrainingData, OnRound], Trained],
+        save: Callable[[Trained], Part],
+        *,
+        is_collective: bool,
+    ) -> Part:
+        """Run a training loop, which may use all of a worker's threads.
+
+        Args:
+            fit: The loop.
+            save: Stores its model. It is called on one worker only.
+            is_collective: Whether several workers run `fit` at once, inside XGBoost's collective,
+                each on its own partitions. Otherwise one worker reads them all.
+
+        Returns:
+            What `save` gives.
+        """
+
+    @abstractmethod
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Run one short task on a worker.
+
+        Args:
+            function: Work that needs no rows, such as joining stored models.
+
+        Returns:
+            What it gives.
+        """

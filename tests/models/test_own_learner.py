@@ -1,0 +1,67 @@
+"""A new learner is one file, which a pipeline names under `plugins`."""
+
+import pytest
+
+from tests.support import examples, synthetic
+
+STREAMING = """
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ehrscale.models import Predictor, Streaming, Trained
+
+
+@dataclass
+class Constant(Predictor):
+    value: float
+
+    def scores(self, values):
+        return np.full(values.shape[0], self.value, np.float32)
+
+
+class MeanLabel(Streaming):
+    kind: Literal["mean_label"] = "mean_label"
+    early_stopping: None = None
+
+    suffix = "json"
+
+    def fit(self, data, on_round):
+        assert data.tuning is None
+        labels = np.concatenate([labels for _, labels in data.training()])
+        return Trained(json.dumps(labels.mean()).encode(), rounds=1)
+
+    @classmethod
+    def load(cls, content, threads):
+        return Constant(json.loads(content))
+"""
+
+
+@pytest.fixture
+def run(project):
+    """Runs a model, with the manual's learner as a plugin."""
+    (source,) = examples("docs/models.md", "py")
+    plugin = str(project.write("nearest_mean.py", source))
+    return lambda model: project.run_spec(synthetic(1500, model=model, plugins=plugin))
+
+
+def test_the_manuals_learner_is_trained_tuned_and_calibrated(run):
+    result = run({"kind": "nearest_mean", "tune": 3, "calibrate": "sigmoid"})
+    assert result.metrics["auroc"] > 0.6
+    assert result.manifest.model.calibration
+    assert result.model.predict()["predicted_boolean_probability"].is_between(0, 1).all()
+
+
+def test_it_can_join_an_ensemble(run):
+    result = run({"kind": "ensemble", "members": [{"kind": "nearest_mean"}, {"kind": "logistic"}]})
+    assert result.metrics["auroc"] > 0.6
+
+
+def test_a_streaming_learner_reads_every_training_row(project):
+    plugin = str(project.write("mean_label.py", STREAMING))
+    pipeline = synthetic(model={"kind": "mean_label"}, plugins=plugin, partitions=4)
+    rows = project.run_spec(pipeline).model.predict(split="train")
+    risks = rows["predicted_boolean_probability"].to_numpy()
+    assert risks == pytest.approx(rows["boolean_value"].mean())
