@@ -11,7 +11,6 @@ from pydantic import SerializeAsAny, model_validator
 from ehrscale.core.cells import Cells
 from ehrscale.core.spec import STORED, is_built_in, one_of, stored_kind
 from ehrscale.features.history import History
-from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.features.selection import CodeSelection
 from ehrscale.features.training import Training
 
@@ -38,12 +37,21 @@ class Measure:
 class Family(CodeSelection):
     """Any block of features. `kind` names its family."""
 
+    # A family is its settings, its columns, `extract`, and perhaps `fit`. The wording of its
+    # columns is in `wording.py` and its plots are in `report/families`. A plugin may give its own,
+    # with the methods `in_words(column)` and `panels(block)`.
+
     kind: str
 
-    needs_text: ClassVar[bool] = False  # Whether it reads `history.text`.
-    reads_only_facts: ClassVar[bool] = False  # Whether it sees no value that has a time.
-    takes_levels: ClassVar[bool] = False  # Whether the option `levels` applies to it.
-    columns_are_codes: ClassVar[bool] = True  # Else it makes its own, of the codes that it keeps.
+    # Whether it reads `history.text`.
+    needs_text: ClassVar[bool] = False
+    # Whether static facts are the only values that it reads.
+    reads_only_facts: ClassVar[bool] = False
+    # Whether the option `levels` applies to it.
+    takes_levels: ClassVar[bool] = False
+    # False if its columns are patterns of codes. Its `fit` then applies `min_prevalence` and
+    # `max_codes` to the codes, and they are not applied again to the patterns.
+    columns_are_codes: ClassVar[bool] = True
     # The modules that a plugin loads with no import statement. Keys find all others themselves.
     depends_on: ClassVar[tuple[str, ...]] = ()
 
@@ -51,8 +59,8 @@ class Family(CodeSelection):
     def _check_declarations(self) -> Self:
         if is_built_in(type(self)):
             return self
-        windows, measures = self.window_names, self.measures
-        if callable(windows) or callable(measures):
+        measures = self.measures
+        if callable(self.window_names) or callable(measures):
             raise ValueError("put @property above the class's `measures` and `window_names`.")
         names = {measure.name for measure in measures if isinstance(measure, Measure)}
         if not names or len(names) < len(measures) or names & {"row", "code", "window"}:
@@ -156,7 +164,7 @@ class Family(CodeSelection):
         return pl.concat_str("code", "window", "aggregation", separator="/")
 
     def finished(self, columns: pl.DataFrame, state: State) -> pl.DataFrame:
-        """Add to its table of columns what it has learned about them.
+        """Adjust its table of columns, such as their names or their empty values.
 
         Args:
             columns: The columns that training rows fill.
@@ -167,14 +175,18 @@ class Family(CodeSelection):
         """
         return columns
 
-    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
-        """What it adds to a report. A panel shows no count under `block.min_count`."""
-        return iter(())
-
     def in_words(self, column: Mapping[str, Any]) -> str:
-        """A row of its table of columns, as a clinician would say it."""
-        what = column["description"] or column["code"]
-        return f"{what}: {column['aggregation']}, {column['window']}"
+        """Say what a column means. Callers should use `wording.column_in_words`.
+
+        Args:
+            column: A row of its table of columns.
+
+        Returns:
+            A phrase.
+        """
+        from ehrscale.features.wording import _built_in_words
+
+        return _built_in_words(self, column)
 
 
 AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]

@@ -1,4 +1,4 @@
-"""What each family shows of itself."""
+"""The report's section on features: each block's panels, as items of a page."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,23 +12,68 @@ from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
 from ehrscale.report import figures
 from ehrscale.report.content import Item, ReportTable
+from ehrscale.report.families import family_panels
 from ehrscale.report.support import Support
 from ehrscale.store.layout import read_state
 
+_FIGURE_WIDTH = 9  # Inches.
+# A cell that is aligned as a number: a number, what stands for a hidden one, or nothing.
+_NUMBER_CELL = r"^(\W*\d|hidden|under|over|$)"
+
 
 def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[Item]:
+    """Show one block, as far as enough subjects stand behind its columns.
+
+    Args:
+        features: All the features of a version.
+        name: The block's name.
+        support: Says which columns are common enough to be shown.
+
+    Yields:
+        Its family's panels, or a note if what it learned from the labels is only noise.
+    """
     record = features.manifest.features[name]
-    columns = support.common(features.columns.filter(block=name))
-    state, held_out = read_state(support.parts, record.state), partial(_held_out, features)
-    block = ReportedBlock(name, columns, state, support.least, support.least_rows, held_out)
     family = family_of(record.spec)
+    columns = support.common(features.columns.filter(block=name))
     if columns.is_empty():
         return
     if family.learns and family.needs_labels and _shows_only_noise(columns, support):
         text = "What it learned is not shown: none of it stands out from chance in held-out rows."
         yield Item(text=text)
         return
-    yield from map(as_item, family.panels(block))
+    block = ReportedBlock(
+        name=name,
+        columns=columns,
+        state=read_state(support.parts, record.state),
+        min_count=support.least,
+        min_rows=support.least_rows,
+        held_out=partial(_held_out, features),
+    )
+    yield from map(as_item, family_panels(family, block))
+
+
+def as_item(panel: Panel) -> Item:
+    """Render a panel.
+
+    Args:
+        panel: A panel of a built-in family or of a plugin.
+
+    Returns:
+        An item with the table as text, and the figure as SVG.
+    """
+    table = None if panel.table is None else _as_report_table(panel.table)
+    drawn = (figures.svg(panel.draw, _FIGURE_WIDTH, panel.height),) if panel.draw else ()
+    return Item(panel.title, panel.text, table, drawn)
+
+
+def _as_report_table(table: pl.DataFrame) -> ReportTable:
+    cells = table.cast(pl.String).fill_null("")
+    text_columns = tuple(
+        position
+        for position, column in enumerate(cells)
+        if not column.str.contains(_NUMBER_CELL).all()
+    )
+    return ReportTable(cells.columns, [list(row) for row in cells.rows()], text_columns)
 
 
 def _shows_only_noise(columns: pl.DataFrame, support: Support) -> bool:
@@ -40,17 +85,6 @@ def _shows_only_noise(columns: pl.DataFrame, support: Support) -> bool:
     return not standing_out(matrix, labelled_rows(support.parts, cohort, "held_out")).any()
 
 
-def as_item(panel: Panel) -> Item:
-    table = None
-    if panel.table is not None:
-        cells = panel.table.cast(pl.String).fill_null("")
-        is_number = r"^(\W*\d|hidden|under|over|$)"
-        texts = [i for i, c in enumerate(cells) if not c.str.contains(is_number).all()]
-        table = ReportTable(cells.columns, [list(row) for row in cells.rows()], tuple(texts))
-    drawn = (figures.svg(panel.draw, 9, panel.height),) if panel.draw else ()
-    return Item(panel.title, panel.text, table, drawn)
-
-
 def _held_out(features: FeatureSet, names: list[str]) -> pl.DataFrame:
-    own = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
-    return one_row_each(own.select(split="held_out").to_polars())
+    named = features.with_columns(features.columns.filter(pl.col("name").is_in(names)))
+    return one_row_each(named.select(split="held_out").to_polars())

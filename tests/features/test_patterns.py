@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import ehrscale
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.features.families.discretisers import Discretiser
-from ehrscale.features.families.patterns.odds import Odds, Selecting
+from ehrscale.features.families.patterns.odds import Odds, PatternSelection
 from tests.reference import sequences as reference
 from tests.support import REPOSITORY, Project, day
 
@@ -124,7 +124,7 @@ def test_woolfs_interval():
 def selected(parent, *children, **options):
     tree = np.array([[-1, 0, 0, *parent], *([0, i, 0, *child] for i, child in enumerate(children))])
     return (
-        Selecting(**options)
+        PatternSelection(**options)
         .selected(tree, Odds.of(tree[:, 3], tree[:, 4], 87, 378, "miettinen"))
         .tolist()
     )

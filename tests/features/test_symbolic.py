@@ -32,7 +32,7 @@ def sax(values, alphabet, width=0):
 
 def candidates(*pieces, sliding=True):
     table = pl.DataFrame({"code": "c", "alphabet": 5, "shapelet": pieces, "longest": 999})
-    return search.with_places(table, sliding=sliding)
+    return search.with_histogram_ranges(table, sliding=sliding)
 
 
 def as_words(texts):

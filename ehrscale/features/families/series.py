@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from ehrscale.core import durations
 from ehrscale.features.base import Family
-from ehrscale.features.families.windowed import OPEN_ENDED, Window
+from ehrscale.features.families.windowed import Window, window_length
 from ehrscale.features.history import History
-from ehrscale.kernels import series as kernel
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.series import Series
+from ehrscale.kernels.series import Series, gather_series
 
 _VALUES_PER_BATCH = 1 << 20
 
@@ -20,7 +18,8 @@ class OfSeries(Family):
     """A family that looks at each code's values in order of time."""
 
     lookback: Window
-    """A duration, `all` or `stay`."""
+    """How far back from the prediction time a series reaches: a duration, `all` for the whole
+    history, or `stay` for the current stay."""
 
     @property
     def window_names(self) -> Sequence[str]:
@@ -38,22 +37,43 @@ class OfSeries(Family):
         counted: bool = False,
         most: int = _VALUES_PER_BATCH,
     ) -> Iterator[Series]:
-        """Batches of the series that rows can see, of the chosen codes that are `among` these."""
-        chosen = (
-            history.chosen
-            if among is None
-            else history.chosen & history.codes.is_in(among.implode())
-        )
-        length = OPEN_ENDED.get(self.lookback) or durations.microseconds(self.lookback)
-        flags, row = chosen.to_numpy(writable=True), 0
-        while row < len(history.rows.time):
-            row, found = kernel.gather_series(
-                history.events, history.rows, flags, length, counted, row, most
+        """Gather the values that each row may see, as one series for each chosen code.
+
+        Args:
+            history: Rows and events.
+            among: If given, only these of the chosen codes get series.
+            counted: Whether an event with no value takes part, as NaN.
+            most: A batch ends with the row that brings it to this many values.
+
+        Yields:
+            Batches of whole rows, in order.
+
+        Example:
+            >>> for series in self.series(history):
+            ...     latest = series.value[series.edges[1:] - 1]
+        """
+        chosen = history.chosen
+        if among is not None:
+            chosen = chosen & history.codes.is_in(among.implode())
+        is_chosen = chosen.to_numpy(writable=True)
+        length = window_length(self.lookback)
+        next_row = 0
+        while next_row < len(history.rows.time):
+            next_row, batch = gather_series(
+                history.events, history.rows, is_chosen, length, counted, next_row, most
             )
-            yield found
+            yield batch
 
 
-def places_of(codes: pl.Series, among: pl.Series) -> Array:
-    """Each code's position among some that are distinct, or -1."""
-    places = codes.cast(pl.Enum(among), strict=False).to_physical()
-    return np.array(places.cast(pl.Int32).fill_null(-1))
+def positions_among(codes: pl.Series, among: pl.Series) -> Array:
+    """Number some codes by their positions in a list.
+
+    Args:
+        codes: The codes to look up.
+        among: Distinct codes.
+
+    Returns:
+        An int32 for each of `codes`, which is -1 if `among` lacks it.
+    """
+    positions = codes.cast(pl.Enum(among), strict=False).to_physical()
+    return np.array(positions.cast(pl.Int32).fill_null(-1))

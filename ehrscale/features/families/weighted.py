@@ -1,8 +1,8 @@
 """Counts in which an event weighs by its age, or as a forest has learned."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -15,46 +15,55 @@ from ehrscale.core.globs import require_matches
 from ehrscale.core.spec import Duration, OneOrMore, Seed
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.families.aggregation import aggregate
-from ehrscale.features.families.series import places_of
+from ehrscale.features.families.series import positions_among
 from ehrscale.features.families.windowed import MAX_WINDOWS
 from ehrscale.features.history import History
-from ehrscale.features.panels import Panel, ReportedBlock, weights_panel
 from ehrscale.features.training import Sample, Training
-from ehrscale.kernels import growth, weighting
+from ehrscale.kernels.growth import SortedCells
 from ehrscale.kernels.jit import Array
+from ehrscale.kernels.weighting import weigh_events
 from ehrscale.models import forests
 
 _DAY = durations.microseconds("1d")
-# Some rows' counts by code and bin, the codes of their columns, and their labels.
-Counted = list[tuple[csr_matrix, pl.Series, Array]]
+_DEFAULT_BINS = tuple(f"{days}d" for days in (1, 2, 3, 4, 5, 6, 7, 14, 21, 30, 60, 90))
+
+
+class _BinnedCounts(NamedTuple):
+    """The sampled rows of one partition."""
+
+    counts: csr_matrix  # A column for each of `codes` and each bin, code by code.
+    codes: pl.Series
+    labels: Array
 
 
 class Weighted(Family, forests.Weighting):
-    """Each code's counts in some bins, weighted and added up."""
+    """One column for each code: its counts in some bins of time, each times a weight, added up."""
 
     kind: Literal["weighted"] = "weighted"
-    bins: Annotated[OneOrMore[Duration], Field(min_length=1, max_length=MAX_WINDOWS)] = tuple(
-        f"{days}d" for days in (1, 2, 3, 4, 5, 6, 7, 14, 21, 30, 60, 90)
+    bins: Annotated[OneOrMore[Duration], Field(min_length=1, max_length=MAX_WINDOWS)] = (
+        _DEFAULT_BINS
     )
-    """Their far edges."""
+    """The far edges of the bins, counted back from the prediction time. Each bin has one weight,
+    and events beyond the last edge do not count."""
     per_day: bool = False
-    """One bin for each day, up to the last edge."""
+    """Use one bin for each day, up to the last edge of `bins`."""
     trees: Annotated[int, Field(ge=1, le=100_000)] = 500
-    """Of the forest that learns weights."""
+    """The number of trees in the forest that finds `weights: learned`."""
     sample: Annotated[int, Field(ge=2)] = 20_000
-    """That forest sees about so many training rows. With `granularity: all`, a code that they lack
-    gets no column."""
+    """Weights are learned from about this many training rows. With `granularity: all`, a code
+    that those rows lack gets no column."""
     seed: Seed = 0
-    """Of the sample and the forest."""
+    """Seeds the sample of rows and the forest from which weights are learned."""
 
     takes_levels = True
 
     @model_validator(mode="before")
     @classmethod
     def _tabulate(cls, given: Any) -> Any:
-        """A function of the age in days becomes a table, which can be stored."""
-        if not (isinstance(given, dict) and callable(curve := given.get("weights"))):
+        """Turn a function of the age in days into a table of weights, which can be stored."""
+        if not isinstance(given, dict) or not callable(given.get("weights")):
             return given
+        curve = given["weights"]
         lengths = cls.model_validate(given | {"weights": "uniform"}).lengths
         return given | {"weights": {name: curve(age / _DAY) for name, age in lengths.items()}}
 
@@ -65,7 +74,7 @@ class Weighted(Family, forests.Weighting):
             raise ValueError(
                 f"`per_day` needs a last bin of whole days, and at most {MAX_WINDOWS:,}."
             )
-        if not self.by_age(np.array(list(self.lengths.values()))).any():
+        if not self.by_age(self._edges).any():
             raise ValueError("every bin has the weight 0. Let `weights` cover the bins.")
         return self
 
@@ -76,6 +85,7 @@ class Weighted(Family, forests.Weighting):
 
     @cached_property
     def lengths(self) -> dict[str, int]:
+        """Each bin's far edge, as a duration and in microseconds, nearest first."""
         names = {durations.microseconds(edge): edge for edge in self.bins}
         if self.per_day:
             names = {days * _DAY: f"{days}d" for days in range(1, max(names) // _DAY + 1)}
@@ -98,92 +108,96 @@ class Weighted(Family, forests.Weighting):
         return self.weights == "learned"
 
     def fit(self, training: Training) -> State:
-        counted = training.reduce(partial(self._count, training.share(self.sample)), _chained)
-        codes = pl.concat(own for _, own, _ in counted).unique().sort()
-        bins, importance = len(self.lengths), np.zeros(0)
+        """Weigh each code and bin by its importance in a forest on the binned counts."""
+        parts = training.reduce(partial(self._count, training.share(self.sample)), _chained)
+        codes = pl.concat(part.codes for part in parts).unique().sort()
+        bin_count = len(self.lengths)
+        importance = np.zeros(0)
         if len(codes):
-            table = forests.as_table(*_stacked(counted, codes, bins))
-            grow = partial(_importances, self.seed)
-            importance = forests.importance_of(
-                training.spread(grow, table, forests.shares_of(self.trees))
-            )
-        each = codes.gather(np.repeat(np.arange(len(codes)), bins))
-        ages = pl.Series(np.tile(np.arange(bins), len(codes)))
+            labels = np.concatenate([part.labels for part in parts])
+            table = forests.as_table(_stacked(parts, codes, bin_count), labels)
+            grow = partial(_grow_for_importance, self.seed)
+            grown = training.spread(grow, table, forests.shares_of(self.trees))
+            importance = forests.importance_of(grown)
+        column_codes = codes.gather(np.repeat(np.arange(len(codes)), bin_count))
+        column_bins = pl.Series(np.tile(np.arange(bin_count), len(codes)))
         weights = {
-            "of": self.sharing(each),
-            "bin": ages,
-            "weight": self.learned(each, ages, importance),
+            "of": self.sharing(column_codes),
+            "bin": column_bins,
+            "weight": self.learned(column_codes, column_bins, importance),
         }
         return {"weights": pl.DataFrame(weights).unique(["of", "bin"]).sort("of", "bin")}
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        edges = np.array(list(self.lengths.values()))
-        names, weights = self._table(state)
-        kind = places_of(self.sharing(history.codes), names) if self.learns else np.int32(0)
-        kind = np.where(history.chosen.to_numpy(), kind, np.int32(-1))
-        row = 0
-        while row < len(history.rows.time):
-            row, of_row, code, sums = weighting.weigh_events(
-                history.events, history.rows, kind, edges, weights, row, ENTRIES_PER_BATCH
+        groups, weights = self.weight_table(state)
+        if self.learns:
+            group_of_code = positions_among(self.sharing(history.codes), groups)
+        else:
+            group_of_code = np.zeros(len(history.codes), np.int32)
+        group_of_code[~history.chosen.to_numpy()] = -1
+        events, rows, edges = history.events, history.rows, self._edges
+        next_row = 0
+        while next_row < len(rows.time):
+            next_row, row, code, sums = weigh_events(
+                events, rows, group_of_code, edges, weights, next_row, ENTRIES_PER_BATCH
             )
-            yield Cells.of(of_row, code, sums, history.codes, self.window_names)
+            yield Cells.of(row, code, sums, history.codes, self.window_names)
 
     def probe_state(self) -> State:
-        ages = np.arange(len(self.lengths))
-        of = self.sharing(pl.Series(["value"]))[0]
-        return {"weights": pl.DataFrame({"of": of, "bin": ages, "weight": 1 / (2 + ages)})}
+        bins = np.arange(len(self.lengths))
+        group = self.sharing(pl.Series(["value"]))[0]
+        return {"weights": pl.DataFrame({"of": group, "bin": bins, "weight": 1 / (2 + bins)})}
 
-    def in_words(self, column: Mapping[str, Any]) -> str:
-        what = column["description"] or column["code"]
-        return f"{what}: times recorded in the last {column['window']}, weighted by when"
+    def weight_table(self, state: State) -> tuple[pl.Series, Array]:
+        """Lay out the weights, whether they were learned or set.
 
-    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
-        names, weights = self._table(block.state)
-        shown = np.flatnonzero(
-            names.is_in(self.sharing(block.columns["code"]).implode()) | (names == "")
-        )
-        words = [block.in_words(name) or "all codes" for name in names.gather(shown)]
-        text = (
-            "As a forest learned them, for the weightiest." if self.learns else "As they were set."
-        )
-        yield weights_panel(words, list(self.lengths), weights[shown], text)
+        Args:
+            state: What `fit` returned, if the weights are learned.
 
-    def _table(self, state: State) -> tuple[pl.Series, Array]:
-        """What the rows of weights belong to, and those rows."""
+        Returns:
+            The groups of codes that share weights, and the weights as groups by bins. A group is
+            a code, a type, or "" for all codes.
+        """
         if not self.learns:
-            return pl.Series([""]), self.by_age(np.array(list(self.lengths.values())))[None].copy()
+            return pl.Series([""]), self.by_age(self._edges)[None].copy()
         table = state["weights"]
-        return table["of"].unique(maintain_order=True), np.array(table["weight"]).reshape(
-            -1, len(self.lengths)
-        )
+        groups = table["of"].unique(maintain_order=True)
+        return groups, np.array(table["weight"]).reshape(-1, len(self.lengths))
 
-    def _count(self, share: float, sample: Sample) -> Counted:
-        sample, bins = sample.drawn(share, self.seed), len(self.lengths)
-        batches = aggregate(sample.history, self.lengths, ["count"], disjoint=True)
-        cells = [
-            np.vstack([c.row, c.code, c.window, c.values[0].astype(np.int32)]) for c in batches
-        ]
-        row, code, age, count = np.hstack([np.empty((4, 0), np.int32), *cells])
-        seen, number = np.unique(code, return_inverse=True)
-        counts = csr_matrix(
-            (count, (row, number * bins + age)), (len(sample.labels), len(seen) * bins)
-        )
-        return [(counts, sample.history.codes.gather(seen), sample.labels)]
+    @property
+    def _edges(self) -> Array:
+        return np.array(list(self.lengths.values()))
+
+    def _count(self, share: float, sample: Sample) -> list[_BinnedCounts]:
+        sample = sample.drawn(share, self.seed)
+        bin_count = len(self.lengths)
+        entries = [np.empty((4, 0), np.int32)]
+        for cells in aggregate(sample.history, self.lengths, ["count"], disjoint=True):
+            count = cells.values[0].astype(np.int32)
+            entries.append(np.vstack([cells.row, cells.code, cells.window, count]))
+        row, code, window, count = np.hstack(entries)
+        seen, position = np.unique(code, return_inverse=True)
+        shape = len(sample.labels), len(seen) * bin_count
+        counts = csr_matrix((count, (row, position * bin_count + window)), shape)
+        return [_BinnedCounts(counts, sample.history.codes.gather(seen), sample.labels)]
 
 
-def _chained(parts: list[Counted]) -> Counted:
-    return [each for part in parts for each in part]
+def _chained(lists: list[list[_BinnedCounts]]) -> list[_BinnedCounts]:
+    return [part for parts in lists for part in parts]
 
 
-def _stacked(counted: Counted, codes: pl.Series, bins: int) -> tuple[csr_matrix, Array]:
+def _stacked(parts: list[_BinnedCounts], codes: pl.Series, bin_count: int) -> csr_matrix:
+    """All the rows in one matrix, with a column for each of `codes` and each bin."""
     matrices = []
-    for counts, own, _ in counted:
-        columns = places_of(own, codes)[counts.indices // bins] * bins + counts.indices % bins
-        matrices.append(
-            csr_matrix((counts.data, columns, counts.indptr), (counts.shape[0], len(codes) * bins))
-        )
-    return vstack(matrices), np.concatenate([labels for *_, labels in counted])
+    for part in parts:
+        counts = part.counts
+        code, window = np.divmod(counts.indices, bin_count)
+        columns = positions_among(part.codes, codes)[code] * bin_count + window
+        shape = counts.shape[0], len(codes) * bin_count
+        matrices.append(csr_matrix((counts.data, columns, counts.indptr), shape))
+    return vstack(matrices)
 
 
-def _importances(seed: int, table: growth.SortedCells, trees: range) -> dict[str, Array]:
+def _grow_for_importance(seed: int, table: SortedCells, trees: range) -> dict[str, Array]:
+    """Grow some trees and drop them, so that only their importances travel back."""
     return {"importance": forests.grow(table, None, seed, trees)["importance"]}

@@ -1,10 +1,10 @@
 """Aggregations of each code over nested windows or disjoint bins."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from itertools import pairwise
+from typing import Annotated, Literal, Self
 
-import polars as pl
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from ehrscale.core import durations
@@ -12,37 +12,38 @@ from ehrscale.core.cells import Cells
 from ehrscale.core.errors import unknown
 from ehrscale.core.spec import Duration, OneOrMore
 from ehrscale.features.base import Family, Measure, State
-from ehrscale.features.families import aggregation
+from ehrscale.features.families.aggregation import AGGREGATIONS, aggregate
 from ehrscale.features.history import History
-from ehrscale.features.panels import Panel, ReportedBlock
-from ehrscale.kernels import windows as kernel
+from ehrscale.kernels.windows import ALL, STAY
 
 MAX_WINDOWS = 2000
 _DEFAULT_WINDOWS = ("1d", "7d", "30d", "365d", "all")
-_CODES_SHOWN = 8
-_WHEN = {"all": "so far", "stay": "in this stay"}
-_WHAT = {
-    "count": "times recorded",
-    "present": "recorded",
-    "value_count": "times measured",
-    "sum": "total",
-    "sum_squares": "sum of squares",
-    "std": "variability",
-    "min": "lowest",
-    "max": "highest",
-    "first": "first value",
-    "last": "latest value",
-    "slope": "rate of change",
-    "recency": "days since last recorded",
-}
-OPEN_ENDED = {"all": kernel.ALL, "stay": kernel.STAY}
+_OPEN_ENDED = {"all": ALL, "stay": STAY}
 
 
-def _window(text: str) -> str:
-    return text.lower() if text.lower() in OPEN_ENDED else durations.normalised(text)
+def window_length(window: str) -> int:
+    """Give a window's length as the kernels take it.
+
+    Args:
+        window: A duration, `all` or `stay`.
+
+    Returns:
+        Microseconds, or the negative constant `ALL` or `STAY`.
+    """
+    return _OPEN_ENDED[window] if window in _OPEN_ENDED else durations.microseconds(window)
 
 
 def check_steps(lookback: str, step: str, most: int) -> None:
+    """Check that a lookback divides into steps.
+
+    Args:
+        lookback: A duration.
+        step: A duration.
+        most: The most steps that the family takes.
+
+    Raises:
+        ValueError: If there are too many steps, or a part of one is left over.
+    """
     steps, rest = divmod(durations.microseconds(lookback), durations.microseconds(step))
     if rest or steps > most:
         raise ValueError(
@@ -51,9 +52,13 @@ def check_steps(lookback: str, step: str, most: int) -> None:
         )
 
 
-def _aggregation(name: str) -> str:
-    if name not in aggregation.AGGREGATIONS:
-        raise ValueError(unknown("aggregation", name, aggregation.AGGREGATIONS))
+def _normalised_window(text: str) -> str:
+    return text.lower() if text.lower() in _OPEN_ENDED else durations.normalised(text)
+
+
+def _known_aggregation(name: str) -> str:
+    if name not in AGGREGATIONS:
+        raise ValueError(unknown("aggregation", name, AGGREGATIONS))
     return name
 
 
@@ -63,43 +68,41 @@ def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(items))
 
 
-Window = Annotated[str, AfterValidator(_window)]
-Windows = Annotated[
-    OneOrMore[Window],
-    Field(max_length=MAX_WINDOWS),
-    AfterValidator(_distinct),
+Window = Annotated[str, AfterValidator(_normalised_window)]
+Windows = Annotated[OneOrMore[Window], Field(max_length=MAX_WINDOWS), AfterValidator(_distinct)]
+AggregationName = Annotated[
+    str, AfterValidator(_known_aggregation), WithJsonSchema({"enum": [*AGGREGATIONS]})
 ]
-Aggregations = Annotated[
-    OneOrMore[
-        Annotated[
-            str, AfterValidator(_aggregation), WithJsonSchema({"enum": [*aggregation.AGGREGATIONS]})
-        ]
-    ],
-    AfterValidator(_distinct),
-]
+Aggregations = Annotated[OneOrMore[AggregationName], AfterValidator(_distinct)]
 
 
 class Windowed(Family):
-    """Nested `windows`; or disjoint bins, by their far edges or by `lookback` and `step`."""
+    """Counts and statistics of each code's events before the prediction time. Give nested
+    `windows`, or disjoint `bins`, or equal bins by `lookback` and `step`."""
 
     kind: Literal["windowed"] = "windowed"
     windows: Windows | None = None
-    """Durations, `all` and `stay`. By default, `[1d, 7d, 30d, 365d, all]`."""
+    """Nested windows that all end at the prediction time: durations, `all` for the whole history,
+    and `stay` for the current stay. By default, `[1d, 7d, 30d, 365d, all]`."""
     bins: Windows | None = None
-    """The far edges of disjoint bins."""
+    """The far edges of disjoint bins, in place of `windows`. `[1d, 7d, all]` gives the last day,
+    the six days before it, and everything earlier."""
     lookback: Duration | None = None
-    """With `step`: how far back equal bins go."""
+    """How far back from the prediction time equal bins reach. It goes with `step`, in place of
+    `windows` or `bins`."""
     step: Duration | None = None
-    """Their length."""
+    """The length of each equal bin. `lookback` must be a whole number of these."""
     aggregations: Aggregations = ("count", "mean", "min", "max", "last")
-    """Of `count`, `present`, `value_count`, `sum`, `sum_squares`, `mean`, `std`, `min`, `max`,
-    `median`, `first`, `last`, `slope` and `recency`."""
+    """What is computed for each code and window. Of events: `count`, `present` (0 or 1) and
+    `recency` (days since the last). Of numeric values: `value_count`, `sum`, `sum_squares`,
+    `mean`, `std`, `min`, `max`, `median`, `first`, `last` and `slope` (per day)."""
 
     takes_levels = True
 
     @model_validator(mode="after")
     def _check_windows(self) -> Self:
-        if sum(map(bool, (self.windows, self.bins, self.lookback or self.step))) > 1:
+        ways_given = [way for way in (self.windows, self.bins, self.lookback or self.step) if way]
+        if len(ways_given) > 1:
             raise ValueError("give only one of `windows`, `bins`, or `lookback` with `step`.")
         if bool(self.lookback) != bool(self.step):
             raise ValueError("`lookback` and `step` go together. For one window, use `windows`.")
@@ -111,21 +114,21 @@ class Windowed(Family):
 
     @cached_property
     def lengths(self) -> dict[str, int]:
-        """Each window's name and the age of its far edge, nearest first."""
+        """Each window's name and the `window_length` of its far edge, nearest first."""
         edges: Sequence[str] = self.windows or self.bins or _DEFAULT_WINDOWS
         if self.lookback and self.step:
             steps = durations.microseconds(self.lookback) // durations.microseconds(self.step)
-            edges = [durations.multiple(self.step, times + 1) for times in range(steps)]
-        ages = {edge: OPEN_ENDED.get(edge) or durations.microseconds(edge) for edge in edges}
-        edges = sorted(ages, key=lambda edge: (ages[edge] < 0, abs(ages[edge])))
+            edges = [durations.multiple(self.step, times) for times in range(1, steps + 1)]
+        length_of = {edge: window_length(edge) for edge in edges}
+        # Durations ascend, and then come `all` and `stay`, whose lengths are negative.
+        edges = sorted(length_of, key=lambda edge: (length_of[edge] < 0, abs(length_of[edge])))
         if self.is_binned:
-            return {
-                f"{near}-{far}": ages[far] for near, far in zip(["0", *edges], edges, strict=False)
-            }
-        return {edge: ages[edge] for edge in edges}
+            return {f"{near}-{far}": length_of[far] for near, far in pairwise(["0", *edges])}
+        return {edge: length_of[edge] for edge in edges}
 
     @property
     def is_binned(self) -> bool:
+        """Whether its windows are disjoint, nearest first."""
         return bool(self.bins or self.step)
 
     @property
@@ -134,7 +137,7 @@ class Windowed(Family):
 
     @property
     def measures(self) -> Sequence[Measure]:
-        return [aggregation.AGGREGATIONS[name] for name in self.aggregations]
+        return [AGGREGATIONS[name] for name in self.aggregations]
 
     @property
     def needs_values(self) -> bool:
@@ -144,25 +147,5 @@ class Windowed(Family):
     def needs_stays(self) -> bool:
         return "stay" in self.lengths
 
-    def in_words(self, column: Mapping[str, Any]) -> str:
-        window, (near, _, far) = column["window"], column["window"].partition("-")
-        if self.is_binned and near != "0":
-            when = f"over {near} before" if far == "all" else f"{near} to {far} before"
-        else:
-            when = _WHEN.get(far or window, f"in the last {far or window}")
-        if window == "all" and column["aggregation"] in ("first", "last", "recency"):
-            when = ""
-        what = _WHAT.get(column["aggregation"], column["aggregation"])
-        return f"{column['description'] or column['code']}: {what} {when}".strip()
-
-    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
-        seen = block.columns.group_by("code").agg(pl.col("prevalence").max())
-        top = seen.sort("prevalence", "code", descending=[True, False]).head(_CODES_SHOWN)
-        rows = [(block.in_words(code), f"{share:.0%}") for code, share in top.rows()]
-        table = pl.DataFrame(rows, ["Code", "Training rows that see it"], orient="row")
-        yield Panel("What is recorded most", f"Of {len(seen):,} common codes.", table)
-
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        return aggregation.aggregate(
-            history, self.lengths, self.aggregations, disjoint=self.is_binned
-        )
+        return aggregate(history, self.lengths, self.aggregations, disjoint=self.is_binned)

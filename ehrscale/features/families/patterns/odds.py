@@ -10,31 +10,54 @@ from ehrscale.core.spec import Spec
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.mining import NEGATIVES, PARENT, POSITIVES
 
-Interval = Literal["miettinen", "woolf"]
-_Z = 1.96
+IntervalMethod = Literal["miettinen", "woolf"]
+_Z_95 = 1.96
 
 
 @dataclass(frozen=True)
 class Odds:
+    """The evidence for each of some patterns.
+
+    Attributes:
+        ratio: The odds ratio of the outcome, with the pattern against without it.
+        low: The lower end of its 95% interval.
+        high: The upper end.
+        chi2: The Mantel-Haenszel χ² of the pattern against the outcome.
+    """
+
     ratio: Array
     low: Array
     high: Array
     chi2: Array
 
     @classmethod
-    def of(cls, a: Array, b: Array, positives: int, negatives: int, ci: Interval) -> "Odds":
-        """`a` positive and `b` negative rows have the pattern. An empty cell becomes a half."""
+    def of(cls, a: Array, b: Array, positives: int, negatives: int, ci: IntervalMethod) -> "Odds":
+        """Work out each pattern's two-by-two table. An empty cell of it counts as a half.
+
+        Args:
+            a: The positive rows that have each pattern.
+            b: The negative rows that have it.
+            positives: The number of all positive rows.
+            negatives: The number of all negative rows.
+            ci: How the interval is found.
+
+        Returns:
+            The evidence. A pattern that all rows have, or none, gets a ratio of 1 and a χ² of 0.
+        """
         n = positives + negatives
-        tells_nothing = np.isin(a + b, [0, n])
-        a, b = np.clip(a, 0.5, positives - 0.5), np.clip(b, 0.5, negatives - 0.5)
-        c, d = positives - a, negatives - b
-        ratio = np.where(tells_nothing, 1, a * d / (b * c))
+        is_constant = np.isin(a + b, [0, n])
+        a = np.clip(a, 0.5, positives - 0.5)
+        b = np.clip(b, 0.5, negatives - 0.5)
+        c = positives - a
+        d = negatives - b
+        ratio = np.where(is_constant, 1, a * d / (b * c))
         chi2 = (n - 1) * (a * d - b * c) ** 2 / ((a + b) * (c + d) * positives * negatives)
-        error = np.sqrt(1 / a + 1 / b + 1 / c + 1 / d)
+        log_error = np.sqrt(1 / a + 1 / b + 1 / c + 1 / d)
         if ci == "miettinen":
-            error = np.where(chi2 > 0, np.abs(np.log(ratio)) / np.sqrt(chi2.clip(1e-300)), error)
-        spread = np.where(tells_nothing, np.inf, np.exp(_Z * error))
-        return cls(ratio, ratio / spread, ratio * spread, chi2 * ~tells_nothing)
+            test_based = np.abs(np.log(ratio)) / np.sqrt(chi2.clip(1e-300))
+            log_error = np.where(chi2 > 0, test_based, log_error)
+        factor = np.where(is_constant, np.inf, np.exp(_Z_95 * log_error))
+        return cls(ratio, ratio / factor, ratio * factor, np.where(is_constant, 0.0, chi2))
 
     @property
     def risk(self) -> Array:
@@ -42,25 +65,35 @@ class Odds:
         return np.asarray(self.ratio / (1 + self.ratio))
 
 
-class Selecting(Spec):
-    """Which frequent patterns become columns."""
+class PatternSelection(Spec):
+    """Which frequent patterns become columns. A pattern's parent lacks its last item."""
 
     selection: Literal["both", "differential", "intervals", "threshold", "jep", "frequent"] = "both"
-    """`frequent`, `jep`, `threshold`, `differential`, `intervals`, or `both` of the last two."""
+    """Which frequent patterns become columns. `differential` keeps those whose last item changes
+    the risk by much, `intervals` those whose 95% interval holds neither 1 nor any of the shorter
+    pattern's, and `both`, the strictest, those that pass both tests. `threshold` keeps extreme
+    odds ratios, `jep` the patterns that one class never has, and `frequent` all, for a learner
+    that selects by itself."""
     extensions: Literal["all", "best"] = "best"
-    """For the last three: keep each parent's `best` extension, or `all`."""
+    """Of the selected patterns that extend the same shorter one, keep only the `best`, which
+    changes the risk most, or keep `all`."""
     keep_parents: bool = True
-    """And the parent too."""
+    """When a pattern is selected for what its last item adds, also keep the shorter pattern that
+    it extends."""
     odds_above: Annotated[float, Field(gt=1)] = 16
-    """`threshold` keeps an odds ratio over this."""
+    """`selection: threshold` keeps a pattern whose odds ratio is over this, as a sign of risk."""
     odds_below: Annotated[float, Field(gt=0, lt=1)] = 0.08
-    """It also keeps one under this."""
+    """`selection: threshold` keeps a pattern whose odds ratio is under this, as a sign of
+    protection."""
     risk_rise: Annotated[float, Field(ge=0, lt=1)] = 0.25
-    """`differential` keeps a risk that is over that of the parent by this."""
+    """The selections `differential` and `both` keep a pattern whose last item raises the risk by
+    more than this. The risk is OR / (1 + OR), for the odds ratio OR."""
     protection_rise: Annotated[float, Field(ge=0, lt=1)] = 0.3
-    """It also keeps one that is under it by this."""
-    ci: Interval = "miettinen"
-    """Intervals by `miettinen`, as in the paper, or the wider ones of `woolf`."""
+    """The selections `differential` and `both` keep a pattern whose last item lowers the risk by
+    more than this. The risk is OR / (1 + OR), for the odds ratio OR."""
+    ci: IntervalMethod = "miettinen"
+    """How the 95% intervals of odds ratios are found for selection. `miettinen` follows the paper.
+    `woolf` gives wider ones, so that fewer patterns pass."""
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
@@ -69,34 +102,54 @@ class Selecting(Spec):
         if self.selection not in ("both", "differential"):
             needs = "the selection `differential` or `both`"
             idle |= dict.fromkeys(["risk_rise", "protection_rise"], needs)
-        if self.selection not in ("both", "differential", "intervals"):
+        if not self.compares_with_parent:
             needs = "a selection that compares a pattern with its parent"
             idle |= dict.fromkeys(["extensions", "keep_parents"], needs)
         return idle
 
+    @property
+    def compares_with_parent(self) -> bool:
+        """Whether the selection judges a pattern by what its last item adds."""
+        return self.selection in ("both", "differential", "intervals")
+
     def selected(self, tree: Array, odds: Odds) -> Array:
-        """Which patterns of a whole frequent tree. A parent's children lie in item order."""
-        parent, support = tree[:, PARENT], tree[:, POSITIVES] + tree[:, NEGATIVES]
+        """Apply the selection.
+
+        Args:
+            tree: All the frequent patterns, as `kernels.mining.mine` gives them. A parent's
+                children lie in the order of their items, which settles ties.
+            odds: The evidence for each.
+
+        Returns:
+            A boolean for each pattern.
+        """
         if self.selection == "frequent":
             return np.ones(len(tree), np.bool_)
         if self.selection == "jep":
             return np.asarray((tree[:, POSITIVES] == 0) | (tree[:, NEGATIVES] == 0))
         if self.selection == "threshold":
             return (odds.ratio > self.odds_above) | (odds.ratio < self.odds_below)
-        change = odds.risk - odds.risk[parent]
-        qualifies, may_stand = parent >= 0, np.ones(len(tree), np.bool_)
-        if self.selection != "intervals":
-            qualifies &= (change > self.risk_rise) | (-change > self.protection_rise)
-        if self.selection != "differential":
-            may_stand = (odds.low > 1) | (odds.high < 1)
-            qualifies &= may_stand & (
-                (odds.low > odds.high[parent]) | (odds.high < odds.low[parent])
-            )
-        children = np.flatnonzero(qualifies)
+        return self._selected_against_parents(tree, odds)
+
+    def _selected_against_parents(self, tree: Array, odds: Odds) -> Array:
+        parent = tree[:, PARENT]
+        risk_change = odds.risk - odds.risk[parent]
+        passes = parent >= 0
+        is_eligible = np.ones(len(tree), np.bool_)  # This holds for a kept parent too.
+        if self.selection in ("both", "differential"):
+            passes &= (risk_change > self.risk_rise) | (-risk_change > self.protection_rise)
+        if self.selection in ("both", "intervals"):
+            is_eligible = (odds.low > 1) | (odds.high < 1)
+            differs = (odds.low > odds.high[parent]) | (odds.high < odds.low[parent])
+            passes &= is_eligible & differs
+        children = np.flatnonzero(passes)
         if self.extensions == "best":
-            ranked = children[np.lexsort((-support[children], -np.abs(change[children]).round(12)))]
-            children = ranked[np.unique(parent[ranked], return_index=True)[1]]
+            support = tree[children, POSITIVES] + tree[children, NEGATIVES]
+            effect = np.abs(risk_change[children]).round(12)
+            ranked = children[np.lexsort((-support, -effect))]
+            _, first_of_parent = np.unique(parent[ranked], return_index=True)
+            children = ranked[first_of_parent]
         chosen = np.zeros(len(tree), np.bool_)
         chosen[parent[children]] = self.keep_parents
         chosen[children] = True
-        return chosen & may_stand
+        return chosen & is_eligible

@@ -1,10 +1,15 @@
-"""The family, and its passes over the training rows."""
+"""The family `symbolic`, and its passes over the training rows.
 
-from collections.abc import Iterator, Mapping, Sequence
+A series becomes a word, with a letter for each value's level. A shapelet is a piece of a training
+word. Fitting takes up to three passes: one for the cuts between levels, one that draws candidate
+shapelets, and one that counts the training rows at each distance from each candidate.
+"""
+
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
 from string import ascii_lowercase
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 import polars as pl
@@ -17,10 +22,8 @@ from ehrscale.features.base import Measure, State
 from ehrscale.features.families.discretisers import MOST_LEVELS, Discretiser, breakpoints, cut_table
 from ehrscale.features.families.series import OfSeries
 from ehrscale.features.families.symbolic import search
-from ehrscale.features.families.symbolic.panels import shapelet_panels
 from ehrscale.features.families.windowed import Window
 from ehrscale.features.history import History
-from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
@@ -29,49 +32,70 @@ from ehrscale.kernels.shapelets import Shapelets, Words, count_distances, measur
 from ehrscale.kernels.words import count_words, draw_pieces, reduce_series, to_levels
 
 Alphabet = Annotated[int, Field(ge=2, le=MOST_LEVELS)]
-_VALUES_PER_SEARCH = 1 << 18  # Each word has a distance to every candidate.
+_VALUES_PER_SEARCH = 1 << 18  # Batches are small, as each word has a distance to every candidate.
 _MOST_WORDS = 256
-_PIECES = {"code": pl.String, "when": pl.Float64, "alphabet": pl.Int64, "shapelet": pl.String}
-Drawn = tuple[pl.DataFrame, pl.DataFrame]
+_LONGEST_WORD = 8  # Even two letters make more than `_MOST_WORDS` longer words.
+# Pieces of words. Each code's candidates are its pieces that have the earliest `arrival`.
+_PIECES = {"code": pl.String, "arrival": pl.Float64, "alphabet": pl.Int64, "shapelet": pl.String}
+
+
+class _DrawnPieces(NamedTuple):
+    codes: pl.DataFrame  # Each `code`, the `rows` that have a series of it, and its `longest` word.
+    pieces: pl.DataFrame  # The columns of `_PIECES`.
 
 
 class Symbolic(OfSeries):
-    """For each code, the distance from its series' word to the shapelet that tells most."""
+    """Each code's series is written as a word, with a letter for each value's level. A feature is
+    the edit distance from that word to a shapelet: the piece of a training word that best tells the
+    labels apart."""
 
     kind: Literal["symbolic"] = "symbolic"
     lookback: Window = "90d"
     method: Literal["shapelet", "subsequence", "length"] = "shapelet"
-    """`shapelet`, or a baseline: `length`, the number of values, or `subsequence`, the distance to
-    the whole word, whose `strategy` is always `plain`."""
+    """What a feature measures. `shapelet` is the distance from a shapelet to the nearest window of
+    the word. The others are baselines: `subsequence` is the distance to the whole word, and
+    `length` is the number of values, which needs no labels."""
     strategy: Literal["lr", "plain", "mc"] = "lr"
-    """What a missing series counts as: `lr`, `plain` or `mc`."""
+    """The distance that a row with no series gets. `lr` takes 0 or one past the greatest,
+    whichever tells more: pick it where being measured at all may be the signal. `plain` takes the
+    shapelet's length. `mc` takes the commonest distance, and ignores such rows when shapelets are
+    chosen: pick it where absence should tell nothing."""
     alphabets: Annotated[OneOrMore[Alphabet], Field(min_length=1)] = (2, 3, 5)
-    """Each code takes the size with the greatest information gain."""
+    """The numbers of levels that are tried for writing values as letters. Each code takes the one
+    whose shapelet has the greatest information gain."""
     candidates: Annotated[int, Field(ge=1, le=10_000)] = 100
-    """Random pieces of training words, for each code and alphabet."""
+    """How many random pieces of training words are tried as shapelets, for each code and alphabet.
+    The search takes time in proportion."""
     shapelets: Annotated[int, Field(ge=0, le=100)] = 1
-    """How many to keep for each code."""
+    """How many shapelets are kept for each code, each as a column. With 0, only `words` are
+    counted."""
     max_sparsity: Annotated[float, Field(ge=0, le=1)] = 1
-    """Drop the codes that a greater share of training rows lacks."""
+    """Drop a code if more than this share of training rows has no series of it."""
     paa: Count | None = None
-    """Average longer series down to this many spans."""
+    """Shorten a longer series to this many means of equal spans (piecewise aggregate
+    approximation), before it is written as a word."""
     scope: Literal["series", "code"] = "series"
-    """Each `series` is normalised by itself, which erases its level. With `code`, cuts come from
-    the code's training values."""
+    """What a value's level is relative to. With `series`, each series is standardised by itself,
+    so only its shape remains. With `code`, cuts come from the code's training values, so high and
+    low keep their meaning."""
     discretiser: Literal["sax", "quantiles", "equal_width"] = "sax"
-    """With `scope: code`: `sax`, `quantiles` or `equal_width`."""
+    """How `scope: code` cuts a code's training values into levels: into equal shares of a normal
+    curve (`sax`), equal shares of the values (`quantiles`, for skewed ones), or equal parts of
+    their range (`equal_width`)."""
     words: Count | None = None
-    """Also count each word of this length."""
+    """Also count how often each run of this many letters occurs in a series, with a column for
+    each possible run."""
     word_alphabet: Alphabet = 3
-    """The size of those words' alphabet."""
+    """The number of levels in the runs that `words` counts."""
     sample: Count = 20_000
-    """Cuts come from about so many values of each code."""
+    """With `scope: code`, cuts are learned from about this many values of each code."""
     seed: Seed = 0
-    """Of the candidates and the sample."""
+    """Seeds the draw of candidate shapelets, and the sample from which cuts are learned."""
 
     @model_validator(mode="after")
     def _check_symbols(self) -> Self:
-        if self.words and (self.words > 8 or self.word_alphabet**self.words > _MOST_WORDS):
+        length = self.words
+        if length and (length > _LONGEST_WORD or self.word_alphabet**length > _MOST_WORDS):
             raise ValueError(f"there may be {_MOST_WORDS} words. Lower `words` or `word_alphabet`.")
         if self.discretiser != "sax" and self.scope != "code":
             raise ValueError("`discretiser` cuts a code's pooled values. Set `scope: code`.")
@@ -89,174 +113,202 @@ class Symbolic(OfSeries):
 
     @property
     def measures(self) -> Sequence[Measure]:
-        names = ["length"] if self.method == "length" else map(self._name, range(self.shapelets))
-        spellings = product(ascii_lowercase[: self.word_alphabet], repeat=self.words or 0)
-        counted = [f"word_{''.join(word)}" for word in spellings if word]
-        return [Measure(name, 0, group=name) for name in (*names, *counted)]
+        if self.method == "length":
+            names = ["length"]
+        else:
+            names = [self._measure_name(rank) for rank in range(self.shapelets)]
+        if self.words:
+            spellings = product(ascii_lowercase[: self.word_alphabet], repeat=self.words)
+            names += [f"word_{''.join(letters)}" for letters in spellings]
+        return [Measure(name, 0, group=name) for name in names]
 
     @property
     def needs_labels(self) -> bool:
+        """Whether it learns shapelets. Nothing else here reads labels."""
         return self.method != "length" and self.shapelets > 0
 
     def fit(self, training: Training) -> State:
         state = {}
         if self.scope == "code":
-            values = training.reduce(self._values, self._sampled)
-            cuts = {
-                a: Discretiser(method=self.discretiser, levels=a).fit(values)
-                for a in self._alphabets
-            }
-            state["cuts"] = pl.concat(own.with_columns(alphabet=a) for a, own in cuts.items())
-        counts, pieces = training.reduce(partial(self._draw, state), self._merge_draws)
-        sparsity = 1 - pl.col("rows") / training.rows
-        dense_enough = counts.with_columns(sparsity=sparsity).filter(
-            sparsity <= self.max_sparsity + 1e-9
-        )
-        state["codes"] = kept = self.common(dense_enough, training.rows)
+            state["cuts"] = self._fit_cuts(training)
+        codes, pieces = training.reduce(partial(self._draw_pieces, state), self._merge_pieces)
+        codes = codes.with_columns(sparsity=1 - pl.col("rows") / training.rows)
+        dense_enough = codes.filter(pl.col("sparsity") <= self.max_sparsity + 1e-9)
+        state["codes"] = self.common(dense_enough, training.rows)
         if self.needs_labels:
             candidates = (
-                pieces.drop("when")
+                pieces.drop("arrival")
                 .unique()
-                .join(kept, on="code")
+                .join(state["codes"], on="code")
                 .sort("code", "alphabet", "shapelet")
             )
-            state["shapelets"] = self.select(training, state, candidates)
+            state["shapelets"] = self._best_shapelets(training, state, candidates)
         return state
 
-    def select(self, training: Training, state: State, candidates: pl.DataFrame) -> pl.DataFrame:
-        """The best of these candidates, by exact counts over all training rows."""
-        candidates = search.with_places(candidates, sliding=self.method == "shapelet")
-        counts = training.reduce(partial(self._count, state, candidates), partial(np.sum, axis=0))
-        strategy = self.strategy if self.method == "shapelet" else "plain"
-        return search.choose(candidates, counts[:-1], counts[-1], strategy, self.shapelets)
-
     def extract(self, history: History, state: State) -> Iterator[Cells]:
-        chosen = self._for_kernel(state["shapelets"], history) if self.needs_labels else {}
-        for found in self.series(history, state["codes"]["code"]):
-            spelt = self._words(found, history, state)
-            values = np.full((len(self.measures), len(found.row)), np.nan, np.float32)
+        by_alphabet = self._for_kernel(state["shapelets"], history) if self.needs_labels else {}
+        for series in self.series(history, state["codes"]["code"]):
+            words = self._words(series, history, state)
+            values = np.full((len(self.measures), len(series.row)), np.nan, np.float32)
             if self.method == "length":
-                values[0] = np.diff(found.edges)
-            for alphabet, (own, rows) in chosen.items():
-                measure_distances(spelt[alphabet], own, np.array(rows["rank"]), values)
+                values[0] = np.diff(series.edges)
+            for alphabet, (shapelets, table) in by_alphabet.items():
+                measure_distances(words[alphabet], shapelets, np.array(table["rank"]), values)
             if self.words:
-                _, edges, symbols = spelt[self.word_alphabet]
-                counted = count_words(edges, symbols, self.word_alphabet, self.words)
-                values[-len(counted) :] = counted
-            yield Cells.of(found.row, found.code, values, history.codes, self.window_names)
+                _, edges, symbols = words[self.word_alphabet]
+                word_counts = count_words(edges, symbols, self.word_alphabet, self.words)
+                values[-len(word_counts) :] = word_counts
+            yield Cells.of(series.row, series.code, values, history.codes, self.window_names)
 
     def finished(self, columns: pl.DataFrame, state: State) -> pl.DataFrame:
-        """A missing series stands for its shapelet's fill."""
+        """Make the distance that `strategy` gives a missing series each column's empty value."""
         if not self.needs_labels:
             return columns
-        names = pl.col("rank").replace_strict(
-            {rank: self._name(rank) for rank in range(self.shapelets)}
-        )
-        fills = state["shapelets"].select("code", "fill", aggregation=names.cast(pl.String))
+        names = {rank: self._measure_name(rank) for rank in range(self.shapelets)}
+        measure = pl.col("rank").replace_strict(names).cast(pl.String)
+        fills = state["shapelets"].select("code", "fill", aggregation=measure)
         joined = columns.join(fills, ["code", "aggregation"], "left", maintain_order="left")
         return joined.with_columns(empty=pl.coalesce("fill", "empty").cast(pl.Float32)).drop("fill")
 
     def probe_state(self) -> State:
-        ranks = range(self.shapelets)
-        chosen = {"code": "value", "alphabet": self.alphabets[0], "shapelet": "abba", "rank": ranks}
-        cuts = [("value", np.linspace(-1, 1, a - 1).tolist(), a) for a in self._alphabets]
+        shapelets = {
+            "code": "value",
+            "alphabet": self.alphabets[0],
+            "shapelet": "abba",
+            "rank": range(self.shapelets),
+        }
+        cuts = [
+            ("value", np.linspace(-1, 1, alphabet - 1).tolist(), alphabet)
+            for alphabet in self._all_alphabets
+        ]
         return {
             "codes": pl.DataFrame({"code": ["value"]}),
-            "shapelets": pl.DataFrame(chosen),
+            "shapelets": pl.DataFrame(shapelets),
             "cuts": pl.DataFrame(cuts, ["code", "cuts", "alphabet"], orient="row"),
         }
 
-    def in_words(self, column: Mapping[str, Any]) -> str:
-        name, _, word = column["aggregation"].partition("_")
-        what = {"length": "number of measurements", "word": f"runs shaped '{word}' (a is low)"}
-        measure = what.get(name, "distance from its telling shape")
-        return f"{column['description'] or column['code']}: {measure}"
-
-    def panels(self, block: ReportedBlock) -> Iterator[Panel]:
-        return shapelet_panels(block) if self.needs_labels else iter(())
-
     @property
-    def _alphabets(self) -> list[int]:
-        return sorted({*self.alphabets, *[self.word_alphabet] * bool(self.words)})
+    def _all_alphabets(self) -> list[int]:
+        """Those of the shapelets, and that of `words`."""
+        alphabets = set(self.alphabets)
+        if self.words:
+            alphabets.add(self.word_alphabet)
+        return sorted(alphabets)
 
-    def _name(self, rank: int) -> str:
+    def _measure_name(self, rank: int) -> str:
         return f"{self.method}_{rank + 1}" if rank else self.method
 
-    def _words(self, found: Series, history: History, state: State) -> dict[int, Words]:
-        by_itself = self.scope == "series"
-        edges, values = reduce_series(found.edges, found.value, self.paa or 0, by_itself)
-        spelt = {}
-        for alphabet in self._alphabets:
-            if by_itself:
+    def _words(self, series: Series, history: History, state: State) -> dict[int, Words]:
+        """The series as words, in each alphabet."""
+        standardise = self.scope == "series"
+        edges, values = reduce_series(series.edges, series.value, self.paa or 0, standardise)
+        words = {}
+        for alphabet in self._all_alphabets:
+            if standardise:
                 cuts = np.tile(breakpoints(alphabet), (len(history.codes), 1))
             else:
                 cuts = cut_table(state["cuts"].filter(alphabet=alphabet), history.codes)
-            symbols = to_levels(edges, values, found.code, cuts)
-            spelt[alphabet] = Words(found.code, edges, symbols)
-        return spelt
+            symbols = to_levels(edges, values, series.code, cuts)
+            words[alphabet] = Words(series.code, edges, symbols)
+        return words
 
     def _for_kernel(
         self, table: pl.DataFrame, history: History
     ) -> dict[int, tuple[Shapelets, pl.DataFrame]]:
         sliding = self.method == "shapelet"
         return {
-            a: search.for_kernel(table, history.codes, a, sliding=sliding)
-            for a in set(self.alphabets)
+            alphabet: search.for_kernel(table, history.codes, alphabet, sliding=sliding)
+            for alphabet in set(self.alphabets)
         }
 
-    def _values(self, sample: Sample) -> pl.DataFrame:
-        history, draws = sample.history, sample.draws(self.seed)
+    # The first pass: each code's cuts.
+
+    def _fit_cuts(self, training: Training) -> pl.DataFrame:
+        values = training.reduce(self._sample_values, self._merge_values)
+        tables = []
+        for alphabet in self._all_alphabets:
+            cuts = Discretiser(method=self.discretiser, levels=alphabet).fit(values)
+            tables.append(cuts.with_columns(alphabet=alphabet))
+        return pl.concat(tables)
+
+    def _sample_values(self, sample: Sample) -> pl.DataFrame:
+        row_draws = sample.draws(self.seed)
         kept = pl.DataFrame(schema={"code": pl.String, "value": pl.Float64, "draw": pl.Float64})
-        for found in self.series(history):
-            series = np.repeat(np.arange(len(found.row)), np.diff(found.edges))
-            codes = history.codes.gather(found.code[series])
-            own = {"code": codes, "value": found.value, "draw": draws[found.row[series]]}
-            kept = self._sampled([kept, pl.DataFrame(own)])
+        for series in self.series(sample.history):
+            series_of_value = np.repeat(np.arange(len(series.row)), np.diff(series.edges))
+            columns = {
+                "code": sample.history.codes.gather(series.code[series_of_value]),
+                "value": series.value,
+                "draw": row_draws[series.row[series_of_value]],
+            }
+            kept = self._merge_values([kept, pl.DataFrame(columns)])
         return kept
 
-    def _sampled(self, values: list[pl.DataFrame]) -> pl.DataFrame:
-        """By code, so that a rare one keeps all its values."""
-        return pl.concat(values).filter(pl.col("draw").rank("min").over("code") <= self.sample)
+    def _merge_values(self, parts: list[pl.DataFrame]) -> pl.DataFrame:
+        """Keep the lowest draws of each code, so that a rare code keeps all its values."""
+        return pl.concat(parts).filter(pl.col("draw").rank("min").over("code") <= self.sample)
 
-    def _draw(self, state: State, sample: Sample) -> Drawn:
-        """How many rows have each code, and pieces of words that may be candidates."""
-        history, codes = sample.history, sample.history.codes
-        salts, limits = (
-            subject_hashes(codes, self.seed),
-            np.full(len(codes), np.inf if self.needs_labels else 0.0),
-        )
-        rows, longest, pieces = np.zeros(len(codes), np.int64), np.zeros(len(codes), np.int64), []
-        for found in self.series(history):
-            spelt = self._words(found, history, state)
-            edges = spelt[self.alphabets[0]].edges
-            rows += np.bincount(found.code, minlength=len(codes))
-            np.maximum.at(longest, found.code, np.diff(edges))
-            keys = hash_integers((sample.keys[found.row] ^ salts[found.code]).view(np.int64))
-            when, start, stop = draw_pieces(edges, found.code, keys, limits, self.candidates)
-            code, slot = np.nonzero(when < np.inf)
+    # The second pass: how common each code is, and its candidates.
+
+    def _draw_pieces(self, state: State, sample: Sample) -> _DrawnPieces:
+        codes = sample.history.codes
+        code_hashes = subject_hashes(codes, self.seed)
+        # No piece arrives before 0, so none is drawn if no shapelets are wanted.
+        deadlines = np.full(len(codes), np.inf if self.needs_labels else 0.0)
+        rows = np.zeros(len(codes), np.int64)
+        longest = np.zeros(len(codes), np.int64)
+        pieces = [pl.DataFrame(schema=_PIECES)]
+        for series in self.series(sample.history):
+            words = self._words(series, sample.history, state)
+            edges = words[self.alphabets[0]].edges  # They are the same in every alphabet.
+            rows += np.bincount(series.code, minlength=len(codes))
+            np.maximum.at(longest, series.code, np.diff(edges))
+            seeds = sample.keys[series.row] ^ code_hashes[series.code]
+            keys = hash_integers(seeds.view(np.int64))
+            arrival, start, stop = draw_pieces(edges, series.code, keys, deadlines, self.candidates)
+            code, slot = np.nonzero(arrival < np.inf)
             spans = list(map(slice, start[code, slot].tolist(), stop[code, slot].tolist()))
             for alphabet in set(self.alphabets):
-                text = search.spelt(spelt[alphabet].symbols)
-                own = codes.gather(code), when[code, slot], alphabet, [text[span] for span in spans]
-                pieces.append(pl.DataFrame(dict(zip(_PIECES, own, strict=True)), _PIECES))
+                text = search.spelt(words[alphabet].symbols)
+                columns = {
+                    "code": codes.gather(code),
+                    "arrival": arrival[code, slot],
+                    "alphabet": alphabet,
+                    "shapelet": [text[span] for span in spans],
+                }
+                pieces.append(pl.DataFrame(columns, _PIECES))
         counts = pl.DataFrame({"code": codes, "rows": rows, "longest": longest})
-        return counts, pl.concat([pl.DataFrame(schema=_PIECES), *pieces])
+        return _DrawnPieces(counts, pl.concat(pieces))
 
-    def _merge_draws(self, drawn: list[Drawn]) -> Drawn:
-        counts, pieces = (pl.concat(frames) for frames in zip(*drawn, strict=True))
-        is_early = pl.col("when").rank("ordinal").over("code", "alphabet") <= self.candidates
-        return counts.group_by("code").agg(
-            pl.col("rows").sum(), pl.col("longest").max()
-        ), pieces.filter(is_early)
+    def _merge_pieces(self, parts: list[_DrawnPieces]) -> _DrawnPieces:
+        codes = pl.concat(part.codes for part in parts)
+        codes = codes.group_by("code").agg(pl.col("rows").sum(), pl.col("longest").max())
+        is_early = pl.col("arrival").rank("ordinal").over("code", "alphabet") <= self.candidates
+        return _DrawnPieces(codes, pl.concat(part.pieces for part in parts).filter(is_early))
+
+    # The third pass: the candidates' distances from every training word.
+
+    def _best_shapelets(
+        self, training: Training, state: State, candidates: pl.DataFrame
+    ) -> pl.DataFrame:
+        sliding = self.method == "shapelet"
+        candidates = search.with_histogram_ranges(candidates, sliding=sliding)
+        counts = training.reduce(partial(self._count, state, candidates), partial(np.sum, axis=0))
+        histograms, class_sizes = counts[:-1], counts[-1]
+        strategy = self.strategy if sliding else "plain"
+        return search.choose(candidates, histograms, class_sizes, strategy, self.shapelets)
 
     def _count(self, state: State, candidates: pl.DataFrame, sample: Sample) -> Array:
-        """All candidates' histograms end to end, and last the size of each class."""
+        """Bins by classes: the candidates' histograms end to end, and last the classes' sizes."""
         history = sample.history
-        counts = np.zeros((candidates["stop"][-1] + 1 if len(candidates) else 1, 2), np.int64)
+        bins = candidates["stop"][-1] if len(candidates) else 0
+        counts = np.zeros((bins + 1, 2), np.int64)
         counts[-1] = np.bincount(sample.labels, minlength=2)
-        chosen = self._for_kernel(candidates, history)
-        for found in self.series(history, state["codes"]["code"], most=_VALUES_PER_SEARCH):
-            spelt, labels = self._words(found, history, state), sample.labels[found.row]
-            for alphabet, (own, rows) in chosen.items():
-                count_distances(spelt[alphabet], labels, own, np.array(rows["start"]), counts)
+        by_alphabet = self._for_kernel(candidates, history)
+        for series in self.series(history, state["codes"]["code"], most=_VALUES_PER_SEARCH):
+            words = self._words(series, history, state)
+            labels = sample.labels[series.row]
+            for alphabet, (shapelets, table) in by_alphabet.items():
+                starts = np.array(table["start"])
+                count_distances(words[alphabet], labels, shapelets, starts, counts)
         return counts
