@@ -3,22 +3,26 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.locations import absolute
 from ehrscale.core.yaml_text import dump_yaml
-from ehrscale.sources import Mimic, Omop
-from ehrscale.sources.drafting.guesses import Guess, is_unchanging, tells_of_the_end
+from ehrscale.sources.drafting.guesses import Guess
+from ehrscale.sources.drafting.settings import event_settings, label_settings
+from ehrscale.sources.drafting.yaml_lines import Commented, inline, relative_path, setting_lines
 from ehrscale.sources.endings import PARQUET, TABLES, stem
-from ehrscale.sources.formats.schemas import tables_in
+from ehrscale.sources.formats.schemas import Mimic, Omop, tables_in
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.readers.files import exists
 from ehrscale.sources.readers.headers import plain
 from ehrscale.sources.readers.listing import find_files, list_files
 
 _MOST_TABLES = 60
+_MOST_FILES_NAMED = 20
+_HEADERS_COMPARED = 5
+_HEADING = "# A draft, guessed from the files. Read it through, and look at each line marked CHECK."
 _COHORTS = {
     "mimic": [
         "  kind: outcome                    # Death in hospital, predicted after the first day.",
@@ -31,7 +35,7 @@ _COHORTS = {
         "  kind: labels                     # Death in hospital, as the sets give it."
     ],
 }
-_TO_CHOOSE = [
+_NO_COHORT = [
     "# Say who is predicted when, and then remove the marks before the features and the model.",
     "# `ehrscale run` this file as it is, and `ehrscale describe NAME --codes` lists your codes.",
     "# cohort: {kind: labels, path: labels.csv}    # subject_id, prediction_time, boolean_value",
@@ -49,37 +53,52 @@ _MODELLING = [
 ]
 
 
+@dataclass(frozen=True)
+class _Sections:
+    events: list[str]  # The lines from `events:` on.
+    cohort: list[str]  # The lines below `cohort:`. There are none if the files suggest no cohort.
+
+
+@dataclass(frozen=True)
+class _FoundTable:
+    path: str  # A file, or a folder or glob of files with one header.
+    first_file: str
+
+
 def draft(locations: Sequence[str | os.PathLike[str]], folder: str, *, expand: bool = False) -> str:
-    """Paths are written relative to `folder`, where the pipeline is to lie."""
+    """Draft a pipeline from a user's files.
+
+    Args:
+        locations: Files, folders or globs. A single one may be a data set of a known format.
+        folder: Where the pipeline is to lie. Its paths are written from there.
+        expand: Whether to write out the built-in table maps of MIMIC or OMOP, so that they can be
+            edited.
+
+    Returns:
+        YAML, with a comment marked CHECK wherever a guess is doubtful.
+
+    Raises:
+        SpecError: If no file is named, or a folder holds too many tables.
+        DataError: If no file looks like a table of events.
+    """
     paths = [absolute(location) for location in locations]
     if not paths:
         raise SpecError("Name at least one file or folder.")
-    known = _known_format(paths[0]) if len(paths) == 1 else None
-    if known and expand and known in ("mimic", "omop"):
-        written = _relative(
-            (Mimic if known == "mimic" else Omop)(path=paths[0]).as_tables(), folder
-        )
-        dumped = dump_yaml({"events": written})
-        events, cohort = dumped.splitlines(), _COHORTS.get(known, [])
-    elif known:
-        events = [
-            "events:",
-            f"  format: {known}",
-            *_entry({"path": _relative_path(paths[0], folder)}),
-        ]
-        if known == "meds" and _has_units(paths[0]):
-            events += _entry({"unit": ("unit", "Values in different units get different codes.")})
-        cohort = _COHORTS.get(known, [])
+    known_format = _known_format(paths[0]) if len(paths) == 1 else None
+    if known_format:
+        name = re.sub(r"[^a-z0-9]+", "_", stem(paths[0]).lower()).strip("_")[:60]
+        events = _known_source(known_format, paths[0], folder, expand=expand)
+        sections = _Sections(events, _COHORTS.get(known_format, []))
     else:
-        events, cohort = _from_tables(paths, folder)
-    name = re.sub(r"[^a-z0-9]+", "_", stem(paths[0]).lower()).strip("_")[:60] if known else ""
-    rest = ["cohort:", *cohort, *_MODELLING]
-    if not cohort:
-        rest = [*_TO_CHOOSE, *(f"# {line}" for line in _MODELLING)]
-    start = (
-        "# A draft, guessed from the files. Read it through, and look at each line marked CHECK."
-    )
-    return "\n".join([start, f"name: {name or 'my_study'}", *events, *rest, ""])
+        name = ""
+        sections = _from_tables(paths, folder)
+
+    lines = [_HEADING, f"name: {name or 'my_study'}", *sections.events]
+    if sections.cohort:
+        lines += ["cohort:", *sections.cohort, *_MODELLING]
+    else:
+        lines += [*_NO_COHORT, *(f"# {line}" for line in _MODELLING)]
+    return "\n".join(lines) + "\n"
 
 
 def _known_format(path: str) -> str | None:
@@ -90,173 +109,101 @@ def _known_format(path: str) -> str | None:
     names = tables_in(path)
     if {"patients", "admissions"} <= names and names & {"d_labitems", "d_items", "diagnoses_icd"}:
         return "mimic"
-    return "omop" if "person" in names and names & {"observation_period", "concept"} else None
+    if "person" in names and names & {"observation_period", "concept"}:
+        return "omop"
+    return None
 
 
-def _from_tables(paths: Sequence[str], folder: str) -> tuple[list[str], list[str]]:
-    events, cohort = ["events:", "  format: table", "  tables:"], list[str]()
-    for path, first in (table for given in paths for table in _tables_in(given)):
-        guess, shown = Guess.of(first), _relative_path(path, folder)
-        if guess.cells.is_empty():
-            events.append(f"    # {_text(shown)} has no rows.")
-            continue
-        common = {"path": shown, "subject": guess.roles.get("subject", "{file}")}
-        if "subject" not in guess.roles and path == first:
-            events.append(
-                f"    # CHECK: {_text(shown)} has no column that looks like a subject's id."
-            )
-            continue
-        if "label" in guess.roles and "code" not in guess.roles and not cohort:
-            cohort = _entry({"kind": "labels", **common, **_labels(guess)})
-            if not guess.rest or "prediction_time" in map(plain, guess.cells.columns):
-                continue
-        for table in _maps(guess, stem(path).strip("*")):
-            lines = _entry(common | table | _unread_recording_times(guess, table), "      ")
-            events += [f"    - {lines[0].lstrip()}", *lines[1:]]
-        if unread := [c for c in guess.rest if guess.holds_times(c) or tells_of_the_end(c)]:
-            events.append(
-                f"    # CHECK: not read, since they may need a time of their own: {_text(unread)}"
-            )
-    unread = [url for path in paths for url in list_files(path, "init") if url != path]
-    if unread := [_relative_path(u, folder) for u in unread if not u.lower().endswith(TABLES)]:
-        events.append(
-            f"    # CHECK: not read, since they have no ending of a table: {_text(unread[:20])}"
-        )
-    if not any(line.startswith("    - ") for line in events):
-        notes = [line.strip().removeprefix("# ") for line in events[3:]]
-        raise DataError("\n".join(["None of these files looks like a table of events.", *notes]))
-    return events, cohort
+def _known_source(known_format: str, path: str, folder: str, *, expand: bool) -> list[str]:
+    if expand and known_format in ("mimic", "omop"):
+        schema = Mimic(path=path) if known_format == "mimic" else Omop(path=path)
+        return dump_yaml({"events": _with_relative_paths(schema.as_tables(), folder)}).splitlines()
+    settings: dict[str, Any] = {"format": known_format, "path": relative_path(path, folder)}
+    if known_format == "meds" and _has_units(path):
+        settings["unit"] = Commented("unit", "Values in different units get different codes.")
+    return ["events:", *setting_lines(settings)]
 
 
-def _unread_recording_times(guess: Guess, table: dict[str, Any]) -> dict[str, Any]:
-    """A run would stop at these, so the draft decides, and says so."""
-    unread = [
-        name
-        for name in guess.cells.columns
-        if LOOKALIKES["known_time"].fullmatch(plain(name)) and name != table.get("time")
-    ]
-    if not unread or "known_time" in table or table.get("event") == "MEDS_BIRTH":
-        return {}
-    return {"known_time": (None, f"CHECK: does one say when a row was recorded? {_text(unread)}")}
-
-
-def _has_units(path: str) -> bool:
-    shard = find_files(f"{path}/data", PARQUET, "init")[0]
+def _has_units(meds_path: str) -> bool:
+    shard = find_files(f"{meds_path}/data", PARQUET, "init")[0]
     return "unit" in Layout({}).header(shard)
 
 
-def _tables_in(path: str) -> list[tuple[str, str]]:
-    """Each table, with a file of it. Many files with one header are one table."""
-    found = list_files(path, "init")
-    urls = [url for url in found if url.lower().endswith(TABLES)] or find_files(
-        path, TABLES, "init"
-    )
-    if (
-        urls == found
-        and len(urls) > 1
-        and len({tuple(Guess.of(url).cells.columns) for url in urls[:5]}) == 1
-    ):
-        return [(path, urls[0])]
+def _with_relative_paths(settings: Any, folder: str) -> Any:
+    if isinstance(settings, list):
+        return [_with_relative_paths(item, folder) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: relative_path(item, folder) if key == "path" else _with_relative_paths(item, folder)
+        for key, item in settings.items()
+    }
+
+
+def _from_tables(paths: Sequence[str], folder: str) -> _Sections:
+    """Draft `format: table`. The first table that looks like labels gives the cohort."""
+    lines: list[str] = []
+    cohort: list[str] = []
+    for table in (table for path in paths for table in _tables_under(path)):
+        guess = Guess.of(table.first_file)
+        path = relative_path(table.path, folder)
+        if guess.cells.is_empty():
+            lines.append(f"# {inline(path)} has no rows.")
+            continue
+        if "subject" not in guess.roles and table.path == table.first_file:
+            lines.append(f"# CHECK: {inline(path)} has no column that looks like a subject's id.")
+            continue
+        # Many files with no column for the subject are each one subject's.
+        common = {"path": path, "subject": guess.roles.get("subject", "{file}")}
+        if "label" in guess.roles and "code" not in guess.roles and not cohort:
+            cohort = setting_lines({"kind": "labels", **common, **label_settings(guess)})
+            is_label_file = "prediction_time" in map(plain, guess.cells.columns)
+            if is_label_file or not guess.spare_columns:
+                continue
+        lines += _table_lines(guess, stem(table.path).strip("*"), common)
+
+    if unread := _other_files(paths, folder)[:_MOST_FILES_NAMED]:
+        lines.append(f"# CHECK: not read, since they have no ending of a table: {inline(unread)}")
+    if all(line.startswith("# ") for line in lines):
+        notes = [line.removeprefix("# ") for line in lines]
+        raise DataError("\n".join(["None of these files looks like a table of events.", *notes]))
+    events = ["events:", "  format: table", "  tables:", *(f"    {line}" for line in lines)]
+    return _Sections(events, cohort)
+
+
+def _table_lines(guess: Guess, name: str, common: dict[str, str]) -> list[str]:
+    """One table's items of the list `tables`, each with the `common` settings."""
+    lines = []
+    for settings in event_settings(guess, name):
+        first, *rest = setting_lines(common | settings)
+        lines += [f"- {first.lstrip()}", *rest]
+    if unread := [column for column in guess.spare_columns if guess.may_be_later(column)]:
+        lines.append(
+            f"# CHECK: not read, since they may need a time of their own: {inline(unread)}"
+        )
+    return lines
+
+
+def _tables_under(path: str) -> list[_FoundTable]:
+    """Each file is a table, unless the path holds only files that seem to have one header."""
+    every_file = list_files(path, "init")
+    urls = [url for url in every_file if url.lower().endswith(TABLES)]
+    if not urls:  # This takes a file that is named outright, and explains why others go unread.
+        urls = find_files(path, TABLES, "init")
+    if urls == every_file and len(urls) > 1:
+        headers = {tuple(Guess.of(url).cells.columns) for url in urls[:_HEADERS_COMPARED]}
+        if len(headers) == 1:
+            return [_FoundTable(path, urls[0])]
     if len(urls) > _MOST_TABLES:
         raise SpecError(f"{path} holds {len(urls):,} files of several kinds. Name those to read.")
-    return [(url, url) for url in urls]
+    return [_FoundTable(url, url) for url in urls]
 
 
-def _timing(guess: Guess) -> dict[str, Any]:
-    roles = guess.roles
-    if name := roles.get("elapsed"):
-        units = {"hour|los": "h", "day": "d"}
-        unit = next((u for hint, u in units.items() if re.search(hint, plain(name))), "min")
-        unit = "hh:mm" if guess.cells[name].str.contains(":").any() else unit
-        known = {"known_time": roles["known_time"]} if "known_time" in roles else {}
-        return {"time": name, **known, "elapsed": (unit, "CHECK the unit: s, min, h, d or hh:mm.")}
-    found = {role: roles[role] for role in ("time", "known_time") if role in roles}
-    if "clock" in roles:
-        found["time"] = f"{{{roles['time']}}} {{{roles['clock']}|}}"
-    return found | _order(guess, roles.get("time"))
-
-
-def _order(guess: Guess, name: str | None) -> dict[str, Any]:
-    if name and guess.needs_order(name):
-        return {"day_first": (None, "CHECK: true if 01/02/2024 is in February, else false.")}
-    return {}
-
-
-def _labels(guess: Guess) -> dict[str, Any]:
-    label, timing = guess.roles["label"], _timing(guess)
-    timing.pop("known_time", None)
-    if "time" not in timing:
-        timing = {
-            "time": ("prediction_time", "CHECK: the file has no times. Add them, or use `at`.")
-        }
-    entry: dict[str, Any] = {**timing, "label": (label, "CHECK that this is what to predict.")}
-    if not guess.holds_booleans(label):
-        entry["label_type"] = ("class", "Or map its values, as in `values: {died: true, ...}`.")
-    return entry | ({"split": guess.roles["split"]} if "split" in guess.roles else {})
-
-
-def _maps(guess: Guess, name: str) -> list[dict[str, Any]]:
-    roles, timing, maps = guess.roles, _timing(guess), list[dict[str, Any]]()
-    for role, code in (("birth", "MEDS_BIRTH"), ("death", "MEDS_DEATH")):
-        if role in roles:
-            when = {"time": roles[role], **_order(guess, roles[role])}
-            maps.append({"event": code, **when, "skip_empty": True})
-    rest = [c for c in guess.rest if not (guess.holds_times(c) or tells_of_the_end(c))]
-    is_by_subject = "birth" in roles or not timing
-    if is_by_subject:
-        facts, later = [*filter(is_unchanging, rest)], [c for c in rest if not is_unchanging(c)]
-        note = f"CHECK: add any that were known before every prediction: {_text(later)}."
-        static = {"static": True, "columns": (facts, note) if later else facts}
-        return maps + ([static] if facts else [])
-    prefix = re.sub(r"[^A-Z0-9]+", "_", name.upper()).strip("_") or "EVENT"
-    if "code" in roles:
-        is_coded = plain(roles["code"]) == "code"
-        code = roles["code"] if is_coded else f"{prefix}//{{{roles['code']}}}"
-        value: Any = roles.get("value")
-        if not value and (numbers := [c for c in rest if guess.holds_numbers(c)]):
-            value = (None, f"CHECK: is one of these its value? {_text(numbers)}")
-        mark = guess.separator_in(roles["code"])
-        found = {"value": value, "unit": roles.get("unit"), "split": mark and {roles["code"]: mark}}
-        return [*maps, {**timing, "code": code, **{k: v for k, v in found.items() if v}}]
-    rest += [roles["value"]] if "value" in roles else []
-    if not rest:
-        return [*maps, {**timing, "event": prefix}]
-    note = "Each is a code. CHECK that all were known at the row's time."
-    return [*maps, {**timing, "columns": (rest, note)}]
-
-
-def _entry(settings: dict[str, Any], indent: str = "  ") -> list[str]:
-    """A setting is a value, or a value and its comment."""
-    pairs = {k: v if isinstance(v, tuple) else (v, "") for k, v in settings.items()}
+def _other_files(paths: Sequence[str], folder: str) -> list[str]:
+    """The files in the given folders that are no tables."""
     return [
-        f"{indent}{key}: {_text(value)}{f'    # {note}' * bool(note)}"
-        for key, (value, note) in pairs.items()
+        relative_path(url, folder)
+        for path in paths
+        for url in list_files(path, "init")
+        if url != path and not url.lower().endswith(TABLES)
     ]
-
-
-def _text(value: Any) -> str:
-    """On one line, and quoted as YAML needs, so that a header stays text."""
-    breaks_lines = re.search(r"[\x00-\x1f\x85\u2028\u2029]", "".join(map(str, _leaves(value))))
-    return dump_yaml([value], inline=True, quoted=bool(breaks_lines)).strip()[1:-1]
-
-
-def _leaves(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
-def _relative_path(path: str, folder: str) -> str:
-    if "://" in path or "://" in folder:
-        return path
-    relative = os.path.relpath(path, folder)
-    return path if relative.startswith("../../../") else relative
-
-
-def _relative(spec: Any, folder: str) -> Any:
-    if isinstance(spec, list):
-        return [_relative(item, folder) for item in spec]
-    if not isinstance(spec, dict):
-        return spec
-    return {
-        key: _relative_path(item, folder) if key == "path" else _relative(item, folder)
-        for key, item in spec.items()
-    }
