@@ -128,8 +128,8 @@ def test_steps_through_a_stay_stop_at_the_outcome(project):
 def test_each_stay_has_its_own_end(project):
     back_to_back = [(1, 1, "in"), (1, 3, "out"), (1, 3, "in"), (1, 6, "out"), (1, 6, "MEDS_DEATH")]
     instant = [(2, 1, "in"), (2, 1, "out"), (2, 5, "in"), (2, 7, "out"), (2, 8, "MEDS_DEATH")]
-    found = labels(project, STAY, *back_to_back, *instant, (3, 1, "in"))
-    assert found == {(1, 1): False, (1, 3): True, (2, 5): False}
+    by_row = labels(project, STAY, *back_to_back, *instant, (3, 1, "in"))
+    assert by_row == {(1, 1): False, (1, 3): True, (2, 5): False}
 
 
 def test_a_horizon_for_each_index_code(project):

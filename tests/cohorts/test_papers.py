@@ -61,8 +61,8 @@ def injuries(project, stays, *more, **options):
     project.events(*events, *more)
     rows = cohort_of(project, project.run_spec(project.pipeline() | {"cohort": AKI | options}))
     assert set(rows.select("prediction_time", "stay_start").rows()) == {(day(3), day(1))}
-    found = dict(rows.select("subject_id", "label").rows())
-    return [found.get(subject) for subject in range(1, len(stays) + 1)]
+    by_subject = dict(rows.select("subject_id", "label").rows())
+    return [by_subject.get(subject) for subject in range(1, len(stays) + 1)]
 
 
 def test_the_creatinine_criteria(project):

@@ -55,8 +55,8 @@ def test_a_named_column_gives_its_code_however_the_header_is_spelt(project):
 
 def test_codes_spread_over_columns(project):
     content = f"subject_id,time,dx1,dx2\n1,{NOON},250.00,I10\n2,{NOON},,007\n"
-    found = ingest(project, content, columns="dx*", code="DX//{cell}")
-    assert found == [(f"DX//{code}", None, None) for code in ("250.00", "I10", "007")]
+    events = ingest(project, content, columns="dx*", code="DX//{cell}")
+    assert events == [(f"DX//{code}", None, None) for code in ("250.00", "I10", "007")]
 
 
 def test_several_codes_in_a_cell(project):
@@ -70,8 +70,8 @@ def test_several_codes_in_a_cell(project):
 def test_codes_and_times_built_from_several_columns(project):
     content = "id,day,clock,a,b\n1,2024-01-13,12:00,x,y\n2,2024-01-13,,x,\n"
     options = {"subject": "id", "time": ["{day} {clock}", "day"]}
-    found = ingest(project, content, "time", "code", **options, code="{a}//{b|UNK}")
-    assert found == [(NOON, "x//y"), (END_OF_DAY, "x//UNK")]
+    events = ingest(project, content, "time", "code", **options, code="{a}//{b|UNK}")
+    assert events == [(NOON, "x//y"), (END_OF_DAY, "x//UNK")]
     with pytest.raises(DataError, match="line 3: its code is empty"):
         ingest(project, content, **options, code=["a", "b"])
 
@@ -194,8 +194,8 @@ def workbook(*names):
 
 def test_a_workbook(project):
     options = {"name": "a.xlsx", "events": {"max_bad_rows": 1}}
-    found = ingest(project, workbook("K"), "subject_id", "code", "numeric_value", **options)
-    assert found == [(1, "50912", 1.25), (2, "K", None)]
+    events = ingest(project, workbook("K"), "subject_id", "code", "numeric_value", **options)
+    assert events == [(1, "50912", 1.25), (2, "K", None)]
     assert project.store.set_aside("p")["line"].to_list() == [8]
     with pytest.raises(DataError, match=r"has the sheets K, Na. Name one"):
         run(project, workbook("K", "Na"), **options)
@@ -282,10 +282,10 @@ def test_one_patient_does_not_become_two(project):
 def test_a_padded_table_with_typed_dates_and_clocks(project):
     rows = {"subject_id": ["1 "], "day": datetime(2024, 1, 13), "clock": NOON.time(), "code": "A  "}
     options = {"name": "a.parquet", "time": "{day} {clock|}", "unit": "unit"}
-    found = ingest(
+    events = ingest(
         project, pl.DataFrame(rows | {"unit": " "}), "subject_id", "time", "code", **options
     )
-    assert found == [(1, NOON, "A")]
+    assert events == [(1, NOON, "A")]
 
 
 def test_files_that_spell_a_header_differently_share_its_code(project):

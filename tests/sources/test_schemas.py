@@ -66,7 +66,7 @@ def test_lab_counts_agree_with_the_meds_form(shipped, open_data):
     labs = raw.filter(pl.col("code").str.starts_with("LAB//"))
     other = pl.read_parquet(open_data("mimic-iv-demo-meds") / "data/*/*.parquet")
     item = pl.col("code").str.extract(r"^LAB//(5\d{4})\b").alias("item")
-    ours, theirs = (
+    from_tables, from_meds = (
         Counter(f.select("subject_id", item).drop_nulls().rows()) for f in (labs, other)
     )
     same = (
@@ -84,8 +84,8 @@ def test_lab_counts_agree_with_the_meds_form(shipped, open_data):
     repeats = Counter()
     for key, count in copies.items():
         repeats[int(key[0]), key[1]] += count - 1
-    assert (ours.total(), repeats.total()) == (107_727, 178)
-    assert ours - repeats == theirs
+    assert (from_tables.total(), repeats.total()) == (107_727, 178)
+    assert from_tables - repeats == from_meds
 
 
 def labels_of(shared, result):
@@ -223,8 +223,11 @@ def test_chart_events_of_mimic_iv(project, open_data):
 def test_a_mapping_can_be_written_out_and_adapted(shipped, project, open_data):
     file = project.folder / "own.yaml"
     assert "format: table" in ehrscale.init(open_data("mimic-iii-demo"), output=file, expand=True)
-    own, built_in = project.run_spec(file, until="events"), shipped("mimic_iii_mortality", "events")
-    assert own.events.profile().equals(built_in.events.profile())
+    expanded, built_in = (
+        project.run_spec(file, until="events"),
+        shipped("mimic_iii_mortality", "events"),
+    )
+    assert expanded.events.profile().equals(built_in.events.profile())
 
 
 def test_the_export_is_valid_meds_and_reads_back(shipped, project):

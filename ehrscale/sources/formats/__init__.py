@@ -1,1 +1,1 @@
-"""The built-in sources, one module each."""
+"""The built-in sources. To add one, write its module here and import it in `sources/__init__`."""

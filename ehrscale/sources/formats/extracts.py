@@ -18,48 +18,72 @@ _SHARD = r"(?>[-_. ]*(?:\d++|parts?|shard|chunk|of|c\d++|[0-9a-f]{8}[0-9a-f-]*+)
 _CODEC = r"(?:\.(?:snappy|gz|gzip|zstd?|lz4|brotli|csv|parquet))*"
 # And before it: a database's schema, as in `cdm.person`.
 _SCHEMA = r"(?:[\w-]+\.)*"
-# These are tables of their own, which no mapping reads.
+# A name such as `visit_detail` is no misspelling, but a table that no mapping reads.
 _OTHER_TABLE = re.compile(r".*_(detail|cost|era|cause)\b")
 
 
 @dataclass(frozen=True)
+class _Place:
+    """Where a table lies: a folder, a single file, or the folder of a run of shards."""
+
+    table: str
+    url: str
+    is_sharded: bool = False
+
+
+@dataclass(frozen=True)
 class ExtractFiles:
-    """By table, its `paths` (a file, a folder or a glob) and its `files`; and all other files."""
+    """The files of an extract, by the table that they belong to.
+
+    Attributes:
+        folder: The extract's folder or .zip.
+        paths: By table, a file, a folder or a glob that takes in just its files.
+        files: By table, the URLs of those files.
+        other_files: The URLs that belong to no table that was sought.
+        copies: The places of each table that lies in several, relative to the folder.
+    """
 
     folder: str
     paths: dict[str, str]
     files: dict[str, list[str]]
     other_files: list[str]
-    copies: dict[str, list[str]]  # The places of each table that is in several.
+    copies: dict[str, list[str]]
 
     @classmethod
     def of(cls, folder: str, tables: Collection[str]) -> "ExtractFiles":
+        """List a folder, and find tables in it at any depth and in any letter case.
+
+        Args:
+            folder: A folder or a .zip.
+            tables: The names to look for, in lower case.
+
+        Returns:
+            The tables that are there. Of one that lies in several places, the first counts.
+        """
         names = "|".join(sorted(tables, key=len, reverse=True))
-        pattern = re.compile(rf"{_SCHEMA}({names})({_SHARD}){_CODEC}", re.IGNORECASE)
+        pattern = re.compile(
+            rf"{_SCHEMA}(?P<table>{names})(?P<shard>{_SHARD}){_CODEC}", re.IGNORECASE
+        )
         urls = list_files(folder, "events.path")
-        # By table, the files in each place: a folder, one file, or a run of shards.
-        places: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        others = []
+        by_table: dict[str, dict[_Place, list[str]]] = defaultdict(lambda: defaultdict(list))
+        other_files = []
         for url in urls:
-            if found := _table_of(url, folder, pattern):
-                places[found[0]][found[1]].append(url)
+            if place := _place_of(url, folder, pattern):
+                by_table[place.table][place].append(url)
             else:
-                others.append(url)
-        paths, files, copies = {}, {}, {}
-        for table, by_place in places.items():
-            place, files[table] = next(iter(by_place.items()))
-            paths[table] = _glob_for(files[table], urls) if place.endswith("*") else place
-            if place.endswith("*"):  # A file that the glob takes in too would be read as a shard.
-                strays = set(fnmatch.filter(urls, paths[table])) - set(files[table])
-                by_place |= {
-                    url: [url] for url in sorted(strays) if url.count("/") == place.count("/")
-                }
-            if len(by_place) > 1:
-                shown = [own[0] if at.endswith("*") else at for at, own in by_place.items()]
-                copies[table] = [at.removeprefix(f"{folder}/") for at in shown]
-        return cls(folder, paths, files, others, copies)
+                other_files.append(url)
+
+        extract = cls(folder, paths={}, files={}, other_files=other_files, copies={})
+        for by_place in by_table.values():
+            extract._add_table(by_place, urls)
+        return extract
 
     def refuse_copies(self, table: str) -> None:
+        """Refuse a table that lies in several places, since either could be the one meant.
+
+        Args:
+            table: One that is about to be read.
+        """
         if places := self.copies.get(table):
             raise DataError(
                 f"events.path holds the table '{table}' twice, as {places[0]} and {places[1]}. "
@@ -67,7 +91,11 @@ class ExtractFiles:
             )
 
     def refuse_near_miss(self, table: str) -> None:
-        """For a table that was not found: a file that bears its name may be that table."""
+        """Refuse an unread file that bears a table's name, since it may be that table.
+
+        Args:
+            table: One that is wanted and was not found.
+        """
         for url in self.other_files:
             name = url.removeprefix(self.folder).lower()
             if re.search(rf"[^a-z]{table}s?([^a-z]|$)", name) and not _OTHER_TABLE.match(name):
@@ -77,30 +105,47 @@ class ExtractFiles:
                     f"or put it into a folder named {table}. If not, set `skip_tables: {table}`."
                 )
 
+    def _add_table(self, by_place: dict[_Place, list[str]], every_file: Sequence[str]) -> None:
+        first, files = next(iter(by_place.items()))
+        path = _glob_for(files, every_file) if first.is_sharded else first.url
+        places = [urls[0] if place.is_sharded else place.url for place, urls in by_place.items()]
+        if first.is_sharded:
+            # Any other file that the glob takes in would be read as a shard, so it is a copy.
+            for url in sorted(set(fnmatch.filter(every_file, path)) - set(files)):
+                if posixpath.dirname(url) == first.url and url not in places:
+                    places.append(url)
+        self.paths[first.table] = path
+        self.files[first.table] = files
+        if len(places) > 1:
+            self.copies[first.table] = [url.removeprefix(f"{self.folder}/") for url in places]
 
-def _table_of(url: str, root: str, pattern: re.Pattern[str]) -> tuple[str, str] | None:
-    """The table that a file belongs to, and its place. That of a run of shards ends in `*`."""
-    parent = posixpath.dirname(url)
-    own = pattern.fullmatch(stem(url)) if url.lower().endswith(TABLES) else None
-    folder = parent
+
+def _place_of(url: str, root: str, pattern: re.Pattern[str]) -> _Place | None:
+    """A file belongs to the table that a folder above it names, unless its own name differs."""
+    file_name = pattern.fullmatch(stem(url)) if url.lower().endswith(TABLES) else None
+    folder = posixpath.dirname(url)
     while len(folder) > len(root):
-        named = pattern.fullmatch(re.sub(r"(?i)\.zip$", "", posixpath.basename(folder)))
-        if named and not named[2] and (not own or own[1].lower() == named[1].lower()):
-            return named[1].lower(), folder
+        folder_name = pattern.fullmatch(re.sub(r"(?i)\.zip$", "", posixpath.basename(folder)))
+        if folder_name and not folder_name["shard"]:
+            table = folder_name["table"].lower()
+            if not file_name or file_name["table"].lower() == table:
+                return _Place(table, folder)
         folder = posixpath.dirname(folder)
-    if not own:
+    if not file_name:
         return None
-    return own[1].lower(), f"{parent}/*" if own[2] else url
+    if file_name["shard"]:
+        return _Place(file_name["table"].lower(), posixpath.dirname(url), is_sharded=True)
+    return _Place(file_name["table"].lower(), url)
 
 
 def _glob_for(shards: Sequence[str], every_file: Sequence[str]) -> str:
-    """One that takes in just these. `observation_*` would take `observation_period` too."""
+    """A glob for just these shards. `observation_*` would take `observation_period` too."""
     if len(shards) == 1:
         return shards[0]
     start = os.path.commonprefix(list(shards))  # noqa: RUF071
     if sum(url.startswith(start) for url in every_file) == len(shards):
         return f"{glob.escape(start)}*"
-    following = "".join(
-        sorted({url[len(start) :][:1] for url in shards}, key=lambda c: (c == "-", c))
-    )
-    return f"{glob.escape(start)}[{following}]*"
+    next_characters = {url[len(start) :][:1] for url in shards}
+    # A hyphen comes last, where it cannot mean a range.
+    choices = "".join(sorted(next_characters, key=lambda character: (character == "-", character)))
+    return f"{glob.escape(start)}[{choices}]*"

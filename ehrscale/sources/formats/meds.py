@@ -23,13 +23,14 @@ class Meds(Source):
 
     format: Literal["meds"] = "meds"
     path: Location
-    """The data set, its folder of shards, or one shard."""
+    """The MEDS data set's folder, its folder of Parquet shards, or one shard."""
     timezone: Timezone | None = None
     """The zone of times that have no offset, such as `Europe/Paris`."""
     unit: str | None = None
-    """A column whose value is appended to each code."""
+    """A column of units. Its value is appended to each code, so that units are never mixed."""
     known_time: str | None = "known_time"
-    """A column that says when each event was recorded. Used if present."""
+    """A column that says when each event was recorded. No earlier prediction sees the event. The
+    default column is used if present."""
 
     def event_readers(self) -> dict[str, EventReader]:
         roles = dict(MEDS_ROLES)
@@ -47,7 +48,8 @@ class Meds(Source):
         return {"events": reader}
 
     def event_tables(self, withheld: Withheld) -> list[SourceTable]:
-        data, reader = f"{self.path}/data", self.event_readers()["events"]
+        reader = self.event_readers()["events"]
+        data = f"{self.path}/data"
         urls = find_files(data if exists(data) else self.path, PARQUET, "events.path")
         headers = {url: reader.layout.header(url) for url in urls}
         for url, header in headers.items():
@@ -61,25 +63,28 @@ class Meds(Source):
         return [SourceTable("splits", [Piece.file(url)], reader)] if exists(url) else []
 
     def vocabulary_files(self) -> list[str]:
-        return list(filter(exists, [f"{self._metadata}/codes.parquet"]))
+        url = f"{self._metadata}/codes.parquet"
+        return [url] if exists(url) else []
 
     def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
         column = "parent_codes" if role == "parent" else role
         for url in self.vocabulary_files():
             if {"code", column} <= set(parquet_header(url)):
                 with opened(url) as file:
-                    found = pl.read_parquet(file.read(), columns=["code", column])
-                found = found.explode(column) if found[column].dtype.is_nested() else found
-                found = found.rename({column: role}).cast(pl.String).drop_nulls()
-                return found.filter(pl.col("code").is_in(codes.implode()))
+                    rows = pl.read_parquet(file.read(), columns=["code", column])
+                if rows[column].dtype.is_nested():
+                    rows = rows.explode(column)
+                rows = rows.rename({column: role}).cast(pl.String).drop_nulls()
+                return rows.filter(pl.col("code").is_in(codes.implode()))
         return super().look_up(codes, role)
 
     @property
     def _metadata(self) -> str:
-        """Beside `data`, also when the path points at that folder or into it."""
-        inside = re.fullmatch(r"(.*)/data(/[^/]+){0,2}", self.path)
-        root = inside[1] if inside and not exists(f"{self.path}/metadata") else self.path
-        return f"{root}/metadata"
+        """The folder beside `data`, also when the path points at `data` or into it."""
+        in_data = re.fullmatch(r"(?P<root>.*)/data(/[^/]+){0,2}", self.path)
+        if in_data and not exists(f"{self.path}/metadata"):
+            return f"{in_data['root']}/metadata"
+        return f"{self.path}/metadata"
 
     def advice_on(self, message: str) -> str:
         if re.search(r"`(decimal|day_first|accounting|not_missing|elapsed|time_format)\b", message):

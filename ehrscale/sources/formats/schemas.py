@@ -1,8 +1,13 @@
-"""MIMIC and OMOP. Each is a file of table maps under `mappings/`, fitted to a user's folder."""
+"""MIMIC and OMOP. Each is a file of table maps under `mappings/`, fitted to a user's folder.
+
+In those files an entry's `path` is the name of a table. `Schema.as_tables` puts the table's real
+path there, and adds the pipeline's options, which gives a source of `format: table`.
+"""
 
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any, Literal
@@ -14,7 +19,7 @@ from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.spec import Location, OneOrMore, Spec
 from ehrscale.core.yaml_text import parse_yaml
 from ehrscale.sources.formats.extracts import ExtractFiles
-from ehrscale.sources.formats.tables import Mapped, Ranges, TableMap
+from ehrscale.sources.formats.tables import Mapped, Ranges, SourceMaps, TableMap
 from ehrscale.sources.mapping.dictionaries import Dictionary
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.mapping.rules import Join, TimeFormats
@@ -23,12 +28,35 @@ from ehrscale.sources.readers.any_file import read_header
 from ehrscale.sources.readers.headers import Column, plain
 from ehrscale.store.manifest import Omissions
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # The settings of a `TableMap`, a `Join` or a `Dictionary`, as written.
 
+# The keys that `options` may set for a table.
 _TABLE_KEYS = sorted(
     {*TableMap.model_fields, *Dictionary.model_fields, *Join.model_fields}
     - {"path", "name", "join"}
 )
+
+
+@dataclass(frozen=True)
+class SchemaMapping:
+    """The content of a file under `mappings/`.
+
+    Attributes:
+        required: The tables without which an extract is refused.
+        every_table: Settings that hold for each of `tables`, unless it has its own.
+        tables: The entries that give events. Several may read one table.
+        dictionaries: The entries that give the descriptions and parents of codes.
+    """
+
+    required: list[str]
+    every_table: Entry
+    tables: list[Entry]
+    dictionaries: list[Entry]
+
+    @property
+    def table_names(self) -> set[str]:
+        """Every table that it reads or joins."""
+        return _table_names([*self.tables, *self.dictionaries])
 
 
 class Schema(Mapped, Spelling):
@@ -36,48 +64,68 @@ class Schema(Mapped, Spelling):
     `Spelling` hold for all of them."""
 
     path: Location
-    """A folder or a .zip."""
+    """The folder or .zip that holds the tables, at any depth and in any letter case."""
     tables: OneOrMore[str] = ()
-    """Read only these tables."""
+    """Read only these tables, and those that the schema cannot do without. By default, all known
+    tables that are there."""
     skip_tables: OneOrMore[str] = ()
-    """Tables to leave out."""
+    """The names of tables to leave unread, such as `chartevents`."""
     ranges: Ranges = Field(default={})
-    """`{code glob: [low, high]}`. An event with a value outside is left out."""
+    """Plausible values, as `{code glob: [low, high]}`. An event with a value outside is left out.
+    `null` is no limit."""
     time_format: TimeFormats | None = None
-    """One or more `strptime` patterns. ISO 8601 is still read."""
+    """One or more `strptime` patterns for the times of all tables. ISO 8601 is still read."""
     options: dict[str, dict[str, Any]] = Field(default={})
-    """By table, keys to add to its mapping, as in `{labevents: {decimal: ","}}`."""
+    """By table, keys to add to its built-in mapping, as in `{labevents: {decimal: ","}}`."""
 
     @abstractmethod
-    def mapping_for(self, extract: ExtractFiles) -> Entry:
-        """The content of its file under `mappings/`."""
+    def mapping_for(self, extract: ExtractFiles) -> SchemaMapping:
+        """Choose the mapping.
+
+        Args:
+            extract: The user's files, which may show the schema's version.
+
+        Returns:
+            A mapping that others share, and that must not be changed.
+        """
 
     def plausible_ranges(self) -> list[Ranges]:
         return [self.ranges]
 
-    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
-        written = self.as_tables()
+    def maps(self) -> SourceMaps:
+        # The folder is listed on each call, since a spec may outlive a run, and its files change.
+        source = self.as_tables()
         try:
-            tables = [TableMap(**entry) for entry in written["tables"]]
-            return tables, [Dictionary(**entry) for entry in written["dictionaries"]]
+            return SourceMaps(
+                [TableMap(**entry) for entry in source["tables"]],
+                [Dictionary(**entry) for entry in source["dictionaries"]],
+            )
         except SpecError as error:
-            raise SpecError(f"events.options: {str(error).partition(': ')[2]}") from None
+            without_class_name = str(error).partition(": ")[2]
+            raise SpecError(f"events.options: {without_class_name}") from None
 
-    def as_tables(self) -> Entry:
-        """The same source as `format: table` would have it, for the tables that are there."""
+    def as_tables(self) -> dict[str, Any]:
+        """Write the source out as `format: table` would have it, for the tables that are there.
+
+        Returns:
+            What a pipeline would hold under `events`, with absolute paths.
+
+        Raises:
+            SpecError: If an option names an unknown table or key.
+            DataError: If a table is missing, misnamed or there twice.
+        """
         extract = _extract_at(self.path)
         mapping = self.mapping_for(extract)
-        self._check(mapping, extract)
+        self._check_names(mapping)
+        self._check_files(mapping, extract)
         tables = [
-            self._placed(
-                mapping["every_table"] | self._completed(entry, extract), TableMap, extract
-            )
-            for entry in mapping["tables"]
+            self._placed(mapping.every_table | self._completed(entry, extract), TableMap, extract)
+            for entry in mapping.tables
             if self._is_wanted(entry, mapping) and entry["path"] in extract.paths
         ]
         dictionaries = [
             self._placed(entry, Dictionary, extract)
-            for entry in mapping["dictionaries"]
+            for entry in mapping.dictionaries
             if entry["path"] in extract.paths
         ]
         return {"format": "table", "tables": tables, "dictionaries": dictionaries}
@@ -85,16 +133,17 @@ class Schema(Mapped, Spelling):
     def omissions(self) -> Omissions:
         extract = _extract_at(self.path)
         mapping = self.mapping_for(extract)
-        wanted = [entry for entry in mapping["tables"] if self._is_wanted(entry, mapping)]
-        sought = _table_names([*wanted, *mapping["dictionaries"]])
-        known = _table_names([*mapping["tables"], *mapping["dictionaries"]])
-        of_others = [url for name in extract.files.keys() - known for url in extract.files[name]]
-        unused = [url.removeprefix(f"{self.path}/") for url in extract.other_files + of_others]
-        # The shards of a table are one line.
-        names = {re.sub(r"/(part-|\d|[^/]*=).*", "/", name) for name in unused}
-        return Omissions(
-            absent_tables=sorted(sought - extract.paths.keys()), unused_files=sorted(names)
-        )
+        wanted = [entry for entry in mapping.tables if self._is_wanted(entry, mapping)]
+        absent = _table_names([*wanted, *mapping.dictionaries]) - extract.paths.keys()
+        unused = list(extract.other_files)
+        for table in extract.files.keys() - mapping.table_names:  # These are another schema's.
+            unused += extract.files[table]
+        # The shards of a table are named once, by their folder.
+        names = {
+            re.sub(r"/(part-|\d|[^/]*=).*", "/", url.removeprefix(f"{self.path}/"))
+            for url in unused
+        }
+        return Omissions(absent_tables=sorted(absent), unused_files=sorted(names))
 
     def advice_on(self, message: str) -> str:
         keys = set(re.findall(r"`(\w+)", message)) - set(type(self).model_fields)
@@ -105,65 +154,74 @@ class Schema(Mapped, Spelling):
             "name: `options: {TABLE: {KEY: VALUE}}`."
         )
 
-    def _check(self, mapping: Entry, extract: ExtractFiles) -> None:
-        entries = mapping["tables"]
-        known = dict.fromkeys(entry[key] for entry in entries for key in ("path", "name"))
-        known |= dict.fromkeys(sorted(_table_names([*entries, *mapping["dictionaries"]])))
+    def _check_names(self, mapping: SchemaMapping) -> None:
+        known = dict.fromkeys(entry[key] for entry in mapping.tables for key in ("path", "name"))
+        known |= dict.fromkeys(sorted(mapping.table_names))
         for name in (*self.tables, *self.skip_tables, *self.options):
             if name.lower() not in known:
                 raise SpecError(f"events: {unknown('table', name, known)}")
         for name, options in self.options.items():
             _check_options(name, options, mapping)
-        for name in (name for name in mapping["required"] if name not in extract.paths):
-            raise DataError(
-                f"events.path: {self.path} has no table '{name}', so it is no whole "
-                f"{self.format} extract. Give the folder that holds all the tables, with this one "
-                f"as {name}.csv, {name}.parquet or a folder {name}."
-            )
-        for entry in (each for each in entries if each["path"] not in extract.paths):
+
+    def _check_files(self, mapping: SchemaMapping, extract: ExtractFiles) -> None:
+        for name in mapping.required:
+            if name not in extract.paths:
+                raise DataError(
+                    f"events.path: {self.path} has no table '{name}', so it is no whole "
+                    f"{self.format} extract. Give the folder that holds all the tables, with this "
+                    f"one as {name}.csv, {name}.parquet or a folder {name}."
+                )
+        absent = [entry for entry in mapping.tables if entry["path"] not in extract.paths]
+        for entry in absent:
             if _is_among(entry, self.tables):
                 raise DataError(f"events.tables: {self.path} has no table '{entry['path']}'.")
             if self._is_wanted(entry, mapping):
                 extract.refuse_near_miss(entry["path"])
         self.refuse_idle([url for urls in extract.files.values() for url in urls])
 
-    def _is_wanted(self, entry: Entry, mapping: Entry) -> bool:
+    def _is_wanted(self, entry: Entry, mapping: SchemaMapping) -> bool:
         is_chosen = not self.tables or _is_among(entry, self.tables)
-        is_required = entry["path"] in mapping["required"]
+        is_required = entry["path"] in mapping.required
         return (is_chosen or is_required) and not _is_among(entry, self.skip_tables)
 
     def _completed(self, entry: Entry, extract: ExtractFiles) -> Entry:
+        """An entry of events, with the source's `ranges` and `time_format`."""
+        entry = dict(entry)
         if "join" in entry and entry["join"]["path"] not in extract.paths:
-            # Without it, the extract does not say when these rows were recorded.
-            entry = {key: v for key, v in entry.items() if key not in ("join", "known_time")}
-        added: Entry = {role: None for role in LOOKALIKES if role not in entry}
-        if self.ranges and entry.keys() & {"value", "value_otherwise"}:
-            added["ranges"] = self.ranges
+            # Without the joined table, the extract does not say when these rows were recorded.
+            del entry["join"]
+            entry.pop("known_time", None)
+        has_values = "value" in entry or "value_otherwise" in entry
+        for role in LOOKALIKES:  # The mapping is complete, so no other column is meant for these.
+            entry.setdefault(role, None)
+        if self.ranges and has_values:
+            entry["ranges"] = self.ranges
         if entry.get("event") == BIRTH_CODE and "%y" in "".join(self.time_format or ()):
-            # A birth needs its century, which OMOP's `year_of_birth` has.
-            added["time"] = entry["time"][-1] if isinstance(entry["time"], list) else entry["time"]
+            # A birth needs its century, which OMOP's last choice, `year_of_birth`, has.
+            if isinstance(entry["time"], list):
+                entry["time"] = entry["time"][-1]
         elif self.time_format:
-            added["time_format"] = list(self.time_format)
-        return entry | added
+            entry["time_format"] = list(self.time_format)
+        return entry
 
     def _placed(self, entry: Entry, kind: type[Spec], extract: ExtractFiles) -> Entry:
-        """With its table's path, and with those of the pipeline's keys that apply to it."""
-        extract.refuse_copies(entry["path"])
-        placed = entry | self._spelling_for(extract.files[entry["path"]])
+        """An entry with its table's path, the source's spelling and the table's `options`."""
+        table = entry["path"]
+        extract.refuse_copies(table)
+        placed = entry | self._spelling_for(extract.files[table])
         if "also_empty" in entry:
             placed["also_empty"] = [*entry["also_empty"], *self.also_empty]
-        for options in (own for name, own in self.options.items() if _is_among(entry, [name])):
-            for key, value in options.items():
-                if key in kind.model_fields:
-                    adds = isinstance(value, dict) and key in ("recode", "where")
-                    placed[key] = placed.get(key, {}) | value if adds else value
+        for name, options in self.options.items():
+            if _is_among(entry, [name]):
+                placed = _with_options(placed, options, kind)
         if "join" in entry:
             placed["join"] = self._placed(entry["join"], Join, extract)
-        return placed | {"path": extract.paths[entry["path"]]}
+        return placed | {"path": extract.paths[table]}
 
     def _spelling_for(self, urls: Sequence[str]) -> Entry:
-        keys = self.model_fields_set & set(Spelling.model_fields) - set(self.idle_for(urls))
-        return self.part(Spelling).model_dump(mode="json", include=keys)
+        """The keys of `Spelling` that the user gave, and that these files can use."""
+        usable = set(Spelling.model_fields) - set(self.idle_for(urls))
+        return self.part(Spelling).model_dump(mode="json", include=self.model_fields_set & usable)
 
 
 class Mimic(Schema):
@@ -171,9 +229,10 @@ class Mimic(Schema):
 
     format: Literal["mimic"] = "mimic"
     version: Literal["3", "4", "iii", "iv", "III", "IV", 3, 4] | None = None
-    """`3` or `4`."""
+    """`3` for MIMIC-III, or `4` for MIMIC-IV. By default it is MIMIC-III if the table `patients`
+    has a column `dob`."""
 
-    def mapping_for(self, extract: ExtractFiles) -> Entry:
+    def mapping_for(self, extract: ExtractFiles) -> SchemaMapping:
         is_third = str(self.version).lower() in ("3", "iii")
         if not self.version and "patients" in extract.files:
             sought = [Column("subject", "subject_id", required=False)]
@@ -187,59 +246,87 @@ class Omop(Schema):
 
     format: Literal["omop"] = "omop"
     units: Literal["concept", "source"] = "concept"
-    """What gives a code its unit first: `unit_concept_id`, which is the same at every site, or
-    `unit_source_value`."""
+    """Which column gives a code its unit, with the other as a fallback. `concept` is
+    `unit_concept_id`, which is the same at every site. `source` is `unit_source_value`, for
+    extracts whose units are badly mapped."""
 
-    def mapping_for(self, extract: ExtractFiles) -> Entry:
+    def mapping_for(self, extract: ExtractFiles) -> SchemaMapping:
         mapping = _mapping("omop")
         if self.units == "concept":
             return mapping
-        return mapping | {"tables": [_with_source_units(entry) for entry in mapping["tables"]]}
+        return replace(mapping, tables=[_with_source_units(entry) for entry in mapping.tables])
 
     def has_concept_ids(self) -> bool:
         return True
 
 
 def tables_in(path: str) -> set[str]:
-    """The tables of MIMIC and OMOP that lie under a path."""
+    """Name the tables of MIMIC and OMOP that lie under a path.
+
+    Args:
+        path: A folder or a .zip.
+
+    Returns:
+        Their names, in lower case.
+    """
     return set(_extract_at(path).files)
 
 
 def _extract_at(path: str) -> ExtractFiles:
+    """The tables of all schemas are sought, since it takes the files to tell which one this is."""
     mappings = map(_mapping, ("mimic_iii", "mimic_iv", "omop"))
-    entries = [entry for each in mappings for entry in (*each["tables"], *each["dictionaries"])]
-    return ExtractFiles.of(path, _table_names(entries))
+    return ExtractFiles.of(path, {name for mapping in mappings for name in mapping.table_names})
 
 
 @cache
-def _mapping(name: str) -> Entry:
+def _mapping(name: str) -> SchemaMapping:
     text = files(__package__).joinpath(f"mappings/{name}.yaml").read_text("utf-8")
-    return dict(parse_yaml(text, name)[1])
+    _, content = parse_yaml(text, name)
+    return SchemaMapping(**content)
 
 
-def _check_options(name: str, options: Entry, mapping: Entry) -> None:
-    """Each must be a key of something that the table is used as."""
+def _check_options(name: str, options: Entry, mapping: SchemaMapping) -> None:
+    """A table may serve as events, a join or a dictionary. Each option must suit one such use."""
     uses: dict[type[Spec], list[Entry]] = {
-        TableMap: mapping["tables"],
-        Join: [entry["join"] for entry in mapping["tables"] if "join" in entry],
-        Dictionary: mapping["dictionaries"],
+        TableMap: mapping.tables,
+        Join: [entry["join"] for entry in mapping.tables if "join" in entry],
+        Dictionary: mapping.dictionaries,
     }
-    kinds = [kind for kind, entries in uses.items() if any(_is_among(e, [name]) for e in entries)]
-    keys = [key for key in _TABLE_KEYS if any(key in kind.model_fields for kind in kinds)]
+    usable: set[str] = set()
+    for kind, entries in uses.items():
+        if any(_is_among(entry, [name]) for entry in entries):
+            usable |= kind.model_fields.keys()
+    keys = [key for key in _TABLE_KEYS if key in usable]
     if idle := sorted(options.keys() - keys):
         raise SpecError(f"events.options.{name}: {unknown('key', idle[0], keys)}")
 
 
+def _with_options(entry: Entry, options: Entry, kind: type[Spec]) -> Entry:
+    """Apply the options that suit this use of a table. `recode` and `where` add to the entry's."""
+    entry = dict(entry)
+    for key, value in options.items():
+        if key not in kind.model_fields:
+            continue
+        if key in ("recode", "where") and isinstance(value, dict):
+            entry[key] = entry.get(key, {}) | value
+        else:
+            entry[key] = value
+    return entry
+
+
 def _table_names(entries: Sequence[Entry]) -> set[str]:
-    """Those that the entries read or join."""
-    return {table["path"] for entry in entries for table in (entry, entry.get("join", entry))}
+    """The tables that some entries read or join."""
+    joins = [entry["join"] for entry in entries if "join" in entry]
+    return {entry["path"] for entry in (*entries, *joins)}
 
 
 def _is_among(entry: Entry, names: Sequence[str]) -> bool:
+    """Whether one of a user's names is the entry's table, or the entry's own name."""
     return any(name.lower() in (entry["path"], entry.get("name")) for name in names)
 
 
 def _with_source_units(entry: Entry) -> Entry:
+    """Try `unit_source_value` first. The concept that stands in for it then stays a number."""
     if "unit" not in entry:
         return entry
     recode = entry["recode"] | {"unit_concept_id": {"0": ""}}

@@ -21,6 +21,7 @@ from ehrscale.sources.mapping.labels import LABEL_ROW
 from ehrscale.store.manifest import Reading
 
 Scenario = Literal["outpatient", "hospital", "adverse_drug_event", "implant"]
+_Rows = Literal["events", "subject", "visit"]  # Events, or the labels of each subject or visit.
 
 _SCENARIOS = {
     "hospital": scenarios.HOSPITAL,
@@ -32,19 +33,25 @@ _EVENTS_PER_BATCH = 1 << 20
 
 
 class Synthetic(Source):
-    """Subjects 0 to `subjects` - 1. Each one's record depends only on its id and the seed."""
+    """Made-up records, for trying things out. Each subject's record depends only on its id and the
+    seed."""
 
     format: Literal["synthetic"] = "synthetic"
     subjects: Annotated[int, Field(ge=1, le=10**9)] = 10_000
-    """How many."""
+    """How many subjects to generate. Their ids count from 0."""
     seed: Seed = 0
-    """Another seed gives other records."""
+    """The seed of the generator. Another seed gives other records."""
     predictions: Literal["subject", "visit"] = "subject"
-    """The source's own labels: one for each `subject`, or for each `visit`."""
+    """Whether the `outpatient` scenario's own labels have a row for each `subject`, or for each
+    `visit`."""
     scenario: Scenario = "outpatient"
-    """`outpatient`, `hospital`, `adverse_drug_event` or `implant`."""
+    """What to generate. `outpatient` has years of visits, and labels of its own. The others serve
+    cohorts that are found in the events: `hospital` has stays with vitals and labs,
+    `adverse_drug_event` has visits before diagnoses of I95, and `implant` has claims around a
+    procedure."""
     signal: Annotated[float, Field(ge=0, le=3)] = 1
-    """Scales what is planted in the last three scenarios. 0 plants nothing."""
+    """How strongly the records predict the outcome, in any scenario but `outpatient`. With 0 they
+    say nothing of it."""
 
     @model_validator(mode="after")
     def _check_signal(self) -> Self:
@@ -66,7 +73,7 @@ class Synthetic(Source):
     def outcome_name(self) -> str:
         return "a synthetic outcome"
 
-    def _table(self, rows: Literal["events", "subject", "visit"]) -> SourceTable:
+    def _table(self, rows: _Rows) -> SourceTable:
         # Pieces are cut as partitions are, so ingest has next to nothing to shuffle.
         count = 1 << ((self.subjects - 1) // _SUBJECTS_PER_PIECE).bit_length()
         pieces = [Piece(f"synthetic/{number}", ()) for number in range(count)]
@@ -76,10 +83,12 @@ class Synthetic(Source):
 
 @dataclass(frozen=True)
 class _Generator(Reader):
+    """Simulates a piece's subjects. Events and labels come from two runs of one simulation."""
+
     subjects: int
     seed: int
-    pieces: int
-    rows: Literal["events", "subject", "visit"]
+    pieces: int  # A power of two.
+    rows: _Rows
     scenario: Scenario
     signal: float
 
@@ -87,9 +96,9 @@ class _Generator(Reader):
         number = int(piece.url.rpartition("/")[2])
         ids = integers_hashed_to(self.subjects, self.pieces.bit_length() - 1, number)
         seeds = subject_hashes(pl.Series(ids), self.seed)
-        while len(ids):
-            records = simulation.Records(*_empty("i8", "i8", "i4", "f4"))
-            visits = simulation.Visits(*_empty("i8", "i8", "?", "?"))
+        while len(ids):  # Each round simulates as many subjects as fit into its buffers.
+            records = simulation.Records(*_buffers("i8", "i8", "i4", "f4"))
+            visits = simulation.Visits(*_buffers("i8", "i8", "?", "?"))
             if self.scenario == "outpatient":
                 done, n_events, n_visits = simulation.simulate(
                     ids, seeds, _frequencies(), records, visits
@@ -129,12 +138,14 @@ def _events(subject: Array, time: Array, code: Array, value: Array) -> pl.DataFr
     return conform(rows, EVENT_COLUMNS)
 
 
-def _empty(*dtypes: str) -> list[Array]:
+def _buffers(*dtypes: str) -> list[Array]:
     return [np.empty(_EVENTS_PER_BATCH, dtype) for dtype in dtypes]
 
 
 @cache
 def _frequencies() -> simulation.Frequencies:
+    """Tables to draw codes from, in which the code of rank r stands in proportion to 1 / r."""
+
     def zipf(count: int) -> Array:
         shares = 1 / np.arange(1, count + 1)
         repeats = np.ceil(shares / shares.sum() * 2**17).astype(np.int64)
@@ -146,21 +157,29 @@ def _frequencies() -> simulation.Frequencies:
 
 @cache
 def _codes() -> pl.Series:
-    """Made-up codes, nested as ICD-10 and ATC are. A stride spreads the common ones about."""
+    """Made-up codes, in the order in which the simulation numbers them."""
     fixed = ["GENDER//F", "GENDER//M", BIRTH_CODE, DEATH_CODE]
     fixed += ["VISIT//outpatient", "VISIT//emergency", "VISIT//inpatient"]
-    diagnoses = [
-        f"DIAGNOSIS//{'ABCDEFGHIJKLMNQRSTYZ'[leaf // 150]}{leaf // 5 % 30:02}.{leaf % 5}"
-        for leaf in (rank * 1237 % simulation.DIAGNOSES for rank in range(simulation.DIAGNOSES))
-    ]
-    drugs = [
-        f"DRUG//{'ABCDGHJLMN'[leaf // 170]}{leaf // 10 % 17 + 1:02}"
-        f"A{'AB'[leaf // 5 % 2]}{leaf % 5 + 1:02}"
-        for leaf in (rank * 713 % simulation.DRUGS for rank in range(simulation.DRUGS))
-    ]
+    diagnoses = [_diagnosis(rank) for rank in range(simulation.DIAGNOSES)]
+    drugs = [_drug(rank) for rank in range(simulation.DRUGS)]
     labs = [
         f"LAB//P{panel:02}//{test}"
         for panel in range(simulation.PANELS)
         for test in range(simulation.PANEL_SIZE)
     ]
     return pl.Series(fixed + diagnoses + drugs + labs + list(scenarios.CODES), dtype=pl.Categorical)
+
+
+def _diagnosis(rank: int) -> str:
+    """A code that is nested as ICD-10 is. The stride spreads common codes over the chapters."""
+    leaf = rank * 1237 % simulation.DIAGNOSES
+    chapter = "ABCDEFGHIJKLMNQRSTYZ"[leaf // 150]
+    return f"DIAGNOSIS//{chapter}{leaf // 5 % 30:02}.{leaf % 5}"
+
+
+def _drug(rank: int) -> str:
+    """A code that is nested as ATC is. The stride spreads common codes over the groups."""
+    leaf = rank * 713 % simulation.DRUGS
+    group = "ABCDGHJLMN"[leaf // 170]
+    subgroup = "AB"[leaf // 5 % 2]
+    return f"DRUG//{group}{leaf // 10 % 17 + 1:02}A{subgroup}{leaf % 5 + 1:02}"

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
 import polars as pl
@@ -24,42 +24,50 @@ from ehrscale.sources.parsing.clock import Precision, Timezone
 from ehrscale.sources.readers.headers import plain
 from ehrscale.sources.readers.listing import find_files
 
+_Range = tuple[float | None, float | None]
+_FEATURE_ROLES = ("code", "value", "value_otherwise", "text")
 
-def _ascending(ends: tuple[float | None, float | None]) -> tuple[float | None, float | None]:
-    if ends[0] is not None and ends[1] is not None and ends[0] > ends[1]:
+
+def _ascending(ends: _Range) -> _Range:
+    low, high = ends
+    if low is not None and high is not None and low > high:
         raise ValueError("give the lower end first, as in [6.5, 8].")
     return ends
 
 
-Ranges = dict[str, Annotated[tuple[float | None, float | None], AfterValidator(_ascending)]]
+Ranges = dict[str, Annotated[_Range, AfterValidator(_ascending)]]
 
 
 class TableMap(Rules):
     """A file, folder or glob, and how its rows become events. `null` switches a column off."""
 
     path: Location
-    """A file, folder or glob, also inside a .zip."""
+    """The table to read: a file, a folder or a glob, also inside a .zip."""
     name: Name | None = None
-    """For summaries."""
+    """What summaries and messages call this table. By default, its place in the list."""
     subject: Templates = ("subject_id",)
-    """The subject's id."""
+    """The column that holds the subject's id."""
     time: Templates = ("time",)
-    """When it happened. A number, such as `0`, is one elapsed time for all rows."""
+    """The column that says when the event happened. A number, such as `0`, is one elapsed time for
+    all rows."""
     code: Templates = ("code",)
-    """What happened. A list is joined with `//`."""
+    """The column that says what happened, or a template such as `LAB//{itemid}`. A list is joined
+    with `//`."""
     code_otherwise: Templates | None = None
-    """The code where `code` is empty."""
+    """The column or template that gives the code where `code` is empty."""
     event: Annotated[str, Field(pattern=r"^[^{}]+$")] | None = None
-    """One code for every row, such as `MEDS_BIRTH`."""
+    """In place of `code`: one code for every row, such as `MEDS_BIRTH`."""
     value: Templates | None = ("numeric_value",)
-    """Used if present. A value that is no finite number (`NEG`, `>6`) is kept as text."""
+    """The column that holds the event's number. A value that is no finite number (`NEG`, `>6`) is
+    kept as text. The default column is used if present."""
     value_otherwise: Templates | None = None
-    """Free text for where `value` is empty. Only a plain number in it is one, and it has no say in
-    the decimal mark."""
+    """A column of free text that stands in where `value` is empty. Only a plain number in it counts
+    as a number, and it has no say in the decimal mark."""
     text: Templates | None = ("text_value",)
-    """Used if present."""
+    """The column that holds the event's text value. The default column is used if present."""
     known_time: Templates | None = ("known_time",)
-    """When it was recorded. No earlier prediction sees it. Used if present."""
+    """The column that says when the event was recorded. No earlier prediction sees it. The default
+    column is used if present."""
     known_after: Duration | None = None
     """No prediction sees a row until so long after its time, as for results with no time of their
     own. With `known_time`, the later holds."""
@@ -69,24 +77,29 @@ class TableMap(Rules):
     """Rows that agree in subject, time, code and these columns are one event, known with the first
     of them. The table is then held in memory."""
     unit: Templates | None = ("unit",)
-    """If you set this, its value joins the code: `TEMP//°C`. Otherwise a column named `unit` must
-    show one unit for each code."""
+    """The column that holds the unit. If you set this, the unit joins the code: `TEMP//°C`.
+    Otherwise a column named `unit` must show one unit for each code."""
     columns: OneOrMore[str] = ()
-    """For a wide table: names or globs of the columns that are each a code."""
+    """For a wide table: names or globs of the columns that are each a code, with their cells as
+    values."""
     skip_columns: OneOrMore[str] = ()
-    """What those globs are to pass over."""
+    """The columns of a wide table to pass over, although a glob of `columns` matches them."""
     split: dict[str, Annotated[str, Field(min_length=1)]] = Field(default={})
-    """`{column: separator}`, for several codes in one cell."""
+    """`{column: separator}`, for cells that hold several codes or values. Each part gives an
+    event."""
     static: bool = False
     """Rows may lack a time, and are then static facts, which every prediction sees."""
     precision: Precision | None = None
-    """`date`, `time`, or `mixed`, where every midnight is a date. By default it is detected."""
+    """What the times are: each a `date`, which counts from the end of its day; each an exact
+    `time`; or `mixed`, where every midnight is a date. By default this is detected."""
     skip_empty: bool = False
-    """A row with no time or no code is no event, and not a fault."""
+    """Leave out rows with no time or no code, as for a date of death that most subjects lack.
+    Otherwise such rows are faults."""
     bounded: bool = False
-    """`> 89` and `<0.5` also give their number."""
+    """Give a bound such as `> 89` or `<0.5` its number too. Otherwise it is only text."""
     ranges: Ranges = Field(default={})
-    """`{code glob: [low, high]}`. An event with a value outside is left out. `null` is no limit."""
+    """Plausible values, as `{code glob: [low, high]}`. An event with a value outside is left out.
+    `null` is no limit."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -98,37 +111,33 @@ class TableMap(Rules):
             raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
         if self.one_per and (self.columns or self.split):
             raise ValueError("`one_per` needs one event in a row. Remove `columns` and `split`.")
-        of_rows = placeholders(self.subject + self.time + (self.known_time or ()))
-        if self.columns and {"cell", "column"} & {plain(each.name) for each in of_rows}:
+        in_subject_or_time = _plain_names(self.subject + self.time + (self.known_time or ()))
+        if self.columns and {"cell", "column"} & in_subject_or_time:
             raise ValueError("{cell} and {column} give codes and values, and no subject or time.")
-        used = {plain(each.name) for each in placeholders(self.code + (self.value or ()))}
-        for name in (name for name in self.split if plain(name) not in used):
-            raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
+        in_code_or_value = _plain_names(self.code + (self.value or ()))
+        for name in self.split:
+            if plain(name) not in in_code_or_value:
+                raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
         return self
 
     def reader(self, timezone: str | None) -> EventReader:
-        timed = [] if self.static else ["time"]
-        others = ["time", "value", "value_otherwise", "text", "known_time", "unit", "bound"]
-        if self.columns or self.event:  # Only a long table has columns by default.
-            named = {"time", "known_time", *self.model_fields_set}
-            others = [role for role in others if role in named]
-        roles = self.roles(["subject", *timed], [role for role in others if role not in timed])
-        code = self.code[0] if len(self.code) == 1 else "//".join(map(braced, self.code))
-        if self.columns and "code" not in self.model_fields_set:
-            code = "{column}"
-        if self.columns and "value" not in self.model_fields_set and "{cell}" not in code:
-            roles["value"] = ("{cell}",)
-        roles["code"] = (fixed(self.event) if self.event else code, *(self.code_otherwise or ()))
-        roles |= {f"{ONE_PER}{name}": (name,) for name in self.one_per or ()}
-        may_be_empty = self.skip_empty or bool(self.split)
+        """Make the reader of this table. No file is opened.
+
+        Args:
+            timezone: The zone of times that have no offset.
+
+        Returns:
+            A reader for its files, or for rows in memory that have its columns.
+        """
+        layout = Layout(
+            self._templates_by_role(),
+            self.part(Rules),
+            self.columns,
+            self.skip_columns,
+            codes_may_be_empty=self.skip_empty or bool(self.split),
+        )
         return EventReader(
-            Layout(
-                roles,
-                self.part(Rules),
-                self.columns,
-                self.skip_columns,
-                codes_may_be_empty=may_be_empty,
-            ),
+            layout,
             timezone,
             self.precision or ("time" if self.fixed_time(self.time) else None),
             untimed_are_static=self.static,
@@ -140,6 +149,40 @@ class TableMap(Rules):
             ranges=self.ranges,
         )
 
+    def _templates_by_role(self) -> dict[str, tuple[str, ...]]:
+        given = self.model_fields_set
+        required = ["subject"] if self.static else ["subject", "time"]
+        others = ["time", "value", "value_otherwise", "text", "known_time", "unit", "bound"]
+        if self.columns or self.event:  # Only a long table has default columns for its values.
+            others = [role for role in others if role in {"time", "known_time", *given}]
+        roles = self.roles(required, [role for role in others if role not in required])
+
+        if self.event:
+            code = fixed(self.event)
+        elif self.columns and "code" not in given:
+            code = "{column}"
+        elif len(self.code) == 1:
+            code = self.code[0]
+        else:
+            code = "//".join(map(braced, self.code))
+        if self.columns and "value" not in given and "{cell}" not in code:
+            roles["value"] = ("{cell}",)
+        roles["code"] = (code, *(self.code_otherwise or ()))
+        return roles | {f"{ONE_PER}{name}": (name,) for name in self.one_per or ()}
+
+
+@dataclass(frozen=True)
+class SourceMaps:
+    """How a source's files are read.
+
+    Attributes:
+        tables: The tables that give events.
+        dictionaries: The tables that give the descriptions and parents of codes.
+    """
+
+    tables: Sequence[TableMap]
+    dictionaries: Sequence[Dictionary]
+
 
 class Mapped(Source):
     """A source that is read by table maps: the user's own, or those of a known schema."""
@@ -148,40 +191,32 @@ class Mapped(Source):
     """The zone of times that have no offset, such as `Europe/Paris`. Stored times are then UTC."""
 
     @abstractmethod
-    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]: ...
+    def maps(self) -> SourceMaps:
+        """Say how the source's files are read, as they are now.
+
+        Returns:
+            The maps of its tables and its dictionaries.
+        """
 
     def event_tables(self, withheld: Withheld) -> list[SourceTable]:
-        tables = []
-        for place, spec in self._named(self.maps()[0]).items():
-            _refuse_arithmetic(place, spec)
-            reader = spec.reader(self.timezone)
-            pieces = reader.layout.pieces(spec.path, f"{place}.path", together=bool(spec.one_per))
-            reader = _without_labels(place, reader, pieces, withheld)
-            guessed = {r: p for r, p in LOOKALIKES.items() if r not in spec.model_fields_set}
-            if spec.event == BIRTH_CODE:  # It was known before any record was made.
-                guessed.pop("known_time", None)
-            headers = {url: reader.layout.header(url) for piece in pieces for url in piece.files}
-            for url, header in headers.items():
-                reader.layout.require(
-                    url, header, ["subject", "code", *["time"] * (not spec.static)]
-                )
-                reader.layout.refuse_lookalikes(url, header, guessed)
-            reader.layout.refuse_uneven(headers, "known_time")
-            reader = replace(reader, layout=reader.layout.spelt_alike(headers.values()))
-            tables.append(SourceTable(place, pieces, reader, self.max_bad_rows))
+        tables = [
+            self._event_table(place, table, withheld)
+            for place, table in _by_place(self.maps().tables).items()
+        ]
         _refuse_overlap(tables)
         return tables
 
     def vocabulary_files(self) -> list[str]:
-        return [url for each in self.maps()[1] for url in each.files()]
+        return [url for dictionary in self.maps().dictionaries for url in dictionary.files()]
 
     def look_up(self, codes: pl.Series, role: str) -> pl.DataFrame:
-        return look_up(self.maps()[1], codes, role)
+        return look_up(self.maps().dictionaries, codes, role)
 
     def check_codes(self, codes: pl.Series) -> None:
-        for glob in (glob for ranges in self.plausible_ranges() for glob in ranges):
-            if not matches(codes, [f"{glob}//*"]).any():
-                require_matches(codes, [glob], "events: ranges", "codes")
+        for ranges in self.plausible_ranges():
+            for glob in ranges:
+                if not matches(codes, [f"{glob}//*"]).any():  # The code may have gained a unit.
+                    require_matches(codes, [glob], "events: ranges", "codes")
 
     def is_mapped(self) -> bool:
         return True
@@ -189,11 +224,28 @@ class Mapped(Source):
     def local_timezone(self) -> str | None:
         return self.timezone
 
-    def _named(self, maps: Sequence[TableMap]) -> dict[str, TableMap]:
-        named = {each.name or f"events.tables.{i}": each for i, each in enumerate(maps)}
-        if len(named) < len(maps):
-            raise SpecError("events.tables: two tables have one name. Rename one.")
-        return named
+    def _event_table(self, place: str, table: TableMap, withheld: Withheld) -> SourceTable:
+        """List one table's files, and check their headers."""
+        _refuse_arithmetic(place, table)
+        reader = table.reader(self.timezone)
+        pieces = reader.layout.pieces(table.path, f"{place}.path", together=bool(table.one_per))
+        layout = _without_labels(place, reader.layout, pieces, withheld)
+        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
+        required = ["subject", "code"] if table.static else ["subject", "code", "time"]
+        # For a role that the user has not settled, a column that looks like it stops the run.
+        lookalikes = {
+            role: pattern
+            for role, pattern in LOOKALIKES.items()
+            if role not in table.model_fields_set
+        }
+        if table.event == BIRTH_CODE:  # A birth was known before any record was made.
+            lookalikes.pop("known_time", None)
+        for url, header in headers.items():
+            layout.require(url, header, required)
+            layout.refuse_lookalikes(url, header, lookalikes)
+        layout.refuse_uneven(headers, "known_time")
+        reader = replace(reader, layout=layout.spelt_alike(headers.values()))
+        return SourceTable(place, pieces, reader, self.max_bad_rows)
 
 
 class Tables(Mapped):
@@ -201,12 +253,13 @@ class Tables(Mapped):
 
     format: Literal["table"] = "table"
     tables: Annotated[OneOrMore[TableMap], Field(min_length=1)]
-    """How each table's rows become events."""
+    """The tables to read, each with its path and the columns that give its events."""
     dictionaries: OneOrMore[Dictionary] = ()
-    """Tables of descriptions and parents of codes."""
+    """Tables that give the descriptions of codes, for reports, and their parents, for
+    hierarchies."""
 
-    def maps(self) -> tuple[Sequence[TableMap], Sequence[Dictionary]]:
-        return self.tables, self.dictionaries
+    def maps(self) -> SourceMaps:
+        return SourceMaps(self.tables, self.dictionaries)
 
     def plausible_ranges(self) -> list[Ranges]:
         return [table.ranges for table in self.tables]
@@ -215,15 +268,29 @@ class Tables(Mapped):
         return self.dictionaries
 
     def has_concept_ids(self) -> bool:
-        named = (each.name for table in self.tables for each in placeholders(table.code))
-        return any(plain(name).endswith("_concept_id") for name in named)
+        names = [name for table in self.tables for name in _plain_names(table.code)]
+        return any(name.endswith("_concept_id") for name in names)
 
     def event_readers(self) -> dict[str, EventReader]:
-        return {place: t.reader(self.timezone) for place, t in self._named(self.tables).items()}
+        tables = _by_place(self.tables)
+        return {place: table.reader(self.timezone) for place, table in tables.items()}
 
 
-def _refuse_arithmetic(place: str, spec: TableMap) -> None:
-    if formulas := [template for template in spec.value or () if is_arithmetic(template)]:
+def _plain_names(templates: Templates) -> set[str]:
+    """The columns that some templates use, without regard to letter case and spacing."""
+    return {plain(placeholder.name) for placeholder in placeholders(templates)}
+
+
+def _by_place(tables: Sequence[TableMap]) -> dict[str, TableMap]:
+    """The tables, by what messages call them: their name, or else their key in the pipeline."""
+    by_place = {table.name or f"events.tables.{i}": table for i, table in enumerate(tables)}
+    if len(by_place) < len(tables):
+        raise SpecError("events.tables: two tables have one name. Rename one.")
+    return by_place
+
+
+def _refuse_arithmetic(place: str, table: TableMap) -> None:
+    if formulas := [template for template in table.value or () if is_arithmetic(template)]:
         raise SpecError(
             f"{place}.value: '{formulas[0]}' would join texts, as in 120/80, and compute nothing. "
             "Read each number as a code with `columns`, or give it as `text` if texts are meant."
@@ -231,35 +298,36 @@ def _refuse_arithmetic(place: str, spec: TableMap) -> None:
 
 
 def _without_labels(
-    place: str, reader: EventReader, pieces: Sequence[Piece], withheld: Withheld
-) -> EventReader:
-    """A column that supplies the label never supplies a feature."""
-    layout = reader.layout
-    own = {url for piece in pieces for url in piece.files}
-    joined = {url for join in layout.rules.join for url in find_files(join.path, TABLES, place)}
-    shares_file = not withheld.files.isdisjoint(own | joined)
-    features = [
-        t
-        for role in ("code", "value", "value_otherwise", "text")
-        for t in layout.roles.get(role, ())
-    ]
-    used = placeholders((*features, *layout.rules.where))
-    named = {plain(each.name) for each in used} | {*map(plain, layout.wide)}
-    for name in (name for name in withheld.labels if shares_file and plain(name) in named):
-        raise SpecError(
-            f"{place} makes events of the column '{name}', which supplies the label, so a model "
-            "would be shown its answer. Take it out of that table."
-        )
-    hidden = (*layout.not_wide, *withheld.labels, *withheld.attributes * shares_file)
-    return replace(reader, layout=replace(layout, not_wide=hidden)) if layout.wide else reader
+    place: str, layout: Layout, pieces: Sequence[Piece], withheld: Withheld
+) -> Layout:
+    """A column that supplies the label never supplies a feature.
+
+    Naming such a column is refused, and a wide table's globs pass it over.
+    """
+    files = {url for piece in pieces for url in piece.files}
+    files |= {url for join in layout.rules.join for url in find_files(join.path, TABLES, place)}
+    hidden = (*layout.not_wide, *withheld.labels)
+    if not withheld.files.isdisjoint(files):
+        templates = [template for role in _FEATURE_ROLES for template in layout.roles.get(role, ())]
+        named = _plain_names((*templates, *layout.rules.where)) | set(map(plain, layout.wide))
+        for name in withheld.labels:
+            if plain(name) in named:
+                raise SpecError(
+                    f"{place} makes events of the column '{name}', which supplies the label, so a "
+                    "model would be shown its answer. Take it out of that table."
+                )
+        hidden += withheld.attributes
+    return replace(layout, not_wide=hidden) if layout.wide else layout
 
 
 def _refuse_overlap(tables: Sequence[SourceTable]) -> None:
-    first_in: dict[tuple[str, str], str] = {}
+    """Two tables may share a file only if they read it differently."""
+    first_table: dict[tuple[str, str], str] = {}
     for table in tables:
         reader = fingerprint(table.reader)
-        for url in (url for piece in table.pieces for url in piece.files):
-            first = first_in.setdefault((url, reader), table.name)
+        urls = [url for piece in table.pieces for url in piece.files]
+        for url in urls:
+            first = first_table.setdefault((url, reader), table.name)
             if first != table.name:
                 raise SpecError(
                     f"{first} and {table.name} both read {url}, which would double its rows. "
