@@ -1,11 +1,14 @@
-"""Where graphs run. The same graph serves this process's threads and a distributed cluster."""
+"""The shapes of Dask graph that stages run, and the schedulers within this process.
+
+The same graph serves this process's threads and a distributed cluster (`remote.py`).
+"""
 
 import operator
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import dask.threaded
@@ -19,37 +22,74 @@ from ehrscale.store.files import Files
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Summary = TypeVar("Summary")
+Shared = TypeVar("Shared")
 Key = tuple[str, int]
 Graph = dict[Key, Any]
-# Trains on some partitions with some resources, reports each round, and returns the model.
+# One member of a training job. It gets the numbers of its partitions, the resources that it may
+# use, and a function to call after each round. It returns the model.
 Member = Callable[[range, Resources, Advance], Result]
 
 _MERGED_AT_ONCE = 8
 
 
 class Cluster(ABC):
+    """Somewhere to run tasks. Each method that takes a `label` is one step, and waits for it.
+
+    Attributes:
+        progress: Where steps with a label are reported.
+    """
+
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
 
     def check(self, files: Files, sources: Sequence[str]) -> None:  # noqa: B027
-        """Refuse a run that some worker could not take part in."""
+        """Refuse a run that some worker could not take part in.
+
+        Args:
+            files: The store, which every worker must be able to read and write.
+            sources: The paths that every worker must be able to reach.
+
+        Raises:
+            ClusterError: If a worker lacks one of these, or has other code than the client.
+        """
 
     def call_at_once(self, function: Callable[[], Result]) -> Result:
-        """A short call where the workers are, however busy they may be."""
-        return function()
+        """Make a short call where the workers are, without waiting for a free task slot.
 
-    def prepare(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """A function as a worker is to run it."""
-        return function
+        Args:
+            function: It runs beside the workers' tasks, so it must need little memory.
+
+        Returns:
+            What the function returns.
+        """
+        return function()
 
     def map(
         self, label: str | None, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> list[Result]:
-        """Run one task per item. A step without a label shows no progress."""
-        graph, keys = _mapping(label, self.prepare(function), items)
-        return self._run(label, graph, keys, len(items))
+        """Run one task for each item.
+
+        Args:
+            label: What progress shows for the step. None shows nothing.
+            function: The task. It is sent once to each worker, with all that it holds.
+            items: One argument for each task, often a partition.
+
+        Returns:
+            The results, in the order of the items.
+        """
+        graph, keys = _map_graph(_unique_name(label), self._guarded(function), items)
+        return self._run(label, graph, counted=keys)
 
     def call(self, label: str | None, function: Callable[[], Result]) -> Result:
+        """Run one task on a worker.
+
+        Args:
+            label: What progress shows for the step. None shows nothing.
+            function: The task.
+
+        Returns:
+            What the function returns.
+        """
         return self.map(label, operator.call, [function])[0]
 
     def map_and_merge(
@@ -60,119 +100,182 @@ class Cluster(ABC):
         merge: Callable[[list[Summary]], Summary],
         finish: Callable[[Summary], Any],
     ) -> tuple[list[Result], Any]:
-        """Each item's result, and `finish` of the merged summaries, which stay on the workers."""
-        graph, pairs = _mapping(label, self.prepare(function), items)
-        name = pairs[0][0]
+        """Run one task for each item, and reduce their summaries in a tree on the workers.
 
-        def add(prefix: str, step: Callable[..., Any], arguments: Sequence[Any]) -> list[Key]:
-            keys = [(f"{prefix}-{name}", len(graph) + i) for i in range(len(arguments))]
-            graph.update({key: Task(key, step, a) for key, a in zip(keys, arguments, strict=True)})
+        Args:
+            label: What progress shows for the step. None shows nothing.
+            function: Gives an item's result, which comes back here, and its summary, which
+                stays on the workers and so may be large.
+            items: One argument for each task. There must be at least one.
+            merge: Makes one summary of a few neighbouring ones, which it gets in order. It is
+                not called if there is only one item.
+            finish: Turns the summary of all items into something small enough to come back.
+
+        Returns:
+            The results in the order of the items, and what `finish` returns.
+        """
+        name = _unique_name(label)
+        graph, pairs = _map_graph(name, self._guarded(function), items)
+
+        def add_tasks(role: str, task: Callable[..., Any], arguments: Sequence[Any]) -> list[Key]:
+            keys = [(f"{role}-{name}", len(graph) + i) for i in range(len(arguments))]
+            for key, argument in zip(keys, arguments, strict=True):
+                graph[key] = Task(key, task, argument)
             return keys
 
-        results = add("result", operator.itemgetter(0), [TaskRef(key) for key in pairs])
-        level = add("summary", operator.itemgetter(1), [TaskRef(key) for key in pairs])
-        while len(level) > 1:
-            groups = [level[i : i + _MERGED_AT_ONCE] for i in range(0, len(level), _MERGED_AT_ONCE)]
-            level = add("merge", merge, [List(*map(TaskRef, group)) for group in groups])
-        last = add("finish", finish, [TaskRef(level[0])])
-        *values, finished = self._run(label, graph, results + last, len(items))
+        results = add_tasks("result", operator.itemgetter(0), [TaskRef(key) for key in pairs])
+        summaries = add_tasks("summary", operator.itemgetter(1), [TaskRef(key) for key in pairs])
+        while len(summaries) > 1:
+            starts = range(0, len(summaries), _MERGED_AT_ONCE)
+            groups = [_list_of(summaries[start : start + _MERGED_AT_ONCE]) for start in starts]
+            summaries = add_tasks("merge", merge, groups)
+        final = add_tasks("finish", finish, [TaskRef(summaries[0])])
+        *values, finished = self._run(label, graph, counted=results, uncounted=final)
         return values, finished
 
     def fan_out(
         self,
         label: str | None,
-        load: Callable[[], Summary],
-        function: Callable[[Summary, Item], Any],
+        load: Callable[[], Shared],
+        function: Callable[[Shared, Item], Any],
         items: Sequence[Item],
-        finish: Callable[[Summary, list[Any]], Result],
+        finish: Callable[[Shared, list[Any]], Result],
     ) -> Result:
-        """`function` of what `load` gives, for each item, and then `finish`, all on the workers."""
-        name = f"{label or 'step'}-{uuid.uuid4().hex}"
-        loaded, last = (f"load-{name}", 0), (f"finish-{name}", 0)
-        keys = [(name, position) for position in range(len(items))]
-        graph: Graph = {
-            key: Task(key, self.prepare(function), TaskRef(loaded), DataNode(None, item))
-            for key, item in zip(keys, items, strict=True)
-        }
-        graph[loaded] = Task(loaded, self.prepare(load))
-        graph[last] = Task(last, finish, TaskRef(loaded), List(*map(TaskRef, keys)))
-        marks = [(f"done-{name}", position) for position in range(len(items))]
-        graph |= {
-            mark: Task(mark, bool, TaskRef(key)) for mark, key in zip(marks, keys, strict=True)
-        }
-        result: Result = self._run(label, graph, [*marks, last], len(items))[-1]
-        return result
+        """Load some data once, run a task on it for each item, and combine their results.
 
-    def _run(self, label: str | None, graph: Graph, keys: list[Key], steps: int) -> list[Any]:
-        if not keys:
-            return []
-        with self._step(label, steps) as advance:
-            return self.compute(graph, keys, set(keys[:steps]), advance)
+        Args:
+            label: What progress shows for the step. None shows nothing.
+            load: Gives the data that the tasks share.
+            function: Gets that data and one item.
+            items: One for each task.
+            finish: Gets that data, and the tasks' results in the order of the items.
 
-    def _step(self, label: str | None, total: int | None) -> AbstractContextManager[Advance]:
-        return self.progress.step(label, total) if label else nullcontext(lambda: None)
-
-    @abstractmethod
-    def compute(
-        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
-    ) -> list[Any]:
-        """The values of `keys`. Calls `advance` as each of the watched ones is done."""
+        Returns:
+            What `finish` returns. All else stays on the workers.
+        """
+        name = _unique_name(label)
+        shared = (f"load-{name}", 0)
+        graph: Graph = {shared: Task(shared, self._guarded(load))}
+        results, signals = [], []
+        for position, item in enumerate(items):
+            key = (name, position)
+            graph[key] = Task(key, self._guarded(function), TaskRef(shared), DataNode(None, item))
+            results.append(key)
+            # Progress counts an empty task after each real one, so that no result comes back.
+            signal = (f"done-{name}", position)
+            graph[signal] = Task(signal, _discard, TaskRef(key))
+            signals.append(signal)
+        final = (f"finish-{name}", 0)
+        graph[final] = Task(final, finish, TaskRef(shared), _list_of(results))
+        finished: Result = self._run(label, graph, counted=signals, uncounted=[final])[-1]
+        return finished
 
     @abstractmethod
     def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
-        """Run a training job, as one member or as a collective of several."""
+        """Run a training job, as one member or as a collective of several.
+
+        Args:
+            label: What progress shows for the step. None shows nothing.
+            member: Trains on its share of the partitions.
+            partitions: How many there are to share out.
+
+        Returns:
+            The first member's model. All members of a collective end with the same one.
+        """
+
+    @abstractmethod
+    def _compute(
+        self, graph: Graph, keys: list[Key], counted: set[Key], advance: Advance
+    ) -> list[Any]:
+        """Compute the values of `keys`, and call `advance` as each counted one is done."""
+
+    def _guarded(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Wrap a task in whatever a worker must check before it runs one."""
+        return function
+
+    def _run(
+        self, label: str | None, graph: Graph, counted: list[Key], uncounted: Sequence[Key] = ()
+    ) -> list[Any]:
+        """Compute the keys that progress counts and then the others, as one step."""
+        keys = [*counted, *uncounted]
+        if not keys:
+            return []
+        with self._step(label, len(counted)) as advance:
+            return self._compute(graph, keys, set(counted), advance)
+
+    def _step(self, label: str | None, total: int | None) -> AbstractContextManager[Advance]:
+        if not label:
+            return nullcontext(lambda: None)
+        return self.progress.step(label, total)
 
 
 class Threads(Cluster):
-    """Dask's threaded scheduler. Kernels release the GIL, and no port is opened."""
+    """Dask's threaded scheduler. Kernels release the GIL, and no port is opened.
+
+    Attributes:
+        workers: The number of threads: by default, one for each core that this process may use.
+    """
 
     def __init__(self, progress: Progress, workers: int | None = None) -> None:
         super().__init__(progress)
         self.workers: int = workers or CPU_COUNT
 
-    def compute(
-        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
-    ) -> list[Any]:
-        def done(key: Key, *_: object) -> None:
-            if key in watched:
-                advance()
-
-        # Leaving the pool waits for running tasks, so none writes on after a failure.
-        with ThreadPoolExecutor(self.workers) as pool:
-            callbacks = [(None, None, None, done, None)]  # The fourth is called after each task.
-            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=callbacks))
-
     def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
         with self._step(f"{label} rounds" if label else None, None) as advance:
             return member(range(partitions), Resources(self.workers, memory_limit()), advance)
 
+    def _compute(
+        self, graph: Graph, keys: list[Key], counted: set[Key], advance: Advance
+    ) -> list[Any]:
+        def after_task(key: Key, *_: object) -> None:
+            if key in counted:
+                advance()
+
+        # Dask takes its hooks as a tuple: start, start_state, pretask, posttask and finish.
+        hooks = (None, None, None, after_task, None)
+        # Leaving the pool waits for running tasks, so none goes on writing after a failure.
+        with ThreadPoolExecutor(self.workers) as pool:
+            return list(dask.threaded.get(graph, keys, pool=pool, callbacks=[hooks]))
+
 
 class Inline(Threads):
-    """The thread that asks: for a task that runs whole stages by itself."""
+    """Runs tasks one by one in the calling thread, for a task that runs whole stages itself."""
 
     def __init__(self) -> None:
-        super().__init__(Progress(), 1)
+        super().__init__(Progress(), workers=1)
 
-    def compute(
-        self, graph: Graph, keys: list[Key], watched: set[Key], advance: Advance
+    def _compute(
+        self, graph: Graph, keys: list[Key], counted: set[Key], advance: Advance
     ) -> list[Any]:
         return list(dask.get(graph, keys, callbacks=[]))
 
 
 def memory_limit() -> int:
-    """That of this worker, or else of this container, SLURM job or machine."""
+    """Find how much memory the calling process may use.
+
+    Returns:
+        In bytes, the limit of this Dask worker, or else of this container, SLURM job or machine.
+    """
     from distributed import get_worker
     from distributed.system import MEMORY_LIMIT
 
-    with suppress(ValueError):
-        return int(get_worker().memory_manager.memory_limit or MEMORY_LIMIT)
-    return int(MEMORY_LIMIT)
+    try:
+        worker = get_worker()
+    except ValueError:  # This is no task of a distributed cluster.
+        return int(MEMORY_LIMIT)
+    return int(worker.memory_manager.memory_limit or MEMORY_LIMIT)
 
 
-def _mapping(
-    label: str | None, function: Callable[[Item], Any], items: Sequence[Item]
+def _unique_name(label: str | None) -> str:
+    """Name a step's tasks. Dask would take tasks of two steps with one name for the same."""
+    prefix = label.replace(" ", "_") if label else "step"
+    return f"{prefix}-{uuid.uuid4().hex}"
+
+
+def _map_graph(
+    name: str, function: Callable[[Item], Any], items: Sequence[Item]
 ) -> tuple[Graph, list[Key]]:
-    name = f"{(label or 'step').replace(' ', '_')}-{uuid.uuid4().hex}"
+    """Build a graph that applies the function to each item, and list the keys of the results."""
     # As a node of its own, the function and all that it holds travel once to each worker.
     shared = (f"function-{name}", 0)
     keys = [(name, position) for position in range(len(items))]
@@ -180,3 +283,11 @@ def _mapping(
     for key, item in zip(keys, items, strict=True):
         graph[key] = Task(key, operator.call, TaskRef(shared), DataNode(None, item))
     return graph, keys
+
+
+def _list_of(keys: Sequence[Key]) -> List:
+    return List(*map(TaskRef, keys))
+
+
+def _discard(result: object) -> None:
+    """Depend on a result without passing it on."""

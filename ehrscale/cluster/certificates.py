@@ -1,4 +1,4 @@
-"""The certificates of one cluster, under an authority of its own."""
+"""The TLS certificates of one cluster, under a certificate authority of its own."""
 
 import os
 import re
@@ -15,15 +15,18 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from ehrscale.core.errors import SpecError
 from ehrscale.core.locations import cause_of
 
-_SERVER, _CLIENT = ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH
+_SERVER = ExtendedKeyUsageOID.SERVER_AUTH
+_CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
 # Dask's processes both listen and connect. The S3 server must not pass for one of them.
-_USES = {
+_USES_BY_ROLE = {
     "scheduler": [_SERVER, _CLIENT],
     "worker": [_SERVER, _CLIENT],
     "client": [_CLIENT],
     "storage": [_SERVER],
 }
-_HOSTS = ("localhost", "127.0.0.1", "minio")
+_AUTHORITY = "authority"
+_DEFAULT_HOSTS = ("localhost", "127.0.0.1", "minio")
+_CLOCK_SKEW = timedelta(hours=1)
 
 
 def make_certificates(
@@ -31,42 +34,76 @@ def make_certificates(
 ) -> None:
     """Write `ca.pem`, and `ROLE.pem` and `ROLE.key` for each role, into a new private folder.
 
-    The authority's key is never written, so nobody can issue another certificate.
+    The roles are scheduler, worker, client and storage. The authority's key is never written,
+    so nobody can issue another certificate.
+
+    Args:
+        folder: Where to write them. It must not exist yet.
+        hosts: Host names or addresses that they are valid for, besides this machine and `minio`.
+        days: How long they are valid.
+
+    Raises:
+        SpecError: If a host is malformed, or the folder exists or cannot be made.
     """
-    authority = ec.generate_private_key(ec.SECP256R1())
-    names = x509.SubjectAlternativeName([_alternative_name(host) for host in (*_HOSTS, *hosts)])
-
-    def issue(role: str, key: ec.EllipticCurvePrivateKey) -> bytes:
-        now, is_authority = datetime.now(UTC), key is authority
-        usage = dict.fromkeys(
-            ("content_commitment", "key_encipherment", "data_encipherment", "key_agreement"), False
-        ) | dict.fromkeys(("crl_sign", "encipher_only", "decipher_only"), False)
-        builder = (
-            x509.CertificateBuilder(_name("authority"), _name(role), key.public_key())
-            .serial_number(x509.random_serial_number())
-            .not_valid_before(now - timedelta(hours=1))  # Clocks differ.
-            .not_valid_after(now + timedelta(days=days))
-            .add_extension(x509.BasicConstraints(is_authority, None), critical=True)
-            .add_extension(x509.KeyUsage(True, key_cert_sign=is_authority, **usage), critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), False
-            )
-        )
-        if not is_authority:
-            builder = builder.add_extension(x509.ExtendedKeyUsage(_USES[role]), False)
-            builder = builder.add_extension(names, False)
-        return builder.sign(authority, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-
-    files = {"ca.pem": issue("authority", authority), ".gitignore": b"*\n"}
-    for role in _USES:
+    all_hosts = [_alternative_name(host) for host in (*_DEFAULT_HOSTS, *hosts)]
+    authority_key = ec.generate_private_key(ec.SECP256R1())
+    authority = _unsigned_certificate(_AUTHORITY, authority_key, authority_key, days)
+    files = {"ca.pem": _signed_pem(authority, authority_key), ".gitignore": b"*\n"}
+    for role, uses in _USES_BY_ROLE.items():
         key = ec.generate_private_key(ec.SECP256R1())
-        files[f"{role}.pem"] = issue(role, key)
+        certificate = (
+            _unsigned_certificate(role, key, authority_key, days)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(x509.SubjectAlternativeName(all_hosts), critical=False)
+        )
+        files[f"{role}.pem"] = _signed_pem(certificate, authority_key)
         files[f"{role}.key"] = key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,
             serialization.NoEncryption(),
         )
+    _write_private_folder(folder, files)
+
+
+def _unsigned_certificate(
+    role: str, key: ec.EllipticCurvePrivateKey, authority_key: ec.EllipticCurvePrivateKey, days: int
+) -> x509.CertificateBuilder:
+    is_authority = role == _AUTHORITY
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key())
+    now = datetime.now(UTC)
+    return (
+        x509.CertificateBuilder()
+        .issuer_name(_name(_AUTHORITY))
+        .subject_name(_name(role))
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _CLOCK_SKEW)
+        .not_valid_after(now + timedelta(days=days))
+        .add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(issuer_id, critical=False)
+    )
+
+
+def _signed_pem(
+    certificate: x509.CertificateBuilder, authority_key: ec.EllipticCurvePrivateKey
+) -> bytes:
+    return certificate.sign(authority_key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+def _write_private_folder(folder: str | os.PathLike[str], files: dict[str, bytes]) -> None:
     try:
         # The folder guards the keys. A file must stay readable by the user of a container
         # that it is mounted into.

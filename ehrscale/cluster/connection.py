@@ -20,7 +20,19 @@ _SECONDS_TO_CONNECT = 10
 def connect(
     scheduler: str | os.PathLike[str], tls: str | os.PathLike[str] | None
 ) -> Iterator[Client]:
-    """`scheduler` is an address or a scheduler file, and `tls` a folder of certificates."""
+    """Connect to a scheduler for the length of a `with` block.
+
+    Args:
+        scheduler: Its address, such as `tls://host:8786`, or the path of its scheduler file.
+        tls: The folder that `ehrscale certificates` made. None falls back on `EHRSCALE_TLS`,
+            and then on Dask's own configuration.
+
+    Yields:
+        A client that does not become Dask's default one.
+
+    Raises:
+        ClusterError: If the scheduler cannot be reached, or the certificates do not fit it.
+    """
     address = _address(os.fspath(scheduler))
     tls = tls or os.environ.get("EHRSCALE_TLS")
     security = _security(Path(tls)) if tls else Security()
@@ -49,9 +61,11 @@ def connect(
 
 
 def _address(scheduler: str) -> str:
+    """Take an address as it is, or read one from a scheduler file."""
     if ":" in scheduler and not os.path.exists(scheduler):
         return scheduler
-    for _ in range(30):  # A scheduler that is just starting has yet to write it.
+    # A scheduler that is just starting has yet to write its file, so it gets three seconds.
+    for _ in range(30):
         with suppress(OSError, ValueError, KeyError, TypeError):
             return str(json.loads(Path(scheduler).read_bytes())["address"])
         time.sleep(0.1)
@@ -62,10 +76,11 @@ def _address(scheduler: str) -> str:
 
 
 def _security(folder: Path) -> Security:
-    ca, certificate, key = paths = [
-        folder / name for name in ("ca.pem", "client.pem", "client.key")
-    ]
-    for path in paths:
+    """Load the client's certificate, and name the file that is missing or damaged."""
+    ca = folder / "ca.pem"
+    certificate = folder / "client.pem"
+    key = folder / "client.key"
+    for path in (ca, certificate, key):
         if not os.access(path, os.R_OK):
             raise ClusterError(f"Cannot read {path}. `ehrscale certificates FOLDER` makes it.")
     try:

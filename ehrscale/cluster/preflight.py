@@ -15,12 +15,18 @@ from ehrscale.sources.readers.listing import is_reachable
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import library_versions
 
-Build = dict[str, str]
+# Fingerprints of the requirements that this process is known to meet.
+_requirements_met: set[str] = set()
 
 
 @cache
-def build() -> Build:
-    """The versions that must be equal everywhere. Two checkouts can share a version number."""
+def installed_versions() -> dict[str, str]:
+    """Describe the software that must be the same on the client, scheduler and workers.
+
+    Returns:
+        By name, the versions of Python and the libraries. There is also a hash of ehrscale's
+        source, since two checkouts can share a version number.
+    """
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     code = fingerprint([path.read_text("utf-8") for path in sources])[:12]
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -28,54 +34,81 @@ def build() -> Build:
     return {"python": python, **versions, "ehrscale code": code}
 
 
-def mismatch(expected: Build) -> str | None:
+def version_mismatch(expected: dict[str, str]) -> str | None:
+    """Compare this process's software with the client's.
+
+    Args:
+        expected: The client's `installed_versions()`.
+
+    Returns:
+        The differences, worded to follow "The worker ...". None if there are none.
+    """
+    installed = installed_versions()
     differences = [
-        f"{name} {build().get(name, 'missing')} (the client has {version})"
+        f"{name} {installed.get(name, 'missing')} (the client has {version})"
         for name, version in expected.items()
-        if build().get(name) != version
+        if installed.get(name) != version
     ]
     return f"has {', '.join(differences)}" if differences else None
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What a run needs of a worker."""
+class WorkerRequirements:
+    """What a run needs of every worker.
 
-    build: Build
-    url: str
+    Attributes:
+        versions: The client's `installed_versions()`.
+        store_url: The store, which a worker reaches with its own credentials.
+        sources: The paths that the pipeline reads.
+    """
+
+    versions: dict[str, str]
+    store_url: str
     sources: Sequence[str]
 
     def fault(self, probe: str | None = None) -> str | None:
-        """What keeps this worker from the run. `probe` is a file that the client just stored."""
-        if fault := mismatch(self.build):
-            return fault
+        """Find what keeps the calling worker from taking part.
+
+        Args:
+            probe: The path in the store of a file that the client has just written, for the
+                worker to read and write back. Without one, the store only has to exist.
+
+        Returns:
+            The first fault, worded to follow "The worker ...". None if there is none.
+        """
+        if mismatch := version_mismatch(self.versions):
+            return mismatch
+        no_store = f"does not see the client's store at {self.store_url}"
         try:
-            backend = Backend(self.url)
+            backend = Backend(self.store_url)
             if probe:
                 backend.files.replace(probe, backend.files.read(probe))
             elif not backend.exists():
-                raise FileNotFoundError
+                return no_store
             missing = [source for source in self.sources if not is_reachable(source)]
         except FileNotFoundError:
-            return f"does not see the client's store at {self.url}"
+            return no_store
         except EhrscaleError as error:
             return f"failed: {error}"
         return f"does not find {', '.join(missing)}" if missing else None
 
 
-_met: set[str] = set()
-
-
 @dataclass(frozen=True)
-class Checked:
-    """Holds a worker that joins during a run to the same needs."""
+class CheckedTask:
+    """A task that first checks its worker, which may have joined after the run began.
+
+    Attributes:
+        function: The task itself.
+        requirements: What is checked, once in each worker process.
+    """
 
     function: Callable[..., Any]
-    needs: Needs
+    requirements: WorkerRequirements
 
     def __call__(self, *arguments: Any) -> Any:
-        if (key := fingerprint(self.needs)) not in _met:
-            if fault := self.needs.fault():
+        key = fingerprint(self.requirements)
+        if key not in _requirements_met:
+            if fault := self.requirements.fault():
                 raise ClusterError(f"The worker {get_worker().address} {fault}. Stop or mend it.")
-            _met.add(key)
+            _requirements_met.add(key)
         return self.function(*arguments)

@@ -1,4 +1,4 @@
-"""Progress bars on standard error."""
+"""How a run reports its progress: not at all, or as bars on standard error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,21 +6,37 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-Advance = Callable[[], None]
+Advance = Callable[[], None]  # Counts one more task, or round of training, as done.
 
 
 class Progress:
-    """Shows nothing."""
+    """Receives a run's progress. This base class shows none of it."""
 
     @contextmanager
     def step(self, label: str, total: int | None) -> Iterator[Advance]:
+        """Report one step for the length of a `with` block.
+
+        Args:
+            label: What the step does, such as "reading events".
+            total: How many tasks it has. None if that is not known beforehand.
+
+        Yields:
+            The function to call as each task is done.
+        """
         yield lambda: None
 
     def check(self, *, now: bool = False) -> None:
-        """Called often while a run waits, and `now` before it publishes. It may raise."""
+        """Give a subclass the chance to stop the run, by raising.
+
+        Args:
+            now: Whether the answer must be fresh, as it must just before a run publishes.
+                Other calls come many times a second, and a subclass may skip most of them.
+        """
 
 
 class Bars(Progress):
+    """Draws a bar for each step on standard error."""
+
     @contextmanager
     def step(self, label: str, total: int | None) -> Iterator[Advance]:
         with progress.Progress(
@@ -34,5 +50,6 @@ class Bars(Progress):
         ) as bars:
             task = bars.add_task(label, total=total)
             yield lambda: bars.advance(task)
+            # A step with no known total also ends with a full bar.
             done = bars.tasks[0].completed or 1
             bars.update(task, total=done, completed=done)

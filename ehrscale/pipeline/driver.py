@@ -1,26 +1,18 @@
-"""Submitted jobs. The driver is a task on a worker, which Dask runs again if that is lost.
+"""Submitted jobs. A job's driver is a task on a worker that runs the whole pipeline.
 
-A second driver finds the first one's receipts, and then its version, and adds nothing.
+If that worker is lost, Dask runs the driver again on another. A second driver finds the first
+one's receipts, and then its version, and so adds nothing.
 """
 
-import asyncio
+import logging
 import math
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from typing import Any
 
-from distributed import (
-    Client,
-    Reschedule,
-    Scheduler,
-    Worker,
-    fire_and_forget,
-    get_worker,
-    worker_client,
-)
+from distributed import Client, Reschedule, Scheduler, fire_and_forget, get_worker, worker_client
 from distributed.core import Status
 
 from ehrscale.cluster.progress import Advance, Progress
@@ -28,57 +20,91 @@ from ehrscale.cluster.remote import Remote
 from ehrscale.core.errors import ClusterError, ClusterLostError, EhrscaleError
 from ehrscale.core.plugins import load_plugin
 from ehrscale.pipeline.file import load_pipeline
+from ehrscale.pipeline.heartbeat import driver_key, is_pending, start_heartbeats
 from ehrscale.pipeline.plan import make_plan
 from ehrscale.pipeline.run import run_pipeline
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.store.backend import Backend
-from ehrscale.store.jobs import BEAT_SECONDS, Ending, Job, JobStep, Submission
+from ehrscale.store.jobs import Job, JobEnding, JobStep, Submission
 
-_WITNESSES = 3
+_log = logging.getLogger(__name__)
+
 _MOST_LOSSES_PER_STEP = 6
-_watching: dict[str, "asyncio.Task[None]"] = {}
+_SECONDS_BETWEEN_REPORTS = 1
+_SECONDS_BETWEEN_HEARTBEAT_STARTS = 10
+_CLOSING = (Status.closing, Status.closed, Status.closing_gracefully)
 
 
 def submit(pipeline: Pipeline, backend: Backend, client: Client) -> Job:
+    """Hand a pipeline to a cluster, where it runs on after this process has ended.
+
+    Args:
+        pipeline: What to run.
+        backend: The store, which gets the job's record and its results.
+        client: The connection to the scheduler. It may be closed once this returns.
+
+    Returns:
+        The job, which the scheduler now has.
+
+    Raises:
+        EhrscaleError: For any mistake that planning finds. No job is recorded then.
+    """
+    # These two raise for a store of a newer format, and for mistakes in the pipeline.
     backend.exists()
     make_plan(pipeline, backend.files, Remote(Progress(), client))
     backend.create()
-    written = pipeline.model_dump(mode="json", exclude_unset=True)
-    submission = Submission(name=pipeline.name, pipeline=written, submitted=datetime.now(UTC))
+    fields = pipeline.model_dump(mode="json", exclude_unset=True)
+    submission = Submission(name=pipeline.name, pipeline=fields, submitted=datetime.now(UTC))
     job = Job.create(backend.files, submission)
     modules = [load_plugin(plugin) for plugin in pipeline.plugins]
     # It jumps the queue, since it takes a task slot only for a moment.
-    driver = client.submit(drive, backend.files.url, job.id, modules, key=_key(job), priority=100)
+    driver = client.submit(
+        drive, backend.files.url, job.id, modules, key=driver_key(job), priority=100
+    )
     fire_and_forget(driver)
     # The client may not leave before the scheduler has the job.
-    while not (driver.done() or client.sync(_is_pending, client.scheduler, job)):
+    while not (driver.done() or client.sync(is_pending, client.scheduler, job)):
         time.sleep(0.05)
-    _call_witnesses(client, job)
+    start_heartbeats(client, job)
+    _log.info("Submitted job %s.", job.id)
     return job
 
 
 def drive(url: str, job_id: str, modules: list[str]) -> None:
-    """Which code to import comes from the client, and never from the store."""
+    """Run a job on this worker, and record how it ends.
+
+    Args:
+        url: The store that holds the job's record.
+        job_id: Which job.
+        modules: The names of the plugins to import. They come from the client, so that nobody
+            can make a worker run code by editing the record.
+    """
     backend = Backend(url)
     job = Job(backend.files, job_id)
     # This gives up the task's slot, so even one single-threaded worker can do the work.
     with worker_client() as client:
         try:
-            _count_restart(client, job)
-            progress = _Recorded(job, client)
-            progress.check(now=True)
-            written = job.submission.pipeline
-            pipeline = load_pipeline(written, {"plugins": modules} if "plugins" in written else {})
-            outcome = run_pipeline(pipeline, backend, Remote(progress, client))
-            job.end(Ending(state="done", version=outcome.manifest.version, summary=str(outcome)))
-        except _StoppedError:
-            job.end(Ending(state="cancelled"))
+            job.record_ending(_run_job(job, backend, client, modules))
+        except _JobStoppedError:
+            job.record_ending(JobEnding(state="cancelled"))
         except Exception as error:
-            if get_worker().status in (Status.closing, Status.closed, Status.closing_gracefully):
+            # An error on a worker that is shutting down is no fault of the job.
+            if get_worker().status in _CLOSING:
                 raise Reschedule from None
+            # With the scheduler gone, the job's heartbeat stops and shows it as lost.
             if not isinstance(error, ClusterLostError):
-                job.end(Ending(state="failed", error=_explained(error)))
+                job.record_ending(JobEnding(state="failed", error=_safe_message(error)))
             raise
+
+
+def _run_job(job: Job, backend: Backend, client: Client, modules: list[str]) -> JobEnding:
+    _count_restart(client, job)
+    progress = _JobProgress(job, client)
+    progress.check(now=True)
+    fields = job.submission.pipeline
+    overrides = {"plugins": modules} if "plugins" in fields else {}
+    published = run_pipeline(load_pipeline(fields, overrides), backend, Remote(progress, client))
+    return JobEnding(state="done", version=published.manifest.version, summary=str(published))
 
 
 def _count_restart(client: Client, job: Job) -> None:
@@ -86,29 +112,37 @@ def _count_restart(client: Client, job: Job) -> None:
 
     Dask's own count would end a long job at its fourth expired allocation, and silently.
     """
-    client.run_on_scheduler(_forget_lost_workers, _key(job))
-    if (step := job.step) and job.count_loss(step.label) >= _MOST_LOSSES_PER_STEP:
+    client.run_on_scheduler(_reset_dask_failure_count, driver_key(job))
+    step = job.step
+    if step is None:  # This is the job's first driver.
+        return
+    losses = job.record_loss(step.label)
+    _log.info("Job %s lost its driver during '%s' (loss %d there).", job.id, step.label, losses)
+    if losses >= _MOST_LOSSES_PER_STEP:
         raise ClusterError(
             f"The driver's worker was lost {_MOST_LOSSES_PER_STEP} times during '{step.label}'. "
             "Check the workers' memory and wall time, and submit again to resume."
         )
 
 
-def _forget_lost_workers(key: str, dask_scheduler: Scheduler) -> None:
+def _reset_dask_failure_count(key: str, dask_scheduler: Scheduler) -> None:
     if task := dask_scheduler.tasks.get(key):
         task.suspicious = 0
 
 
-class _StoppedError(Exception):
+class _JobStoppedError(Exception):
     """The job was cancelled, or another driver has ended it."""
 
 
-class _Recorded(Progress):
-    """Progress in the job's record, which is also where a cancellation shows."""
+class _JobProgress(Progress):
+    """Writes progress to the job's record, and stops the run if a cancellation shows there."""
 
     def __init__(self, job: Job, client: Client) -> None:
-        self._job, self._client, self._step = job, client, JobStep(label="starting")
-        self._checked = self._witnessed = -math.inf
+        self._job = job
+        self._client = client
+        self._step = JobStep(label="starting")
+        self._reported_at = -math.inf
+        self._heartbeats_started_at = -math.inf
 
     @contextmanager
     def step(self, label: str, total: int | None) -> Iterator[Advance]:
@@ -120,17 +154,19 @@ class _Recorded(Progress):
         yield advance
 
     def check(self, *, now: bool = False) -> None:
-        if now or time.monotonic() - self._checked > 1:
-            self._checked = time.monotonic()
+        if now or time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._reported_at = time.monotonic()
             if self._job.should_stop:
-                raise _StoppedError
-            self._job.report(self._step)
-        if time.monotonic() - self._witnessed > 10:
-            self._witnessed = time.monotonic()
-            _call_witnesses(self._client, self._job, get_worker().address)
+                raise _JobStoppedError
+            self._job.record_step(self._step)
+        # The workers that send the heartbeat can be lost too, so others are asked now and then.
+        if time.monotonic() - self._heartbeats_started_at > _SECONDS_BETWEEN_HEARTBEAT_STARTS:
+            self._heartbeats_started_at = time.monotonic()
+            start_heartbeats(self._client, self._job, get_worker().address)
 
 
-def _explained(error: Exception) -> str:
+def _safe_message(error: Exception) -> str:
+    """Word an error for the job's record."""
     if isinstance(error, EhrscaleError):
         return str(error)
     # Another library's message could quote patient data, so only its place is recorded.
@@ -139,31 +175,3 @@ def _explained(error: Exception) -> str:
         f"{type(error).__name__} in {frame.name}, {frame.filename} line {frame.lineno}. The log "
         f"of the worker {get_worker().address} has the traceback."
     )
-
-
-def _key(job: Job) -> str:
-    return f"job-{job.id}"
-
-
-def _call_witnesses(client: Client, job: Job, *also: str) -> None:
-    """Have a few workers vouch for the job while the scheduler has it, queued or running."""
-    workers = list({*sorted(client.nthreads())[:_WITNESSES], *also})
-    client.run(_start_watching, job, workers=workers, on_error="ignore")
-
-
-def _start_watching(job: Job, dask_worker: Worker) -> None:
-    async def watch() -> None:
-        with suppress(OSError):  # With the scheduler gone, the job falls silent.
-            while await _is_pending(dask_worker.scheduler, job):
-                with suppress(EhrscaleError):
-                    await asyncio.to_thread(job.beat)
-                await asyncio.sleep(BEAT_SECONDS)
-        del _watching[job.id]
-
-    if job.id not in _watching:
-        _watching[job.id] = asyncio.create_task(watch())
-
-
-async def _is_pending(scheduler: Any, job: Job) -> bool:
-    states = await scheduler.get_task_status(keys=[_key(job)])
-    return states[_key(job)] in ("waiting", "queued", "no-worker", "processing")

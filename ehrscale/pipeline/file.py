@@ -20,70 +20,130 @@ from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources.readers.files import encoding_of
 
 _MOST_BYTES = 1 << 22
+_MOST_ERRORS_SHOWN = 10
+# The spaces that give YAML its structure: an indent, or those after a colon, comma or dash.
 _LAYOUT_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
+# In JSON text: a lone surrogate, which stands for a byte that could not be decoded, or a NUL.
 _NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
 
-Given = Mapping[str, Any] | str | os.PathLike[str]
-Kind = TypeVar("Kind", bound=Spec)
+# The fields of a spec, or the path of a YAML file that has them.
+FieldsOrPath = Mapping[str, Any] | str | os.PathLike[str]
+SpecType = TypeVar("SpecType", bound=Spec)
 
 
 def load_pipeline(
-    source: Pipeline | Given, overrides: Mapping[str, Any] | None = None, place: str | None = None
+    source: Pipeline | FieldsOrPath,
+    overrides: Mapping[str, Any] | None = None,
+    place: str | None = None,
 ) -> Pipeline:
+    """Read and validate a pipeline. It is `load_spec` for that kind.
+
+    Args:
+        source: The path of a YAML file, a mapping of fields, or a pipeline.
+        overrides: Values that replace its own, by dotted key such as `events.subjects`.
+        place: What errors call a source that is no file.
+
+    Returns:
+        The pipeline, with the overrides applied.
+    """
     return load_spec(Pipeline, source, overrides, place)
 
 
 def load_spec(
-    kind: type[Kind],
-    source: Kind | Given,
+    kind: type[SpecType],
+    source: SpecType | FieldsOrPath,
     overrides: Mapping[str, Any] | None = None,
     place: str | None = None,
-) -> Kind:
-    """A pipeline or a study from a file, a mapping or itself. Overrides have dotted keys."""
-    what, root = kind.__name__.lower(), None
-    place = place or f"The {what}"
+) -> SpecType:
+    """Read and validate a pipeline or a study.
+
+    Args:
+        kind: `Pipeline` or `Study`.
+        source: The path of a YAML file, a mapping of fields, or such a spec. Relative paths in a
+            file start from its folder.
+        overrides: Values that replace its own, by dotted key such as `events.subjects`.
+        place: What errors call a source that is no file. By default, "The pipeline" or "The study".
+
+    Returns:
+        The spec, with the overrides applied.
+
+    Raises:
+        SpecError: If it cannot be read or is not valid. Each fault is named by its key and line.
+    """
     if isinstance(source, kind) and not overrides:
         return source
+    overrides = overrides or {}
+    noun = kind.__name__.lower()
+    place = place or f"The {noun}"
+    root = None  # The file's YAML tree, which knows the line of each key.
     if isinstance(source, Spec):
         fields = source.model_dump(exclude_unset=True)
     elif isinstance(source, Mapping):
         fields = dict(source)
     else:
-        place, url = os.fspath(source), absolute(source)
-        root, fields = parse_yaml(_read(url), place)
+        place = os.fspath(source)
+        url = absolute(source)
+        root, fields = parse_yaml(_read_text(url), place)
         if not isinstance(fields, dict):
-            raise SpecError(f"{place} is no {what}: it needs keys such as `name`.")
-        fields = _with_paths_from(posixpath.dirname(url), fields)
-    fields = overridden(fields, (overrides or {}).items())
+            raise SpecError(f"{place} is no {noun}: it needs keys such as `name`.")
+        fields = _with_absolute_paths(posixpath.dirname(url), fields)
+    fields = overridden(fields, overrides.items())
     if _NO_CHARACTER.search(json.dumps(fields, ensure_ascii=False, skipkeys=True, default=str)):
         raise SpecError(f"{place} holds a byte that is no character. Retype that value or name.")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        lines = [_explained(e, place, root, list(overrides or {})) for e in error.errors()]
-        raise SpecError("\n".join(lines[:10])) from None
+        faults = error.errors()[:_MOST_ERRORS_SHOWN]
+        lines = [_located_message(fault, place, root, list(overrides)) for fault in faults]
+        raise SpecError("\n".join(lines)) from None
 
 
 def overridden(fields: Any, overrides: Iterable[tuple[str, Any]]) -> Any:
+    """Set values in a spec's fields, before they are validated.
+
+    Args:
+        fields: Nested mappings and lists, which are left unchanged.
+        overrides: Pairs of a dotted key and its value, applied in order. A number in a key picks an
+            item of a list.
+
+    Returns:
+        A copy with the new values, and with any mappings that had to be added to hold them.
+
+    Raises:
+        SpecError: If a key leads into a single value, or past the end of a list.
+    """
     for key, value in overrides:
-        fields = _overridden(fields, key.split("."), value, key)
+        fields = _with_value_at(fields, key.split("."), value, key)
     return fields
 
 
 def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
-    """`KEY=VALUE` texts, whose values are YAML."""
+    """Read the `--set` options of a command.
+
+    Args:
+        settings: Texts of the form `KEY=VALUE`, whose values are YAML.
+
+    Returns:
+        The values, by dotted key.
+
+    Raises:
+        SpecError: If a text has no key or no `=`, or its value is not valid YAML.
+    """
     overrides = {}
     for setting in settings:
         key, equals, text = setting.partition("=")
         if not equals or not key.strip():
             raise SpecError(f"--set {setting}: write KEY=VALUE, as in --set events.subjects=5000.")
-        # To YAML, a leading star is an alias. Here it can only be a glob.
-        value = text if text.startswith("*") else parse_yaml(text, f"--set {key}")[1]
+        if text.startswith("*"):  # To YAML this is an alias, but here it can only be a glob.
+            value = text
+        else:
+            _, value = parse_yaml(text, f"--set {key}")
         overrides[key.strip()] = value
     return overrides
 
 
-def _read(url: str) -> str:
+def _read_text(url: str) -> str:
+    """Read a YAML file in whatever encoding an editor may have saved it."""
     filesystem, path = resolve(url)
     try:
         with filesystem.open(path, "rb") as file:
@@ -104,41 +164,51 @@ def _read(url: str) -> str:
         raise SpecError(f"Cannot read the pipeline {url}: {cause}. Check the path.") from None
 
 
-def _with_paths_from(folder: str, value: Any, key: str = "") -> Any:
-    """In a study's grid, a key such as `events.path` has a list or a mapping of paths."""
-    is_path = plain_key(key.rpartition(".")[2]) == "path"
-    is_path |= plain_key(key) == "plugins" and isinstance(value, str) and value.endswith(".py")
+def _with_absolute_paths(folder: str, value: Any, key: str = "") -> Any:
+    """Resolve the paths at any depth of `value` from the file's folder. `key` is its key."""
+    is_path_key = plain_key(key.rpartition(".")[2]) == "path"
     if isinstance(value, list):
-        return [_with_paths_from(folder, item, key) for item in value]
+        return [_with_absolute_paths(folder, item, key) for item in value]
     if isinstance(value, dict):
-        inherits = is_path and "." in key
+        # In a study's grid, a dotted key such as `events.path` can map names to paths.
+        holds_paths = is_path_key and "." in key
         return {
-            k: _with_paths_from(folder, v, key if inherits else str(k)) for k, v in value.items()
+            name: _with_absolute_paths(folder, item, key if holds_paths else str(name))
+            for name, item in value.items()
         }
-    return (
-        absolute(value, folder) if is_path and isinstance(value, str) and value.strip() else value
-    )
+    if not isinstance(value, str) or not value.strip():
+        return value
+    is_plugin_file = plain_key(key) == "plugins" and value.endswith(".py")
+    return absolute(value, folder) if is_path_key or is_plugin_file else value
 
 
-def _overridden(fields: Any, steps: list[str], value: Any, key: str) -> Any:
+def _with_value_at(fields: Any, steps: list[str], value: Any, key: str) -> Any:
+    """Copy `fields` with the value at the end of `steps`, which are what is left of `key`."""
     if not steps:
         return value
     step, *rest = steps
     if isinstance(fields, Spec):
         fields = fields.model_dump(exclude_unset=True)
     if isinstance(fields, list | tuple) and step.isdecimal() and int(step) < len(fields):
-        changed = _overridden(fields[int(step)], rest, value, key)
-        return [changed if i == int(step) else item for i, item in enumerate(fields)]
-    if not isinstance(fields, dict | None):
+        items = list(fields)
+        items[int(step)] = _with_value_at(items[int(step)], rest, value, key)
+        return items
+    if fields is None:
+        fields = {}
+    if not isinstance(fields, dict):
         raise SpecError(f"--set {key}: the pipeline has no '{step}' there. Set the whole value.")
-    step = next((name for name in fields or () if plain_key(name) == step), step)
-    return {**(fields or {}), step: _overridden((fields or {}).get(step), rest, value, key)}
+    # The file may spell the key in its own way, such as `Max Codes`.
+    name = next((name for name in fields if plain_key(name) == step), step)
+    return {**fields, name: _with_value_at(fields.get(name), rest, value, key)}
 
 
-def _explained(error: ErrorDetails, place: str, root: Node | None, settings: list[str]) -> str:
+def _located_message(
+    error: ErrorDetails, place: str, root: Node | None, overridden_keys: list[str]
+) -> str:
+    """Word a validation error, and say whether its value came from `--set` or from which line."""
     steps, message = explain(error)
     key = ".".join(steps)
-    if any(f"{key}.".startswith(f"{setting}.") for setting in settings):
+    if any(f"{key}.".startswith(f"{prefix}.") for prefix in overridden_keys):
         place = "--set"
     elif root and steps:
         place += f", line {_line_of(root, steps)}"
@@ -146,17 +216,22 @@ def _explained(error: ErrorDetails, place: str, root: Node | None, settings: lis
 
 
 def _line_of(node: Node, steps: Sequence[str]) -> int:
-    """The line of the key at these steps, or of the nearest one above it."""
+    """Find the line of the key at these steps, or of the nearest one above it, counted from 1."""
     line: int = node.start_mark.line
     for step in steps:
-        if isinstance(node, MappingNode):
-            children = {key.value: (key, value) for key, value in node.value}
-            children |= {plain_key(name): child for name, child in children.items()}
-        elif isinstance(node, SequenceNode):
-            children = {str(i): (item, item) for i, item in enumerate(node.value)}
-        else:
-            break
+        children = _children(node)
         if step not in children:
             break
-        line, node = children[step][0].start_mark.line, children[step][1]
+        key_node, node = children[step]
+        line = key_node.start_mark.line
     return line + 1
+
+
+def _children(node: Node) -> dict[str, tuple[Node, Node]]:
+    """Give the nodes of each child's key and value, by step. A list's item is its own key."""
+    if isinstance(node, MappingNode):
+        as_written = {key.value: (key, value) for key, value in node.value}
+        return as_written | {plain_key(name): child for name, child in as_written.items()}
+    if isinstance(node, SequenceNode):
+        return {str(i): (item, item) for i, item in enumerate(node.value)}
+    return {}

@@ -17,53 +17,128 @@ from ehrscale.store.flushing import FlushedFile, flush_folder
 
 # Back ends whose `pipe_file(mode="create")` has exactly one winner.
 _EXCLUSIVE_PROTOCOLS = {"s3", "gs", "abfs", "memory"}
-_PROVED_EXCLUSIVE: set[str] = set()  # By this process, whose libraries take part in it.
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+# The stores whose exclusive create has been tested. The client's libraries can break it too, so
+# each process tests for itself.
+_exclusive_urls: set[str] = set()
 TEMPORARY = "temporary"
 
 
+def temporary_path() -> str:
+    """Name a scratch file, which garbage collection removes if its writer does not.
+
+    Returns:
+        A path within a store that nobody else uses.
+    """
+    return f"{TEMPORARY}/{uuid.uuid4().hex}"
+
+
 class Files:
-    """Files named by their path within the store."""
+    """The files of a store, on disk or in a bucket, each named by its path within the store.
+
+    Every method raises a `StoreError` that names the file if the file system fails. Only reading a
+    file that is not there raises `FileNotFoundError`, which callers explain in their own terms.
+
+    Attributes:
+        url: The store's root.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
         self._fs, self._root = resolve(url)
-        self._local = isinstance(self._fs, LocalFileSystem)
+        self._is_local = isinstance(self._fs, LocalFileSystem)
 
     def __reduce__(self) -> tuple[type["Files"], tuple[str]]:
         # Only the URL travels, so a worker uses the credentials of its own environment.
         return Files, (self.url,)
 
     def url_of(self, path: str) -> str:
+        """Spell out where a file is, for a message.
+
+        Args:
+            path: Within the store.
+
+        Returns:
+            The store's URL, with the path added.
+        """
         return f"{self.url}/{path}"
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
-        """Raises FileNotFoundError, which callers explain in their own terms."""
+        """Read a file, or a range of it.
+
+        Args:
+            path: Within the store.
+            start: The offset of the first byte. None starts at the beginning.
+            end: The offset after the last byte. None reads to the end.
+
+        Returns:
+            The bytes, unchecked. `Parts` checks data files against their checksums.
+        """
         with self._explained("read", path):
-            return bytes(self._fs.cat_file(self._full(path), start=start, end=end))
+            return bytes(self._fs.cat_file(self._absolute(path), start=start, end=end))
 
     def names(self, folder: str) -> list[str]:
+        """List what lies directly in a folder.
+
+        Args:
+            folder: Its path within the store.
+
+        Returns:
+            The sorted names of its files and folders. A folder that does not exist has none.
+        """
         with self._explained("list", folder), suppress(FileNotFoundError):
-            paths = self._fs.ls(self._full(folder), detail=False)
+            paths = self._fs.ls(self._absolute(folder), detail=False)
             return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
         return []
 
     def sizes(self, paths: Sequence[str]) -> list[int]:
+        """Look up the sizes of several files, which must all exist.
+
+        Args:
+            paths: Within the store.
+
+        Returns:
+            Their sizes in bytes, in the same order.
+        """
         with self._explained("read", posixpath.commonpath(paths) if paths else ""):
-            return list(self._fs.sizes([self._full(path) for path in paths]))
+            return list(self._fs.sizes([self._absolute(path) for path in paths]))
 
     def sizes_under(self, folder: str) -> dict[str, int]:
+        """List the files in a folder, at any depth.
+
+        Args:
+            folder: Its path within the store.
+
+        Returns:
+            Each file's size in bytes, by its path within the store.
+        """
         with self._explained("list", folder):
-            found = self._fs.find(self._full(folder), detail=True)
-        return {posixpath.relpath(path, self._root): info["size"] for path, info in found.items()}
+            entries = self._fs.find(self._absolute(folder), detail=True)
+        return {posixpath.relpath(path, self._root): info["size"] for path, info in entries.items()}
 
     def modified(self, path: str) -> float:
-        """Seconds by the store's own clock, which all its users share."""
+        """Look up when a file was last written.
+
+        Args:
+            path: Within the store.
+
+        Returns:
+            Seconds since 1970 by the store's own clock, which all its users share.
+        """
         with self._explained("read", path):
-            return float(self._fs.modified(self._full(path)).timestamp())
+            return float(self._fs.modified(self._absolute(path)).timestamp())
 
     @contextmanager
     def writing(self, path: str, *, durable: bool) -> Iterator[IO[bytes]]:
-        """Write a file that nothing refers to yet. A failure leaves none of it."""
+        """Stream into a new file that nothing refers to yet. A failure leaves none of it.
+
+        Args:
+            path: Within the store.
+            durable: Whether a local file's content must be on disk when the block ends.
+
+        Yields:
+            The open file.
+        """
         try:
             with self._explained("write", path), self._open(path, durable) as file:
                 yield file
@@ -73,18 +148,28 @@ class Files:
             raise
 
     def flush_names(self, paths: Iterable[str]) -> None:
-        """Put the names of these files on disk, and those of their folders."""
-        if self._local:
+        """Put the names of local files on disk, and those of the folders above them.
+
+        Args:
+            paths: Within the store.
+        """
+        if self._is_local:
             folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
             for folder in sorted(folders, reverse=True):
                 with self._explained("write", folder):
-                    flush_folder(self._full(folder))
+                    flush_folder(self._absolute(folder))
 
-    def prove_exclusive(self) -> None:
-        """Some servers, and older clients, take a conditional write for a plain one."""
-        if self.url in _PROVED_EXCLUSIVE:
+    def require_exclusive_create(self) -> None:
+        """Test that `create` leaves an existing file alone.
+
+        Some servers, and older clients, take a conditional write for a plain one.
+
+        Raises:
+            StoreError: If a second `create` replaced the first one's file.
+        """
+        if self.url in _exclusive_urls:
             return
-        path = f"{TEMPORARY}/{uuid.uuid4().hex}"
+        path = temporary_path()
         try:
             self.create(path, b"first")
             self.create(path, b"second")
@@ -98,23 +183,32 @@ class Files:
                 "could overwrite each other's versions. Upgrade fsspec and its driver, such as "
                 "s3fs, or use a server that honours conditional writes (If-None-Match)."
             )
-        _PROVED_EXCLUSIVE.add(self.url)
+        _exclusive_urls.add(self.url)
 
     def create(self, path: str, content: bytes, *, durable: bool = False) -> bool:
-        """Write a whole file unless it exists. Returns whether it now holds this content."""
-        if not self._local and not _EXCLUSIVE_PROTOCOLS & set(self._protocols()):
+        """Write a whole file unless it exists. Of several writers that race, exactly one wins.
+
+        Args:
+            path: Within the store.
+            content: Readers see all of it or no file.
+            durable: Whether a local file must be on disk before this returns.
+
+        Returns:
+            Whether the file now holds this content.
+        """
+        if not self._is_local and not _EXCLUSIVE_PROTOCOLS & set(self._protocols()):
             raise StoreError(
                 f"Cannot write to {self.url}: its file system has no exclusive create, so two "
                 "runs could overwrite each other. Use a local or mounted folder, S3, GCS or Azure."
             )
         with self._explained("write", path):
             try:
-                if self._local:
+                if self._is_local:
                     # Opening with "x" would show readers a half-written file.
-                    with self._staged(content, durable) as staged:
-                        os.link(staged, self._prepared(path))
+                    with self._temporary_copy(content, durable) as temporary:
+                        os.link(temporary, self._with_folder(path))
                 else:
-                    self._fs.pipe_file(self._full(path), content, mode="create")
+                    self._fs.pipe_file(self._absolute(path), content, mode="create")
             except OSError as error:
                 # Servers report a lost race in several ways, and a retry can lose to itself.
                 try:
@@ -128,20 +222,31 @@ class Files:
         return True
 
     def replace(self, path: str, content: bytes, *, durable: bool = False) -> None:
-        """Write a whole file, over any that is there."""
+        """Write a whole file, over any that is there.
+
+        Args:
+            path: Within the store.
+            content: Readers see all of it or all of the old content.
+            durable: Whether a local file must be on disk before this returns.
+        """
         with self._explained("write", path):
-            if self._local:
-                with self._staged(content, durable) as staged:
-                    os.replace(staged, self._prepared(path))
+            if self._is_local:
+                with self._temporary_copy(content, durable) as temporary:
+                    os.replace(temporary, self._with_folder(path))
             else:
-                self._fs.pipe_file(self._full(path), content)
+                self._fs.pipe_file(self._absolute(path), content)
         if durable:
             self.flush_names([path])
 
     def overwrite(self, path: str, content: bytes) -> None:
-        """Write into the space that a local file has, as a full disk allows. It is not atomic."""
+        """Write into the space that a local file already has, which works on a full disk.
+
+        Args:
+            path: Within the store.
+            content: Unlike with `replace`, a reader may see only some of it.
+        """
         with self._explained("write", path):
-            file = os.open(self._prepared(path), os.O_WRONLY | os.O_CREAT, 0o666)
+            file = os.open(self._with_folder(path), os.O_WRONLY | os.O_CREAT, 0o666)
             try:
                 if content:
                     os.write(file, content)
@@ -149,25 +254,32 @@ class Files:
                 os.fsync(file)
             finally:
                 os.close(file)
-            os.utime(self._full(path))
+            os.utime(self._absolute(path))
 
     def delete(self, paths: Sequence[str]) -> None:
+        """Remove files. One that is already gone is no error.
+
+        Args:
+            paths: Within the store.
+        """
         for path in paths:
             with self._explained("delete", path), suppress(FileNotFoundError):
-                self._fs.rm_file(self._full(path))
+                self._fs.rm_file(self._absolute(path))
 
     @contextmanager
-    def _staged(self, content: bytes, durable: bool) -> Iterator[str]:
-        path = f"{TEMPORARY}/{uuid.uuid4().hex}"
+    def _temporary_copy(self, content: bytes, durable: bool) -> Iterator[str]:
+        """Write a scratch file for the length of a block, and give its absolute path."""
+        path = temporary_path()
         try:
             with self._open(path, durable) as file:
                 file.write(content)
-            yield self._full(path)
+            yield self._absolute(path)
         finally:
             self.delete([path])
 
     @contextmanager
     def _explained(self, action: str, path: str) -> Iterator[None]:
+        """Turn the file system's errors into a `StoreError` that names the action and the file."""
         try:
             yield
         except Exception as error:
@@ -176,26 +288,28 @@ class Files:
             if not is_io_error(error):
                 raise
             cause = cause_of(error)
-            is_full = self._local and getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            raise (DiskFullError if is_full else StoreError)(
+            is_full = self._is_local and getattr(error, "errno", None) in _NO_SPACE
+            error_type = DiskFullError if is_full else StoreError
+            raise error_type(
                 f"Cannot {action} {self.url_of(path)}: {cause}. Check the store's address, "
                 "permissions and free space. Published versions are not affected."
             ) from error
 
     def _open(self, path: str, durable: bool) -> IO[bytes]:
-        if self._local and durable:
-            return FlushedFile(self._prepared(path))
-        file: IO[bytes] = self._fs.open(self._prepared(path), "wb")
+        if self._is_local and durable:
+            return FlushedFile(self._with_folder(path))
+        file: IO[bytes] = self._fs.open(self._with_folder(path), "wb")
         return file
 
     def _protocols(self) -> Sequence[str]:
         protocol = self._fs.protocol
         return [protocol] if isinstance(protocol, str) else list(protocol)
 
-    def _full(self, path: str) -> str:
+    def _absolute(self, path: str) -> str:
         return f"{self._root}/{path}"
 
-    def _prepared(self, path: str) -> str:
-        if self._local:
-            os.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
-        return self._full(path)
+    def _with_folder(self, path: str) -> str:
+        """Make the folder that a local file needs, and give the file's absolute path."""
+        if self._is_local:
+            os.makedirs(posixpath.dirname(self._absolute(path)), exist_ok=True)
+        return self._absolute(path)

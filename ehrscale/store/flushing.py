@@ -17,7 +17,7 @@ class FlushedFile(io.FileIO):
     def __init__(self, path: str) -> None:
         self._flusher = ThreadPoolExecutor(1)
         self._flush: Future[None] | None = None
-        self._unflushed = 0
+        self._unflushed_bytes = 0
         super().__init__(path, "wb")
 
     def write(self, content: Any) -> int:
@@ -25,29 +25,36 @@ class FlushedFile(io.FileIO):
         size = len(rest)
         while rest:
             rest = rest[super().write(rest) :]
-        self._unflushed += size
-        if self._unflushed >= _BYTES_PER_FLUSH and (not self._flush or self._flush.done()):
-            self._wait()
-            self._flush, self._unflushed = self._flusher.submit(os.fsync, self.fileno()), 0
+        self._unflushed_bytes += size
+        is_flushing = self._flush is not None and not self._flush.done()
+        if self._unflushed_bytes >= _BYTES_PER_FLUSH and not is_flushing:
+            self._finish_flush()
+            self._flush = self._flusher.submit(os.fsync, self.fileno())
+            self._unflushed_bytes = 0
         return size
 
     def close(self) -> None:
         try:
             if not self.closed:
-                self._wait()
+                self._finish_flush()
                 os.fsync(self.fileno())
         finally:
             self._flusher.shutdown()
             super().close()
 
-    def _wait(self) -> None:
+    def _finish_flush(self) -> None:
+        # The system reports a failed write only once, so no flush's error may be dropped.
         if self._flush:
-            self._flush.result()  # The system reports a failed write only once.
+            self._flush.result()
 
 
 def flush_folder(path: str) -> None:
-    """A file's name is on disk only once its folder is. Windows cannot open a folder."""
-    if os.name == "posix":
+    """Put a folder's entries on disk. Until then, a power cut can lose a new file's name.
+
+    Args:
+        path: The local folder.
+    """
+    if os.name == "posix":  # Windows cannot open a folder.
         folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)

@@ -1,5 +1,6 @@
-"""Checking a store's parts, and removing those that no version needs."""
+"""Looking after a store: checking its parts, finding a subject, and collecting garbage."""
 
+import logging
 import posixpath
 import re
 from collections import defaultdict
@@ -13,81 +14,139 @@ from ehrscale.core.errors import StoreError
 from ehrscale.core.subjects import loose_ids, subject_partitions
 from ehrscale.core.threads import in_threads
 from ehrscale.store.backend import Backend
-from ehrscale.store.files import TEMPORARY
+from ehrscale.store.files import TEMPORARY, Files
 from ehrscale.store.leases import LIFETIME_SECONDS, Lease
-from ehrscale.store.manifest import PART_PATH, Manifest, Part
+from ehrscale.store.manifest import PART_PATH, EventsRecord, Manifest, Part
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Verified:
+    """What a check of a store covered, and what it found.
+
+    Attributes:
+        versions: How many were checked.
+        parts: How many data files they have between them.
+        size: The size of those files, in bytes.
+        faults: A message for each damaged file, which names it and the versions that need it.
+    """
+
     versions: int
     parts: int
     size: int
-    faults: list[str]  # Each names a file, and the versions that need it.
+    faults: list[str]
 
 
 @dataclass(frozen=True)
 class Collected:
+    """What garbage collection removed, or in a dry run would remove.
+
+    Attributes:
+        parts: The paths of the data files within the store, sorted.
+        size: Their total size, in bytes.
+    """
+
     parts: list[str]
     size: int
 
 
 def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> Verified:
-    """Read every byte of these versions against its checksum."""
-    users: dict[Part, list[str]] = defaultdict(list)
-    faults, count = [], 0
+    """Check every byte of some versions against its checksum.
+
+    Args:
+        backend: The store.
+        versions: The name and number of each. Those that were dropped are skipped.
+
+    Returns:
+        What was checked, and all the faults. Damage raises no error.
+    """
+    manifests, faults = [], []
     for name, number in versions:
         try:
             if manifest := backend.versions.read(name, number):
-                count += 1
-                for part in set(manifest.stored_parts()):
-                    users[part].append(manifest.reference)
+                manifests.append(manifest)
         except StoreError as error:
             faults.append(str(error))
+    needed_by: dict[Part, list[str]] = defaultdict(list)
+    for manifest in manifests:
+        for part in set(manifest.stored_parts()):
+            needed_by[part].append(manifest.reference)
 
-    def fault(part: Part) -> str | None:
+    def fault_in(part: Part) -> str | None:
         try:
             backend.parts.verify(part)
         except StoreError as error:
-            return f"{', '.join(users[part])}: {error}"
+            return f"{', '.join(needed_by[part])}: {error}"
         return None
 
-    parts = sorted(users, key=lambda part: part.path)
-    found = in_threads(fault, parts)
-    return Verified(count, len(parts), sum(p.size for p in parts), [*faults, *filter(None, found)])
+    parts = sorted(needed_by, key=lambda part: part.path)
+    faults += [fault for fault in in_threads(fault_in, parts) if fault]
+    return Verified(len(manifests), len(parts), sum(part.size for part in parts), faults)
 
 
 def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
-    """Whether a version has the subject's events, labels or rows set aside, or was fitted on it.
+    """Find whether a version must go if a subject is to be erased.
 
-    It errs towards yes: ids that differ by leading zeros or a `.0` count as one.
+    Args:
+        parts: Where to read.
+        manifest: The version.
+        subject: The id. To err towards yes, ids that differ by leading zeros or `.0` count as one.
+
+    Returns:
+        Whether it has the subject's events, labels or rows set aside, or was fitted on them.
     """
-    ids = loose_ids(pl.Series([str(subject)]))
-    tables = [[partition.subjects for partition in manifest.events.partitions]]
-    tables += [manifest.cohort.parts] if manifest.cohort else []
-    tables += [manifest.origin.cohort] if manifest.origin else []
-    datasets = manifest.study.datasets if manifest.study else []
-    for dataset in datasets:
-        tables += [[p.subjects for p in dataset.events.partitions], dataset.cohort.parts]
-    for table in tables:
-        part = table[subject_partitions(ids, len(table))[0]]
-        if ids[0] in loose_ids(parts.read_frame(part, ["subject_id"]).to_series()):
+    loose = loose_ids(pl.Series([str(subject)]))
+    all_events: list[EventsRecord] = [manifest.events]
+    cohorts: list[list[Part]] = []
+    if manifest.cohort:
+        cohorts.append(manifest.cohort.parts)
+    if manifest.origin:
+        cohorts.append(manifest.origin.cohort)
+    if manifest.study:
+        all_events += [dataset.events for dataset in manifest.study.datasets]
+        cohorts += [dataset.cohort.parts for dataset in manifest.study.datasets]
+
+    subject_tables = [
+        [partition.subjects for partition in events.partitions] for events in all_events
+    ]
+    for partitions in (*subject_tables, *cohorts):
+        # The id's hash decides the only partition that can hold it.
+        part = partitions[subject_partitions(loose, len(partitions))[0]]
+        if loose[0] in loose_ids(parts.read_frame(part, ["subject_id"]).to_series()):
             return True
-    sources = [*manifest.events.sources, *(s for each in datasets for s in each.events.sources)]
-    aside = (part for source in sources for part in source.set_aside_parts)
+    sources = [source for events in all_events for source in events.sources]
+    set_aside = [part for source in sources for part in source.set_aside_parts]
+    return any(_mentions(parts.read_frame(part), loose[0]) for part in set_aside)
+
+
+def _mentions(set_aside: pl.DataFrame, loose_id: str) -> bool:
+    """Whether any of the rows that were set aside may be this subject's."""
+    if loose_id in loose_ids(set_aside["subject"]):
+        return True
     # A line that could not be split into its cells counts if any of them is the id.
-    as_cell = rf'(^|[,;|\t])[ "]*0*{pl.escape_regex(ids[0])}[ "]*($|[,;|\t])'
-    return any(
-        ids[0] in loose_ids(rows["subject"])
-        or rows.filter(pl.col("subject").is_null())["row"].str.contains(as_cell).any()
-        for rows in map(parts.read_frame, aside)
-    )
+    as_cell = rf'(^|[,;|\t])[ "]*0*{pl.escape_regex(loose_id)}[ "]*($|[,;|\t])'
+    return set_aside.filter(pl.col("subject").is_null())["row"].str.contains(as_cell).any()
 
 
 def collect_garbage(backend: Backend, *, dry_run: bool) -> Collected:
+    """Remove the parts that no version needs, with their receipts and old scratch files.
+
+    Args:
+        backend: The store.
+        dry_run: Whether only to list the parts.
+
+    Returns:
+        The parts that went, or would go.
+
+    Raises:
+        StoreError: If a run is using the store, or a manifest cannot be read, which leaves its
+            parts unknown.
+    """
     if dry_run:
-        return _garbage(backend)[0]
+        garbage, _ = _find_garbage(backend)
+        return garbage
     files = backend.files
     with Lease(files, "gc", "gc") as lease:
         if runs := lease.others("run"):
@@ -96,32 +155,40 @@ def collect_garbage(backend: Backend, *, dry_run: bool) -> Collected:
                 "removed. Try again when it has ended. A run that died on another machine "
                 f"counts for {LIFETIME_SECONDS:.0f} seconds more."
             )
-        garbage, kept = _garbage(backend)
+        garbage, kept = _find_garbage(backend)
         kept_names = set(map(posixpath.basename, kept))
         markers = [f"{DAMAGED}/{name}" for name in files.names(DAMAGED) if name not in kept_names]
+        receipts = backend.receipts.stale_paths(kept)
         # Receipts go first, so that none outlives its parts if this process is killed.
-        for path in (*backend.receipts.beyond(kept), *garbage.parts, *markers):
-            if not lease.unbroken:
+        for path in (*receipts, *garbage.parts, *markers):
+            if not lease.is_unbroken:
                 raise StoreError(
                     "gc was paused for so long that runs may have begun. Run it again."
                 )
             files.delete([path])
-        # A young one may be a waiting run's lease on its way into place.
-        now = lease.renew()
-        for path in files.sizes_under(TEMPORARY):
-            with suppress(FileNotFoundError):
-                if now - files.modified(path) > LIFETIME_SECONDS:
-                    files.delete([path])
+        _remove_old_scratch_files(files, now=lease.renew())
+    _log.info(
+        "Garbage collection removed %d parts of %d bytes, and %d receipts.",
+        len(garbage.parts),
+        garbage.size,
+        len(receipts),
+    )
     return garbage
 
 
-def _garbage(backend: Backend) -> tuple[Collected, set[str]]:
-    """The parts that no version needs, and those that one does.
-
-    A manifest that cannot be read raises, since its parts are then unknown.
-    """
+def _find_garbage(backend: Backend) -> tuple[Collected, set[str]]:
+    """Find the parts that no version needs, and the paths of those that one does."""
     sizes = backend.files.sizes_under(PARTS)
     manifests = backend.versions.everything()
     kept = {part.path for manifest in manifests for part in manifest.stored_parts()}
+    # A file that is not named like a part is somebody else's.
     paths = sorted(path for path in sizes.keys() - kept if re.match(PART_PATH, path))
     return Collected(paths, sum(sizes[path] for path in paths)), kept
+
+
+def _remove_old_scratch_files(files: Files, now: float) -> None:
+    for path in files.sizes_under(TEMPORARY):
+        with suppress(FileNotFoundError):
+            # A young one may be a waiting run's lease on its way into place.
+            if now - files.modified(path) > LIFETIME_SECONDS:
+                files.delete([path])

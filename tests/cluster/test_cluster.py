@@ -42,8 +42,8 @@ def test_a_default_run_opens_no_socket_to_listen_on(project):
     process, looks, listening = psutil.Process(run.pid), 0, []
     while run.poll() is None:
         try:
-            for each in (process, *process.children(recursive=True)):
-                listening += each.net_connections("inet")
+            for member in (process, *process.children(recursive=True)):
+                listening += member.net_connections("inet")
             looks += 1
         except psutil.Error:
             continue

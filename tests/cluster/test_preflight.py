@@ -27,12 +27,12 @@ def test_a_worker_with_other_code_is_named_before_and_during_a_run(project):
         assert project.parts() == set()
         cluster.kill_worker(good)
         with pytest.raises(ClusterError, match=f"The worker {odd} has ehrscale code"):
-            remote.map("", abs, [1])
+            remote.map(None, abs, [1])
 
 
 def test_other_library_versions_are_named(project, scheduler, monkeypatch):
-    build = preflight.build() | {"numba": "0.1"}
-    monkeypatch.setattr(preflight, "build", lambda: build)
+    versions = preflight.installed_versions() | {"numba": "0.1"}
+    monkeypatch.setattr(preflight, "installed_versions", lambda: versions)
     with pytest.raises(ClusterError, match=r"worker \S+ has numba .* \(the client has 0.1\)"):
         project.run_spec(synthetic(), scheduler=scheduler)
 

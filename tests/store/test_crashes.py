@@ -100,7 +100,9 @@ def test_a_kill_harms_nothing(scene, project, stage):
         assert (rerun.version, outcome(rerun.manifest)) == (2, outcome(scene.clean.manifest))
         store.gc()
         assert store.verify().faults == []
-        kills += in_time
-        duration *= 1 if in_time else 0.9
+        if in_time:
+            kills += 1
+        else:
+            duration *= 0.9
         if kills == KILLS:
             break

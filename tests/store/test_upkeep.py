@@ -114,13 +114,14 @@ def test_the_recipe_that_erases_a_patient(project):
         project.run(name="applied", features={}, fitted="p", **options)
 
     def traces():
-        found = []
+        paths = []
         for path in filter(os.path.isfile, (project.folder / "store").rglob("*")):
             readers = {".parquet": pl.read_parquet, ".arrow": pl.read_ipc}
             read = readers.get(path.suffix)
             content = read(path).write_csv().encode() if read else path.read_bytes()
-            found += [path] if b"erase-me" in content else []
-        return found
+            if b"erase-me" in content:
+                paths.append(path)
+        return paths
 
     others = [f"s{i}" for i in range(20)]
     save(["erase-me", *others])
