@@ -1,53 +1,43 @@
-"""Sources into the partitioned event store."""
+"""The events stage: from a source's files to the partitioned event store.
 
+New files are read into spills (`staging.py`). Once their rows are counted, the number of
+partitions is chosen, and one task builds each (`event_partitions.py`).
+"""
+
+import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.events import EventSorter
-from ehrscale.core.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
-from ehrscale.core.subjects import BUCKETS, partition_buckets, subject_partitions
-from ehrscale.sources.base import Source, SourceTable
-from ehrscale.sources.mapping.events import FILE_NUMBER
+from ehrscale.core.schema import IdType
+from ehrscale.core.subjects import BUCKETS
+from ehrscale.sources.base import Piece, Source, SourceTable
 from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.shuffle import ORIGIN, Spill, joined, read_spills
+from ehrscale.stages.event_partitions import (
+    SPILLED_COLUMNS,
+    BuiltEventPartition,
+    EventPartitionBuilder,
+)
+from ehrscale.stages.inputs import Input, InputIdentity, checksum_pieces
 from ehrscale.stages.source_checks import (
-    find_torn_facts,
+    InputName,
     refuse_bad_rows,
     refuse_mixed_zones,
-    refuse_near_ids,
     refuse_repeats,
-    refuse_torn_facts,
 )
-from ehrscale.stages.staging import (
-    Input,
-    checksums,
-    identify,
-    identity_of,
-    survey,
-    take_in,
-)
+from ehrscale.stages.staging import StagedInput, StagingArea, identify, survey, take_in
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.layout import read_events, write_events
-from ehrscale.store.manifest import (
-    EventPartition,
-    EventsRecord,
-    Omissions,
-    Part,
-    Reading,
-    Record,
-    SourceFile,
-)
+from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, SourceFile
 
-_SPILLED = EVENT_COLUMNS | FILE_NUMBER
+_log = logging.getLogger(__name__)
+
 _MOST_EVENTS_PER_PARTITION = 3_000_000
 _MOST_ROWS_PER_PARTITION = 1_000_000
 _FEWEST_EVENTS_PER_PARTITION = 500_000
@@ -56,22 +46,41 @@ _PARTITIONS_FOR_ONE_MACHINE = 8
 
 @dataclass(frozen=True)
 class Partitioning:
+    """How the number of partitions is chosen, once the events have been counted.
+
+    Attributes:
+        fixed: The number that the user asked for. None leaves the choice to `count`.
+        fewest: The least that keeps each partition's share of the cohort small enough.
+    """
+
     fixed: int | None
     fewest: int
 
     @classmethod
     def of(cls, fixed: int | None, cohort_rows: int) -> "Partitioning":
-        return cls(fixed, _power_of_two(-(-cohort_rows // _MOST_ROWS_PER_PARTITION)))
+        """Make the rule for a pipeline.
+
+        Args:
+            fixed: The pipeline's `partitions`, if it sets them.
+            cohort_rows: An estimate of its number of prediction rows.
+
+        Returns:
+            A rule that is equal for similar estimates, so that they share a reuse key.
+        """
+        return cls(fixed, _power_of_two(math.ceil(cohort_rows / _MOST_ROWS_PER_PARTITION)))
 
     def count(self, events: int) -> int:
-        """A power of two that keeps a task's memory small, and a machine's cores busy."""
+        """Choose the number of partitions.
+
+        Args:
+            events: How many are to be stored in all.
+
+        Returns:
+            A power of two that keeps a task's memory small, and a machine's cores busy.
+        """
         for_cores = min(events // _FEWEST_EVENTS_PER_PARTITION, _PARTITIONS_FOR_ONE_MACHINE)
-        for_memory = -(-events // _MOST_EVENTS_PER_PARTITION)
+        for_memory = math.ceil(events / _MOST_EVENTS_PER_PARTITION)
         return self.fixed or _power_of_two(max(for_memory, for_cores, self.fewest))
-
-
-def _power_of_two(at_least: int) -> int:
-    return min(1 << (max(at_least, 1) - 1).bit_length(), BUCKETS)
 
 
 def ingest(
@@ -83,46 +92,50 @@ def ingest(
     partitioning: Partitioning,
     previous: EventsRecord | None,
 ) -> EventsRecord:
-    """Store the source's events, reading only the files that `previous` does not hold."""
+    """Store a source's events, reading only the files that are not stored yet.
+
+    Args:
+        context: The run.
+        source: The pipeline's `events`.
+        tables: The source's tables, with their files listed.
+        vocabulary: The URLs of the files that describe its codes.
+        omissions: The tables and files that the source did not find or use, for the record.
+        partitioning: How to choose the number of partitions.
+        previous: The events of the latest version. They are added to if none of their files has
+            changed or gone. None reads every file, unless a receipt has the whole result.
+
+    Returns:
+        The stored events.
+
+    Raises:
+        DataError: If the files have no events, too many bad rows, or rows that conflict.
+    """
     inputs = identify(context, tables, ingest)
-    job = _Ingest(context, source, tables, omissions, partitioning)
-    identities = [item.identity for item in inputs]
-    described = type(source), source.dictionary_settings(), checksums(context, vocabulary)
-    key = reuse_key(ingest, identities, job.drops_repeats, partitioning, described, omissions)
-    if previous and previous.request == key and job.can_extend(previous, inputs):
-        events = previous
-    elif found := context.backend.receipts.find(key, EventsRecord):
-        events = found
-    elif previous and job.can_extend(previous, inputs):
-        events = job.run(key, inputs, previous)
+    run = _IngestRun(context, source, tables, inputs, omissions, partitioning)
+    key = run.request_key(vocabulary)
+    events = run.reusable_events(key, previous)
+    if events:
+        _log.info("All %d inputs of events are already stored.", len(inputs))
+    elif previous and run.can_extend(previous):
+        events = run.store(key, base=previous)
     else:
-        events = job.run(key, inputs, None)
-    job.check(events.sources)
+        events = run.store(key, base=None)
+    # Limits such as `max_bad_rows` are no part of the key, so reused events are checked too.
+    run.check(events.sources)
     source.check_codes(context.backend.parts.read_frame(events.codes, ["code"]).to_series())
     if source.repeated_rows is None:
         refuse_repeats(events)
     return events
 
 
-def _differ(one: Reading, other: Reading) -> bool:
-    """Whether stored files would now be read in another way."""
-    return one.day_first != other.day_first or (one.decimal or ".") != (other.decimal or ".")
-
-
-def _with_date_columns(reading: Reading, sources: Sequence[SourceFile]) -> Reading:
-    """Note which time columns held dates in all of a table's files, as fresh events will too."""
-    found: dict[str, bool] = {}
-    for source in sources:
-        for role, precisions in source.precisions.items():
-            found[role] = found.get(role, True) and precisions == ["date"]
-    return reading.model_copy(update={"holds_dates": found})
-
-
 @dataclass(frozen=True)
-class _Ingest:
+class _IngestRun:
+    """The steps of one call of `ingest`, whose arguments its fields hold."""
+
     context: RunContext
     source: Source
     tables: Sequence[SourceTable]
+    inputs: Sequence[Input]
     omissions: Omissions
     partitioning: Partitioning
 
@@ -130,20 +143,38 @@ class _Ingest:
     def drops_repeats(self) -> bool:
         return self.source.repeated_rows == "drop"
 
-    def can_extend(self, previous: EventsRecord | None, inputs: Sequence[Input]) -> bool:
-        return (
-            previous is not None
-            and {identity_of(s) for s in previous.sources} <= {item.identity for item in inputs}
-            and (previous.drops_repeats == self.drops_repeats or not previous.repeats)
-            and self.context.backend.parts.intact(list(previous.stored_parts()))
+    def request_key(self, vocabulary: Sequence[str]) -> str:
+        identities = [item.identity for item in self.inputs]
+        contents = checksum_pieces(self.context, [Piece.file(url) for url in vocabulary])
+        checksums = [content.checksum for content in contents]
+        dictionary = [type(self.source), self.source.dictionary_settings(), checksums]
+        return reuse_key(
+            ingest, identities, self.drops_repeats, self.partitioning, dictionary, self.omissions
         )
 
+    def reusable_events(self, key: str, previous: EventsRecord | None) -> EventsRecord | None:
+        """Find stored events that answer this very request: the latest version's, or any."""
+        if previous and previous.request == key and self.can_extend(previous):
+            return previous
+        return self.context.backend.receipts.find(key, EventsRecord)
+
+    def can_extend(self, previous: EventsRecord) -> bool:
+        """Whether all of these stored events are still wanted, as they are."""
+        stored = {InputIdentity.of(source) for source in previous.sources}
+        if not stored <= {item.identity for item in self.inputs}:
+            return False
+        if previous.repeats and previous.drops_repeats != self.drops_repeats:
+            return False
+        return self.context.backend.parts.intact(list(previous.stored_parts()))
+
     def check(self, sources: Sequence[SourceFile]) -> None:
+        """Refuse files that give no events, or events that cannot be trusted."""
         refuse_bad_rows(self.context.backend, self.tables, sources)
         refuse_mixed_zones(sources)
         if not any(source.kept for source in sources):
             raise DataError(f"There are no events in {sources[0].url}. Check events.path.")
-        if self.source.is_mapped() and (mixed := mixed_units(sources)):
+        mixed = mixed_units(sources) if self.source.is_mapped() else {}
+        if mixed:
             code, units = next(iter(mixed.items()))
             raise DataError(
                 f"The code '{code}' has values in several units ({', '.join(units[:5])}), which "
@@ -151,47 +182,46 @@ class _Ingest:
                 "each code, or `unit: null` if that column holds something else."
             )
 
-    def run(self, key: str, inputs: Sequence[Input], base: EventsRecord | None) -> EventsRecord:
-        backend = self.context.backend
-        held = {identity_of(source): source for source in base.sources} if base else {}
-        new = [item for item in inputs if item.identity not in held]
-        readings = survey(self.context, new, base.readings if base else {})
-        if base and any(_differ(known, readings[table]) for table, known in base.readings.items()):
-            return self.run(key, inputs, None)
-        with take_in(self.context, "reading events", key, new, readings) as intake:
-            sources = [*held.values(), *(taken.source for taken in intake.taken)]
+    def store(self, key: str, base: EventsRecord | None) -> EventsRecord:
+        """Read the inputs that `base` lacks, store them with its events, and record the result."""
+        old_sources = base.sources if base else []
+        old_readings = base.readings if base else {}
+        stored = {InputIdentity.of(source) for source in old_sources}
+        new_inputs = [item for item in self.inputs if item.identity not in stored]
+        readings = survey(self.context, new_inputs, old_readings)
+        if any(_reads_differently(old, readings[table]) for table, old in old_readings.items()):
+            _log.info("New files change how dates or numbers are read, so all are read again.")
+            return self.store(key, base=None)
+
+        _log.info("Reading %d inputs of events; %d are stored.", len(new_inputs), len(stored))
+        with take_in(self.context, "reading events", key, new_inputs, readings) as area:
+            sources = [*old_sources, *(staged.source for staged in area.taken)]
             self.check(sources)
-            text_ids = any(t.text_ids for t in intake.taken) or (base and base.id_type == "text")
-            count = self.partitioning.count(sum(source.kept for source in sources))
-            builder = _EventsBuilder(
-                backend=backend,
-                key=reuse_key(_EventsBuilder, key, sorted(held), intake.readings),
+            event_count = sum(source.kept for source in sources)
+            count = self.partitioning.count(event_count)
+            _log.info("Storing %d events in %d partitions.", event_count, count)
+            builder = EventPartitionBuilder(
+                backend=self.context.backend,
+                key=reuse_key(EventPartitionBuilder, key, sorted(stored), readings),
                 count=count,
-                id_type="text" if text_ids else "integer",
+                id_type=_id_type(base, area.taken),
                 drops_repeats=self.drops_repeats,
                 is_mapped=self.source.is_mapped(),
                 base=base,
-                origins=[(item.table, item.piece.url) for item in new],
-                spills=intake.spills(count, _SPILLED),
+                origins=[InputName(item.table, item.piece.url) for item in new_inputs],
+                spills=area.spills(count, SPILLED_COLUMNS),
             )
             built, codes = self.context.cluster.map_and_merge(
                 "storing events",
                 builder.build_once,
-                range(builder.count),
-                _merge_codes,
-                partial(_write_codes, backend, self.source),
+                range(count),
+                _merge_code_counts,
+                partial(_write_codes, self.context.backend, self.source),
             )
-            repeats = sum((Counter(partition.repeats) for partition in built), Counter())
-            for origin, taken in enumerate(intake.taken):
-                source = taken.source.model_copy(update={"repeats": repeats[origin]})
-                held[identity_of(source)] = source
             events = EventsRecord(
                 request=key,
-                sources=[held[item.identity] for item in inputs],
-                readings={
-                    table: _with_date_columns(reading, [s for s in sources if s.table == table])
-                    for table, reading in intake.readings.items()
-                },
+                sources=self._in_input_order([*old_sources, *_with_repeats(area, built)]),
+                readings=_with_date_columns(readings, sources),
                 read_by_first_release=False,
                 omissions=self.omissions,
                 id_type=builder.id_type,
@@ -200,88 +230,63 @@ class _Ingest:
                 codes=codes,
                 partitions=[partition.stored for partition in built],
             )
-            return backend.receipts.record(key, events)
+            return self.context.backend.receipts.record(key, events)
+
+    def _in_input_order(self, sources: Sequence[SourceFile]) -> list[SourceFile]:
+        by_identity = {InputIdentity.of(source): source for source in sources}
+        return [by_identity[item.identity] for item in self.inputs]
 
 
-class _BuiltEvents(Record):
-    stored: EventPartition
-    repeats: dict[int, int]  # By position among the new inputs.
+def _power_of_two(at_least: int) -> int:
+    """Round up to a power of two, but not past the number of buckets."""
+    return min(1 << (max(at_least, 1) - 1).bit_length(), BUCKETS)
 
 
-@dataclass(frozen=True)
-class _EventsBuilder:
-    backend: Backend
-    key: str
-    count: int
-    id_type: IdType
-    drops_repeats: bool
-    is_mapped: bool
-    base: EventsRecord | None
-    spills: list[Spill]
-    origins: list[tuple[str, str]]  # The table and the URL of each new input.
-
-    def build_once(self, number: int) -> tuple[_BuiltEvents, pl.DataFrame]:
-        key = reuse_key(_EventsBuilder, self.key, number, self.count)
-        if built := self.backend.receipts.find(key, _BuiltEvents):
-            table = None
-        else:
-            built, table = self._build(number)
-            built = self.backend.receipts.record(key, built)
-        if table is None:
-            table = read_events(self.backend.parts, built.stored, ["code"]).table
-        code = table["code"].combine_chunks()
-        events = np.bincount(pl.Series(code.indices).to_numpy(), minlength=len(code.dictionary))
-        counts = pl.DataFrame({"code": pl.Series(code.dictionary), "events": events})
-        return built, counts.filter(events > 0)
-
-    def _build(self, number: int) -> tuple[_BuiltEvents, pa.Table | None]:
-        buckets = partition_buckets(number, self.count)
-        parts = self.backend.parts
-        new = read_spills(parts, self.spills, buckets, _SPILLED)
-        base = self.base
-        if (
-            base
-            and not any(map(len, new))
-            and (len(base.partitions), base.id_type) == (self.count, self.id_type)
-        ):
-            return _BuiltEvents(stored=base.partitions[number], repeats={}), None
-        old = self._stored_rows(base, number) if base else []
-        events = joined([*old, *new], _SPILLED)
-        sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
-        origin = events["origin"].to_numpy()
-        if self.id_type == "text":
-            refuse_near_ids(events.select("subject_id", "origin"), self.origins)
-        torn = find_torn_facts(events)
-        if self.is_mapped:
-            refuse_torn_facts(torn, self.origins)
-        file = origin
-        if events["file_number"].count():
-            # One input may be several files, whose numbers fit in the low 16 bits.
-            file = (origin.astype(np.int64) << 16) + events["file_number"].fill_null(0).to_numpy()
-        repeated = sorter.repeats_across(file)
-        ordered = sorter.sorted(repeated if self.drops_repeats else None)
-        repeats = Counter(origin[repeated].tolist())
-        stored = write_events(parts, ordered)
-        stored = stored.model_copy(update={"torn_facts": sorted(set(torn["code"]))})
-        return _BuiltEvents(stored=stored, repeats=repeats), ordered.table
-
-    def _stored_rows(self, base: EventsRecord, number: int) -> list[pl.DataFrame]:
-        """This partition's share of the earlier ones, of which there may be more or fewer."""
-        first = number * len(base.partitions) // self.count
-        frames = []
-        for partition in base.partitions[
-            first : first + max(len(base.partitions) // self.count, 1)
-        ]:
-            table = read_events(self.backend.parts, partition, ["subject_id", *EVENT_COLUMNS]).table
-            rows = conform(pl.DataFrame(table).with_columns(origin=-1), _SPILLED | ORIGIN)
-            frames.append(rows.filter(subject_partitions(rows["subject_id"], self.count) == number))
-        return frames
+def _reads_differently(old: Reading, new: Reading) -> bool:
+    """Whether stored files would now be read in another way."""
+    return old.day_first != new.day_first or (old.decimal or ".") != (new.decimal or ".")
 
 
-def _merge_codes(counts: list[pl.DataFrame]) -> pl.DataFrame:
+def _id_type(base: EventsRecord | None, new: Sequence[StagedInput]) -> IdType:
+    """One id that is no integer, old or new, makes all of them text."""
+    was_text = base is not None and base.id_type == "text"
+    return "text" if was_text or any(staged.text_ids for staged in new) else "integer"
+
+
+def _with_repeats(area: StagingArea, built: Sequence[BuiltEventPartition]) -> list[SourceFile]:
+    """Give each new input's record its number of repeated rows, over all partitions."""
+    repeats: Counter[int] = Counter()
+    for partition in built:
+        repeats.update(partition.repeats)
+    return [
+        staged.source.model_copy(update={"repeats": repeats[origin]})
+        for origin, staged in enumerate(area.taken)
+    ]
+
+
+def _with_date_columns(
+    readings: dict[str, Reading], sources: Sequence[SourceFile]
+) -> dict[str, Reading]:
+    """Note which time columns held only dates in all of a table's files.
+
+    Fresh events are later read on the assumption that theirs do too.
+    """
+    holds_dates: dict[str, dict[str, bool]] = {table: {} for table in readings}
+    for source in sources:
+        by_column = holds_dates.setdefault(source.table, {})
+        for column, precisions in source.precisions.items():
+            by_column[column] = by_column.get(column, True) and precisions == ["date"]
+    return {
+        table: reading.model_copy(update={"holds_dates": holds_dates[table]})
+        for table, reading in readings.items()
+    }
+
+
+def _merge_code_counts(counts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(counts).group_by("code").sum()
 
 
 def _write_codes(backend: Backend, source: Source, counts: pl.DataFrame) -> Part:
+    """Store the table of all codes, with their numbers of events and their descriptions."""
     codes = counts.join(source.describe(counts["code"]), on="code", how="left").sort("code")
     return backend.parts.write_frame("codes", codes)

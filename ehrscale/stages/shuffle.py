@@ -1,6 +1,7 @@
 """Getting each subject's rows into one partition, through the store and out of core.
 
-A reader writes spills: runs of rows sorted by their subject's bucket, in small blocks.
+A subject's bucket is the top bits of its id's hash, and a partition is a run of buckets.
+A reader writes spills: scratch files of rows that are sorted by bucket, in small blocks.
 A partition then reads only the blocks that overlap its buckets. So the number of
 partitions can wait until the rows have been counted.
 
@@ -8,9 +9,11 @@ If every partition read from every spill, that would grow as the square of the d
 large unsorted sources are first regrouped, into spills that each span few partitions.
 """
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
@@ -23,99 +26,177 @@ from ehrscale.store.manifest import Part, Record
 from ehrscale.store.parts import Parts
 
 ROWS_PER_SPILL = 1 << 21
+# The column that says which input a row came from, as a position in the list of inputs.
 ORIGIN: dict[str, pl.DataType] = {"origin": pl.Int32()}
 _BLOCKS_PER_SPILL = 128
-_SMALLEST_BLOCK = 1024
+_FEWEST_ROWS_PER_BLOCK = 1024
+# One round of regrouping narrows a spill's span of buckets by this factor.
 _FAN_OUT = 32
 _MOST_PARTITIONS_PER_SPILL = 64
+_FEWEST_SPILLS_TO_REGROUP = 4
 
 
 class Spill(Record):
+    """A scratch file of rows that are sorted by bucket, in blocks that can be read alone.
+
+    Attributes:
+        part: The file, in Arrow's format.
+        first_buckets: For each block, the bucket of its first row.
+        last_buckets: For each block, the bucket of its last row.
+        origin: The input that all its rows came from. None if it has an `origin` column instead.
+    """
+
     part: Part
-    first_buckets: list[int]  # Of each block.
+    first_buckets: list[int]
     last_buckets: list[int]
-    origin: int | None = None  # Which input all its rows came from; else a column says.
+    origin: int | None = None
 
     @property
     def buckets(self) -> range:
+        """The buckets from that of its first row to that of its last."""
         return range(self.first_buckets[0], self.last_buckets[-1] + 1)
 
 
+@dataclass(frozen=True)
+class Regrouping:
+    """The plan for one new spill, which spans fewer buckets than those that it is made from.
+
+    Attributes:
+        spills: The spills to read.
+        buckets: Whose rows to take from them.
+    """
+
+    spills: list[Spill]
+    buckets: range
+
+
 def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
+    """Sort rows by their subject's bucket, and store them as a spill.
+
+    Args:
+        parts: Where to write.
+        frames: Tables with the same columns, among them `subject_id`, and at least one row in all.
+
+    Returns:
+        The new spill. Within a bucket, its rows keep their order.
+    """
     rows = pl.concat(frames, how="vertical_relaxed", rechunk=False)
+    # Columns that have no value are left out, and reading puts them back.
     rows = rows.select(column.name for column in rows if column.count()).rechunk()
     buckets = subject_buckets(rows["subject_id"])
     order = np.argsort(buckets, kind="stable")  # A radix sort, for 16 bits.
     buckets = buckets[order]
     table = rows[order].with_columns(bucket=buckets).to_arrow()
-    block = max(-(-len(rows) // _BLOCKS_PER_SPILL), _SMALLEST_BLOCK)
+    block_rows = max(math.ceil(len(rows) / _BLOCKS_PER_SPILL), _FEWEST_ROWS_PER_BLOCK)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
         parts.writing("spills", "arrow", durable=False) as sink,
         pa.ipc.new_file(sink, table.schema, options=options) as writer,
     ):
-        writer.write_table(table, max_chunksize=block)
+        writer.write_table(table, max_chunksize=block_rows)
     return Spill(
         part=sink.part(len(rows)),
-        first_buckets=buckets[::block].tolist(),
-        last_buckets=[*buckets[block - 1 : -1 : block].tolist(), int(buckets[-1])],
+        first_buckets=buckets[::block_rows].tolist(),
+        last_buckets=[*buckets[block_rows - 1 : -1 : block_rows].tolist(), int(buckets[-1])],
     )
 
 
 def read_spills(
     parts: Parts, spills: Iterable[Spill], buckets: range, columns: dict[str, pl.DataType]
 ) -> list[pl.DataFrame]:
-    """The rows in these buckets, with their `origin`."""
+    """Read the rows of some buckets, and fetch only the blocks that hold them.
+
+    Args:
+        parts: Where to read.
+        spills: Any that may have such rows.
+        buckets: Those of a partition, or of a regrouping.
+        columns: The type of each column besides `subject_id` and `origin`.
+
+    Returns:
+        Frames in the order of the spills. Some may be empty, and their ids may differ in type.
+    """
     frames = []
-    # Converting each of many small spills would take longer than reading them.
-    for _, alike in groupby(_slices(parts, spills, buckets), key=lambda rows: rows.schema):
-        rows = pl.DataFrame(pa.concat_tables(alike).combine_chunks())
+    # Converting each of many small spills would take longer than reading them, so neighbours
+    # with the same columns are converted together.
+    for _, tables in groupby(_slices(parts, spills, buckets), key=lambda rows: rows.schema):
+        rows = pl.DataFrame(pa.concat_tables(tables).combine_chunks())
         frames.append(conform(rows, columns | ORIGIN))
     return frames
 
 
 def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[pa.Table]:
+    """Read each spill's rows in these buckets, with their `origin`."""
     options = pa.ipc.IpcReadOptions(use_threads=False)
     for spill in spills:
         first = bisect_left(spill.last_buckets, buckets.start)
         stop = bisect_left(spill.first_buckets, buckets.stop)
-        if first < stop:
-            file = pa.ipc.open_file(parts.open(spill.part), options=options)
-            rows = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
-            start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
-            rows = rows.slice(start, end - start)
-            if spill.origin is not None:
-                origin = np.full(len(rows), spill.origin, np.int32)
-                rows = rows.append_column("origin", pa.array(origin))
-            yield rows
+        if first >= stop:
+            continue
+        file = pa.ipc.open_file(parts.open(spill.part), options=options)
+        rows = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
+        start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
+        rows = rows.slice(start, end - start)
+        if spill.origin is not None:
+            origin = np.full(len(rows), spill.origin, np.int32)
+            rows = rows.append_column("origin", pa.array(origin))
+        yield rows
 
 
 def joined(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
-    """One frame, whose ids are text if those of any of the frames are."""
+    """Concatenate rows that were read from spills.
+
+    Args:
+        frames: What `read_spills` gave. There may be none.
+        columns: The same as were given to `read_spills`.
+
+    Returns:
+        One frame, whose ids are text if those of any of the frames are.
+    """
     empty = pl.DataFrame(schema={"subject_id": pl.Int64, **columns, **ORIGIN})
     return pl.concat([empty, *frames], how="vertical_relaxed", rechunk=False)
 
 
-def regroupings(
+def plan_regroupings(
     spills: Sequence[Spill], partitions: int
-) -> tuple[list[Spill], list[tuple[list[Spill], range]]]:
-    """The spills that can stay, and groups of the rest, each with buckets to make a spill of."""
-    staying, by_span = [], defaultdict(list)
+) -> tuple[list[Spill], list[Regrouping]]:
+    """Plan one round of regrouping, for the spills that too many partitions would each read.
+
+    Args:
+        spills: All that there are after the rounds so far.
+        partitions: How many partitions will read them.
+
+    Returns:
+        The spills that can stay as they are, and the plans that replace the rest.
+    """
+    by_span = defaultdict(list)
     for spill in spills:
-        # The smallest aligned run of buckets that holds it.
-        width = 1 << (spill.buckets[0] ^ spill.buckets[-1]).bit_length()
-        start = spill.buckets[0] // width * width
-        by_span[range(start, start + width)].append(spill)
-    jobs = []
-    for span, alike in by_span.items():
-        if len(span) * partitions <= _MOST_PARTITIONS_PER_SPILL * BUCKETS or len(alike) < 4:
-            staying += alike
+        by_span[_aligned_span(spill.buckets)].append(spill)
+    staying, regroupings = [], []
+    for span, members in by_span.items():
+        readers = len(span) * partitions / BUCKETS
+        if readers <= _MOST_PARTITIONS_PER_SPILL or len(members) < _FEWEST_SPILLS_TO_REGROUP:
+            staying += members
             continue
-        groups: list[list[Spill]] = [[]]
-        for spill in alike:
-            if sum(member.part.rows for member in groups[-1]) >= _FAN_OUT * ROWS_PER_SPILL:
-                groups.append([])
-            groups[-1].append(spill)
-        step = len(span) // _FAN_OUT
-        jobs += [(group, range(start, start + step)) for group in groups for start in span[::step]]
-    return staying, jobs
+        # Each group is cut into `_FAN_OUT` runs of buckets, so a new spill has the usual size.
+        width = len(span) // _FAN_OUT
+        for group in _groups_of(members, rows=_FAN_OUT * ROWS_PER_SPILL):
+            for start in span[::width]:
+                regroupings.append(Regrouping(group, range(start, start + width)))
+    return staying, regroupings
+
+
+def _aligned_span(buckets: range) -> range:
+    """Widen a run of buckets to all those that share its leading bits."""
+    width = 1 << (buckets[0] ^ buckets[-1]).bit_length()
+    start = buckets[0] // width * width
+    return range(start, start + width)
+
+
+def _groups_of(spills: Sequence[Spill], rows: int) -> list[list[Spill]]:
+    """Cut spills into consecutive groups, each of which ends once it has so many rows."""
+    groups: list[list[Spill]] = [[]]
+    for spill in spills:
+        if sum(member.part.rows for member in groups[-1]) >= rows:
+            groups.append([])
+        groups[-1].append(spill)
+    return groups

@@ -1,7 +1,11 @@
-"""What stops a run once its sources have been read."""
+"""Faults in the data that stop a run, and that show only once its sources have been read.
+
+Each `refuse_` function raises a `DataError` that says where the fault is, and how to mend it.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
 import polars as pl
 
@@ -15,99 +19,137 @@ from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import EventsRecord, SourceFile
 
 _BAD_ROWS_SHOWN = 5
+_PLACE = ["file", "line", "reason"]  # The columns of a set-aside row that a message may show.
 _ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"
-_ANSWER_IN_CODE = rf"(?is)^(?:(.+)//({_ANSWERS})|(sex|gender)//(.+))$"
+# A code that holds its own value: any fact with a usual answer, or a sex with any value.
+_ANSWER_IN_CODE = (
+    rf"(?is)^(?:(?<fact>.+)//(?<answer>{_ANSWERS})|(?<sex_fact>sex|gender)//(?<sex>.+))$"
+)
 _SAME_BIRTH = timedelta(days=731)  # Two births that were worked out from ages may differ so much.
+
+
+class InputName(NamedTuple):
+    """The table and the URL of an input, by which an error can name the file behind a row."""
+
+    table: str
+    url: str
 
 
 def refuse_bad_rows(
     backend: Backend, tables: Sequence[SourceTable], sources: Sequence[SourceFile]
 ) -> None:
-    """Refuse a table with cells that could be read in two ways, or with too many bad rows."""
+    """Refuse a table with cells that could be read in two ways, or with too many bad rows.
+
+    Args:
+        backend: The store, which holds the rows that were set aside.
+        tables: Each is judged by its own `max_bad_rows`, over all its files.
+        sources: The files of those tables.
+    """
     for table in tables:
-        own = [source for source in sources if source.table == table.name]
-        refuse_unsettled([source.votes for source in own])
-        rows, bad = sum(s.rows for s in own), sum(s.set_aside for s in own)
+        files = [source for source in sources if source.table == table.name]
+        refuse_unsettled([file.votes for file in files])
+        rows = sum(file.rows for file in files)
+        bad = sum(file.set_aside for file in files)
         limit = table.max_bad_rows or 0
-        if bad <= (limit * rows if limit < 1 else limit):
+        allowed = limit * rows if limit < 1 else limit
+        if bad <= allowed:
             continue
-        parts = [part for source in own for part in source.set_aside_parts][:_BAD_ROWS_SHOWN]
-        first = pl.concat(backend.parts.read_frame(p, ["file", "line", "reason"]) for p in parts)
-        lines = [f"  {f}, line {n}: {why}" for f, n, why in first.head(_BAD_ROWS_SHOWN).rows()]
-        fix = (
-            "Every row of a label or split file must be readable. Correct these."
-            if table.max_bad_rows is None
-            else f"Correct these, or raise events.max_bad_rows (now {limit:g}) to set them aside."
-        )
+        parts = [part for file in files for part in file.set_aside_parts][:_BAD_ROWS_SHOWN]
+        lines = _first_lines(pl.concat(backend.parts.read_frame(part, _PLACE) for part in parts))
+        if table.max_bad_rows is None:
+            fix = "Every row of a label or split file must be readable. Correct these."
+        else:
+            fix = f"Correct these, or raise events.max_bad_rows (now {limit:g}) to set them aside."
         raise DataError("\n".join([f"{bad:,} of {rows:,} rows cannot be used:", *lines, fix]))
 
 
 def refuse_lost_codes(backend: Backend, sources: Sequence[SourceFile], globs: list[str]) -> None:
-    """A lost admission or death would not just thin a feature: it would change who is positive."""
+    """Refuse even one bad row if its code defines the cohort.
+
+    A lost admission or death would not just thin a feature: it would change who is positive.
+
+    Args:
+        backend: The store, which holds the rows that were set aside.
+        sources: The files of the events.
+        globs: The codes that the cohort depends on.
+    """
+    if not globs:
+        return
     # A line that could not be split into its cells counts if it holds such a code anywhere.
     endings = (glob.rstrip("*/").rpartition("/")[2] for glob in globs)
-    within = [f"*{ending}*" for ending in endings if len(ending) > 2]
-    for part in (part for source in sources for part in source.set_aside_parts if globs):
+    anywhere = [f"*{ending}*" for ending in endings if len(ending) > 2]
+    parts = [part for source in sources for part in source.set_aside_parts]
+    for part in parts:
         rows = backend.parts.read_frame(part)
         rows = rows.with_columns(pl.col("code").str.split("\n")).explode("code")
         is_unsplit = rows["subject"].is_null() & rows["code"].is_null()
-        is_lost = matches(rows["code"], globs) | (is_unsplit & matches(rows["row"], within))
-        if len(
-            lost := rows.filter(is_lost)
-            .select("file", "line", "reason")
-            .unique(maintain_order=True)
-        ):
-            lines = [f"  {f}, line {n}: {why}" for f, n, why in lost.head(_BAD_ROWS_SHOWN).rows()]
-            start = "Rows with a code that defines the cohort cannot be used:"
-            raise DataError(
-                "\n".join([start, *lines, "Correct these, or filter them with `where`."])
-            )
+        is_lost = matches(rows["code"], globs) | (is_unsplit & matches(rows["row"], anywhere))
+        lost = rows.filter(is_lost).select(_PLACE).unique(maintain_order=True)
+        if len(lost):
+            fault = "Rows with a code that defines the cohort cannot be used:"
+            fix = "Correct these, or filter them with `where`."
+            raise DataError("\n".join([fault, *_first_lines(lost), fix]))
 
 
-def refuse_near_ids(events: pl.DataFrame, origins: Sequence[tuple[str, str]]) -> None:
-    """`007` in one table and `7` in another is one patient, who would become two."""
-    tables = pl.DataFrame(origins, ["table", "url"], orient="row").with_row_index("origin")
-    seen = (
-        events.unique()
-        .cast({"subject_id": pl.String})
-        .join(tables.cast({"origin": pl.Int32}), "origin")
-    )
-    seen = seen.with_columns(loose=loose_ids(seen["subject_id"]))
+def _first_lines(bad_rows: pl.DataFrame) -> list[str]:
+    first = bad_rows.head(_BAD_ROWS_SHOWN).rows()
+    return [f"  {file}, line {line}: {reason}" for file, line, reason in first]
+
+
+def refuse_near_ids(events: pl.DataFrame, origins: Sequence[InputName]) -> None:
+    """Refuse ids such as `007` in one table and `7` in another: one patient would become two.
+
+    Args:
+        events: The `subject_id` and `origin` of one partition's events.
+        origins: The new inputs, by `origin`. Events that were stored before are not compared.
+    """
+    names = pl.DataFrame([tuple(name) for name in origins], ["table", "url"], orient="row")
+    names = names.with_row_index("origin").cast({"origin": pl.Int32})
+    ids = events.unique().cast({"subject_id": pl.String}).join(names, "origin")
+    ids = ids.with_columns(loose=loose_ids(ids["subject_id"]))
     spellings = pl.col("subject_id").n_unique()
     # A table that has both spellings shows them to be two subjects.
-    is_torn = spellings.over("loose") > spellings.over("loose", "table").max().over("loose")
-    if len(
-        torn := seen.filter(is_torn)
-        .sort("loose", "url")
-        .unique("subject_id", keep="first", maintain_order=True)
-    ):
+    most_in_one_table = spellings.over("loose", "table").max().over("loose")
+    near = ids.filter(spellings.over("loose") > most_in_one_table).sort("loose", "url")
+    urls = near.unique("subject_id", keep="first", maintain_order=True)["url"]
+    if len(urls):
         raise DataError(
-            f"{torn['url'][0]} and {torn['url'][1]} have subject ids that differ only by leading "
+            f"{urls[0]} and {urls[1]} have subject ids that differ only by leading "
             "zeros. Write them alike, with `recode` or a template if need be."
         )
 
 
 def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
-    example = {zoned: source.url for source in sources for zoned in source.zoned}
-    if len(example) > 1:
+    """Refuse times with a UTC offset beside times without one.
+
+    Args:
+        sources: All the files whose times will be compared.
+    """
+    with_offset = [source.url for source in sources if True in source.zoned]
+    without = [source.url for source in sources if False in source.zoned]
+    if with_offset and without:
         raise DataError(
-            f"{example[True]} has times with a UTC offset, and {example[False]} has times "
+            f"{with_offset[-1]} has times with a UTC offset, and {without[-1]} has times "
             "without one, so they cannot be compared. Set events.timezone to the zone of the "
             "times without an offset, such as UTC or Europe/Paris."
         )
 
 
 def refuse_repeats(events: EventsRecord) -> None:
-    """Extracts that overlap would count their common rows twice."""
+    """Refuse extracts that overlap, whose common rows would count twice.
+
+    Args:
+        events: The stored events, in which each file's repeated rows have been counted.
+    """
     if not events.repeats:
         return
     fix = (
         "Set events.repeated_rows to `drop` if these are the same records, or to `keep` if "
         "each is an event of its own."
     )
-    first_with: dict[tuple[str, str], str] = {}
+    first_by_content: dict[tuple[str, str], str] = {}
     for source in events.sources:
-        first = first_with.setdefault((source.checksum, source.reader), source.url)
+        first = first_by_content.setdefault((source.checksum, source.reader), source.url)
         if source.size and source.repeats and first != source.url:
             raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
     names = [source.url for source in events.sources if source.repeats]
@@ -117,41 +159,57 @@ def refuse_repeats(events: EventsRecord) -> None:
     )
 
 
-def find_torn_facts(events: pl.DataFrame) -> pl.DataFrame:
-    """The `code` and `origin` of each static fact for which its subject has another value too.
+def find_conflicting_facts(events: pl.DataFrame) -> pl.DataFrame:
+    """Find static facts for which a subject has several values, and births that lie years apart.
 
     Every prediction sees a static fact, so it would see a later answer beside the earlier.
+
+    Args:
+        events: One partition's events, with their `origin`.
+
+    Returns:
+        The distinct pairs of `origin` and `code` that take part in a conflict, sorted.
     """
     facts = events.filter(pl.col("time").is_null()) if events["time"].has_nulls() else events[:0]
     facts = facts.cast({"code": pl.String})
     # `SMOKER//yes` and `SMOKER//no` are one fact, and two allergies are not.
-    parts = pl.col("code").str.extract_groups(_ANSWER_IN_CODE).struct
+    groups = pl.col("code").str.extract_groups(_ANSWER_IN_CODE).struct
     answers = facts.with_columns(
-        fact=pl.coalesce(parts[0], parts[2], "code"),
-        text_value=pl.coalesce(parts[1], parts[3], "text_value").str.to_lowercase(),
+        fact=pl.coalesce(groups["fact"], groups["sex_fact"], "code"),
+        text_value=pl.coalesce(groups["answer"], groups["sex"], "text_value").str.to_lowercase(),
     )
     value = ["numeric_value", "text_value"]
     answers = answers.filter(pl.any_horizontal(pl.col(value).is_not_null()))
+    # A value counts under the last input that has it, so an error names a file that is new.
     answers = answers.sort("origin", descending=True).unique(
         ["subject_id", "fact", *value], keep="first"
     )
-    torn = answers.filter(pl.struct("subject_id", "fact").is_duplicated())
+    conflicts = answers.filter(pl.struct("subject_id", "fact").is_duplicated())
     births = events.filter(pl.col("code") == BIRTH_CODE).cast({"code": pl.String})
     span = (pl.max("time") - pl.min("time")).over("subject_id")
-    found = (rows.select("origin", "code") for rows in (torn, births.filter(span > _SAME_BIRTH)))
-    return pl.concat(found).unique().sort("origin", "code")
+    far_births = births.filter(span > _SAME_BIRTH)
+    both = pl.concat([conflicts.select("origin", "code"), far_births.select("origin", "code")])
+    return both.unique().sort("origin", "code")
 
 
-def refuse_torn_facts(torn: pl.DataFrame, origins: Sequence[tuple[str, str]]) -> None:
-    if len(torn):
-        origin, code = torn.row(-1)
-        if code == BIRTH_CODE:
-            raise DataError(
-                f"{origins[origin][1]}: a subject has several births, years apart. Correct them, "
-                "or keep one row with `where`. Check too that no two people share an id."
-            )
+def refuse_conflicting_facts(conflicts: pl.DataFrame, origins: Sequence[InputName]) -> None:
+    """Refuse events in which a subject has several values for one static fact, or several births.
+
+    Args:
+        conflicts: What `find_conflicting_facts` gave. The error names the last.
+        origins: The new inputs, by `origin`.
+    """
+    if not len(conflicts):
+        return
+    origin, code = conflicts.row(-1)
+    url = origins[origin].url
+    if code == BIRTH_CODE:
         raise DataError(
-            f"{origins[origin][1]}: a subject has several values for the static fact '{code}'. A "
-            "fact that changes needs a time: give its table a `time` column, or keep one row with "
-            "`where`. For answers that hold together, put each into the code."
+            f"{url}: a subject has several births, years apart. Correct them, or keep one row "
+            "with `where`. Check too that no two people share an id."
         )
+    raise DataError(
+        f"{url}: a subject has several values for the static fact '{code}'. A fact that changes "
+        "needs a time: give its table a `time` column, or keep one row with `where`. For answers "
+        "that hold together, put each into the code."
+    )

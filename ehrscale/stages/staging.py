@@ -1,271 +1,293 @@
-"""Reading tables into spills, with every row accounted for."""
+"""Staging: reading source tables into spills, from which partitions are then built.
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+Events and labels both go through three steps:
+
+1. `identify` lists the inputs, each with a checksum of its files.
+2. `survey` works out how each table writes its dates and numbers.
+3. `take_in` reads each input into spills, and deletes those once they have served.
+
+Each task records a receipt, so a run that broke off reads no finished input again.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.sources.base import Piece, Reader, SourceTable
-from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.sources.readers import files
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.shuffle import ROWS_PER_SPILL, Spill, read_spills, regroupings, write_spill
+from ehrscale.stages.inputs import FileContent, Input, checksum_pieces
+from ehrscale.stages.shuffle import (
+    ROWS_PER_SPILL,
+    Regrouping,
+    Spill,
+    plan_regroupings,
+    read_spills,
+    write_spill,
+)
+from ehrscale.stages.source_tally import SourceTally
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import Part, Reading, Record, SourceFile, Votes
+from ehrscale.store.manifest import Part, Reading, Record, SourceFile
+
+_log = logging.getLogger(__name__)
+
+Written = TypeVar("Written")
+
+_NO_FILES = FileContent(size=0, checksum="", stamp="")
 
 
-class Checksum(Record):
-    size: int
-    checksum: str
+class StagedInput(Record):
+    """One input, after it has been read.
 
+    Attributes:
+        source: The account of its rows, for the manifest.
+        spills: Its usable rows.
+        text_ids: Whether some subject id in it is not an integer.
+    """
 
-@dataclass(frozen=True)
-class Input:
-    """A piece of a table, known by its content."""
-
-    table: str
-    piece: Piece
-    reader: Reader
-    reader_key: str  # Of its settings, and of the code that reads and stores its rows.
-    stamp: str
-    content: Checksum
-
-    @property
-    def identity(self) -> tuple[str, ...]:
-        return self.table, self.piece.url, self.reader_key, self.content.checksum
-
-
-def identity_of(source: SourceFile) -> tuple[str, ...]:
-    return source.table, source.url, source.reader, source.checksum
-
-
-class Taken(Record):
     source: SourceFile
     spills: list[Spill]
     text_ids: bool
 
 
-class _Regrouped(Record):
-    spills: list[Spill]
+class StagingArea:
+    """The spills of some inputs, which last for the length of a `take_in` block.
 
-
-class Intake:
-    """Spilled inputs."""
+    Attributes:
+        taken: The inputs in their given order. A row's `origin` is a position in this list.
+        readings: By table, how its dates and numbers were read.
+    """
 
     def __init__(
-        self, context: RunContext, taken: dict[str, Taken], readings: dict[str, Reading]
+        self, context: RunContext, by_key: dict[str, StagedInput], readings: dict[str, Reading]
     ) -> None:
-        self.taken, self.readings = list(taken.values()), readings
+        self.taken = list(by_key.values())
+        self.readings = readings
         self._context = context
-        self._spilled = {key: each.spills for key, each in taken.items()}
+        self._spills_by_receipt = {key: staged.spills for key, staged in by_key.items()}
 
     def spills(self, partitions: int, columns: dict[str, pl.DataType]) -> list[Spill]:
-        """Spills that so many partitions can read cheaply. An origin is a position in `taken`."""
+        """Regroup the spills on the cluster, as often as it takes to make them cheap to read.
+
+        Args:
+            partitions: How many partitions will read them.
+            columns: The type of each column besides `subject_id`.
+
+        Returns:
+            Spills that hold each staged row once, with its `origin`.
+        """
         spills = [
             spill.model_copy(update={"origin": origin})
-            for origin, taken in enumerate(self.taken)
-            for spill in taken.spills
+            for origin, staged in enumerate(self.taken)
+            for spill in staged.spills
         ]
+        regroup = partial(_regroup_once, self._context.backend, columns)
         while True:
-            spills, groups = regroupings(spills, partitions)
-            if not groups:
+            spills, regroupings = plan_regroupings(spills, partitions)
+            if not regroupings:
                 return spills
-            jobs = [(_regrouping_key(group, span), group, span) for group, span in groups]
-            regroup = partial(_regroup_once, self._context.backend, columns)
-            for job, made in zip(
-                jobs, self._context.cluster.map("regrouping", regroup, jobs), strict=True
-            ):
-                self._spilled[job[0]] = made.spills
-                spills += made.spills
+            _log.info("Regrouping spills in %d tasks.", len(regroupings))
+            tasks = [_RegroupTask(_regrouping_key(plan), plan) for plan in regroupings]
+            results = self._context.cluster.map("regrouping", regroup, tasks)
+            for task, result in zip(tasks, results, strict=True):
+                self._spills_by_receipt[task.key] = result.spills
+                spills += result.spills
 
     def discard(self) -> None:
-        # A run that starts after this look finds the recorded result, and needs no spills.
-        if self._context.name not in self._context.lease.others("run"):
-            backend = self._context.backend
-            for key, spills in self._spilled.items():
-                backend.receipts.retire(key)
-                backend.files.delete([spill.part.path for spill in spills])
+        """Delete the spills and their receipts, unless another run may be reading them."""
+        # Only a run of the same name shares them. One that starts after this look finds the
+        # recorded result, and needs no spills.
+        if self._context.name in self._context.lease.others("run"):
+            return
+        backend = self._context.backend
+        for key, spills in self._spills_by_receipt.items():
+            backend.receipts.retire(key)
+            backend.files.delete([spill.part.path for spill in spills])
 
 
 def identify(context: RunContext, tables: Sequence[SourceTable], stage: object) -> list[Input]:
-    """Checksum the tables' files. One whose metadata has not changed is not read again."""
-    pieces = list({piece: None for table in tables for piece in table.pieces if piece.files})
-    found = context.cluster.map("", partial(_checksum, context.backend), pieces)
-    known = dict(zip(pieces, found, strict=True))
-    generated = "", Checksum(size=0, checksum="")
+    """List the inputs of some tables, each with a checksum of its files.
+
+    Args:
+        context: The run.
+        tables: What is to be read.
+        stage: The function that stores the rows. A change to its code makes every input new.
+
+    Returns:
+        One input for each piece, table by table.
+    """
+    # Several tables may read one file, which is checksummed only once.
+    pieces = list(dict.fromkeys(piece for table in tables for piece in table.pieces if piece.files))
+    contents = dict(zip(pieces, checksum_pieces(context, pieces), strict=True))
     inputs = []
     for table in tables:
         reader_key = reuse_key(stage, table.reader)
         for piece in table.pieces:
-            stamp, content = known.get(piece, generated)
-            inputs.append(Input(table.name, piece, table.reader, reader_key, stamp, content))
+            content = contents.get(piece, _NO_FILES)
+            inputs.append(Input(table.name, piece, table.reader, reader_key, content))
     return inputs
-
-
-def checksums(context: RunContext, urls: Sequence[str]) -> list[str]:
-    pieces = [Piece.file(url) for url in urls]
-    found = context.cluster.map("", partial(_checksum, context.backend), pieces)
-    return [content.checksum for _, content in found]
 
 
 def survey(
     context: RunContext, inputs: Sequence[Input], known: Mapping[str, Reading]
 ) -> dict[str, Reading]:
-    """How each table is to be read, from its inputs and what is `known` of its stored files."""
+    """Work out how each table writes its dates and numbers, which all its files must share.
+
+    Args:
+        context: The run.
+        inputs: The inputs that are about to be read.
+        known: By table, what its files that are already stored have shown.
+
+    Returns:
+        A reading for each table of `inputs` or `known`.
+    """
     by_table: dict[str, list[Input]] = defaultdict(list)
     for item in inputs:
         by_table[item.table].append(item)
-    surveys = [
-        (items[0].reader, [item.piece for item in items], known.get(table, Reading()))
+    tasks = [
+        _InferenceTask(items[0].reader, [item.piece for item in items], known.get(table, Reading()))
         for table, items in by_table.items()
     ]
-    found = context.cluster.map("", _survey, surveys)
-    return {**known, **dict(zip(by_table, found, strict=True))}
+    readings = context.cluster.map(None, _infer_reading, tasks)
+    return {**known, **dict(zip(by_table, readings, strict=True))}
 
 
 @contextmanager
 def take_in(
     context: RunContext, label: str, key: str, inputs: Sequence[Input], readings: dict[str, Reading]
-) -> Iterator[Intake]:
-    """Spill the inputs. The spills go once the block, which must record its result, is done."""
-    jobs = [
-        (reuse_key(_take, context.name, key, item.identity, reading), item, reading)
-        for item in inputs
-        for reading in [readings[item.table]]
-    ]
-    taken = context.cluster.map(label, partial(_take_once, context.backend), jobs)
-    by_key = {job[0]: each for job, each in zip(jobs, taken, strict=True)}
-    intake = Intake(context, by_key, readings)
-    yield intake
-    intake.discard()
+) -> Iterator[StagingArea]:
+    """Read inputs into spills, one task each.
+
+    The block must record its result, since the spills are deleted when it ends. After an error
+    they stay, for the next run to resume from.
+
+    Args:
+        context: The run.
+        label: What progress shows meanwhile.
+        key: The reuse key of the result that the block will record.
+        inputs: What to read.
+        readings: By table, how to read dates and numbers.
+
+    Yields:
+        The staged inputs.
+
+    Raises:
+        DataError: If a file cannot be read, or changes meanwhile.
+    """
+    tasks = []
+    for item in inputs:
+        reading = readings[item.table]
+        task_key = reuse_key(_stage, context.name, key, item.identity, reading)
+        tasks.append(_StagingTask(task_key, item, reading))
+    results = context.cluster.map(label, partial(_stage_once, context.backend), tasks)
+    by_key = {task.key: staged for task, staged in zip(tasks, results, strict=True)}
+    area = StagingArea(context, by_key, readings)
+    yield area
+    area.discard()
 
 
-def _checksum(backend: Backend, piece: Piece) -> tuple[str, Checksum]:
-    def read() -> Checksum:
-        size, checksum = files.checksum(piece.read)
-        return Checksum(size=size, checksum=checksum)
-
-    stamp = files.stamp(piece.read)
-    return stamp, backend.receipts.once(reuse_key(files.checksum, stamp), Checksum, read)
+@dataclass(frozen=True)
+class _InferenceTask:
+    reader: Reader
+    pieces: list[Piece]
+    known: Reading
 
 
-def _survey(job: tuple[Reader, list[Piece], Reading]) -> Reading:
-    reader, pieces, known = job
-    return reader.survey(pieces, known)
+def _infer_reading(task: _InferenceTask) -> Reading:
+    return task.reader.survey(task.pieces, task.known)
 
 
-def _regrouping_key(group: Sequence[Spill], buckets: range) -> str:
-    """By path, since each run deletes its own spills."""
-    paths = [spill.part.path for spill in group]
-    return reuse_key(_regroup_once, paths, buckets.start, buckets.stop)
+@dataclass(frozen=True)
+class _StagingTask:
+    key: str
+    item: Input
+    reading: Reading
 
 
-def _regroup_once(
-    backend: Backend, columns: dict[str, pl.DataType], job: tuple[str, list[Spill], range]
-) -> _Regrouped:
-    key, group, buckets = job
-
-    def regroup() -> _Regrouped:
-        frames = [f for f in read_spills(backend.parts, group, buckets, columns) if len(f)]
-        return _Regrouped(spills=[write_spill(backend.parts, frames)] if frames else [])
-
-    return backend.receipts.once(key, _Regrouped, regroup)
+def _stage_once(backend: Backend, task: _StagingTask) -> StagedInput:
+    stage = partial(_stage, backend, task.item, task.reading)
+    return backend.receipts.once(task.key, StagedInput, stage)
 
 
-def _take_once(backend: Backend, job: tuple[str, Input, Reading]) -> Taken:
-    key, item, reading = job
-    return backend.receipts.once(key, Taken, partial(_take, backend, item, reading))
+def _stage(backend: Backend, item: Input, reading: Reading) -> StagedInput:
+    """Read one input in batches. Usable rows go to spills, and the rest to set-aside parts."""
 
+    def write_set_aside(frames: list[pl.DataFrame]) -> Part:
+        return backend.parts.write_frame("set_aside", pl.concat(frames).sort("file", "line"))
 
-def _take(backend: Backend, item: Input, reading: Reading) -> Taken:
-    rows, aside = _Buffer(ROWS_PER_SPILL), _Buffer(ROWS_PER_SPILL // 8)
-    spills: list[Spill] = []
-    aside_parts: list[Part] = []
-    left_out: Counter[str] = Counter()
-    filled: Counter[str] = Counter()
-    zoned: set[bool] = set()
-    units: dict[str, set[str]] = defaultdict(set)
-    precisions: set[tuple[str, str]] = set()
-    partial_codes: set[str] = set()
-    votes: dict[str, Votes] = {}
-    static_codes: set[str] = set()
-    encodings: set[str] = set()
-    text_ids, extra = False, 0
-
-    def flush(*, everything: bool) -> None:
-        if frames := rows.take(everything=everything):
-            spills.append(write_spill(backend.parts, frames))
-        if frames := aside.take(everything=everything):
-            aside_parts.append(
-                backend.parts.write_frame("set_aside", pl.concat(frames).sort("file", "line"))
-            )
-
+    usable = _BufferedWriter(partial(write_spill, backend.parts), ROWS_PER_SPILL)
+    set_aside = _BufferedWriter(write_set_aside, ROWS_PER_SPILL // 8)
+    tally = SourceTally()
     for batch in item.reader.read(item.piece, reading):
-        rows.add([batch.rows])
-        aside.add(batch.set_aside)
-        left_out += batch.left_out
-        filled += Counter({column.name: column.count() for column in batch.rows})
-        zoned |= batch.zoned
-        precisions |= batch.precisions
-        partial_codes |= batch.partial_codes
-        votes = sum_votes([votes, batch.votes])
-        static_codes |= batch.static_codes
-        encodings |= batch.encodings
-        extra += batch.extra
-        text_ids |= len(batch.rows) > 0 and batch.rows["subject_id"].dtype == pl.String
-        for code, unit in batch.units:
-            units[code].add(unit)
-        flush(everything=False)
-    flush(everything=True)
-    if item.piece.files and files.stamp(item.piece.read) != item.stamp:
+        tally.add(batch)
+        usable.add([batch.rows])
+        set_aside.add(batch.set_aside)
+    spills = usable.finish()
+    set_aside_parts = set_aside.finish()
+    if item.piece.files and files.stamp(item.piece.read) != item.content.stamp:
         raise DataError(
             f"{item.piece.url} changed while it was read. Run again once it is complete."
         )
-    source = SourceFile(
-        url=item.piece.url,
-        table=item.table,
-        reader=item.reader_key,
-        size=item.content.size,
-        checksum=item.content.checksum,
-        rows=rows.total + aside.total + left_out.total() - extra,
-        extra=extra,
-        encodings=sorted(encodings),
-        set_aside=aside.total,
-        left_out=left_out,
-        zoned=sorted(zoned),
-        precisions={
-            role: sorted(precision for own, precision in precisions if own == role)
-            for role, _ in sorted(precisions)
-        },
-        partial_codes=sorted(partial_codes),
-        votes=votes,
-        filled=filled,
-        units={code: sorted(names) for code, names in units.items()},
-        static_codes=sorted(static_codes),
-        set_aside_parts=aside_parts,
-    )
-    return Taken(source=source, spills=spills, text_ids=text_ids)
+    source = tally.source_file(item, set_aside_parts)
+    return StagedInput(source=source, spills=spills, text_ids=tally.has_text_ids)
 
 
-class _Buffer:
-    """Frames that wait until there are enough rows to be worth a file."""
+class _BufferedWriter(Generic[Written]):
+    """Holds frames back until they have enough rows between them to be worth a file."""
 
-    def __init__(self, enough: int) -> None:
-        self.total = 0
-        self._enough = enough
-        self._frames: list[pl.DataFrame] = []
+    def __init__(self, write: Callable[[list[pl.DataFrame]], Written], rows_per_file: int) -> None:
+        self._write = write
+        self._rows_per_file = rows_per_file
+        self._waiting: list[pl.DataFrame] = []
+        self._written: list[Written] = []
 
     def add(self, frames: list[pl.DataFrame]) -> None:
-        self._frames += [frame for frame in frames if len(frame)]
-        self.total += sum(map(len, frames))
+        self._waiting += [frame for frame in frames if len(frame)]
+        if sum(map(len, self._waiting)) >= self._rows_per_file:
+            self._flush()
 
-    def take(self, *, everything: bool) -> list[pl.DataFrame]:
-        if not everything and sum(map(len, self._frames)) < self._enough:
-            return []
-        frames, self._frames = self._frames, []
-        return frames
+    def finish(self) -> list[Written]:
+        """Write what is left, and list all the files in order."""
+        self._flush()
+        return self._written
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._written.append(self._write(self._waiting))
+            self._waiting = []
+
+
+@dataclass(frozen=True)
+class _RegroupTask:
+    key: str
+    regrouping: Regrouping
+
+
+class _Regrouped(Record):
+    spills: list[Spill]  # One, or none if the buckets have no rows.
+
+
+def _regrouping_key(regrouping: Regrouping) -> str:
+    # This key goes by the spills' paths and not their content, since each run deletes its own.
+    paths = [spill.part.path for spill in regrouping.spills]
+    return reuse_key(_regroup_once, paths, regrouping.buckets.start, regrouping.buckets.stop)
+
+
+def _regroup_once(
+    backend: Backend, columns: dict[str, pl.DataType], task: _RegroupTask
+) -> _Regrouped:
+    def regroup() -> _Regrouped:
+        plan = task.regrouping
+        frames = read_spills(backend.parts, plan.spills, plan.buckets, columns)
+        frames = [frame for frame in frames if len(frame)]
+        return _Regrouped(spills=[write_spill(backend.parts, frames)] if frames else [])
+
+    return backend.receipts.once(task.key, _Regrouped, regroup)

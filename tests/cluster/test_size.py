@@ -1,6 +1,7 @@
 """The paths that only large data takes, at small size."""
 
 import operator
+from unittest.mock import Mock
 
 import polars as pl
 import pytest
@@ -31,10 +32,10 @@ def test_regrouped_spills_give_the_same_store(project, tmp_path_factory, monkeyp
         ("ROWS_PER_SPILL", 4000),
     ):
         monkeypatch.setattr(shuffle, name, value)
-    rounds, regroupings = [], shuffle.regroupings
-    monkeypatch.setattr(staging, "regroupings", lambda *a: rounds.append(1) or regroupings(*a))
+    planner = Mock(wraps=shuffle.plan_regroupings)
+    monkeypatch.setattr(staging, "plan_regroupings", planner)
     regrouped = project.run_spec(pipeline).manifest
-    assert len(rounds) > 3
+    assert planner.call_count > 3
     assert regrouped.events.repeats > 0
     assert content_of(regrouped.events) == content_of(direct.events)
     assert project.parts("spills") == set()
