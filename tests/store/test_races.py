@@ -86,7 +86,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
     for days in range(1, 6):
         with monkeypatch.context() as patch:
-            patch.setattr(features, "_finish", die)
+            patch.setattr(features, "_describe_blocks", die)
             with pytest.raises(KeyboardInterrupt):
                 anywhere.run(windowed(f"{days}d"), partitions=4)
         finished.clear()
@@ -104,17 +104,17 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
 def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(project, monkeypatch):
     daily(project)
-    finish = features._finish
+    describe = features._describe_blocks
 
     def after_a_long_sleep(*arguments):
-        records = finish(*arguments)
+        records = describe(*arguments)
         for lease in (project.folder / "store/leases").iterdir():
             lease.unlink()
         project.store.gc()
         return records
 
     with monkeypatch.context() as patch:
-        patch.setattr(features, "_finish", after_a_long_sleep)
+        patch.setattr(features, "_describe_blocks", after_a_long_sleep)
         with pytest.raises(StoreError, match="before it could publish"):
             project.run()
     assert project.store.ls() == []
