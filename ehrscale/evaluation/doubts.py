@@ -4,33 +4,51 @@ from collections.abc import Iterator
 
 from ehrscale.store.manifest import Evaluation
 
-_FAIR_CALIBRATION = 0.8, 1.25  # Of observed over expected.
+# What guessing achieves, by each target's unitless metric.
+_CHANCE = {"auroc": 0.5, "r2": 0.0}
+# Between these, observed over expected counts as fair calibration.
+_LOWEST_FAIR_RATIO = 0.8
+_HIGHEST_FAIR_RATIO = 1.25
 
 
 def beats_chance(evaluation: Evaluation) -> bool | None:
-    """Whether the whole 95% interval lies above chance. None if there is no interval."""
-    metric, chance = ("r2", 0) if "r2" in evaluation.metrics else ("auroc", 0.5)
-    ends = evaluation.intervals.get(metric)
-    return None if ends is None else ends[0] > chance
+    """Tell whether the whole 95% interval lies above chance. None if there is no interval."""
+    for metric, chance in _CHANCE.items():
+        if metric in evaluation.intervals:
+            low, _ = evaluation.intervals[metric]
+            return low > chance
+    return None
 
 
 def doubts(evaluation: Evaluation) -> Iterator[str]:
+    """Yield a warning if a model is no better than chance or a shortcut, or is miscalibrated."""
     if beats_chance(evaluation) is False:
         yield "The held-out rows do not show that the model predicts better than chance."
-    rivals = [
-        name
-        for name, shortcut in evaluation.shortcuts.items()
-        if beats_chance(shortcut) and shortcut.intervals.get("gain", (1, 1))[0] <= 0
-    ]
+    rivals = [name for name, shortcut in evaluation.shortcuts.items() if _rivals_model(shortcut)]
     if rivals:
         yield (
             f"The model does not clearly beat {' or '.join(rivals)} alone. Check that who is in "
             "the cohort, and when, does not depend on the outcome."
         )
     ratio = evaluation.metrics.get("observed_over_expected")
-    low, high = evaluation.intervals.get("observed_over_expected", (1, 1))
-    if ratio and not (low <= 1 <= high or _FAIR_CALIBRATION[0] <= ratio <= _FAIR_CALIBRATION[1]):
+    interval = evaluation.intervals.get("observed_over_expected")
+    if ratio and interval and _is_miscalibrated(ratio, *interval):
         yield (
             f"Its risks are too {'low' if ratio > 1 else 'high'}: the outcome came {ratio:.2f} "
             "times as often as predicted (observed/expected)."
         )
+
+
+def _rivals_model(shortcut: Evaluation) -> bool:
+    """Whether a shortcut beats chance, and the model's gain over it may be none."""
+    if not beats_chance(shortcut) or "gain" not in shortcut.intervals:
+        return False
+    least_gain, _ = shortcut.intervals["gain"]
+    return least_gain <= 0
+
+
+def _is_miscalibrated(ratio: float, low: float, high: float) -> bool:
+    """Whether observed over expected is far from 1, and not by chance."""
+    may_be_chance = low <= 1 <= high
+    is_fair = _LOWEST_FAIR_RATIO <= ratio <= _HIGHEST_FAIR_RATIO
+    return not (may_be_chance or is_fair)

@@ -7,28 +7,46 @@ from scipy.sparse import csr_matrix
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import column_areas
 
-_NEARLY_DECIDES = 0.95
-# With fewer of a class, one of thousands of columns would do so by chance.
+_SUSPICIOUS_AUROC = 0.95
+# With fewer of a class, one of thousands of columns would reach that by chance.
 _FEWEST_OF_A_CLASS = 10
+_MOST_REPORTED = 10
 
 
-def single_areas(values: csr_matrix, columns: pl.DataFrame, positive: Array) -> Array:
-    """Each column's own AUROC. Below 0.5, low values go with the label."""
-    cells, is_count = values.tocsc(), columns["empty"].eq_missing(0).to_numpy(writable=True)
-    return column_areas(cells.indptr, cells.indices, cells.data, is_count, positive)
+def single_areas(values: csr_matrix, columns: pl.DataFrame, is_positive: Array) -> Array:
+    """Compute the AUROC that each column has alone.
+
+    Args:
+        values: The features, with a row for each label.
+        columns: Their descriptions. An empty cell counts as 0 where `empty` is 0. Otherwise it
+            ranks lowest or highest, whichever tells the label better.
+        is_positive: The labels.
+
+    Returns:
+        An area for each column. Below 0.5, low values go with the label.
+    """
+    cells = values.tocsc()
+    is_count = columns["empty"].eq_missing(0).to_numpy(writable=True)
+    return column_areas(cells.indptr, cells.indices, cells.data, is_count, is_positive)
 
 
 def find_leaking_columns(
-    values: csr_matrix, columns: pl.DataFrame, positive: Array
+    values: csr_matrix, columns: pl.DataFrame, is_positive: Array
 ) -> dict[str, float]:
-    if min(positive.sum(), (~positive).sum()) < _FEWEST_OF_A_CLASS:
+    """Find the columns that nearly decide the label. The arguments are those of `single_areas`.
+
+    Returns:
+        By name, the AUROC in the better direction, highest first. A code has at most one column
+        here, and there are at most ten.
+    """
+    if min(is_positive.sum(), (~is_positive).sum()) < _FEWEST_OF_A_CLASS:
         return {}
-    areas = 0.5 + np.abs(single_areas(values, columns, positive) - 0.5)
-    found = columns.with_columns(area=areas).filter(areas >= _NEARLY_DECIDES)
-    best = found.sort("area", descending=True, maintain_order=True)
-    return dict(
-        best.unique("code", keep="first", maintain_order=True)
-        .select("name", "area")
-        .head(10)
-        .rows()
+    areas = 0.5 + np.abs(single_areas(values, columns, is_positive) - 0.5)
+    suspects = (
+        columns.with_columns(area=areas)
+        .filter(areas >= _SUSPICIOUS_AUROC)
+        .sort("area", descending=True, maintain_order=True)
+        .unique("code", keep="first", maintain_order=True)
+        .head(_MOST_REPORTED)
     )
+    return dict(suspects.select("name", "area").rows())

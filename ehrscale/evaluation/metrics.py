@@ -1,7 +1,12 @@
-"""Metrics of held-out predictions, with bootstrap intervals by subject."""
+"""Metrics of held-out predictions, with bootstrap intervals by subject.
+
+The bootstrap gives each subject a Poisson weight that depends only on its id and on the number of
+the resample. So resamples are paired across models and folds, and a difference has an interval.
+"""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +17,10 @@ from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
-from ehrscale.models.targets import target_for
+from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target, target_for
 from ehrscale.store.manifest import Evaluation
 
-# By metric: its value, and then its value in each resample. NaN is undefined.
+# By metric: its value on the rows as they are, and then in each resample. NaN is undefined.
 Replicates = dict[str, Array]
 
 TITLES = {
@@ -34,102 +39,233 @@ TITLES = {
     "mae": "MAE",
     "r2": "R2",
 }
+# The metrics that mean something only for scores that are probabilities.
 OF_RISKS = ("brier", "calibration_slope", "observed_over_expected")
 AT_A_THRESHOLD = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
-_LEAST_SPREAD = 0.01  # Of log odds. Risks that are all but equal have no calibration slope.
+_BEST_AT_ONE = ("calibration_slope", "observed_over_expected")
+_LOWER_IS_BETTER = ("brier", "rmse", "mae")
+
+_LEAST_LOGIT_SPREAD = 0.01  # Risks that are all but equal have no calibration slope.
+_BOOTSTRAP_SEED = 2**40  # No split or fold takes it, so the weights are independent of them.
 
 
 def title(metric: str) -> str:
-    """Its name at the start of a line."""
+    """Give a metric's name as it is written at the start of a line."""
     return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
 def goodness(metric: str, values: Array) -> Array:
-    """The values, turned so that higher is better."""
-    if metric in OF_RISKS[1:]:
+    """Turn a metric's values so that higher is better."""
+    if metric in _BEST_AT_ONE:
         return np.asarray(-np.abs(values - 1))
-    return -values if metric in ("brier", "rmse", "mae") else values
+    return -values if metric in _LOWER_IS_BETTER else values
 
 
 def resamples_for(rows: int) -> int:
+    """Choose how many resamples to draw. Many rows get fewer, to bound the time."""
     return 1000 if rows <= 20_000 else 200
 
 
-def class_counts(target: Any, rows: pl.DataFrame) -> dict[str, int]:
+def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
+    """Count the rows with each `label` that the target knows. Numbers give no counts."""
     labels = target.encode(rows["label"])
-    names = target_for(target.label_type, target.classes).class_names
-    return {name: int((labels == i).sum()) for i, name in enumerate(names)}
-
-
-def summarised(found: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:
-    metrics = {name: float(v[0]) if np.isfinite(v[0]) else None for name, v in found.items()}
-    with warnings.catch_warnings(action="ignore"):  # NumPy's, of resamples with one class.
-        ends = {name: np.nanpercentile(v[1:], [2.5, 97.5]) for name, v in found.items()}
-    intervals = {
-        n: tuple(e) for n, e in ends.items() if metrics[n] is not None and np.isfinite(e).all()
-    }
-    return Evaluation(rows=rows, class_counts=counts, metrics=metrics, intervals=intervals)
+    return {name: int((labels == i).sum()) for i, name in enumerate(target.class_names)}
 
 
 def replicate(
     target: Any, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
 ) -> Replicates:
-    labels, scores = target.encode(rows["label"]), np.asarray(scores, np.float64)
-    # No split or fold takes this seed, so the weights are independent of them.
-    keys = subject_hashes(rows["subject_id"], 2**40)
+    """Compute each of a target's metrics, on the rows and on resamples of their subjects.
 
-    def sums(positive: Array, ranked: Array, *terms: Array) -> Array:
-        order = np.argsort(-ranked, kind="stable")
-        ends_tie = np.diff(ranked[order], append=np.inf) != 0
-        table = np.column_stack([np.ones(len(order)), *terms])[order]
-        return resampled_sums(positive[order], ends_tie, keys[order], table, WEIGHTS, resamples).T
+    Args:
+        target: What the scores predict.
+        rows: With `subject_id` and `label`.
+        scores: Those of the rows, flat or with a row for each.
+        threshold: The risk from which a prediction is true. Only boolean labels use it.
+        resamples: How many to draw. With 0, each array holds only the metric itself.
 
-    with np.errstate(all="ignore"):
-        if target.label_type == "boolean":
-            return _of_risks(sums, labels == 1, scores, threshold)
-        if target.label_type == "number":
-            errors, centred = labels - scores, labels - labels[:1].sum()
-            *_, n, squared, absolute, y, yy = sums(
-                labels > 0, scores, errors**2, np.abs(errors), centred, centred**2
-            )
-            r2 = 1 - squared / (yy - y**2 / n)
-            return {"rmse": np.sqrt(squared / n), "mae": absolute / n, "r2": r2}
-        scores = scores.reshape(-1, len(target.classes))
-        is_right = scores.argmax(axis=1) == labels
-        each = np.array([sums(labels == i, own, is_right) for i, own in enumerate(scores.T)])
-        auroc, auprc = np.nansum(each[:, :2], axis=0) / np.isfinite(each[:, :2]).sum(axis=0)
-        return {"auroc": auroc, "auprc": auprc, "accuracy": each[0, 3] / each[0, 2]}
+    Returns:
+        An array of `1 + resamples` values for each of `target.metrics`.
+    """
+    target = target_for(target.label_type, target.classes)
+    bootstrap = _Bootstrap(subject_hashes(rows["subject_id"], _BOOTSTRAP_SEED), resamples)
+    labels = target.encode(rows["label"])
+    scores = target.shape_scores(np.asarray(scores, np.float64))
+    with np.errstate(all="ignore"):  # An undefined metric is NaN.
+        return _METRICS[type(target)](bootstrap, labels, scores, threshold)
 
 
-def _of_risks(
-    sums: Callable[..., Array], positive: Array, risks: Array, threshold: float
+def without_risk_metrics(replicates: Replicates) -> Replicates:
+    """Make `OF_RISKS` undefined, for scores that rank rows but are no probabilities."""
+    return replicates | {name: replicates[name] * np.nan for name in OF_RISKS}
+
+
+def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
+    """Average each resample of each metric over the folds in which it is defined."""
+    with warnings.catch_warnings(action="ignore"):  # NumPy warns of a metric that no fold has.
+        return {name: np.nanmean([fold[name] for fold in folds], axis=0) for name in folds[0]}
+
+
+def summarised(replicates: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:
+    """Reduce replicates to each metric's value and its 95% percentile interval.
+
+    Args:
+        replicates: As `replicate` gives them, or differences or means of such.
+        rows: How many rows they came from.
+        counts: How many of those have each label.
+    """
+    metrics: dict[str, float | None] = {}
+    intervals = {}
+    for name, values in replicates.items():
+        if not np.isfinite(values[0]):
+            metrics[name] = None
+            continue
+        metrics[name] = float(values[0])
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns if no resample has it.
+            ends = np.nanpercentile(values[1:], [2.5, 97.5])
+        if np.isfinite(ends).all():
+            intervals[name] = tuple(ends)
+    return Evaluation(rows=rows, class_counts=counts, metrics=metrics, intervals=intervals)
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """What one pass over the rows gives. Each array has a value for each replicate."""
+
+    auroc: Array
+    auprc: Array
+    rows: Array
+    sums: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class _Bootstrap:
+    """Resamples of some rows, by subject."""
+
+    subject_hashes: Array
+    resamples: int
+
+    def totals(self, is_positive: Array, scores: Array, **terms: Array) -> _Totals:
+        """Rank the rows by score, and sum each term, under the weights of every resample."""
+        order = np.argsort(-scores, kind="stable")
+        ends_tie = np.diff(scores[order], append=np.inf) != 0
+        table = np.column_stack([np.ones(len(order)), *terms.values()])[order]
+        auroc, auprc, rows, *sums = resampled_sums(
+            is_positive[order], ends_tie, self.subject_hashes[order], table, WEIGHTS, self.resamples
+        ).T
+        return _Totals(auroc, auprc, rows, dict(zip(terms, sums, strict=True)))
+
+
+def _boolean_metrics(
+    bootstrap: _Bootstrap, labels: Array, risks: Array, threshold: float
 ) -> Replicates:
-    alert, logit = risks >= threshold, logits(risks)
-    slope, intercept = recalibration(logit, positive)
-    if len(logit) and logit.std() < _LEAST_SPREAD:
-        slope = np.nan
-    fitted = expit(intercept + slope * logit)
-    miss, spread = positive - fitted, fitted * (1 - fitted)
-    auroc, auprc, n, cases, tp, fp, squared, expected, *newton = sums(
-        positive,
+    is_positive = labels == 1
+    is_alert = risks >= threshold
+    slope, newton_terms = _calibration_slope(risks, is_positive)
+    totals = bootstrap.totals(
+        is_positive,
         risks,
-        *(positive, alert & positive, alert & ~positive, (risks - positive) ** 2, risks),
-        *(miss, miss * logit, spread, spread * logit, spread * logit**2),
+        cases=is_positive,
+        true_positives=is_alert & is_positive,
+        false_positives=is_alert & ~is_positive,
+        squared_error=(risks - is_positive) ** 2,
+        expected=risks,
+        **newton_terms,
     )
-    fn, tn = cases - tp, n - cases - fp
-    # A resample's slope is one Newton step from that of all rows, which spares refitting it.
-    g0, g1, h00, h01, h11 = newton
+    sums = totals.sums
+    n = totals.rows
+    cases = sums["cases"]
+    tp = sums["true_positives"]
+    fp = sums["false_positives"]
+    fn = cases - tp
+    tn = n - cases - fp
     margins = np.sqrt((tp + fp) * cases * (n - cases) * (tn + fn))
+    mcc = (tp * tn - fp * fn) / np.maximum(margins, 1)
     return {
-        "auroc": auroc,
-        "auprc": auprc,
+        "auroc": totals.auroc,
+        "auprc": totals.auprc,
         "accuracy": (tp + tn) / n,
         "sensitivity": tp / cases,
         "specificity": tn / (n - cases),
         "precision": tp / (tp + fp),
         "f1": np.where(cases > 0, 2 * tp / (tp + fp + cases), np.nan),
-        "mcc": np.where(np.isnan(auroc), np.nan, (tp * tn - fp * fn) / np.maximum(margins, 1)),
-        "brier": squared / n,
-        "calibration_slope": slope + (h00 * g1 - h01 * g0) / (h00 * h11 - h01**2),
-        "observed_over_expected": cases / expected,
+        "mcc": np.where(np.isnan(totals.auroc), np.nan, mcc),
+        "brier": sums["squared_error"] / n,
+        "calibration_slope": slope + _newton_step(*(sums[name] for name in newton_terms)),
+        "observed_over_expected": cases / sums["expected"],
     }
+
+
+def _calibration_slope(risks: Array, is_positive: Array) -> tuple[float, dict[str, Array]]:
+    """Regress the labels on the log odds of the risks.
+
+    A resample's slope is one Newton step from that of all rows, which spares fitting it again.
+
+    Returns:
+        The slope, and each row's terms of the gradient (g) and the information matrix (h), in
+        which 0 is the intercept and 1 the slope.
+    """
+    logit = logits(risks)
+    slope, intercept = recalibration(logit, is_positive)
+    if len(logit) and logit.std() < _LEAST_LOGIT_SPREAD:
+        slope = np.nan
+    fitted = expit(intercept + slope * logit)
+    residual = is_positive - fitted
+    variance = fitted * (1 - fitted)
+    return slope, {
+        "g0": residual,
+        "g1": residual * logit,
+        "h00": variance,
+        "h01": variance * logit,
+        "h11": variance * logit**2,
+    }
+
+
+def _newton_step(g0: Array, g1: Array, h00: Array, h01: Array, h11: Array) -> Array:
+    """The change in the slope."""
+    return np.asarray((h00 * g1 - h01 * g0) / (h00 * h11 - h01**2))
+
+
+def _class_metrics(
+    bootstrap: _Bootstrap, labels: Array, probabilities: Array, threshold: float
+) -> Replicates:
+    """The areas are of each class against the rest, averaged over the classes that have one."""
+    is_right = probabilities.argmax(axis=1) == labels
+    by_class = [
+        bootstrap.totals(labels == i, column, right=is_right)
+        for i, column in enumerate(probabilities.T)
+    ]
+    areas = np.array([[totals.auroc, totals.auprc] for totals in by_class])
+    auroc, auprc = np.nansum(areas, axis=0) / np.isfinite(areas).sum(axis=0)
+    accuracy = by_class[0].sums["right"] / by_class[0].rows
+    return {"auroc": auroc, "auprc": auprc, "accuracy": accuracy}
+
+
+def _number_metrics(
+    bootstrap: _Bootstrap, labels: Array, predicted: Array, threshold: float
+) -> Replicates:
+    errors = labels - predicted
+    # Measuring from the first label, if there is one, keeps the variance of large labels exact.
+    shifted = labels - labels[:1].sum()
+    totals = bootstrap.totals(
+        labels > 0,  # Any labels would do, since the areas go unused.
+        predicted,
+        squared_error=errors**2,
+        absolute_error=np.abs(errors),
+        label=shifted,
+        squared_label=shifted**2,
+    )
+    sums = totals.sums
+    total_squares = sums["squared_label"] - sums["label"] ** 2 / totals.rows
+    return {
+        "rmse": np.sqrt(sums["squared_error"] / totals.rows),
+        "mae": sums["absolute_error"] / totals.rows,
+        "r2": 1 - sums["squared_error"] / total_squares,
+    }
+
+
+_METRICS: dict[type[Target], Callable[[_Bootstrap, Array, Array, float], Replicates]] = {
+    BooleanTarget: _boolean_metrics,
+    ClassTarget: _class_metrics,
+    NumberTarget: _number_metrics,
+}

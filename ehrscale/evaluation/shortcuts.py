@@ -11,37 +11,52 @@ from ehrscale.evaluation.metrics import Replicates, replicate
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import Target
 
-SHORTCUTS = CALENDAR, HISTORY, EVENTS = "calendar time", "length of history", "number of events"
-_MOST_BINS, _ROWS_PER_BIN = 20, 100
-
-
-def headline_metric(target: Target) -> str:
-    return "r2" if target.label_type == "number" else "auroc"
+CALENDAR = "calendar time"
+HISTORY = "length of history"
+EVENTS = "number of events"
+SHORTCUTS = (CALENDAR, HISTORY, EVENTS)
+_MOST_BINS = 20
+_ROWS_PER_BIN = 100
 
 
 def replicate_shortcut(
     target: Target, name: str, training: pl.DataFrame, rows: pl.DataFrame, resamples: int
 ) -> Replicates:
-    """The headline metric in these rows, of the rate of each label by bins of one shortcut."""
-    labels = target.encode(training["label"])
-    if target.label_type == "class":
-        rates = [labels == number for number in range(len(target.classes))]
-    else:
-        rates = [labels]
-    known, asked = training[name].to_numpy(), rows[name].to_numpy()
-    scores = np.column_stack([_binned_means(known, rate, asked) for rate in rates]).ravel()
-    metric = headline_metric(target)
-    return {metric: replicate(target, rows, scores, 0.5, resamples)[metric]}
+    """Predict the labels from one shortcut alone, and evaluate that.
+
+    Args:
+        target: What is predicted.
+        name: One of `SHORTCUTS`, and a column of both tables.
+        training: The rows that give the mean label at each value of the shortcut.
+        rows: The rows to evaluate on.
+        resamples: How many to draw.
+
+    Returns:
+        Only the target's unitless metric.
+    """
+    outputs = target.ideal_scores(target.encode(training["label"]))
+    training_values = training[name].to_numpy()
+    values = rows[name].to_numpy()
+    scores = np.column_stack([_binned_means(training_values, output, values) for output in outputs])
+    replicates = replicate(target, rows, scores, threshold=0.5, resamples=resamples)
+    return {target.unitless_metric: replicates[target.unitless_metric]}
 
 
-def _binned_means(known: Array, labels: Array, asked: Array) -> Array:
-    """Bins follow a rate that rises and falls, which a ranking by the value itself would miss."""
-    count = int(np.clip(len(known) // _ROWS_PER_BIN, 2, _MOST_BINS))
+def _binned_means(training_values: Array, labels: Array, values: Array) -> Array:
+    """Interpolate, at each of `values`, the mean label in quantile bins of the training values.
+
+    Bins follow a rate that rises and falls, which a ranking by the value itself would miss.
+    """
+    rows = len(training_values)
+    bin_count = int(np.clip(rows // _ROWS_PER_BIN, 2, _MOST_BINS))
+    quantiles = np.linspace(0, 1, bin_count + 1)[1:-1]
+    cuts = np.unique(np.quantile(training_values, quantiles, method="lower"))
     # Cuts on both sides of a common value give it a bin of its own.
-    cuts = np.unique(np.quantile(known, np.linspace(0, 1, count + 1)[1:-1], method="lower"))
-    is_common = np.array([(known == cut).sum() * count > len(known) for cut in cuts])
-    bins = np.searchsorted(cuts, known) + np.searchsorted(cuts[is_common], known, "right")
-    bins = np.unique(bins, return_inverse=True)[1]
+    is_common = np.array([(training_values == cut).sum() * bin_count > rows for cut in cuts])
+    bins = np.searchsorted(cuts, training_values)
+    bins += np.searchsorted(cuts[is_common], training_values, "right")
+    _, bins = np.unique(bins, return_inverse=True)  # This leaves no bin empty.
     sizes = np.bincount(bins)
-    centres, means = np.bincount(bins, known) / sizes, np.bincount(bins, labels) / sizes
-    return np.asarray(np.interp(asked, centres, means))
+    centres = np.bincount(bins, training_values) / sizes
+    means = np.bincount(bins, labels) / sizes
+    return np.asarray(np.interp(values, centres, means))

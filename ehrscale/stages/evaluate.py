@@ -1,4 +1,4 @@
-"""Judging a model on held-out rows, beside what it has to beat."""
+"""Evaluating a model on the held-out rows, beside what it has to beat."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -17,9 +17,10 @@ from ehrscale.evaluation.metrics import (
     summarised,
 )
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix
+from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.spec import Predictor, learner_of
-from ehrscale.models.targets import target_for
+from ehrscale.models.targets import BooleanTarget, target_for
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, Labelled, Role, Scored
 from ehrscale.stages.shortcuts import shortcuts_held_out
@@ -33,13 +34,17 @@ from ehrscale.store.manifest import (
     ModelRecord,
 )
 
-_SAMPLED_ROWS, _SAMPLED_CELLS = 20_000, 2_000_000
-_ROWS_FOR_A_COMPARATOR = 1_000_000
+# A sample of features has about so many cells, within these numbers of rows.
+_SAMPLED_CELLS = 2_000_000
+_FEWEST_SAMPLED_ROWS = 1000
+_MOST_SAMPLED_ROWS = 20_000
+_TRAINING_ROWS_FOR_A_COMPARATOR = 1_000_000
 
 
 def examples_for(
     context: Context, model: ModelRecord, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> Examples:
+    """Gather a cohort's labelled rows with the stored features that a model reads."""
     parts = context.backend.parts
     columns = parts.read_frame(model.columns)
     target: Any = target_for(model.label_type, model.classes)
@@ -55,11 +60,22 @@ def evaluate_held_out(
     blocks: Mapping[str, BlockRecord],
     comparators: Sequence[str],
 ) -> Evaluation:
+    """Score the held-out rows and evaluate that, unless the result is stored already.
+
+    Args:
+        context: The store and the cluster.
+        model: Trained on this cohort, or fitted elsewhere.
+        events: Where the shortcuts are measured.
+        cohort: With labels of the model's type.
+        blocks: The cohort's stored features.
+        comparators: The attributes that hold existing scores.
+    """
+
     def compute() -> Evaluation:
         examples = examples_for(context, model, cohort, blocks)
-        judge = partial(_judge, examples, model, comparators)
+        evaluate = partial(_evaluate, examples, model, comparators)
         step = "scoring held-out rows"
-        evaluation, replicates = examples.scored(context.cluster, step, model, "held_out", judge)
+        evaluation, replicates = examples.scored(context.cluster, step, model, "held_out", evaluate)
         target = target_for(model.label_type, model.classes)
         shortcuts = shortcuts_held_out(context, events, cohort, target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
@@ -72,57 +88,106 @@ def evaluate_held_out(
 def find_comparators(
     examples: Examples, model: ModelRecord, names: Sequence[str], rows: pl.DataFrame
 ) -> dict[str, Comparator]:
-    """The named attributes, and the clock if these held-out rows monitor stays."""
-    if model.label_type != "boolean" or not (names or is_monitoring(rows)):
+    """Make the comparators of a model that predicts a risk. Other models have none.
+
+    Args:
+        examples: Their training rows fit each comparator.
+        model: Elapsed time alerts as often as it does.
+        names: The attributes that hold existing scores.
+        rows: The held-out rows.
+
+    Returns:
+        The named ones, and then elapsed time if the rows are repeated predictions in stays.
+    """
+    if not target_for(model.label_type).predicts_risk:
         return {}
-    training = pl.concat(r for _, r in examples.labelled.first("train", _ROWS_FOR_A_COMPARATOR))
-    found = {name: Comparator.of_attribute(name, training, rows) for name in names}
-    if is_monitoring(rows) and (sample := _sample(examples)):
+    monitors_stays = is_monitoring(rows)
+    if not (names or monitors_stays):
+        return {}
+    by_partition = examples.labelled.first("train", _TRAINING_ROWS_FOR_A_COMPARATOR)
+    training = pl.concat(partition_rows for _, partition_rows in by_partition)
+    comparators = {name: Comparator.of_attribute(name, training, rows) for name in names}
+    sample = _sample(examples, "train") if monitors_stays else None
+    if sample:
         scores = Scorer(examples.labelled.parts, model, threads=1).scores(sample.values)
-        share = float((scores >= model.threshold).mean())
-        found[ELAPSED] = Comparator.of_elapsed_time(training, rows, share)
-    return found
+        alert_share = float((scores >= model.threshold).mean())
+        comparators[ELAPSED] = Comparator.of_elapsed_time(training, rows, alert_share)
+    return comparators
 
 
-def _judge(
-    examples: Examples, model: ModelRecord, names: Sequence[str], scored: Scored
-) -> tuple[Evaluation, Replicates]:
-    (rows, scores), target = scored, examples.target
-    resamples = resamples_for(len(rows))
-    replicates = replicate(target, rows, scores, model.threshold, resamples)
-    evaluation = summarised(replicates, len(rows), class_counts(target, rows))
-    if target.label_type != "boolean":
-        return evaluation, replicates
-    monitors, others = is_monitoring(rows), {}
-    for name, other in find_comparators(examples, model, names, rows).items():
-        shared = rows.filter(other.has_score)
-        theirs = other.replicate(rows, resamples)
-        ours = replicate(target, shared, scores[other.has_score], model.threshold, resamples)
-        gains = {f"{metric}_gain": ours[metric] - theirs[metric] for metric in ("auroc", "auprc")}
-        alerts = count_alerts(shared, other.scores >= other.threshold) if monitors else None
-        others[name] = summarised(theirs | gains, len(shared), {}).model_copy(
-            update={"alerts": alerts}
-        )
-    alerts = count_alerts(rows, scores >= model.threshold) if monitors else None
-    found = {"alerts": alerts, "comparators": others, "giveaways": giveaways_in(examples)}
-    found["facts"] = find_facts(examples, model)
-    return evaluation.model_copy(update=found), replicates
+def find_leakage(examples: Examples) -> dict[str, float]:
+    """Find the columns that nearly decide a boolean label in a sample of the training rows.
 
-
-def giveaways_in(examples: Examples) -> dict[str, float]:
-    if examples.target.label_type != "boolean" or not (sample := _sample(examples)):
+    Returns:
+        The AUROC that each has alone, by name. Empty for other labels.
+    """
+    if not target_for(examples.target.label_type).predicts_risk:
+        return {}
+    sample = _sample(examples, "train")
+    if not sample:
         return {}
     return find_leaking_columns(sample.values, examples.columns, sample.rows["label"].to_numpy())
 
 
 def find_facts(examples: Examples, model: ModelRecord) -> dict[str, float]:
+    """Ask a model for what it reports about itself, on a sample of the held-out rows."""
     predictor = Scorer(examples.labelled.parts, model, threads=1).predictor
-    if type(predictor).facts is Predictor.facts or not (sample := _sample(examples, "held_out")):
+    if type(predictor).facts is Predictor.facts:  # It reports nothing, so spare the sample.
+        return {}
+    sample = _sample(examples, "held_out")
+    if not sample:
         return {}
     return predictor.facts(sample.values, examples.target.encode(sample.rows["label"]))
 
 
-def _sample(examples: Examples, role: Role = "train") -> FeatureBatch | None:
-    fitting = _SAMPLED_CELLS / max(float(examples.columns["prevalence"].sum()), 1)
-    count = int(min(max(fitting, 1000), _SAMPLED_ROWS))
+def _evaluate(
+    examples: Examples, model: ModelRecord, comparator_names: Sequence[str], scored: Scored
+) -> tuple[Evaluation, Replicates]:
+    """All of the evaluation but the shortcuts, and the replicates that those are set against."""
+    rows, scores = scored
+    target = target_for(model.label_type, model.classes)
+    replicates = replicate(target, rows, scores, model.threshold, resamples_for(len(rows)))
+    evaluation = summarised(replicates, len(rows), class_counts(target, rows))
+    if not target.predicts_risk:
+        return evaluation, replicates
+    monitors_stays = is_monitoring(rows)
+    comparators = {
+        name: _evaluate_comparator(comparator, rows, scores, model.threshold, monitors_stays)
+        for name, comparator in find_comparators(examples, model, comparator_names, rows).items()
+    }
+    additions = {
+        "alerts": count_alerts(rows, scores >= model.threshold) if monitors_stays else None,
+        "comparators": comparators,
+        "giveaways": find_leakage(examples),
+        "facts": find_facts(examples, model),
+    }
+    return evaluation.model_copy(update=additions), replicates
+
+
+def _evaluate_comparator(
+    comparator: Comparator,
+    rows: pl.DataFrame,
+    model_scores: Array,
+    model_threshold: float,
+    monitors_stays: bool,
+) -> Evaluation:
+    """A comparator's metrics, and the model's gain over it, on the rows that have both."""
+    resamples = resamples_for(len(rows))
+    shared_rows = rows.filter(comparator.has_score)
+    shared_scores = model_scores[comparator.has_score]
+    model = replicate(BooleanTarget(), shared_rows, shared_scores, model_threshold, resamples)
+    replicates = comparator.replicate(rows, resamples)
+    for metric in ("auroc", "auprc"):
+        replicates[f"{metric}_gain"] = model[metric] - replicates[metric]
+    evaluation = summarised(replicates, len(shared_rows), {})
+    if not monitors_stays:
+        return evaluation
+    alerts = count_alerts(shared_rows, comparator.scores >= comparator.threshold)
+    return evaluation.model_copy(update={"alerts": alerts})
+
+
+def _sample(examples: Examples, role: Role) -> FeatureBatch | None:
+    """Some rows with their features, few enough to hold in memory. None if the role has none."""
+    cells_per_row = max(float(examples.columns["prevalence"].sum()), 1)
+    count = int(min(max(_SAMPLED_CELLS / cells_per_row, _FEWEST_SAMPLED_ROWS), _MOST_SAMPLED_ROWS))
     return next(examples.matrix.batches(examples.labelled.sample(role, count), count), None)

@@ -6,7 +6,7 @@ from functools import partial
 import polars as pl
 
 from ehrscale.core.schema import Split
-from ehrscale.evaluation.folds import Folds, deal
+from ehrscale.evaluation.folds import Folds, assign_folds, takes_part
 from ehrscale.stages.cohort import count_splits, total_splits
 from ehrscale.stages.context import Context
 from ehrscale.store.keys import reuse_key
@@ -14,49 +14,81 @@ from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts
 from ehrscale.store.parts import Parts
 
 
-class Dealt(Record):
-    parts: list[Part]  # Each row's fold in each repeat, or null.
-    rows: int  # Of those that could take part.
-    left_out: int  # Rows of subjects whose groups fell in different folds.
+class FoldAssignment(Record):
+    """Which fold each row of a cohort is in.
+
+    Attributes:
+        parts: One for each part of the cohort, with a column of folds for each repeat.
+        rows: How many rows could be in a fold.
+        left_out: How many of those are in none, because a subject or a group would be divided.
+            It is the most of any repeat.
+    """
+
+    parts: list[Part]
+    rows: int
+    left_out: int
 
 
-def deal_folds(context: Context, spec: Folds, cohort: CohortRecord) -> Dealt:
-    key = reuse_key(deal_folds, spec, cohort.group_by, cohort.parts)
-    work = partial(_deal, context.backend.parts, spec, cohort)
-    return context.backend.receipts.once(key, Dealt, partial(context.cluster.call, "", work))
+def store_folds(context: Context, spec: Folds, cohort: CohortRecord) -> FoldAssignment:
+    """Assign a cohort's rows to folds and store that, unless it is stored already."""
+
+    def compute() -> FoldAssignment:
+        return context.cluster.call(None, partial(_assign, context.backend.parts, spec, cohort))
+
+    key = reuse_key(store_folds, spec, cohort.group_by, cohort.parts)
+    return context.backend.receipts.once(key, FoldAssignment, compute)
 
 
-def _deal(parts: Parts, spec: Folds, cohort: CohortRecord) -> Dealt:
+def _assign(parts: Parts, spec: Folds, cohort: CohortRecord) -> FoldAssignment:
     rows = pl.concat(map(parts.read_frame, cohort.parts))
-    folds, usable = deal(spec, rows, cohort.group_by)
-    written, start = [], 0
+    folds = assign_folds(spec, rows, cohort.group_by)
+    fold_parts = []
+    start = 0
     for part in cohort.parts:
-        written.append(parts.write_frame("folds", folds.slice(start, part.rows)))
+        fold_parts.append(parts.write_frame("folds", folds.slice(start, part.rows)))
         start += part.rows
-    return Dealt(parts=written, rows=usable, left_out=usable - min(c.count() for c in folds))
+    eligible = int(takes_part(spec, rows).sum())
+    fewest_assigned = min(repeat.count() for repeat in folds)
+    return FoldAssignment(parts=fold_parts, rows=eligible, left_out=eligible - fewest_assigned)
 
 
 @dataclass(frozen=True)
 class Fold:
+    """One fold of one repeat.
+
+    Attributes:
+        cohort: With its own splits.
+        assignment: The folds of its rows.
+        group_by: The attribute whose groups stay whole when training sets rows aside for tuning.
+        repeat: Counts from 0.
+        number: Counts from 0 within the repeat.
+    """
+
     cohort: CohortRecord
-    dealt: Dealt
+    assignment: FoldAssignment
     group_by: str | None
     repeat: int
     number: int
 
     def as_cohort(self, context: Context) -> CohortRecord:
-        relabel = partial(self._relabel, context.backend.parts)
-        found = context.cluster.map("", relabel, range(len(self.cohort.parts)))
-        parts, counts = zip(*found, strict=True)
+        """Store the cohort with this fold as `held_out` and the other folds as `train`.
+
+        Rows that are in no fold stay, with no split, so that stored features still line up.
+        """
+        write = partial(self._write_partition, context.backend.parts)
+        written = context.cluster.map(None, write, range(len(self.cohort.parts)))
+        parts, counts = zip(*written, strict=True)
         changes = {"parts": list(parts), "splits": total_splits(counts), "group_by": self.group_by}
         return self.cohort.model_copy(update=changes)
 
-    def _relabel(self, parts: Parts, partition: int) -> tuple[Part, dict[Split, SplitCounts]]:
-        fold = pl.lit(parts.read_frame(self.dealt.parts[partition]).to_series(self.repeat))
+    def _write_partition(
+        self, parts: Parts, partition: int
+    ) -> tuple[Part, dict[Split, SplitCounts]]:
+        fold = pl.lit(parts.read_frame(self.assignment.parts[partition]).to_series(self.repeat))
         split = (
             pl.when(fold == self.number)
             .then(pl.lit("held_out"))
-            .when(fold >= 0)
+            .when(fold.is_not_null())
             .then(pl.lit("train"))
         )
         rows = parts.read_frame(self.cohort.parts[partition]).with_columns(split=split)

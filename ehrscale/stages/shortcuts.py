@@ -1,7 +1,11 @@
-"""Measuring each row's shortcuts in the events, and judging them as a model is judged."""
+"""Measuring each row's shortcuts in the events, and evaluating them as a model is evaluated.
 
-import warnings
+`ehrscale.evaluation.shortcuts` says what they are. Each partition measures its own rows, and one
+task then evaluates all of them.
+"""
+
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,124 +13,153 @@ import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import filled
+from ehrscale.core.schema import LabelType
 from ehrscale.core.subjects import subject_draws
-from ehrscale.evaluation.metrics import Replicates, resamples_for, summarised
+from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, summarised
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, replicate_shortcut
 from ehrscale.kernels.timeline import count_known
 from ehrscale.models.targets import Target, target_for
 from ehrscale.stages.context import Context
-from ehrscale.stages.folds import Dealt
+from ehrscale.stages.folds import FoldAssignment
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import (
-    CohortRecord,
-    Evaluation,
-    EventPartition,
-    EventsRecord,
-    Part,
-    Record,
-)
+from ehrscale.store.manifest import CohortRecord, Evaluation, EventPartition, EventsRecord, Record
 from ehrscale.store.parts import Parts
 
 _MOST_TRAINING_ROWS = 500_000
 _SEED = 2**41  # No split, fold or resample takes it.
-# Rows to learn from, and rows to judge on.
-Trial = tuple[pl.DataFrame, pl.DataFrame]
+_COLUMNS = ["subject_id", "prediction_time", "label"]
 
 
-class _Judged(Record):
+class _ShortcutsReceipt(Record):
     shortcuts: dict[str, Evaluation]
+
+
+@dataclass(frozen=True)
+class _TrainTestRows:
+    training: pl.DataFrame
+    test: pl.DataFrame
 
 
 def shortcuts_held_out(
     context: Context, events: EventsRecord, cohort: CohortRecord, target: Target, model: Replicates
 ) -> dict[str, Evaluation]:
-    """Each shortcut on the held-out rows, with the gain of a model that has these replicates."""
-    share = _MOST_TRAINING_ROWS / max(cohort.splits["train"].labelled, 1)
-    measure = partial(_measure_splits, context.backend.parts, share)
-    jobs = list(zip(events.partitions, cohort.parts, strict=True))
-    judge = partial(_judge_held_out, target, model)
-    judged: dict[str, Evaluation] = context.cluster.map_and_merge(
-        "", measure, jobs, pl.concat, judge
-    )[1]
-    return judged
+    """Evaluate each shortcut on the held-out rows.
+
+    Args:
+        context: The store and the cluster.
+        events: Where the shortcuts are measured.
+        cohort: Its training rows fit each shortcut.
+        target: What the model predicts.
+        model: The model's metrics on the same held-out rows.
+
+    Returns:
+        By shortcut, the target's unitless metric and the model's `gain` in it. Empty if there
+        are too few rows.
+    """
+    training_share = _MOST_TRAINING_ROWS / max(cohort.splits["train"].labelled, 1)
+    measure = partial(_measure_splits, context.backend.parts, events, cohort, training_share)
+    evaluate = partial(_evaluate_held_out, target, model)
+    partitions = range(len(cohort.parts))
+    shortcuts: dict[str, Evaluation]
+    _, shortcuts = context.cluster.map_and_merge(None, measure, partitions, pl.concat, evaluate)
+    return shortcuts
 
 
 def shortcuts_in_folds(
-    context: Context, events: EventsRecord, cohort: CohortRecord, dealt: Dealt
+    context: Context, events: EventsRecord, cohort: CohortRecord, folds: FoldAssignment
 ) -> dict[str, Evaluation]:
-    """Each shortcut's mean over the folds of a study's first repeat."""
+    """Evaluate each shortcut in the folds of a study's first repeat.
 
-    def compute() -> _Judged:
-        measure = partial(_measure_folds, context.backend.parts)
-        jobs = list(zip(events.partitions, cohort.parts, dealt.parts, strict=True))
-        judge = partial(_judge_folds, cohort)
-        return _Judged(
-            shortcuts=context.cluster.map_and_merge("", measure, jobs, pl.concat, judge)[1]
-        )
+    Returns:
+        By shortcut, the mean of the target's unitless metric. Empty if a fold has no rows.
+    """
 
-    key = reuse_key(shortcuts_in_folds, events.partitions, cohort.parts, dealt.parts)
-    return context.backend.receipts.once(key, _Judged, compute).shortcuts
+    def compute() -> _ShortcutsReceipt:
+        assert cohort.label_type
+        measure = partial(_measure_folds, context.backend.parts, events, cohort, folds)
+        evaluate = partial(_evaluate_folds, cohort.label_type)
+        partitions = range(len(cohort.parts))
+        _, shortcuts = context.cluster.map_and_merge(None, measure, partitions, pl.concat, evaluate)
+        return _ShortcutsReceipt(shortcuts=shortcuts)
+
+    key = reuse_key(shortcuts_in_folds, events.partitions, cohort.parts, folds.parts)
+    return context.backend.receipts.once(key, _ShortcutsReceipt, compute).shortcuts
 
 
 def _measure_splits(
-    parts: Parts, training_share: float, job: tuple[EventPartition, Part]
+    parts: Parts, events: EventsRecord, cohort: CohortRecord, training_share: float, partition: int
 ) -> tuple[None, pl.DataFrame]:
-    rows = parts.read_frame(job[1], ["subject_id", "prediction_time", "label", "split"])
+    """Measure the held-out rows, and those of a share of the training subjects."""
+    rows = parts.read_frame(cohort.parts[partition], [*_COLUMNS, "split"])
     is_drawn = pl.Series(subject_draws(rows["subject_id"], _SEED) < training_share)
     rows = rows.filter((rows["split"] == "held_out") | ((rows["split"] == "train") & is_drawn))
-    return None, _measured(parts, job[0], rows.drop_nulls("label"))
+    return None, _with_shortcuts(parts, events.partitions[partition], rows.drop_nulls("label"))
 
 
 def _measure_folds(
-    parts: Parts, job: tuple[EventPartition, Part, Part]
+    parts: Parts, events: EventsRecord, cohort: CohortRecord, folds: FoldAssignment, partition: int
 ) -> tuple[None, pl.DataFrame]:
-    rows = parts.read_frame(job[1], ["subject_id", "prediction_time", "label"])
-    rows = rows.with_columns(fold=parts.read_frame(job[2]).to_series())
-    return None, _measured(parts, job[0], rows.drop_nulls("fold"))
+    """Measure the rows that are in a fold of the first repeat."""
+    rows = parts.read_frame(cohort.parts[partition], _COLUMNS)
+    rows = rows.with_columns(fold=parts.read_frame(folds.parts[partition]).to_series(0))
+    return None, _with_shortcuts(parts, events.partitions[partition], rows.drop_nulls("fold"))
 
 
-def _measured(parts: Parts, partition: EventPartition, rows: pl.DataFrame) -> pl.DataFrame:
+def _with_shortcuts(parts: Parts, partition: EventPartition, rows: pl.DataFrame) -> pl.DataFrame:
+    """The rows with a column for each shortcut, in place of `prediction_time`."""
     timeline = Timeline(partial(read_events, parts, partition), {})
-    events, time = timeline.clinical, filled(rows["prediction_time"], 0).copy()
-    subject = timeline.subjects_of(rows["subject_id"])
-    counts, firsts = count_known(events.edges, events.time, events.known, subject, time)
-    measures = {CALENDAR: time, HISTORY: np.maximum(time - firsts, 0), EVENTS: counts}
+    events = timeline.clinical
+    times = filled(rows["prediction_time"], 0).copy()
+    subjects = timeline.subjects_of(rows["subject_id"])
+    counts, first_times = count_known(events.edges, events.time, events.known, subjects, times)
+    shortcuts = {CALENDAR: times, HISTORY: np.maximum(times - first_times, 0), EVENTS: counts}
     return rows.drop("prediction_time").with_columns(
-        pl.Series(name, values, pl.Float64) for name, values in measures.items()
+        pl.Series(name, values, pl.Float64) for name, values in shortcuts.items()
     )
 
 
-def _judge_held_out(target: Target, model: Replicates, rows: pl.DataFrame) -> dict[str, Evaluation]:
-    training, held_out = rows.filter(split="train"), rows.filter(split="held_out")
-    trials = [(training, held_out)]
-    if len(training) < len(held_out) / 10:  # As when a fit is applied elsewhere.
-        is_first = pl.Series(subject_draws(held_out["subject_id"], _SEED) < 0.5)
-        first, second = held_out.filter(is_first), held_out.filter(~is_first)
-        trials = [(first, second), (second, first)]
-    return _judged(target, trials, model)
+def _evaluate_held_out(
+    target: Target, model: Replicates, rows: pl.DataFrame
+) -> dict[str, Evaluation]:
+    training = rows.filter(split="train")
+    held_out = rows.filter(split="held_out")
+    if len(training) >= len(held_out) / 10:
+        return _evaluate(target, [_TrainTestRows(training, held_out)], model)
+    # Where a fit is applied to other data, nearly all rows are held out. So each half of them
+    # fits the shortcuts for the other.
+    is_first = pl.Series(subject_draws(held_out["subject_id"], _SEED) < 0.5)
+    first = held_out.filter(is_first)
+    second = held_out.filter(~is_first)
+    return _evaluate(target, [_TrainTestRows(first, second), _TrainTestRows(second, first)], model)
 
 
-def _judge_folds(cohort: CohortRecord, rows: pl.DataFrame) -> dict[str, Evaluation]:
-    assert cohort.label_type
-    classes = rows["label"].unique().sort().to_list() if cohort.label_type == "class" else []
-    trials = [
-        (rows.filter(pl.col("fold") != fold), rows.filter(fold=fold))
+def _evaluate_folds(label_type: LabelType, rows: pl.DataFrame) -> dict[str, Evaluation]:
+    target = target_for(label_type)
+    if target.is_categorical:
+        target = target_for(label_type, rows["label"].unique().sort().to_list())
+    folds = [
+        _TrainTestRows(rows.filter(pl.col("fold") != fold), rows.filter(fold=fold))
         for fold in rows["fold"].unique().sort()
     ]
-    return _judged(target_for(cohort.label_type, classes), trials, {})
+    return _evaluate(target, folds, model=None)
 
 
-def _judged(target: Target, trials: Sequence[Trial], model: Replicates) -> dict[str, Evaluation]:
-    if not all(len(rows) for trial in trials for rows in trial):
+def _evaluate(
+    target: Target, folds: Sequence[_TrainTestRows], model: Replicates | None
+) -> dict[str, Evaluation]:
+    """Each shortcut's mean over the folds, and the gain over it of any model."""
+    if any(fold.training.is_empty() or fold.test.is_empty() for fold in folds):
         return {}
-    count, judged = sum(len(rows) for _, rows in trials), {}
+    rows = sum(len(fold.test) for fold in folds)
+    resamples = resamples_for(rows)
+    metric = target.unitless_metric
+    evaluations = {}
     for name in SHORTCUTS:
-        each = [replicate_shortcut(target, name, *t, resamples_for(count)) for t in trials]
-        (metric,) = each[0]
-        with warnings.catch_warnings(action="ignore"):  # NumPy's, where no trial has both labels.
-            found = {metric: np.nanmean([own[metric] for own in each], axis=0)}
+        means = mean_over_folds(
+            [replicate_shortcut(target, name, fold.training, fold.test, resamples) for fold in folds]
+        )
         if model:
-            found["gain"] = model[metric] - found[metric]
-        judged[name] = summarised(found, count, {})
-    return judged
+            means["gain"] = model[metric] - means[metric]
+        evaluations[name] = summarised(means, rows, {})
+    return evaluations

@@ -1,4 +1,8 @@
-"""The records of format 1. A manifest is all that a reader needs to find a version's data."""
+"""The records of store format 1. A manifest is all that a reader needs to find a version's data.
+
+A version is a pipeline's (`Manifest`) or a study's (`StudyManifest`). The names of all fields
+here are keys in stored JSON, so none can be renamed, and a new one needs a default.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,36 +13,56 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ehrscale.core.schema import IdType, LabelType, Split
 
-# Raise it for any new key that refers to parts: an older release's gc would delete those.
+# Raise it for any new key that refers to parts, because an older release's gc would delete them.
 FORMAT = 1
-_KEYS = ("kernels", "request", "reader", "behaviour")  # The fields that hold reuse keys.
 PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
+_REUSE_KEY_FIELDS = ("kernels", "request", "reader", "behaviour")
 
 
 class Record(BaseModel):
+    """Immutable data that a store keeps as JSON."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def stored_parts(self) -> Iterator["Part"]:
-        """Every part that this record refers to, at any depth."""
+        """Yield every part that this record refers to, at any depth, with repeats."""
         return _parts_in(self)
 
 
 class Part(Record):
+    """One immutable file of a store.
+
+    Attributes:
+        path: Relative to the store.
+        rows: A table's rows, or a model's rounds.
+        size: In bytes.
+        checksum: The XXH3-64 of each MiB, in hexadecimal, end to end.
+    """
+
     path: Annotated[str, Field(pattern=PART_PATH)]
     rows: int
     size: int
-    checksum: str  # XXH3-64 of each MiB, in hexadecimal, end to end.
+    checksum: str
 
 
 class Votes(Record):
-    """How many cells fit `only` one way to read them, and how many `either` way."""
+    """Evidence for how to read a column: its decimal mark, or the order of day and month.
 
-    only: dict[str, int] = {}  # By way: a decimal mark, or `day` or `month` first.
+    Attributes:
+        only: How many cells fit only one way, by way: a decimal mark, `day` or `month`.
+        either: How many cells fit both ways, and mean something else in each.
+        cells: All cells, also those that both ways read alike.
+        commas: How many numbers have a comma.
+        way: The way in which the cells were read.
+        example: The file and line of a cell that fits either way.
+    """
+
+    only: dict[str, int] = {}
     either: int = 0
-    cells: int = 0  # With those that both ways read alike.
-    commas: int = 0  # Numbers that have one.
-    way: str | None = None  # The way in which they were read.
-    example: str | None = None  # The file and line of a cell that fits either way.
+    cells: int = 0
+    commas: int = 0
+    way: str | None = None
+    example: str | None = None
 
     def __add__(self, other: "Votes") -> "Votes":
         return Votes(
@@ -52,9 +76,17 @@ class Votes(Record):
 
 
 class Reading(Record):
-    """What a table's times and numbers turned out to be."""
+    """The format that a table's times and numbers turned out to have.
 
-    holds_dates: dict[str, bool] = {}  # By time column, whether it did in every file.
+    Attributes:
+        holds_dates: By time column, whether it held dates with no time of day in every file.
+        day_first: Whether dates put the day before the month. None if nothing showed it.
+        decimal: The decimal mark. None if nothing showed it.
+        orders: The evidence for `day_first`.
+        marks: The evidence for `decimal`.
+    """
+
+    holds_dates: dict[str, bool] = {}
     day_first: bool | None = None
     decimal: str | None = None
     orders: Votes | None = None
@@ -62,52 +94,104 @@ class Reading(Record):
 
 
 class Omissions(Record):
-    """What a known schema has and an extract lacks, and the other way round."""
+    """Where an extract differs from its known schema.
+
+    Attributes:
+        absent_tables: Tables of the schema that the extract lacks.
+        unused_files: Files of the extract that were not read.
+    """
 
     absent_tables: list[str] = []
     unused_files: list[str] = []
 
 
 class SourceFile(Record):
-    """A file that was read, or a folder that was read as one, and where its rows went."""
+    """A file that was read, or a folder that was read as one, and where its rows went.
+
+    Attributes:
+        url: Its absolute location.
+        table: The source table that it belongs to.
+        reader: The reuse key of the settings and code that read it.
+        size: In bytes.
+        checksum: The XXH3-128 of its bytes.
+        rows: All of its rows, used or not.
+        set_aside: How many rows were faulty.
+        left_out: How many rows each rule of the pipeline left out.
+        extra: Events beyond the first, of rows that hold several.
+        encodings: The text encodings that it was found to have, other than UTF.
+        repeats: Rows that an earlier file has too.
+        zoned: Holds True if it had times with a UTC offset, and False if it had some without.
+        precisions: By time column: `date`, `time`, or both.
+        partial_codes: Codes for which some time is only a month or a year.
+        votes: By column and separator, where a cell could be read in two ways.
+        filled: How many kept rows have a value, by column.
+        units: The units that each code came with.
+        static_codes: Codes with a unit that are static facts.
+        set_aside_parts: The faulty rows, with their reasons.
+    """
 
     url: str
     table: str
-    reader: str  # A fingerprint of how it was read.
+    reader: str
     size: int
     checksum: str
     rows: int
     set_aside: int
-    left_out: dict[str, int]  # By rule.
-    extra: int = 0  # Events beyond the first, of rows that hold several.
-    encodings: list[str] = []  # Those that it was found to have, other than UTF.
-    repeats: int = 0  # Rows that an earlier file has too.
-    zoned: list[bool]  # Whether it had times with a UTC offset, without one, or both.
-    precisions: dict[str, list[str]] = {}  # By time column: `date`, `time`, or both.
-    partial_codes: list[str] = []  # Those for which some time is only a month or a year.
-    votes: dict[str, Votes] = {}  # By column and separator, where a cell could be in doubt.
-    filled: dict[str, int]  # Kept rows that have a value, by column.
-    units: dict[str, list[str]] = {}  # By code.
-    static_codes: list[str] = []  # Those with a unit that are static facts.
+    left_out: dict[str, int]
+    extra: int = 0
+    encodings: list[str] = []
+    repeats: int = 0
+    zoned: list[bool]
+    precisions: dict[str, list[str]] = {}
+    partial_codes: list[str] = []
+    votes: dict[str, Votes] = {}
+    filled: dict[str, int]
+    units: dict[str, list[str]] = {}
+    static_codes: list[str] = []
     set_aside_parts: list[Part] = []
 
     @property
     def kept(self) -> int:
+        """How many events or labels it gave."""
         return self.rows + self.extra - self.set_aside - sum(self.left_out.values())
 
 
 class EventPartition(Record):
+    """All events of some subjects.
+
+    Attributes:
+        events: Sorted by subject and time.
+        subjects: Each subject's id and number of events, in the same order.
+        before_birth: How many events precede their subject's birth. No row sees them.
+        torn_facts: Static codes for which some subject has conflicting values.
+    """
+
     events: Part
     subjects: Part
-    before_birth: int = 0  # Events that are stored, and that no row sees.
-    torn_facts: list[str] = []  # Static codes for which some subject has several values.
+    before_birth: int = 0
+    torn_facts: list[str] = []
 
 
 class EventsRecord(Record):
-    request: str  # A fingerprint of the files and settings.
+    """A version's events, and how they were read.
+
+    Attributes:
+        request: The reuse key of the files and settings.
+        sources: Every file that was read.
+        readings: The format of each table.
+        read_by_first_release: Whether units, and numbers such as `(1)`, follow the rules of
+            release 0.1.0.
+        omissions: Where the files differ from their known schema.
+        id_type: Whether subject ids are integers or text.
+        subjects: How many subjects have events.
+        drops_repeats: Whether rows that an earlier file has too were dropped.
+        codes: Each code with its number of events and its description.
+        partitions: In the order of the subjects' hashes. Their number is a power of two.
+    """
+
+    request: str
     sources: list[SourceFile]
-    readings: dict[str, Reading]  # By table.
-    # Then its units, and numbers such as `(1)`, follow the rules of release 0.1.0.
+    readings: dict[str, Reading]
     read_by_first_release: bool = True
     omissions: Omissions = Omissions()
     id_type: IdType
@@ -118,18 +202,30 @@ class EventsRecord(Record):
 
     @property
     def rows(self) -> int:
+        """How many events are stored."""
         return sum(partition.events.rows for partition in self.partitions)
 
     @property
     def repeats(self) -> int:
+        """How many source rows an earlier file has too, whether or not they were dropped."""
         return sum(source.repeats for source in self.sources)
 
     @property
     def partial_codes(self) -> list[str]:
+        """The codes for which some time is only a month or a year, sorted."""
         return sorted({code for source in self.sources for code in source.partial_codes})
 
 
 class SplitCounts(Record):
+    """The size of one split of a cohort.
+
+    Attributes:
+        rows: With or without a label.
+        subjects: Distinct subjects among those rows.
+        labelled: Rows that have a label.
+        positives: Rows whose label is true.
+    """
+
     rows: int = 0
     subjects: int = 0
     labelled: int = 0
@@ -137,7 +233,13 @@ class SplitCounts(Record):
 
 
 class AttritionStep(Record):
-    """What a rule leaves of a cohort."""
+    """What one rule leaves of a cohort.
+
+    Attributes:
+        rule: In words.
+        rows: Those that remain after this rule and all earlier ones.
+        subjects: Distinct subjects among those rows.
+    """
 
     rule: str
     rows: int
@@ -145,8 +247,25 @@ class AttritionStep(Record):
 
 
 class CohortRecord(Record):
+    """A version's rows: a subject and a prediction time each, with a split and perhaps a label.
+
+    Attributes:
+        sources: The files of labels, splits and attributes.
+        readings: The format of each of their tables.
+        label_type: None if the rows have no labels.
+        has_stays: Whether the rows have a `stay_start`.
+        attributes: The names of the rows' further columns.
+        group_by: The attribute whose groups no split divides.
+        attrition: What each rule left, in the order in which they were applied.
+        splits: The size of each split.
+        rows_without_events: Rows of subjects that have no events.
+        subjects_without_rows: Subjects that have events, but no row.
+        rows_with_drawn_splits: Rows whose split was drawn at random, and not given.
+        parts: One for each partition of the events.
+    """
+
     sources: list[SourceFile]
-    readings: dict[str, Reading] = {}  # By table.
+    readings: dict[str, Reading] = {}
     label_type: LabelType | None
     has_stays: bool
     attributes: list[str] = []
@@ -160,87 +279,195 @@ class CohortRecord(Record):
 
     @property
     def rows(self) -> int:
+        """How many rows there are in all splits."""
         return sum(part.rows for part in self.parts)
 
 
 class BlockRecord(Record):
+    """One block of features.
+
+    Attributes:
+        spec: Its family's settings, defaults included.
+        kernels: A fingerprint of the code and the settings that computed the cells.
+        behaviour: A fingerprint of its values on a made-up history.
+        state: The tables that its cells depend on, such as what it learned.
+        columns: A row for each feature, in the features' order.
+        facts: Numbers that the family reports about its fit.
+        codes: How many codes the columns cover.
+        absent_codes: Codes of a fit made elsewhere that these events lack.
+        unfilled_columns: How many columns of a fit made elsewhere are empty in every row.
+        parts: The cells, in one part for each part of the cohort.
+    """
+
     spec: dict[str, Any]
-    kernels: str  # A fingerprint of the code and the settings that computed the cells.
-    behaviour: str  # A fingerprint of its values on a made-up history.
-    state: dict[str, Part] = {}  # The tables that its cells depend on.
+    kernels: str
+    behaviour: str
+    state: dict[str, Part] = {}
     columns: Part
     facts: dict[str, float] = {}
     codes: int
-    absent_codes: list[str] = []  # Fitted elsewhere, and not in these events.
+    absent_codes: list[str] = []
     unfilled_columns: int = 0
     parts: list[Part]
 
 
 class LearnedRule(Record):
-    conditions: list[str]  # In words.
-    rows: int  # Of training, that no earlier rule takes.
+    """One rule of a model that is a list of rules.
+
+    Attributes:
+        conditions: In words. All must hold.
+        rows: The training rows that it takes, and no earlier rule does.
+        cases: How many of those are positive.
+    """
+
+    conditions: list[str]
+    rows: int
     cases: int
 
 
 class ModelRecord(Record):
+    """A trained model.
+
+    Attributes:
+        spec: Its learner's settings, defaults included.
+        label_type: The type of the labels that it learned.
+        classes: Those of the training rows, sorted. Empty unless the labels are classes.
+        rounds: How many rounds of training it keeps.
+        stopped_on: The rows that chose the rounds: "tuning", or "drawn" from training. None
+            without early stopping.
+        columns: The features that it reads, in its order.
+        weights: The model itself, in its learner's format.
+        rules: The model in words, if it is a list of rules.
+        tuned: The settings that a search changed.
+        calibration: The parameters of the map from scores to risks, if there is one.
+        chosen_threshold: The threshold that was chosen on the tuning rows, if one was.
+    """
+
     spec: dict[str, Any]
     label_type: LabelType
     classes: list[str]
     rounds: int
-    stopped_on: str | None  # The rows that chose the rounds: "tuning", or "drawn" from training.
+    stopped_on: str | None
     columns: Part
     weights: Part
     rules: list[LearnedRule] = []
-    tuned: dict[str, Any] = {}  # The settings that a search changed.
+    tuned: dict[str, Any] = {}
     calibration: dict[str, list[float]] | None = None
     chosen_threshold: float | None = None
 
     @property
     def threshold(self) -> float:
-        given = self.spec["threshold"] if self.chosen_threshold is None else self.chosen_threshold
-        return 0.5 if isinstance(given, str) else float(given)  # Too few rows to choose on.
+        """The risk from which a prediction is true."""
+        if self.chosen_threshold is not None:
+            return self.chosen_threshold
+        setting = self.spec["threshold"]
+        # The setting still names a criterion if there were too few rows to choose on.
+        return 0.5 if isinstance(setting, str) else float(setting)
 
 
 class Alerts(Record):
+    """How repeated predictions did, counted by stay.
+
+    Attributes:
+        events: Stays that have the outcome.
+        caught: Those of them in which an alert came in time.
+        median_lead_hours: From the first such alert to the onset. None if that is unknown.
+        false_per_patient_day: Alerts on negative rows. None if the rows span no time.
+        has_onsets: Whether onsets are known. If not, an alert that counts as a catch may have
+            come too late.
+    """
+
     events: int
     caught: int
     median_lead_hours: float | None
     false_per_patient_day: float | None
-    has_onsets: bool = False  # Without them, an alert that counts as a catch may be too late.
+    has_onsets: bool = False
 
 
 class Evaluation(Record):
+    """How well some scores predict labels that they were not learned from.
+
+    Attributes:
+        rows: How many rows were scored.
+        class_counts: How many of them have each label. Empty for numbers.
+        metrics: None where the labels leave one undefined.
+        intervals: The 95% interval of each metric that has one.
+        facts: Whatever else the learner reports.
+        alerts: Only for repeated predictions in a stay.
+        comparators: Each existing score on the rows that have it, with the model's gain.
+        shortcuts: What each shortcut predicts alone, with the model's gain.
+        giveaways: Columns that may leak the label, with the AUROC that each has alone.
+    """
+
     rows: int
     class_counts: dict[str, int]
-    metrics: dict[str, float | None]  # None where the labels leave one undefined.
+    metrics: dict[str, float | None]
     intervals: dict[str, tuple[float, float]] = {}
-    facts: dict[str, float] = {}  # Whatever else the learner reports.
+    facts: dict[str, float] = {}
     alerts: Alerts | None = None
     comparators: dict[str, "Evaluation"] = {}
-    shortcuts: dict[str, "Evaluation"] = {}  # What each predicts alone, and the model's gain.
-    giveaways: dict[str, float] = {}  # Columns that nearly decide the label, by their own AUROC.
+    shortcuts: dict[str, "Evaluation"] = {}
+    giveaways: dict[str, float] = {}
 
 
 class Dataset(Record):
+    """Events and a cohort on which a study tried candidates.
+
+    Attributes:
+        name: The levels that chose it. Empty if the study has only one.
+        events: As a pipeline would store them.
+        cohort: With its own splits, and not the folds.
+        rows: How many rows could be in a fold.
+        left_out: How many of those are in none, because a subject or a group would be divided.
+        shortcuts: What each shortcut predicts alone.
+    """
+
     name: str
     events: EventsRecord
     cohort: CohortRecord
-    rows: int  # Those that could be in a fold.
+    rows: int
     left_out: int
-    shortcuts: dict[str, Evaluation] = {}  # What each predicts alone.
+    shortcuts: dict[str, Evaluation] = {}
 
 
 class StudyResult(Record):
+    """How one candidate, or one comparator, did on one data set.
+
+    Attributes:
+        dataset: The levels of `across`. Empty if the study has none.
+        candidate: The levels of `grid`, or the comparator's name.
+        levels: By factor. A comparator has none.
+        evaluation: Means over the folds. The metric `behind_best` is the difference from the
+            best candidate.
+        facts: Of its models, as means over the folds.
+        predictions: By repeat, and then by fold.
+        is_partial: Whether it is a comparator that only some rows have. Those take no rank.
+    """
+
     dataset: str
     candidate: str
-    levels: dict[str, str]  # By factor. A comparator has none.
+    levels: dict[str, str]
     evaluation: Evaluation
-    facts: dict[str, float]  # Of its models, as means over the folds.
-    predictions: list[Part]  # By repeat, and then by fold.
-    is_partial: bool  # A comparator that only some rows have. It takes no rank.
+    facts: dict[str, float]
+    predictions: list[Part]
+    is_partial: bool
 
 
 class StudyRecord(Record):
+    """A study's design, data and results.
+
+    Attributes:
+        spec: The study as it was written.
+        factors: The keys of its `grid`.
+        metric: What ranks the candidates.
+        folds: In each repeat.
+        repeats: How often the rows were divided into folds.
+        group_by: In words, the attributes whose groups no fold divides.
+        datasets: At least one.
+        results: The candidates, and then the comparators.
+        scores: A row of metrics for each result and fold.
+    """
+
     spec: dict[str, Any]
     factors: list[str]
     metric: str
@@ -253,7 +480,14 @@ class StudyRecord(Record):
 
 
 class Origin(Record):
-    """Where fitted state that a version only applies was learned. It outlives that version."""
+    """Where a fit was learned, for a version that only applies it. It outlives that source.
+
+    Attributes:
+        reference: The version that learned it, as `NAME@N`.
+        spec: That version's pipeline.
+        sources: That version's files.
+        cohort: That version's rows, which say who was trained on.
+    """
 
     TABLE: ClassVar[str] = "fitted"  # The name of its splits among a cohort's sources.
 
@@ -263,8 +497,43 @@ class Origin(Record):
     cohort: list[Part]
 
 
+class Publication(Record):
+    """When and as what a version was published.
+
+    Attributes:
+        format: The store format in which it was written.
+        name: Its pipeline's or study's.
+        version: Counts from 1 under that name.
+        created: In UTC.
+        writer: Random, so that a writer recognises its own manifest.
+        libraries: The versions of the libraries that made it.
+    """
+
+    format: int
+    name: str
+    version: int
+    created: datetime
+    writer: str
+    libraries: dict[str, str]
+
+    @property
+    def reference(self) -> str:
+        """The version as `NAME@N`."""
+        return f"{self.name}@{self.version}"
+
+
 class Contents(Record):
-    """What a run made. Two versions with the same contents are the same version."""
+    """What a pipeline's run made. Stages that it did not reach are None or empty.
+
+    Attributes:
+        spec: The pipeline as it was written.
+        events: Every version has them.
+        cohort: The rows to predict for.
+        features: By block, in the pipeline's order.
+        model: Trained by this run, or taken from `origin`.
+        held_out: The model's evaluation, if there are labelled held-out rows.
+        origin: Only for a version that applies another's fit.
+    """
 
     spec: dict[str, Any]
     events: EventsRecord
@@ -273,37 +542,133 @@ class Contents(Record):
     model: ModelRecord | None = None
     held_out: Evaluation | None = None
     origin: Origin | None = None
-    study: StudyRecord | None = None  # Then `events` and `cohort` are those of its first data set.
 
     @property
     def source_files(self) -> list[SourceFile]:
-        labels = self.cohort.sources if self.cohort else []
-        return [*self.events.sources, *(s for s in labels if s.table != Origin.TABLE)]
-
-
-class Manifest(Contents):
-    format: int
-    name: str
-    version: int
-    created: datetime
-    writer: str  # Random, so that a writer knows its own manifest.
-    libraries: dict[str, str]
+        """The user's files: those of the events, and then those of the cohort."""
+        cohort_files = self.cohort.sources if self.cohort else []
+        user_files = [file for file in cohort_files if file.table != Origin.TABLE]
+        return [*self.events.sources, *user_files]
 
     @property
-    def reference(self) -> str:
-        return f"{self.name}@{self.version}"
+    def all_events(self) -> list[EventsRecord]:
+        """Every set of events that the version holds. A pipeline has one."""
+        return [self.events]
+
+    @property
+    def all_cohorts(self) -> list[CohortRecord]:
+        """Every cohort that the version holds. A pipeline has at most one."""
+        return [self.cohort] if self.cohort else []
+
+    @property
+    def all_specs(self) -> list[dict[str, Any]]:
+        """Every spec that names a source of the version."""
+        return [self.spec]
+
+    def published(self, publication: Publication) -> "Manifest":
+        """Make the manifest of a version with these contents."""
+        return Manifest(**dict(self), **dict(publication))
+
+
+class StudyContents(Record):
+    """What a study made.
+
+    Attributes:
+        spec: The pipeline of its first data set, as far as the cohort.
+        study: Its design, data sets and results.
+    """
+
+    spec: dict[str, Any]
+    study: StudyRecord
+
+    @property
+    def all_events(self) -> list[EventsRecord]:
+        """The events of each data set."""
+        return [dataset.events for dataset in self.study.datasets]
+
+    @property
+    def all_cohorts(self) -> list[CohortRecord]:
+        """The cohort of each data set."""
+        return [dataset.cohort for dataset in self.study.datasets]
+
+    @property
+    def all_specs(self) -> list[dict[str, Any]]:
+        """Every spec that names a source of the version."""
+        return [self.spec, self.study.spec]
+
+    def published(self, publication: Publication) -> "StudyManifest":
+        """Make the manifest of a version with these contents."""
+        first = self.study.datasets[0]
+        return StudyManifest(
+            **dict(self), **dict(publication), events=first.events, cohort=first.cohort
+        )
+
+
+class Manifest(Publication, Contents):
+    """A pipeline's version."""
+
+    study: StudyRecord | None = None
+
+    def as_pipeline(self) -> "Manifest":
+        """Give this version itself. See `StudyManifest.as_pipeline`."""
+        return self
+
+    def stored_fields(self) -> dict[str, Any]:
+        """Give the JSON that format 1 holds for this version."""
+        return self.model_dump(mode="json") | {"study": None}
+
+
+class StudyManifest(StudyContents, Manifest):  # type: ignore[misc]
+    """A study's version."""
+
+    study: StudyRecord
+
+    def as_pipeline(self) -> Manifest:
+        """Give the study's first data set, as a pipeline's version that ends at its cohort.
+
+        This is what a study's name stands for where a command wants events or a cohort.
+        """
+        first = self.study.datasets[0]
+        contents = Contents(spec=self.spec, events=first.events, cohort=first.cohort)
+        publication = {name: getattr(self, name) for name in Publication.model_fields}
+        return contents.published(Publication(**publication))
+
+    def stored_fields(self) -> dict[str, Any]:
+        """Give the JSON that format 1 holds for this version.
+
+        The format requires a pipeline's keys of every version, so they repeat the first data set.
+        """
+        return self.as_pipeline().stored_fields() | {"study": self.study.model_dump(mode="json")}
+
+
+AnyManifest = Manifest | StudyManifest
+
+
+def manifest_from(fields: dict[str, Any]) -> AnyManifest:
+    """Make a manifest of the right kind from its stored JSON.
+
+    Raises:
+        ValueError: If the fields are not those of a manifest.
+    """
+    kind = Manifest if fields.get("study") is None else StudyManifest
+    return kind.model_validate(fields)
 
 
 def content_of(value: Any) -> Any:
-    """A record as plain data, with each part standing for its bytes and not its file name."""
+    """Turn records into plain data that is equal whenever their content is.
+
+    A part stands for its bytes and not its file name. Reuse keys are left out, because another
+    way to the same data makes no new version.
+    """
     if isinstance(value, Part):
         return value.checksum
     if isinstance(value, Record):
-        # Another way to the same data makes no new version.
-        return {name: content_of(field) for name, field in value if name not in _KEYS}
+        return {name: content_of(field) for name, field in value if name not in _REUSE_KEY_FIELDS}
     if isinstance(value, dict):
         return {name: content_of(field) for name, field in value.items()}
-    return [content_of(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [content_of(item) for item in value]
+    return value
 
 
 def _parts_in(value: Any) -> Iterator[Part]:
@@ -311,6 +676,9 @@ def _parts_in(value: Any) -> Iterator[Part]:
         yield value
     elif isinstance(value, Record):
         yield from _parts_in(vars(value))
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from _parts_in(item)
+    elif isinstance(value, list):
+        for item in value:
             yield from _parts_in(item)

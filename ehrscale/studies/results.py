@@ -1,50 +1,52 @@
-"""A stored study: its table, its folds and its tests."""
+"""A stored study: its table, its folds and its tests, as data and in words."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.errors import SpecError, StoreError, unknown
-from ehrscale.evaluation import statistics
 from ehrscale.evaluation.metrics import TITLES, goodness
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
-from ehrscale.store.manifest import Manifest, StudyResult
+from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
 from ehrscale.store.parts import Parts
-
-
-@dataclass(frozen=True)
-class Tests:
-    """Blocks are the data sets if there are several, and otherwise the folds."""
-
-    metric: str
-    blocks: int
-    over: str
-    ranks: dict[str, float]  # Best first.
-    test: str | None = None  # None with under two blocks or candidates.
-    statistic: float | None = None
-    p: float | None = None
-    correction: str | None = None
-    pairs: dict[tuple[str, str], float] = field(default_factory=dict)
-    anova: pl.DataFrame | None = None
-
-    def differ(self, a: str, b: str, level: float = 0.05) -> bool:
-        return self.pairs.get((a, b), self.pairs.get((b, a), 1)) < level
+from ehrscale.studies.significance import Tests as Tests
+from ehrscale.studies.significance import run_tests
 
 
 class StudyResults:
-    def __init__(self, parts: Parts, manifest: Manifest) -> None:
-        if manifest.study is None:
+    """The results of a study, from `ehrscale.compare` or `Store.study`. Print it for a summary.
+
+    Attributes:
+        manifest: The study's version.
+        record: Its design, data sets and results, as they are stored.
+
+    Example:
+        ```python
+        study = ehrscale.Store().study("windows")
+        study.table().sort("auroc", descending=True)
+        study.tests("auprc").p
+        ```
+    """
+
+    def __init__(self, parts: Parts, manifest: AnyManifest) -> None:
+        if not isinstance(manifest, StudyManifest):
             raise StoreError(f"{manifest.reference} is no study. `ehrscale compare` makes one.")
-        self.manifest, self.record, self._parts = manifest, manifest.study, parts
+        self.manifest = manifest
+        self.record = manifest.study
+        self._parts = parts
 
     def __repr__(self) -> str:
         return as_text([("version", self.manifest.reference), *self.lines()])
 
     def table(self) -> pl.DataFrame:
-        """Each candidate's means over the folds, with the ends of their 95% intervals."""
+        """Tabulate each candidate's means over the folds.
+
+        Returns:
+            A row for each `dataset` and `candidate`, comparators included. It has the level of
+            each factor, each metric with the ends of its 95% interval (`auroc`, `auroc_low`,
+            `auroc_high`), `behind_best` likewise, and facts such as the number of `columns`.
+        """
         rows = []
         for result in self.record.results:
             row: dict[str, Any] = {"dataset": result.dataset, "candidate": result.candidate}
@@ -56,61 +58,61 @@ class StudyResults:
         return pl.DataFrame(rows, infer_schema_length=None)
 
     def folds(self) -> pl.DataFrame:
-        """Each fold's metrics."""
+        """Read each fold's metrics.
+
+        Returns:
+            A row for each `dataset`, `candidate`, `repeat` and `fold`, with its number of `rows`
+            and a column for each metric, which is null where it is undefined.
+        """
         return self._parts.read_frame(self.record.scores)
 
     def predictions(self, candidate: str, dataset: str = "") -> pl.DataFrame:
-        """Each row's `score` from the fold that held it out, once for each repeat."""
-        own = {r.candidate: r for r in self.record.results if r.dataset == dataset}
-        if not own:
-            raise SpecError(unknown("dataset", dataset, {r.dataset for r in self.record.results}))
-        if candidate not in own:
-            raise SpecError(unknown("candidate", candidate, own))
-        return pl.concat(
-            self._parts.read_frame(part)
-            .drop("is_risk")
-            .with_columns(repeat=number // self.record.folds, fold=number % self.record.folds)
-            for number, part in enumerate(own[candidate].predictions)
-        )
+        """Read each row's score from the fold that held it out.
+
+        Args:
+            candidate: As `table` names it.
+            dataset: As `table` names it. Leave it out if the study has no `across`.
+
+        Returns:
+            Each row once for each `repeat`, with its `label`, `score` and `fold`, and the
+            `threshold` of that fold's model. For class labels, a score has a value for each class.
+
+        Raises:
+            SpecError: If the study has no such candidate or data set.
+        """
+        datasets = self._dataset_names()
+        if dataset not in datasets:
+            raise SpecError(unknown("dataset", dataset, datasets))
+        results = {
+            result.candidate: result for result in self.record.results if result.dataset == dataset
+        }
+        if candidate not in results:
+            raise SpecError(unknown("candidate", candidate, results))
+        tables = []
+        for position, part in enumerate(results[candidate].predictions):
+            repeat, fold = divmod(position, self.record.folds)
+            rows = self._parts.read_frame(part).drop("is_risk")
+            tables.append(rows.with_columns(repeat=repeat, fold=fold))
+        return pl.concat(tables)
 
     def tests(self, metric: str | None = None) -> Tests:
-        metric, folds = metric or self.record.metric, self.folds()
-        if metric not in folds or metric not in TITLES:
-            raise SpecError(unknown("metric", metric, [name for name in TITLES if name in folds]))
-        unranked = [result.candidate for result in self.record.results if result.is_partial]
-        folds = folds.filter(~pl.col("candidate").is_in(unranked))
-        over = "data sets" if folds["dataset"].n_unique() > 1 else "folds"
-        block = pl.col("dataset") if over == "data sets" else pl.format("{} {}", "repeat", "fold")
-        long = folds.group_by(block.alias("block"), "candidate", maintain_order=True).agg(
-            score=pl.col(metric).mean()
-        )
-        long = long.filter(pl.col("score").count().over("candidate") > 0)
-        names = long["candidate"].unique(maintain_order=True).to_list()
-        long = long.filter(pl.col("score").count().over("block") == len(names))
-        if len(names) < 2 or (blocks := long["block"].n_unique()) < 2:
-            return Tests(metric, 0, over, {})
-        ordered = long.sort("block", pl.col("candidate").cast(pl.Enum(names)))
-        scores = goodness(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
-        ranks = statistics.mean_ranks(scores)
-        by_rank = {names[i]: float(ranks[i]) for i in np.lexsort((-scores.mean(axis=0), ranks))}
-        overlap = 1.0
-        if over == "folds":
-            test, correction = "Corrected t", "Holm" if len(names) > 2 else None
-            statistic, pairs = statistics.corrected_t(scores, self.record.folds)
-            p, overlap = min(pairs.values()), statistics.overlap_factor(blocks, self.record.folds)
-        elif len(names) == 2:
-            test, correction = "Wilcoxon", None
-            statistic, p = statistics.wilcoxon(scores[:, 0] - scores[:, 1])
-            pairs = {(0, 1): p}
-        else:
-            is_few = len(names) <= statistics.MOST_FOR_BERGMANN_HOMMEL
-            test, correction = "Friedman", "Bergmann-Hommel" if is_few else "Holm"
-            (statistic, p), pairs = statistics.friedman(scores), statistics.pairwise(ranks, blocks)
-        named = {(names[i], names[j]): value for (i, j), value in pairs.items()}
-        anova = self._anova(long, overlap)
-        return Tests(metric, blocks, over, by_rank, test, statistic, p, correction, named, anova)
+        """Test whether the candidates differ.
+
+        Args:
+            metric: Any metric of `folds`. By default it is the study's own.
+
+        Raises:
+            SpecError: If the study's labels have no such metric.
+        """
+        metric = metric or self.record.metric
+        folds = self.folds()
+        metrics = [name for name in TITLES if name in folds]
+        if metric not in metrics:
+            raise SpecError(unknown("metric", metric, metrics))
+        return run_tests(self.record, folds, metric)
 
     def summary(self) -> dict[str, Any]:
+        """Gather the table, the tests and the warnings as plain data, as `--json` prints them."""
         tests = self.tests()
         pairs = [{"a": a, "b": b, "p": p} for (a, b), p in tests.pairs.items()]
         anova = None if tests.anova is None else tests.anova.to_dicts()
@@ -118,96 +120,133 @@ class StudyResults:
             "name": self.manifest.name,
             "version": self.manifest.version,
             "warnings": list(self.warnings()),
-            "shortcuts": {
-                dataset.name: dataset.model_dump(include={"shortcuts"})["shortcuts"]
-                for dataset in self.record.datasets
-            },
+            "shortcuts": {dataset.name: _shortcuts(dataset) for dataset in self.record.datasets},
             "results": self.table().to_dicts(),
             "tests": vars(tests) | {"pairs": pairs, "anova": anova},
         }
 
     def ranked(self) -> dict[str, list[StudyResult]]:
-        """By data set, best first. Comparators that only some rows have come last."""
-        table, metric = self.table(), self.record.metric
-        merit = pl.Series(goodness(metric, table[metric].cast(pl.Float64).to_numpy())).fill_nan(
-            None
-        )
-        order = merit.arg_sort(descending=True, nulls_last=True)
-        results = sorted((self.record.results[i] for i in order), key=lambda r: r.is_partial)
-        datasets = dict.fromkeys(result.dataset for result in self.record.results)
-        return {name: [r for r in results if r.dataset == name] for name in datasets}
+        """Order each data set's results, best first. Comparators that some rows lack come last."""
+        metric = self.record.metric
+        means = self.table()[metric].cast(pl.Float64).to_numpy()
+        quality = pl.Series(goodness(metric, means)).fill_nan(None)
+        order = quality.arg_sort(descending=True, nulls_last=True)
+        results = [self.record.results[i] for i in order]
+        results.sort(key=lambda result: result.is_partial)
+        return {
+            dataset: [result for result in results if result.dataset == dataset]
+            for dataset in self._dataset_names()
+        }
+
+    def leaking_columns(self) -> dict[str, float]:
+        """List the columns that nearly decide the label in the first fold's training rows.
+
+        Returns:
+            The AUROC that each has alone, by name.
+        """
+        areas: dict[str, float] = {}
+        for result in self.record.results:
+            areas |= result.evaluation.giveaways
+        return areas
 
     def warnings(self, *, name_columns: bool = True) -> Iterator[str]:
-        record, names = self.record, dict.fromkeys(r.dataset for r in self.record.results)
-        for name, area in self.giveaways().items():
+        """Yield what a reader must know before they trust the comparison.
+
+        Args:
+            name_columns: Name the columns that may leak. Turn it off for a page that must not
+                show rare codes.
+        """
+        for name, area in self.leaking_columns().items():
             what = name if name_columns else "A feature"
             yield f"{what} alone gives an AUROC of {area:.3f}. Was it known in time?"
-        if len(record.datasets) > len(names):
+        if len(self.record.datasets) > len(self._dataset_names()):
             yield (
                 "The candidates have different cohorts, so a difference may lie in who was tested, "
                 "and one may learn from another's held-out subjects. Put cohorts under `across`."
             )
-        lacking = (
-            self.folds()
-            .group_by("dataset", "candidate", maintain_order=True)
-            .agg(lacking=pl.col(record.metric).null_count())
-        )
-        total = record.folds * record.repeats
-        for dataset, candidate, count in lacking.filter(pl.col("lacking") > 0).rows():
-            yield (
-                f"{TITLES[record.metric]} is undefined in {count} of the {total} folds of "
-                f"{', '.join(filter(None, [dataset, candidate]))}, as when a fold has one "
-                "outcome. The mean leaves them out. Use fewer folds."
-            )
-        for name in dict.fromkeys(r.candidate for r in record.results if r.is_partial):
+        yield from self._undefined_fold_warnings()
+        partial = [result.candidate for result in self.record.results if result.is_partial]
+        for name in dict.fromkeys(partial):
             yield (
                 f"Only some rows have {name}, so it takes no rank. Its difference is from the best "
                 "candidate on those same rows."
             )
 
-    def giveaways(self) -> dict[str, float]:
-        """Columns that nearly decide the label, by their own AUROC in one fold's training rows."""
-        return {n: v for r in self.record.results for n, v in r.evaluation.giveaways.items()}
-
     def lines(self) -> Iterator[tuple[str, str]]:
-        record, metric = self.record, self.record.metric
-        repeats = f", {record.repeats} times" * (record.repeats > 1)
-        rows = sum(dataset.rows for dataset in record.datasets)
-        grouping = f"grouped by {record.group_by or 'subject'}"
-        over = f"{rows:,} rows" + f" in {len(record.datasets)} cohorts" * (len(record.datasets) > 1)
-        yield "study", f"{record.folds} stratified folds{repeats}, {grouping}, over {over}"
-        if left_out := sum(dataset.left_out for dataset in record.datasets):
-            yield "", f"{left_out:,} rows are left out, whose subject or group is in another fold"
-        width = max(len(result.candidate) for result in record.results)
-        for dataset, results in self.ranked().items():
-            means = f"{TITLES[metric]}, mean over folds (95% interval)"
-            yield "results", f"{dataset}: " * bool(dataset) + means
-            for place, result in enumerate(results):
-                found = result.evaluation.model_dump()
-                behind = f"  against the best: {with_interval(found, 'behind_best')}" * bool(place)
-                behind += f" on its {found['rows']:,} rows" * result.is_partial
-                yield "", f"{result.candidate:<{width}}  {with_interval(found, metric)}{behind}"
-                if found["alerts"]:
-                    yield "", f"{'':<{width}}  {alerts_in_words(found['alerts'])}"
-        for cohort in (cohort for cohort in record.datasets if cohort.shortcuts):
-            words = shortcuts_in_words(cohort.model_dump(include={"shortcuts"})["shortcuts"])
-            yield "alone", f"{cohort.name}: {words}" if cohort.name else words
+        """Yield the summary as headings and texts. An empty heading continues the one above."""
+        yield from self._design_lines()
+        yield from self._result_lines()
+        for dataset in self.record.datasets:
+            if dataset.shortcuts:
+                words = shortcuts_in_words(_shortcuts(dataset))
+                yield "alone", _after_name(dataset.name, words)
         yield from _test_lines(self.tests())
-        yield from (("warning", warning) for warning in self.warnings())
+        for warning in self.warnings():
+            yield "warning", warning
 
-    def _anova(self, long: pl.DataFrame, overlap: float) -> pl.DataFrame | None:
-        levels = pl.DataFrame(
-            [{"candidate": r.candidate, **r.levels} for r in self.record.results if r.levels]
+    def _dataset_names(self) -> list[str]:
+        """The combinations of `across`. If `grid` varies the cohort, each has several cohorts."""
+        return list(dict.fromkeys(result.dataset for result in self.record.results))
+
+    def _undefined_fold_warnings(self) -> Iterator[str]:
+        metric = self.record.metric
+        total = self.record.folds * self.record.repeats
+        counts = (
+            self.folds()
+            .group_by("dataset", "candidate", maintain_order=True)
+            .agg(undefined=pl.col(metric).null_count())
         )
-        factors = [name for name in self.record.factors if levels[name].n_unique() > 1]
-        table = long.join(levels.unique(), on="candidate") if factors else long.clear()
-        if not factors or table["candidate"].n_unique() < levels["candidate"].n_unique():
-            return None
-        return statistics.repeated_measures(table, factors, overlap)
+        for dataset, candidate, undefined in counts.filter(pl.col("undefined") > 0).rows():
+            name = ", ".join(filter(None, [dataset, candidate]))
+            yield (
+                f"{TITLES[metric]} is undefined in {undefined} of the {total} folds of {name}, as "
+                "when a fold has one outcome. The mean leaves them out. Use fewer folds."
+            )
+
+    def _design_lines(self) -> Iterator[tuple[str, str]]:
+        record = self.record
+        folds = f"{record.folds} stratified folds"
+        if record.repeats > 1:
+            folds += f", {record.repeats} times"
+        size = f"{sum(dataset.rows for dataset in record.datasets):,} rows"
+        if len(record.datasets) > 1:
+            size += f" in {len(record.datasets)} cohorts"
+        yield "study", f"{folds}, grouped by {record.group_by or 'subject'}, over {size}"
+        left_out = sum(dataset.left_out for dataset in record.datasets)
+        if left_out:
+            yield "", f"{left_out:,} rows are left out, whose subject or group is in another fold"
+
+    def _result_lines(self) -> Iterator[tuple[str, str]]:
+        metric = self.record.metric
+        width = max(len(result.candidate) for result in self.record.results)
+        for dataset, results in self.ranked().items():
+            heading = f"{TITLES[metric]}, mean over folds (95% interval)"
+            yield "results", _after_name(dataset, heading)
+            for place, result in enumerate(results):
+                evaluation = result.evaluation.model_dump()
+                text = with_interval(evaluation, metric)
+                if place > 0:
+                    text += f"  against the best: {with_interval(evaluation, 'behind_best')}"
+                if result.is_partial:
+                    text += f" on its {result.evaluation.rows:,} rows"
+                yield "", f"{result.candidate:<{width}}  {text}"
+                if evaluation["alerts"]:
+                    yield "", f"{'':<{width}}  {alerts_in_words(evaluation['alerts'])}"
 
 
 def p_in_words(p: float | None) -> str:
-    return "p undefined" if p is None else "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+    """Write a p value as a paper would, such as `p = 0.021` or `p < 0.001`."""
+    if p is None:
+        return "p undefined"
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def _shortcuts(dataset: Dataset) -> dict[str, Any]:
+    return {name: evaluation.model_dump() for name, evaluation in dataset.shortcuts.items()}
+
+
+def _after_name(dataset: str, text: str) -> str:
+    return f"{dataset}: {text}" if dataset else text
 
 
 def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
@@ -215,11 +254,11 @@ def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
         return
     yield "tests", f"{tests.test} over {tests.blocks} {tests.over}: {p_in_words(tests.p)}"
     if tests.correction:
-        yield "", "mean ranks: " + "; ".join(f"{n} {rank:.2f}" for n, rank in tests.ranks.items())
+        ranks = "; ".join(f"{name} {rank:.2f}" for name, rank in tests.ranks.items())
+        yield "", f"mean ranks: {ranks}"
         best, *others = tests.ranks
         worse = "; ".join(name for name in others if tests.differ(best, name)) or "none"
         yield "", f"worse than {best} at 0.05, by {tests.correction}: {worse}"
-    for effect, f, df, error_df, p in (
-        [] if tests.anova is None else tests.anova.drop_nulls().rows()
-    ):
-        yield "", f"ANOVA, {effect}: F({df}, {error_df}) = {f:.2f}, {p_in_words(p)}"
+    if tests.anova is not None:
+        for effect, f, df, error_df, p in tests.anova.drop_nulls().rows():
+            yield "", f"ANOVA, {effect}: F({df}, {error_df}) = {f:.2f}, {p_in_words(p)}"

@@ -1,122 +1,183 @@
 """From each fold's predictions to a study's results."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from ehrscale.core.schema import LabelType
+from ehrscale.core.schema import ROW_KEYS
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.metrics import (
-    OF_RISKS,
     Replicates,
     goodness,
+    mean_over_folds,
     replicate,
     resamples_for,
     summarised,
+    without_risk_metrics,
 )
-from ehrscale.models.targets import target_for
+from ehrscale.models.targets import Target
 from ehrscale.stages.context import Context
 from ehrscale.store.manifest import Alerts, Part, StudyResult
 from ehrscale.store.parts import Parts
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A candidate or a comparator on one data set."""
+class FoldPredictions:
+    """What a candidate or a comparator predicted for the rows of one fold.
 
-    dataset: str
-    label_type: LabelType
-    name: str
-    levels: dict[str, str]
-    # Each fold's repeat and number, predictions, classes, and facts about its model.
-    folds: list[tuple[int, int, Part, list[str], dict[str, float]]]
-    giveaways: dict[str, float]
-    is_partial: bool = False
+    Attributes:
+        repeat: Counts from 0.
+        number: The fold's, from 0 within the repeat.
+        part: The rows, with `score`, `threshold` and `is_risk`.
+        target: With the classes that this fold's model learned.
+        facts: Numbers about that model and its features.
+    """
+
+    repeat: int
+    number: int
+    part: Part
+    target: Target
+    facts: dict[str, float]
 
 
 @dataclass(frozen=True)
-class _Scored:
+class Entry:
+    """A candidate or a comparator on one data set.
+
+    Attributes:
+        dataset: The levels of `across`, in words.
+        name: The levels of `grid` in words, or the comparator's name.
+        folds: By repeat, and then by number.
+        levels: By factor. A comparator has none.
+        leakage: Columns that nearly decide the label, with the AUROC that each has alone.
+        is_partial: Whether it is a comparator that only some rows have.
+    """
+
+    dataset: str
+    name: str
+    folds: list[FoldPredictions]
+    levels: dict[str, str] = field(default_factory=dict)
+    leakage: dict[str, float] = field(default_factory=dict)
+    is_partial: bool = False
+
+    @property
+    def rows(self) -> int:
+        """How many predictions it has over all repeats."""
+        return sum(fold.part.rows for fold in self.folds)
+
+
+@dataclass(frozen=True)
+class _ScoredEntry:
+    entry: Entry
     means: Replicates
-    by_fold: list[dict[str, Any]]
+    fold_metrics: list[dict[str, Any]]  # Its rows of the study's table of folds.
     alerts: Alerts | None
 
 
 def score_entries(
     context: Context, entries: Sequence[Entry], metric: str
 ) -> tuple[list[StudyResult], Part]:
-    """A metric is the mean over folds. All share their resamples, so differences have intervals."""
-    rows = [sum(fold[2].rows for fold in entry.folds) for entry in entries]
-    score = partial(_score, context.backend.parts, resamples_for(max(rows)))
-    scored, results = context.cluster.map("scoring", score, entries), []
-    for entry, own in zip(entries, scored, strict=True):
-        rivals = [
-            (e, s)
-            for e, s in zip(entries, scored, strict=True)
-            if e.dataset == entry.dataset and not e.is_partial
-        ]
-        leader, best = max(
-            rivals,
-            key=lambda r: np.nan_to_num(goodness(metric, r[1].means[metric]), nan=-np.inf)[0],
-        )
-        if entry.is_partial:
-            best = context.cluster.call("", partial(score, leader, entry))
-        found = own.means | {"behind_best": own.means[metric] - best.means[metric]}
-        evaluation = summarised(found, sum(f[2].rows for f in entry.folds if not f[0]), {})
-        results.append(
-            StudyResult(
-                dataset=entry.dataset,
-                candidate=entry.name,
-                levels=entry.levels,
-                evaluation=evaluation.model_copy(
-                    update={"alerts": own.alerts, "giveaways": entry.giveaways}
-                ),
-                facts={
-                    name: float(
-                        np.mean([facts[name] for *_, facts in entry.folds if name in facts])
-                    )
-                    for name in entry.folds[0][4]
-                },
-                predictions=[fold[2] for fold in entry.folds],
-                is_partial=entry.is_partial,
-            )
-        )
-    table = pl.DataFrame([row for own in scored for row in own.by_fold], infer_schema_length=None)
-    return results, context.backend.parts.write_frame("scores", table.fill_nan(None))
+    """Compute each entry's metrics as means over its folds.
+
+    All entries share their resamples, so the difference from the best one has an interval.
+
+    Args:
+        context: The store and the cluster.
+        entries: The candidates and comparators of all data sets.
+        metric: What chooses the best entry of each data set.
+
+    Returns:
+        A result for each entry, in order, and the stored table of each fold's metrics.
+    """
+    parts = context.backend.parts
+    score = partial(_score, parts, resamples_for(max(entry.rows for entry in entries)))
+    scored_entries = context.cluster.map("scoring", score, entries)
+    results = []
+    for scored in scored_entries:
+        best = _best_on(scored.entry.dataset, scored_entries, metric)
+        if scored.entry.is_partial:
+            best = context.cluster.call(None, partial(score, best.entry, within=scored.entry))
+        results.append(_result(scored, best, metric))
+    rows = [row for scored in scored_entries for row in scored.fold_metrics]
+    table = pl.DataFrame(rows, infer_schema_length=None).fill_nan(None)
+    return results, parts.write_frame("scores", table)
 
 
-def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = None) -> _Scored:
-    """On all its rows, or on those that it shares with `within`."""
-    each, by_fold, first_repeat = [], [], []
-    for position, (repeat, number, part, classes, _) in enumerate(entry.folds):
-        rows = parts.read_frame(part)
+def _best_on(dataset: str, scored_entries: Sequence[_ScoredEntry], metric: str) -> _ScoredEntry:
+    """The best of the entries that have all of a data set's rows. Of equals, it is the first."""
+
+    def quality(scored: _ScoredEntry) -> float:
+        value = float(goodness(metric, scored.means[metric])[0])
+        return -np.inf if np.isnan(value) else value
+
+    rivals = [
+        scored
+        for scored in scored_entries
+        if scored.entry.dataset == dataset and not scored.entry.is_partial
+    ]
+    return max(rivals, key=quality)
+
+
+def _result(scored: _ScoredEntry, best: _ScoredEntry, metric: str) -> StudyResult:
+    entry = scored.entry
+    replicates = scored.means | {"behind_best": scored.means[metric] - best.means[metric]}
+    rows = sum(fold.part.rows for fold in entry.folds if fold.repeat == 0)
+    additions = {"alerts": scored.alerts, "giveaways": entry.leakage}
+    mean_facts = {
+        name: float(np.mean([fold.facts[name] for fold in entry.folds if name in fold.facts]))
+        for name in entry.folds[0].facts
+    }
+    return StudyResult(
+        dataset=entry.dataset,
+        candidate=entry.name,
+        levels=entry.levels,
+        evaluation=summarised(replicates, rows, {}).model_copy(update=additions),
+        facts=mean_facts,
+        predictions=[fold.part for fold in entry.folds],
+        is_partial=entry.is_partial,
+    )
+
+
+def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = None) -> _ScoredEntry:
+    """Score an entry on all of its rows, or only on those that `within` has too."""
+    by_fold = []
+    fold_metrics = []
+    first_repeat = []
+    for position, fold in enumerate(entry.folds):
+        rows = parts.read_frame(fold.part)
         if within:
-            shared, key = (
-                parts.read_frame(within.folds[position][2]),
-                ["subject_id", "prediction_time"],
-            )
-            rows = rows.join(shared, on=key, how="semi", maintain_order="left")
-        scores = np.array(rows["score"].to_list()) if classes else rows["score"].to_numpy()
-        threshold = rows["threshold"][0] if len(rows) else 0
-        found = replicate(target_for(entry.label_type, classes), rows, scores, threshold, resamples)
-        if not rows["is_risk"].all():
-            found |= {name: found[name] * np.nan for name in OF_RISKS}
-        each.append(found)
-        place = {
-            "dataset": entry.dataset,
-            "candidate": entry.name,
-            "repeat": repeat,
-            "fold": number,
-        }
-        by_fold.append(place | {"rows": len(rows)} | {n: float(v[0]) for n, v in found.items()})
-        first_repeat += [] if repeat else [rows]
-    with warnings.catch_warnings(action="ignore"):  # NumPy's, of a metric that no fold has.
-        means = {name: np.nanmean([found[name] for found in each], axis=0) for name in each[0]}
-    rows, alerts = pl.concat(first_repeat), None
-    if entry.label_type == "boolean" and is_monitoring(rows):
-        alerts = count_alerts(rows, (rows["score"] >= rows["threshold"]).to_numpy())
-    return _Scored(means, by_fold, alerts)
+            shared = parts.read_frame(within.folds[position].part)
+            rows = rows.join(shared, on=ROW_KEYS, how="semi", maintain_order="left")
+        replicates = _replicate_fold(fold.target, rows, resamples)
+        by_fold.append(replicates)
+        fold_metrics.append(
+            {
+                "dataset": entry.dataset,
+                "candidate": entry.name,
+                "repeat": fold.repeat,
+                "fold": fold.number,
+                "rows": len(rows),
+                **{name: float(values[0]) for name, values in replicates.items()},
+            }
+        )
+        if fold.repeat == 0:
+            first_repeat.append(rows)
+    alerts = _alerts(pl.concat(first_repeat)) if entry.folds[0].target.predicts_risk else None
+    return _ScoredEntry(entry, mean_over_folds(by_fold), fold_metrics, alerts)
+
+
+def _replicate_fold(target: Target, rows: pl.DataFrame, resamples: int) -> Replicates:
+    threshold = rows["threshold"][0] if len(rows) else 0
+    replicates = replicate(target, rows, rows["score"].to_numpy(), threshold, resamples)
+    return replicates if rows["is_risk"].all() else without_risk_metrics(replicates)
+
+
+def _alerts(rows: pl.DataFrame) -> Alerts | None:
+    """Count alerts, each by its own fold's threshold, if the rows are repeated predictions."""
+    if not is_monitoring(rows):
+        return None
+    return count_alerts(rows, (rows["score"] >= rows["threshold"]).to_numpy())
