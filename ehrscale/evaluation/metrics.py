@@ -7,7 +7,6 @@ the resample. So resamples are paired across models and folds, and a difference 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -17,7 +16,7 @@ from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
-from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target, target_for
+from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
 from ehrscale.store.manifest import Evaluation
 
 # By metric: its value on the rows as they are, and then in each resample. NaN is undefined.
@@ -73,7 +72,7 @@ def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
 
 
 def replicate(
-    target: Any, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
+    target: Target, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
 ) -> Replicates:
     """Compute each of a target's metrics, on the rows and on resamples of their subjects.
 
@@ -87,7 +86,6 @@ def replicate(
     Returns:
         An array of `1 + resamples` values for each of `target.metrics`.
     """
-    target = target_for(target.label_type, target.classes)
     bootstrap = _Bootstrap(subject_hashes(rows["subject_id"], _BOOTSTRAP_SEED), resamples)
     labels = target.encode(rows["label"])
     scores = target.shape_scores(np.asarray(scores, np.float64))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import polars as pl
 
@@ -47,7 +46,7 @@ def examples_for(
     """Gather a cohort's labelled rows with the stored features that a model reads."""
     parts = context.backend.parts
     columns = parts.read_frame(model.columns)
-    target: Any = target_for(model.label_type, model.classes)
+    target = target_for(model.label_type, model.classes)
     matrix = StoredMatrix(parts, blocks, columns)
     return Examples(Labelled(parts, cohort.parts), matrix, columns, target)
 
@@ -76,8 +75,7 @@ def evaluate_held_out(
         evaluate = partial(_evaluate, examples, model, comparators)
         step = "scoring held-out rows"
         evaluation, replicates = examples.scored(context.cluster, step, model, "held_out", evaluate)
-        target = target_for(model.label_type, model.classes)
-        shortcuts = shortcuts_held_out(context, events, cohort, target, replicates)
+        shortcuts = shortcuts_held_out(context, events, cohort, examples.target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
     data = events.partitions, training_data(cohort, blocks)
@@ -99,7 +97,7 @@ def find_comparators(
     Returns:
         The named ones, and then elapsed time if the rows are repeated predictions in stays.
     """
-    if not target_for(model.label_type).predicts_risk:
+    if not examples.target.predicts_risk:
         return {}
     monitors_stays = is_monitoring(rows)
     if not (names or monitors_stays):
@@ -121,7 +119,7 @@ def find_leakage(examples: Examples) -> dict[str, float]:
     Returns:
         The AUROC that each has alone, by name. Empty for other labels.
     """
-    if not target_for(examples.target.label_type).predicts_risk:
+    if not examples.target.predicts_risk:
         return {}
     sample = _sample(examples, "train")
     if not sample:
@@ -145,7 +143,7 @@ def _evaluate(
 ) -> tuple[Evaluation, Replicates]:
     """All of the evaluation but the shortcuts, and the replicates that those are set against."""
     rows, scores = scored
-    target = target_for(model.label_type, model.classes)
+    target = examples.target
     replicates = replicate(target, rows, scores, model.threshold, resamples_for(len(rows)))
     evaluation = summarised(replicates, len(rows), class_counts(target, rows))
     if not target.predicts_risk:

@@ -61,9 +61,8 @@ def shortcuts_held_out(
     measure = partial(_measure_splits, context.backend.parts, events, cohort, training_share)
     evaluate = partial(_evaluate_held_out, target, model)
     partitions = range(len(cohort.parts))
-    shortcuts: dict[str, Evaluation]
     _, shortcuts = context.cluster.map_and_merge(None, measure, partitions, pl.concat, evaluate)
-    return shortcuts
+    return dict(shortcuts)
 
 
 def shortcuts_in_folds(
@@ -157,7 +156,10 @@ def _evaluate(
     evaluations = {}
     for name in SHORTCUTS:
         means = mean_over_folds(
-            [replicate_shortcut(target, name, fold.training, fold.test, resamples) for fold in folds]
+            [
+                replicate_shortcut(target, name, fold.training, fold.test, resamples)
+                for fold in folds
+            ]
         )
         if model:
             means["gain"] = model[metric] - means[metric]

@@ -618,7 +618,7 @@ class Manifest(Publication, Contents):
         return self.model_dump(mode="json") | {"study": None}
 
 
-class StudyManifest(StudyContents, Manifest):  # type: ignore[misc]
+class StudyManifest(StudyContents, Manifest):
     """A study's version."""
 
     study: StudyRecord

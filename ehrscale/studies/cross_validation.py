@@ -12,7 +12,7 @@ import polars as pl
 
 from ehrscale.cluster.base import Inline
 from ehrscale.kernels.jit import Array
-from ehrscale.models.targets import Target, target_for
+from ehrscale.models.targets import Target
 from ehrscale.stages.blocks import Block, prepare_blocks
 from ehrscale.stages.context import Context, RunContext
 from ehrscale.stages.evaluate import examples_for, find_comparators, find_facts, find_leakage
@@ -195,7 +195,7 @@ def _train_and_predict(
     for block in blocks.values():
         facts |= block.facts
     store = partial(_store_predictions, examples, model, pipeline.comparators, facts)
-    receipt = examples.scored(context.cluster, "", model, "held_out", store)
+    receipt = examples.scored(context.cluster, None, model, "held_out", store)
     if not checks_leakage:
         return receipt
     leakage = context.cluster.call(None, partial(find_leakage, examples))
@@ -221,7 +221,7 @@ def _store_predictions(
             comparator.threshold,
             are_risks=comparator.are_risks,
         )
-    scores = target_for(model.label_type, model.classes).shape_scores(scores)
+    scores = examples.target.shape_scores(scores)
     return _FoldReceipt(
         predictions=_write_predictions(parts, rows, scores, model.threshold, are_risks=True),
         classes=model.classes,

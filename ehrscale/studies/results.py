@@ -20,13 +20,6 @@ class StudyResults:
     Attributes:
         manifest: The study's version.
         record: Its design, data sets and results, as they are stored.
-
-    Example:
-        ```python
-        study = ehrscale.Store().study("windows")
-        study.table().sort("auroc", descending=True)
-        study.tests("auprc").p
-        ```
     """
 
     def __init__(self, parts: Parts, manifest: AnyManifest) -> None:

@@ -118,7 +118,9 @@ def _complete_blocks(folds: pl.DataFrame, metric: str, over: str) -> tuple[pl.Da
 
 def _anova(study: StudyRecord, table: pl.DataFrame, overlap: float) -> pl.DataFrame | None:
     candidates = [result for result in study.results if result.levels]
-    levels = pl.DataFrame([{"candidate": result.candidate} | result.levels for result in candidates])
+    levels = pl.DataFrame(
+        [{"candidate": result.candidate} | result.levels for result in candidates]
+    )
     factors = [factor for factor in study.factors if levels[factor].n_unique() > 1]
     if not factors:
         return None

@@ -15,10 +15,10 @@ from ehrscale.evaluation.metrics import replicate, summarised
 from ehrscale.models.targets import target_for
 from tests.support import day, synthetic, windowed
 
-BOOLEAN = target_for("boolean", [])
+BOOLEAN = target_for("boolean")
 
 
-def judged(labels, risks, subjects=None):
+def evaluated(labels, risks, subjects=None):
     ids = np.arange(len(labels)) if subjects is None else subjects
     rows = pl.DataFrame({"subject_id": ids, "label": labels})
     return summarised(replicate(BOOLEAN, rows, risks, 0.5, 1000), len(rows), {})
@@ -40,22 +40,22 @@ def test_against_scikit_learn(pairs):
         "mcc": metrics.matthews_corrcoef(labels, alerts),
         "brier": metrics.brier_score_loss(labels, risks),
     }
-    found = judged(labels, risks).metrics
-    assert {name: found[name] for name in expected} == pytest.approx(expected)
+    actual = evaluated(labels, risks).metrics
+    assert {name: actual[name] for name in expected} == pytest.approx(expected)
 
 
 def test_intervals_resample_subjects_and_not_rows():
     random = np.random.default_rng(0)
     risks = expit(random.normal(-1, 1.5, 1500))
     labels = random.random(1500) < expit(0.6 * logit(risks))
-    found = judged(labels, risks)
+    actual = evaluated(labels, risks)
     fitted = LogisticRegression(C=np.inf, tol=1e-8).fit(logit(risks)[:, None], labels)
-    assert found.metrics["calibration_slope"] == pytest.approx(fitted.coef_[0, 0], abs=1e-4)
+    assert actual.metrics["calibration_slope"] == pytest.approx(fitted.coef_[0, 0], abs=1e-4)
     draws = random.integers(1500, size=(300, 1500))
     plain = np.percentile([metrics.roc_auc_score(labels[d], risks[d]) for d in draws], [2.5, 97.5])
-    assert found.intervals["auroc"] == pytest.approx(plain, abs=0.006)
-    repeated = judged(*(np.repeat(each, 5) for each in (labels, risks, np.arange(1500))))
-    assert repeated.intervals["auroc"] == pytest.approx(found.intervals["auroc"])
+    assert actual.intervals["auroc"] == pytest.approx(plain, abs=0.006)
+    repeated = evaluated(*(np.repeat(column, 5) for column in (labels, risks, np.arange(1500))))
+    assert repeated.intervals["auroc"] == pytest.approx(actual.intervals["auroc"])
 
 
 def test_meds_evaluation_reads_our_predictions_and_agrees(project):
@@ -63,7 +63,7 @@ def test_meds_evaluation_reads_our_predictions_and_agrees(project):
     result = project.run_spec(synthetic(1500, model=model))
     project.cli("predict", "p", "--split", "held_out", "-o", "predictions.parquet")
     predictions = pl.read_parquet(project.folder / "predictions.parquet")
-    theirs = evaluate_binary_classification(predictions)["samples_equally_weighted"]
+    reference = evaluate_binary_classification(predictions)["samples_equally_weighted"]
     for ours, name in {
         "auroc": "roc_auc_score",
         "auprc": "average_precision_score",
@@ -71,7 +71,7 @@ def test_meds_evaluation_reads_our_predictions_and_agrees(project):
         "f1": "f1_score",
         "brier": "brier_score",
     }.items():
-        assert result.metrics[ours] == pytest.approx(theirs[name], abs=1e-6)
+        assert result.metrics[ours] == pytest.approx(reference[name], abs=1e-6)
     assert result.metrics["f1"] > 0
 
 
@@ -86,8 +86,8 @@ def test_alerts_as_a_ward_counts_them():
         ["subject_id", "prediction_time", "label", "rings", "stay_start", "outcome_time"],
         orient="row",
     )
-    found = count_alerts(rows, rows["rings"].to_numpy())
-    assert tuple(found.model_dump().values()) == (2, 1, 12, 1, True)
+    actual = count_alerts(rows, rows["rings"].to_numpy())
+    assert tuple(actual.model_dump().values()) == (2, 1, 12, 1, True)
 
 
 def test_repeated_predictions_are_set_against_the_clock_and_a_score(project):
@@ -101,37 +101,37 @@ def test_repeated_predictions_are_set_against_the_clock_and_a_score(project):
         comparators="pulse",
     )
     result = project.run_spec(pipeline)
-    found = result.manifest.held_out
+    actual = result.manifest.held_out
     assert "outcome_time" not in result.features.to_polars()
-    assert 0 < found.alerts.median_lead_hours <= 24
-    assert found.comparators["elapsed time"].alerts.events == found.alerts.events
-    assert 0.6 < found.comparators["elapsed time"].metrics["auroc"] < found.metrics["auroc"]
+    assert 0 < actual.alerts.median_lead_hours <= 24
+    assert actual.comparators["elapsed time"].alerts.events == actual.alerts.events
+    assert 0.6 < actual.comparators["elapsed time"].metrics["auroc"] < actual.metrics["auroc"]
     rows = result.features.select(split="held_out").rows().drop_nulls("pulse")
     expected = metrics.roc_auc_score(rows["label"], rows["pulse"].cast(pl.Float64))
-    assert found.comparators["pulse"].metrics["auroc"] == pytest.approx(expected)
+    assert actual.comparators["pulse"].metrics["auroc"] == pytest.approx(expected)
     assert "false alerts per patient-day" in str(result)
     assert "Alerts during a stay" in project.store.report("p")
 
 
 def test_outside_predictions_as_a_comparator(project):
-    own = project.run_spec(synthetic(800, model={"kind": "logistic"}))
-    path = project.write("vendor.parquet", own.model.predict())
+    logistic = project.run_spec(synthetic(800, model={"kind": "logistic"}))
+    path = project.write("vendor.parquet", logistic.model.predict())
     vendor = {"path": path, "time": "prediction_time", "value": "predicted_boolean_probability"}
     cohort = {"kind": "labels", "attributes": {"vendor": vendor}}
-    result = project.run_spec(own.manifest.spec | {"cohort": cohort, "comparators": "vendor"})
-    found = result.manifest.held_out.comparators["vendor"]
-    assert found.metrics["auroc_gain"] == pytest.approx(0)
-    assert found.metrics["brier"] == pytest.approx(own.metrics["brier"])
+    result = project.run_spec(logistic.manifest.spec | {"cohort": cohort, "comparators": "vendor"})
+    actual = result.manifest.held_out.comparators["vendor"]
+    assert actual.metrics["auroc_gain"] == pytest.approx(0)
+    assert actual.metrics["brier"] == pytest.approx(logistic.metrics["brier"])
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 3)), max_size=20))
 def test_a_single_columns_area(pairs):
     labels, values = map(np.array, zip(*pairs, (True, 1), (False, 0), strict=True))
     columns = pl.DataFrame({"empty": [0, None]})
-    found = single_areas(csr_matrix(np.c_[values, values].astype("f4")), columns, labels)
+    actual = single_areas(csr_matrix(np.c_[values, values].astype("f4")), columns, labels)
     low, high = (metrics.roc_auc_score(labels, np.where(values, values, v)) for v in (0, 9))
-    assert found[0] == pytest.approx(low)
-    assert abs(found[1] - 0.5) == pytest.approx(max(abs(low - 0.5), abs(high - 0.5)))
+    assert actual[0] == pytest.approx(low)
+    assert abs(actual[1] - 0.5) == pytest.approx(max(abs(low - 0.5), abs(high - 0.5)))
 
 
 def test_a_feature_that_decides_the_label_is_pointed_out(project):

@@ -32,8 +32,8 @@ def test_friedman_and_bergmann_hommel(sums, chi2, p, pairs):
         pytest.approx(chi2, abs=5e-5),
         pytest.approx(p, abs=5e-6),
     )
-    found = statistics.pairwise(statistics.mean_ranks(scores), 19)
-    assert list(found.values()) == pytest.approx(pairs, abs=5e-6)
+    actual = statistics.pairwise(statistics.mean_ranks(scores), 19)
+    assert list(actual.values()) == pytest.approx(pairs, abs=5e-6)
 
 
 @pytest.mark.parametrize(("methods", "sets"), [(3, 4), (4, 14), (5, 51)])
@@ -53,9 +53,9 @@ def test_each_effect_of_a_two_by_two_is_a_paired_t_test():
     scores = np.random.default_rng(0).normal(size=(8, 2, 2)) + np.array([[0, 1], [0, 3]])
     rows = [(*map(str, place), score) for place, score in np.ndenumerate(scores)]
     table = pl.DataFrame(rows, ["block", "model.kind", "a + b", "score"], orient="row")
-    found = statistics.repeated_measures(table, ["model.kind", "a + b"])
+    actual = statistics.repeated_measures(table, ["model.kind", "a + b"])
     signs = [[1, 1, -1, -1], [1, -1, 1, -1], [1, -1, -1, 1]]
     tests = stats.ttest_1samp(scores.reshape(8, 4) @ np.transpose(signs), 0)
-    assert found["effect"][2] == "model.kind by a + b"
-    assert found["f"].to_list() == pytest.approx(tests.statistic**2)
-    assert found["p"].to_list() == pytest.approx(tests.pvalue)
+    assert actual["effect"][2] == "model.kind by a + b"
+    assert actual["f"].to_list() == pytest.approx(tests.statistic**2)
+    assert actual["p"].to_list() == pytest.approx(tests.pvalue)

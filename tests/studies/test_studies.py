@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 
 import ehrscale
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.evaluation.folds import Folds, deal
+from ehrscale.evaluation.folds import Folds, assign_folds
 from ehrscale.stages import features
-from ehrscale.studies import run
+from ehrscale.studies import cross_validation
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
 SMALL = {"kind": "xgboost", "rounds": 10, "early_stopping": None}
@@ -60,7 +60,9 @@ def test_shuffled_labels_give_chance(shuffled):
     assert shuffled().table()["auroc"][0] == pytest.approx(0.5, abs=0.1)
 
 
-def test_and_would_not_with_a_fit_outside_its_fold(shuffled, project, monkeypatch):
+def test_shuffled_labels_would_beat_chance_with_a_fit_outside_its_fold(
+    shuffled, project, monkeypatch
+):
     fit = features.fit_families
     everyone = project.run_spec(project.pipeline(), until="cohort").manifest.cohort
     monkeypatch.setattr(features, "fit_families", lambda *given: fit(*given[:-1], everyone))
@@ -68,7 +70,8 @@ def test_and_would_not_with_a_fit_outside_its_fold(shuffled, project, monkeypatc
 
 
 def test_events_are_read_and_featurised_once(project, monkeypatch):
-    reads, read = [], features.read_events
+    reads = []
+    read = features.read_events
     monkeypatch.setattr(features, "read_events", lambda *a: reads.append(1) or read(*a))
     grid = {"model": [SMALL, {"kind": "logistic"}], "features.w.max_codes": [5, 20]}
     compare(project, synthetic(300, partitions=2), folds=10, grid=grid)
@@ -79,7 +82,7 @@ def test_folds_are_stratified_and_keep_subjects_and_groups_whole():
     subject = np.arange(3000) // 3
     rows = pl.DataFrame({"subject_id": subject, "label": subject % 20 == 0, "split": "train"})
     rows = rows.with_columns(site=(pl.col("subject_id") % 7).cast(pl.String), prediction_time=0)
-    folds, _ = deal(Folds(folds=5, repeats=2), rows, None)
+    folds = assign_folds(Folds(folds=5, repeats=2), rows, None)
     both = rows.hstack(folds)
     assert (
         both.group_by("repeat 0").agg(pl.len(), pl.col("label").sum()).drop("repeat 0").rows()
@@ -88,11 +91,11 @@ def test_folds_are_stratified_and_keep_subjects_and_groups_whole():
     assert len(both.unique(["subject_id", *folds.columns])) == 1000
     assert 0.1 < (folds["repeat 0"] == folds["repeat 1"]).mean() < 0.3
     moved = rows.with_columns(rows["site"].clone().scatter([1, 4, 7, 10], "6"))
-    folds, usable = deal(Folds(folds=7), moved, "site")
+    folds = assign_folds(Folds(folds=7), moved, "site")
     assert len(moved.hstack(folds).drop_nulls().unique(["site", "repeat 0"])) == 7
-    assert (usable, folds.null_count().item()) == (3000, 4)
+    assert folds.null_count().item() == 4
     with pytest.raises(DataError, match="7 values of site, too few for 10 folds"):
-        deal(Folds(), rows, "site")
+        assign_folds(Folds(), rows, "site")
 
 
 def test_a_study_is_the_same_anywhere_and_leaves_held_out_rows_alone(
@@ -110,19 +113,20 @@ def test_a_study_is_the_same_anywhere_and_leaves_held_out_rows_alone(
     assert here.tests().test == "Corrected t"
     elsewhere = Project(tmp_path_factory.mktemp("cluster")), synthetic(400, partitions=4)
     assert compare(*elsewhere, {"scheduler": scheduler}, grid=grid).table().equals(here.table())
-    monkeypatch.setattr(run, "_MOST_ROWS_IN_ONE_TASK", 0)
+    monkeypatch.setattr(cross_validation, "_MOST_ROWS_IN_ONE_TASK", 0)
     large = Project(tmp_path_factory.mktemp("large")), synthetic(400, partitions=2)
     assert compare(*large, grid=grid).table().equals(here.table())
 
 
 def test_a_study_resumes_and_its_results_outlive_gc(project, monkeypatch):
-    fits, train = [], run.train
+    fits = []
+    train = cross_validation.train
 
     def failing(*given):
         fits.append(1)
         return 1 / 0 if len(fits) == 3 else train(*given)
 
-    monkeypatch.setattr(run, "train", failing)
+    monkeypatch.setattr(cross_validation, "train", failing)
     arguments = project, synthetic(300, model=SMALL), {"workers": 1}
     with pytest.raises(ZeroDivisionError):
         compare(*arguments, folds=4)
@@ -137,8 +141,8 @@ def test_a_study_resumes_and_its_results_outlive_gc(project, monkeypatch):
 
 def test_several_data_sets_are_the_blocks(project):
     grid = {"model.kind": ["logistic", "naive_bayes", "decision_tree"]}
-    found = compare(project, synthetic(), grid=grid, across={"events.subjects": [200, 260]})
-    tests = found.tests("brier")
+    study = compare(project, synthetic(), grid=grid, across={"events.subjects": [200, 260]})
+    tests = study.tests("brier")
     assert (tests.test, tests.over, tests.blocks, len(tests.pairs)) == (
         "Friedman",
         "data sets",
@@ -153,9 +157,9 @@ def test_several_data_sets_are_the_blocks(project):
 def test_the_shipped_study_through_the_command_line(project):
     settings = "--set", "pipeline.events.subjects=400", "--set", "folds=2"
     done = project.cli("compare", REPOSITORY / "pipelines/study_learners.yaml", *settings, "--json")
-    found = json.loads(done.stdout)
-    assert len(found["results"]) == 6
-    assert found["tests"]["anova"][2]["effect"] == "representation by model.kind"
+    study = json.loads(done.stdout)
+    assert len(study["results"]) == 6
+    assert study["tests"]["anova"][2]["effect"] == "representation by model.kind"
     assert "by Holm" in project.cli("describe", "study_learners").stdout
 
 
@@ -203,10 +207,10 @@ def test_a_score_that_some_rows_lack_takes_no_rank(project, wards):
     assert "against the best: 0.000 (0.000 to 0.000) on its 100 rows" in str(study)
 
 
-def test_a_study_warns_of_a_giveaway_and_of_folds_with_one_outcome(project, wards):
+def test_a_study_warns_of_leakage_and_of_folds_with_one_outcome(project, wards):
     study = compare(project, wards, group_by="by_label", folds=6)
-    giveaway, undefined = study.warnings()
-    assert "alone gives an AUROC of 1.000" in giveaway
+    leakage, undefined = study.warnings()
+    assert "alone gives an AUROC of 1.000" in leakage
     assert "undefined in 4 of the 6 folds" in undefined
     assert undefined in project.store.report("s")
 
