@@ -17,14 +17,28 @@ _PREDICTION_TIME = pl.col("prediction_time")
 
 
 def is_monitoring(rows: pl.DataFrame) -> bool:
-    """Tell whether stays have several predictions each, mostly a day or less apart."""
+    """Tell whether rows are repeated predictions in stays, for which alerts can be counted.
+
+    Args:
+        rows: In their stored order.
+
+    Returns:
+        True if at least half follow another of their stay, most of those within a day.
+    """
     steps = _steps(rows).drop_nulls()
     most_rows_follow_another = len(steps) * 2 >= len(rows) > 0
     return most_rows_follow_another and bool((steps <= _DAY).sum() * 2 > len(steps))
 
 
 def elapsed_hours(rows: pl.DataFrame) -> Array:
-    """Give each row's hours since `stay_start`, or else since its stay's first prediction."""
+    """Measure how far into its stay each row is.
+
+    Args:
+        rows: In their stored order.
+
+    Returns:
+        Hours since `stay_start`, or without that column since the stay's first prediction.
+    """
     if "stay_start" in rows:
         start = pl.col("stay_start")
     else:
@@ -42,6 +56,9 @@ def count_alerts(rows: pl.DataFrame, is_alert: Array) -> Alerts:
     Args:
         rows: With boolean labels.
         is_alert: For each row, whether its score reaches the threshold.
+
+    Returns:
+        The counts by stay. A stay with several positive rows is one event.
     """
     has_onsets = "outcome_time" in rows
     onset = pl.col("outcome_time") if has_onsets else pl.lit(None, TIME)

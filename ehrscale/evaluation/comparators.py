@@ -42,6 +42,9 @@ class Comparator:
             training: The rows that choose the threshold.
             rows: The held-out rows.
 
+        Returns:
+            A comparator that only the rows with a value have.
+
         Raises:
             DataError: If some value of the attribute is no number.
         """
@@ -67,6 +70,9 @@ class Comparator:
             training: The rows that give the rates.
             rows: The held-out rows.
             alert_share: The share of training rows on which it is to alert, such as the model's.
+
+        Returns:
+            A comparator that every row has.
         """
         hours = elapsed_hours(training)
         edges = np.unique(np.quantile(hours, np.linspace(0, 1, _ELAPSED_BINS + 1)[1:]))
@@ -82,14 +88,28 @@ class Comparator:
         return cls(np.ones(len(rows), np.bool_), scores, threshold, are_risks=True)
 
     def replicate(self, rows: pl.DataFrame, resamples: int) -> Replicates:
-        """Compute its metrics on those of the held-out rows that have a score."""
+        """Compute its metrics, as `metrics.replicate` does a model's.
+
+        Args:
+            rows: All held-out rows. Those that lack a score are left out.
+            resamples: How many to draw.
+
+        Returns:
+            Every boolean metric. Those of calibration are NaN unless the scores are risks.
+        """
         rows = rows.filter(self.has_score)
         replicates = replicate(BooleanTarget(), rows, self.scores, self.threshold, resamples)
         return replicates if self.are_risks else without_risk_metrics(replicates)
 
 
 def as_scores(cells: pl.Series) -> Array:
-    """Read an attribute's text as numbers, with either decimal mark. An empty cell is NaN.
+    """Read an attribute as numbers.
+
+    Args:
+        cells: Text, with either decimal mark.
+
+    Returns:
+        A float for each cell, and NaN for an empty one.
 
     Raises:
         DataError: If some cell is no number.

@@ -12,7 +12,14 @@ _HIGHEST_FAIR_RATIO = 1.25
 
 
 def beats_chance(evaluation: Evaluation) -> bool | None:
-    """Tell whether the whole 95% interval lies above chance. None if there is no interval."""
+    """Tell whether some scores clearly predict better than guessing.
+
+    Args:
+        evaluation: Of a model, a comparator or a shortcut.
+
+    Returns:
+        Whether the whole 95% interval of AUROC or R2 lies above chance. None if there is none.
+    """
     for metric, chance in _CHANCE.items():
         if metric in evaluation.intervals:
             low, _ = evaluation.intervals[metric]
@@ -21,7 +28,14 @@ def beats_chance(evaluation: Evaluation) -> bool | None:
 
 
 def doubts(evaluation: Evaluation) -> Iterator[str]:
-    """Yield a warning if a model is no better than chance or a shortcut, or is miscalibrated."""
+    """Warn of a model that is no better than chance or a shortcut, or is miscalibrated.
+
+    Args:
+        evaluation: On the held-out rows.
+
+    Yields:
+        Whole sentences, the gravest doubt first.
+    """
     if beats_chance(evaluation) is False:
         yield "The held-out rows do not show that the model predicts better than chance."
     rivals = [name for name, shortcut in evaluation.shortcuts.items() if _rivals_model(shortcut)]

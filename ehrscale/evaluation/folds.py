@@ -34,7 +34,15 @@ class Folds(Spec):
 
 
 def takes_part(spec: Folds, rows: pl.DataFrame) -> pl.Series:
-    """Tell which rows could be in a fold: those that have a label and are in `spec.splits`."""
+    """Tell which rows could be in a fold.
+
+    Args:
+        spec: It names the splits that take part.
+        rows: With `split` and `label`.
+
+    Returns:
+        For each row, whether it has a label and is in one of those splits.
+    """
     return rows["split"].is_in(spec.splits) & rows["label"].is_not_null()
 
 

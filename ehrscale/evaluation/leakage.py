@@ -33,7 +33,12 @@ def single_areas(values: csr_matrix, columns: pl.DataFrame, is_positive: Array) 
 def find_leaking_columns(
     values: csr_matrix, columns: pl.DataFrame, is_positive: Array
 ) -> dict[str, float]:
-    """Find the columns that nearly decide the label. The arguments are those of `single_areas`.
+    """Find the columns that nearly decide the label.
+
+    Args:
+        values: The features, with a row for each label.
+        columns: Their `name`, `code` and `empty` value.
+        is_positive: The labels. With under ten of either, nothing is found.
 
     Returns:
         By name, the AUROC in the better direction, highest first. A code has at most one column

@@ -49,24 +49,54 @@ _BOOTSTRAP_SEED = 2**40  # No split or fold takes it, so the weights are indepen
 
 
 def title(metric: str) -> str:
-    """Give a metric's name as it is written at the start of a line."""
+    """Name a metric at the start of a line.
+
+    Args:
+        metric: A key of `TITLES`.
+
+    Returns:
+        Its title with a capital, such as `Brier score`.
+    """
     return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
 def goodness(metric: str, values: Array) -> Array:
-    """Turn a metric's values so that higher is better."""
+    """Turn a metric's values so that higher is better.
+
+    Args:
+        metric: A key of `TITLES`.
+        values: Of any shape.
+
+    Returns:
+        Errors negated, ratios as minus their distance from 1, and other values as they are.
+    """
     if metric in _BEST_AT_ONE:
         return np.asarray(-np.abs(values - 1))
     return -values if metric in _LOWER_IS_BETTER else values
 
 
 def resamples_for(rows: int) -> int:
-    """Choose how many resamples to draw. Many rows get fewer, to bound the time."""
+    """Choose how many resamples to draw.
+
+    Args:
+        rows: How many rows each resample goes through.
+
+    Returns:
+        1,000, or 200 for many rows, to bound the time.
+    """
     return 1000 if rows <= 20_000 else 200
 
 
 def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
-    """Count the rows with each `label` that the target knows. Numbers give no counts."""
+    """Count the rows with each label.
+
+    Args:
+        target: Classes that it does not know are not counted.
+        rows: With `label`.
+
+    Returns:
+        By class, or by `false` and `true`. Empty for numbers.
+    """
     labels = target.encode(rows["label"])
     return {name: int((labels == i).sum()) for i, name in enumerate(target.class_names)}
 
@@ -94,12 +124,26 @@ def replicate(
 
 
 def without_risk_metrics(replicates: Replicates) -> Replicates:
-    """Make `OF_RISKS` undefined, for scores that rank rows but are no probabilities."""
+    """Withhold what means nothing for scores that rank rows but are no probabilities.
+
+    Args:
+        replicates: Of boolean labels.
+
+    Returns:
+        A copy in which `OF_RISKS` are NaN.
+    """
     return replicates | {name: replicates[name] * np.nan for name in OF_RISKS}
 
 
 def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
-    """Average each resample of each metric over the folds in which it is defined."""
+    """Average the metrics of several folds, resample by resample.
+
+    Args:
+        folds: At least one, all with the same metrics and resamples.
+
+    Returns:
+        The means over the folds in which each value is defined.
+    """
     with warnings.catch_warnings(action="ignore"):  # NumPy warns of a metric that no fold has.
         return {name: np.nanmean([fold[name] for fold in folds], axis=0) for name in folds[0]}
 
@@ -111,6 +155,9 @@ def summarised(replicates: Mapping[str, Array], rows: int, counts: dict[str, int
         replicates: As `replicate` gives them, or differences or means of such.
         rows: How many rows they came from.
         counts: How many of those have each label.
+
+    Returns:
+        An evaluation with only these. A metric that is undefined has no interval.
     """
     metrics: dict[str, float | None] = {}
     intervals = {}

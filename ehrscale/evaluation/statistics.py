@@ -21,12 +21,22 @@ _DIGITS = 9  # Scores are rounded to these, because rounding noise would hide ti
 
 
 def mean_ranks(scores: Array) -> Array:
-    """Compute each method's mean rank over the blocks. The highest score of a block ranks 1."""
+    """Rank the methods within each block.
+
+    Args:
+        scores: Blocks by methods.
+
+    Returns:
+        Each method's mean rank. The highest score ranks 1, and ties share their ranks.
+    """
     return np.asarray(stats.rankdata(-scores.round(_DIGITS), axis=1).mean(axis=0))
 
 
 def wilcoxon(differences: Array) -> tuple[float, float]:
-    """Run the two-sided signed-rank test on two methods' difference in each block.
+    """Run the two-sided signed-rank test of two methods.
+
+    Args:
+        differences: One method's score less the other's, in each block.
 
     Returns:
         The statistic and p, which is exact unless a difference is 0 or two are tied.
@@ -42,6 +52,9 @@ def wilcoxon(differences: Array) -> tuple[float, float]:
 
 def friedman(scores: Array) -> tuple[float, float]:
     """Run Friedman's test of whether any of three or more methods differ.
+
+    Args:
+        scores: Blocks by methods.
 
     Returns:
         Chi squared and p. They are 0 and 1 if the methods tie in every block.
@@ -78,6 +91,9 @@ def overlap_factor(blocks: int, folds: int) -> float:
     Args:
         blocks: The folds of all repeats.
         folds: Those of one repeat.
+
+    Returns:
+        The factor on the variance that independent folds would give.
     """
     return 1 + blocks / (folds - 1)
 

@@ -46,7 +46,14 @@ class Target(ABC):
 
     @classmethod
     def from_classes(cls, classes: Sequence[str]) -> "Target":
-        """Make the target for training rows that have these distinct labels, in sorted order."""
+        """Make a target of this type for some training rows.
+
+        Args:
+            classes: Their distinct labels, sorted.
+
+        Returns:
+            The target, which keeps them only if its labels are classes.
+        """
         return cls()
 
     @property
@@ -70,32 +77,59 @@ class Target(ABC):
         return 1
 
     def is_known(self, labels: pl.Expr) -> pl.Expr:
-        """Select the labels that a model can predict, which leaves out unseen classes."""
+        """Select the labels that a model can predict.
+
+        Args:
+            labels: As a cohort stores them.
+
+        Returns:
+            A condition that is false only for a class that training never saw.
+        """
         return pl.lit(True)
 
     def count_cases(self, rows_by_label: Sequence[int]) -> int:
-        """Count the informative rows, which are those outside the most common class.
+        """Count the informative rows, to judge whether there are enough.
 
         Args:
             rows_by_label: How many rows have each label, in any order. Labels that are not
                 categorical may be counted together.
+
+        Returns:
+            The rows outside the most common class, or for numbers half of all rows.
         """
         return sum(sorted(rows_by_label)[:-1])
 
     def encode(self, labels: pl.Series) -> Array:
-        """Turn labels into float64. A class becomes its position, or -1 if it is unseen."""
+        """Turn labels into numbers.
+
+        Args:
+            labels: As a cohort stores them, with no nulls.
+
+        Returns:
+            A float64 for each. A class is its position in `classes`, or -1 if it is unseen.
+        """
         return labels.cast(pl.Float64).to_numpy()
 
     def ideal_scores(self, encoded: Array) -> list[Array]:
-        """Give the scores of a perfect model for encoded labels, as one array for each output."""
+        """Give the scores of a model that is always right.
+
+        Args:
+            encoded: As `encode` gives them.
+
+        Returns:
+            An array for each output, with a value for each row.
+        """
         return [encoded]
 
     def shape_scores(self, scores: Array) -> Array:
-        """Give scores their usual shape: (rows,), or (rows, classes) for class labels.
+        """Give scores their usual shape.
 
         Args:
             scores: Flat, or with a row for each example. Of two columns for a risk, the last
                 is the probability of true.
+
+        Returns:
+            A score for each row, or for class labels a row of them.
         """
         return scores[:, -1] if scores.ndim == 2 else scores
 
@@ -217,6 +251,9 @@ def target_for(label_type: LabelType, classes: Sequence[str] = ()) -> Target:
         classes: The distinct training labels, sorted. Only class labels keep them. Leave them
             out to ask only about the type, such as for its metrics.
 
+    Returns:
+        A `BooleanTarget`, a `ClassTarget` or a `NumberTarget`.
+
     Example:
         `target_for(model.label_type, model.classes).predictions(scores, model.threshold)`
     """
@@ -224,5 +261,12 @@ def target_for(label_type: LabelType, classes: Sequence[str] = ()) -> Target:
 
 
 def has_risk_labels(label_type: LabelType | None) -> bool:
-    """Tell whether a cohort has labels, and of a type for which a model predicts a risk."""
+    """Tell whether a model of a cohort would predict a risk.
+
+    Args:
+        label_type: The cohort's, which is None if it has no labels.
+
+    Returns:
+        True for boolean labels.
+    """
     return label_type is not None and _TARGETS[label_type].predicts_risk

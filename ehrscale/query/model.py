@@ -88,7 +88,11 @@ class Model:
         return self.predictor.booster
 
     def features(self) -> FeatureSet:
-        """Select the stored features that the model reads, in its order."""
+        """Select the stored features that the model reads.
+
+        Returns:
+            Every row of the cohort, with the model's `columns` in their order.
+        """
         return FeatureSet.of(self._parts, self.manifest).with_columns(self.columns)
 
     def predict(

@@ -43,7 +43,17 @@ _TRAINING_ROWS_FOR_A_COMPARATOR = 1_000_000
 def examples_for(
     context: Context, model: ModelRecord, cohort: CohortRecord, blocks: Mapping[str, BlockRecord]
 ) -> Examples:
-    """Gather a cohort's labelled rows with the stored features that a model reads."""
+    """Gather a cohort's labelled rows with the stored features that a model reads.
+
+    Args:
+        context: It gives the store.
+        model: Its columns and classes are used.
+        cohort: With labels of the model's type.
+        blocks: The cohort's stored features.
+
+    Returns:
+        The examples, in which each row's role is its split.
+    """
     parts = context.backend.parts
     columns = parts.read_frame(model.columns)
     target = target_for(model.label_type, model.classes)
@@ -68,6 +78,9 @@ def evaluate_held_out(
         cohort: With labels of the model's type.
         blocks: The cohort's stored features.
         comparators: The attributes that hold existing scores.
+
+    Returns:
+        The metrics and the shortcuts. For a risk, also the comparators, alerts and leakage.
     """
 
     def compute() -> Evaluation:
@@ -116,6 +129,9 @@ def find_comparators(
 def find_leakage(examples: Examples) -> dict[str, float]:
     """Find the columns that nearly decide a boolean label in a sample of the training rows.
 
+    Args:
+        examples: Only the model's columns are searched.
+
     Returns:
         The AUROC that each has alone, by name. Empty for other labels.
     """
@@ -128,7 +144,15 @@ def find_leakage(examples: Examples) -> dict[str, float]:
 
 
 def find_facts(examples: Examples, model: ModelRecord) -> dict[str, float]:
-    """Ask a model for what it reports about itself, on a sample of the held-out rows."""
+    """Ask a model for what it reports about itself.
+
+    Args:
+        examples: The model sees a sample of their held-out rows.
+        model: Of any learner.
+
+    Returns:
+        What its `Predictor.facts` gives, which for most learners is nothing.
+    """
     predictor = Scorer(examples.labelled.parts, model, threads=1).predictor
     if type(predictor).facts is Predictor.facts:  # It reports nothing, so spare the sample.
         return {}

@@ -30,7 +30,16 @@ class FoldAssignment(Record):
 
 
 def store_folds(context: Context, spec: Folds, cohort: CohortRecord) -> FoldAssignment:
-    """Assign a cohort's rows to folds and store that, unless it is stored already."""
+    """Assign a cohort's rows to folds and store that, unless it is stored already.
+
+    Args:
+        context: The store and the cluster.
+        spec: The design of the folds.
+        cohort: With labels. One task reads all of its rows.
+
+    Returns:
+        The same assignment for any partitioning of the cohort.
+    """
 
     def compute() -> FoldAssignment:
         return context.cluster.call(None, partial(_assign, context.backend.parts, spec, cohort))
@@ -73,7 +82,12 @@ class Fold:
     def as_cohort(self, context: Context) -> CohortRecord:
         """Store the cohort with this fold as `held_out` and the other folds as `train`.
 
-        Rows that are in no fold stay, with no split, so that stored features still line up.
+        Args:
+            context: The store and the cluster.
+
+        Returns:
+            All the same rows, so that stored features still line up. One that is in no fold has no
+            split.
         """
         write = partial(self._write_partition, context.backend.parts)
         written = context.cluster.map(None, write, range(len(self.cohort.parts)))

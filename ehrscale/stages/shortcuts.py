@@ -70,6 +70,12 @@ def shortcuts_in_folds(
 ) -> dict[str, Evaluation]:
     """Evaluate each shortcut in the folds of a study's first repeat.
 
+    Args:
+        context: The store and the cluster.
+        events: Where the shortcuts are measured.
+        cohort: With labels.
+        folds: For each of them, the other folds fit the shortcuts.
+
     Returns:
         By shortcut, the mean of the target's unitless metric. Empty if a fold has no rows.
     """

@@ -25,7 +25,11 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     def stored_parts(self) -> Iterator["Part"]:
-        """Yield every part that this record refers to, at any depth, with repeats."""
+        """Find the files that this record needs.
+
+        Yields:
+            Every part at any depth, as often as it is referred to.
+        """
         return _parts_in(self)
 
 
@@ -566,7 +570,14 @@ class Contents(Record):
         return [self.spec]
 
     def published(self, publication: Publication) -> "Manifest":
-        """Make the manifest of a version with these contents."""
+        """Make the manifest of a version with these contents.
+
+        Args:
+            publication: The name and number that it is to have.
+
+        Returns:
+            The manifest, which is not yet written.
+        """
         return Manifest(**dict(self), **dict(publication))
 
 
@@ -597,7 +608,14 @@ class StudyContents(Record):
         return [self.spec, self.study.spec]
 
     def published(self, publication: Publication) -> "StudyManifest":
-        """Make the manifest of a version with these contents."""
+        """Make the manifest of a version with these contents.
+
+        Args:
+            publication: The name and number that it is to have.
+
+        Returns:
+            The manifest, which is not yet written.
+        """
         first = self.study.datasets[0]
         return StudyManifest(
             **dict(self), **dict(publication), events=first.events, cohort=first.cohort
@@ -610,11 +628,19 @@ class Manifest(Publication, Contents):
     study: StudyRecord | None = None
 
     def as_pipeline(self) -> "Manifest":
-        """Give this version itself. See `StudyManifest.as_pipeline`."""
+        """Give this version itself. See `StudyManifest.as_pipeline`.
+
+        Returns:
+            A pipeline's manifest, with the same name and number.
+        """
         return self
 
     def stored_fields(self) -> dict[str, Any]:
-        """Give the JSON that format 1 holds for this version."""
+        """Give the JSON that format 1 holds for this version.
+
+        Returns:
+            Plain data without the checksum. Both kinds of version have the same keys.
+        """
         return self.model_dump(mode="json") | {"study": None}
 
 
@@ -627,6 +653,9 @@ class StudyManifest(StudyContents, Manifest):
         """Give the study's first data set, as a pipeline's version that ends at its cohort.
 
         This is what a study's name stands for where a command wants events or a cohort.
+
+        Returns:
+            A pipeline's manifest, with the same name and number.
         """
         first = self.study.datasets[0]
         contents = Contents(spec=self.spec, events=first.events, cohort=first.cohort)
@@ -637,6 +666,9 @@ class StudyManifest(StudyContents, Manifest):
         """Give the JSON that format 1 holds for this version.
 
         The format requires a pipeline's keys of every version, so they repeat the first data set.
+
+        Returns:
+            Plain data without the checksum. Both kinds of version have the same keys.
         """
         return self.as_pipeline().stored_fields() | {"study": self.study.model_dump(mode="json")}
 
@@ -646,6 +678,12 @@ AnyManifest = Manifest | StudyManifest
 
 def manifest_from(fields: dict[str, Any]) -> AnyManifest:
     """Make a manifest of the right kind from its stored JSON.
+
+    Args:
+        fields: As `stored_fields` gives them.
+
+    Returns:
+        A study's manifest if `study` is set, and otherwise a pipeline's.
 
     Raises:
         ValueError: If the fields are not those of a manifest.
@@ -657,8 +695,12 @@ def manifest_from(fields: dict[str, Any]) -> AnyManifest:
 def content_of(value: Any) -> Any:
     """Turn records into plain data that is equal whenever their content is.
 
-    A part stands for its bytes and not its file name. Reuse keys are left out, because another
-    way to the same data makes no new version.
+    Args:
+        value: A record, or lists and dicts of them.
+
+    Returns:
+        Data in which a part stands for its bytes and not its file name. Reuse keys are left out,
+        because another way to the same data makes no new version.
     """
     if isinstance(value, Part):
         return value.checksum

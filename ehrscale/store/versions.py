@@ -38,31 +38,66 @@ class Versions:
         self._parts = parts
 
     def names(self) -> list[str]:
-        """List every name that has ever had a version."""
+        """List the pipelines and studies.
+
+        Returns:
+            Every name that has had a version, even if all are dropped.
+        """
         return [name for name in self._files.names(_VERSIONS) if _is_name(name)]
 
     def numbers(self, name: str) -> list[int]:
-        """List every number that a name has given out, newest first, the dropped ones too."""
+        """List the numbers that have been given out.
+
+        Args:
+            name: One that the store lacks has none.
+
+        Returns:
+            Newest first, with those of dropped versions.
+        """
         stems = self._json_stems(_VERSIONS, name)
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
     def history(self, name: str) -> Iterator[AnyManifest]:
-        """Yield a name's versions, newest first, without the dropped ones."""
+        """Read the versions under one name.
+
+        Args:
+            name: One that the store lacks has none.
+
+        Yields:
+            Newest first, without the dropped ones.
+        """
         for number in self.numbers(name):
             if manifest := self.read(name, number):
                 yield manifest
 
     def everything(self) -> Iterator[AnyManifest]:
-        """Yield the history of every name."""
+        """Read all versions of the store.
+
+        Yields:
+            The history of each name in turn.
+        """
         for name in self.names():
             yield from self.history(name)
 
     def latest(self, name: str) -> AnyManifest | None:
-        """Read a name's newest version that is not dropped. None if there is none."""
+        """Read the newest version that is not dropped.
+
+        Args:
+            name: Without `@`.
+
+        Returns:
+            None if there is none.
+        """
         return next(self.history(name), None)
 
     def get(self, reference: str) -> AnyManifest:
         """Read the version that a reference stands for.
+
+        Args:
+            reference: `NAME`, `NAME@N` or `NAME@TAG`.
+
+        Returns:
+            A pipeline's manifest or a study's. `as_pipeline` gives events and a cohort of either.
 
         Raises:
             StoreError: If it does not exist, was dropped or is damaged.
@@ -76,6 +111,9 @@ class Versions:
 
     def locate(self, reference: str) -> tuple[str, int | None]:
         """Resolve a reference without reading its manifest.
+
+        Args:
+            reference: `NAME`, `NAME@N` or `NAME@TAG`.
 
         Returns:
             The name and the number, which is None for a bare name.
@@ -97,6 +135,10 @@ class Versions:
 
     def read(self, name: str, number: int) -> AnyManifest | None:
         """Read one version, and check it against its checksum.
+
+        Args:
+            name: Without `@`.
+            number: One of its `numbers`.
 
         Returns:
             None if it was dropped.
@@ -123,6 +165,10 @@ class Versions:
 
     def publish(self, name: str, contents: Contents | StudyContents) -> tuple[AnyManifest, bool]:
         """Add a version, unless the latest has the same contents.
+
+        Args:
+            name: The pipeline's or the study's.
+            contents: All of their parts must be written already.
 
         Returns:
             The version that has these contents, and whether it is new.
@@ -156,7 +202,14 @@ class Versions:
                 return manifest, True
 
     def tags(self, name: str) -> dict[str, int]:
-        """Read the number of the version that each of a name's tags is on."""
+        """Read the tags under one name.
+
+        Args:
+            name: Without `@`.
+
+        Returns:
+            By tag, the number of the version that it is on.
+        """
         tags = {}
         for tag in filter(_is_name, self._json_stems(_TAGS, name)):
             path = _tag_path(name, tag)
@@ -195,7 +248,12 @@ class Versions:
         return manifest
 
     def untag(self, reference: str, tag: str) -> None:
-        """Remove a tag from whichever version of the reference's name has it."""
+        """Remove a tag from whichever version has it.
+
+        Args:
+            reference: Only its name counts.
+            tag: It must exist.
+        """
         name = reference.partition("@")[0]
         tags = self.tags(name)
         if tag not in tags:

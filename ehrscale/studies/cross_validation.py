@@ -78,6 +78,14 @@ class PreparedCandidate:
     def of(cls, context: RunContext, candidate: Candidate, data: FoldedData) -> "PreparedCandidate":
         """Check a candidate against its data, and prepare its blocks.
 
+        Args:
+            context: The store and the cluster.
+            candidate: Its pipeline has a model.
+            data: The events and cohort of that pipeline.
+
+        Returns:
+            The candidate, with no feature computed yet.
+
         Raises:
             SpecError: If its model or its comparators do not suit the labels.
         """
@@ -122,6 +130,11 @@ def cross_validate(
     context: RunContext, study: Study, candidates: Sequence[PreparedCandidate]
 ) -> list[Entry]:
     """Run every fold of every candidate.
+
+    Args:
+        context: The store and the cluster.
+        study: It gives the number of folds and repeats, and their grouping.
+        candidates: Of all data sets.
 
     Returns:
         The candidates in their given order, and then each data set's comparators.

@@ -94,6 +94,9 @@ class StudyResults:
         Args:
             metric: Any metric of `folds`. By default it is the study's own.
 
+        Returns:
+            The ranks, the overall test, each pair's p and the ANOVA.
+
         Raises:
             SpecError: If the study's labels have no such metric.
         """
@@ -105,7 +108,11 @@ class StudyResults:
         return run_tests(self.record, folds, metric)
 
     def summary(self) -> dict[str, Any]:
-        """Gather the table, the tests and the warnings as plain data, as `--json` prints them."""
+        """Gather the results as plain data, as `ehrscale compare --json` prints them.
+
+        Returns:
+            `name`, `version`, `warnings`, `shortcuts`, `results` (the rows of `table`) and `tests`.
+        """
         tests = self.tests()
         pairs = [{"a": a, "b": b, "p": p} for (a, b), p in tests.pairs.items()]
         anova = None if tests.anova is None else tests.anova.to_dicts()
@@ -119,7 +126,11 @@ class StudyResults:
         }
 
     def ranked(self) -> dict[str, list[StudyResult]]:
-        """Order each data set's results, best first. Comparators that some rows lack come last."""
+        """Order the results by the study's metric.
+
+        Returns:
+            By data set, best first. Comparators that some rows lack come last.
+        """
         metric = self.record.metric
         means = self.table()[metric].cast(pl.Float64).to_numpy()
         quality = pl.Series(goodness(metric, means)).fill_nan(None)
@@ -143,11 +154,14 @@ class StudyResults:
         return areas
 
     def warnings(self, *, name_columns: bool = True) -> Iterator[str]:
-        """Yield what a reader must know before they trust the comparison.
+        """Say what a reader must know before they trust the comparison.
 
         Args:
             name_columns: Name the columns that may leak. Turn it off for a page that must not
                 show rare codes.
+
+        Yields:
+            Whole sentences: on leakage, unlike cohorts, undefined folds and partial comparators.
         """
         for name, area in self.leaking_columns().items():
             what = name if name_columns else "A feature"
@@ -166,7 +180,11 @@ class StudyResults:
             )
 
     def lines(self) -> Iterator[tuple[str, str]]:
-        """Yield the summary as headings and texts. An empty heading continues the one above."""
+        """Put the results into words.
+
+        Yields:
+            A heading and its text. An empty heading continues the one above.
+        """
         yield from self._design_lines()
         yield from self._result_lines()
         for dataset in self.record.datasets:
@@ -228,7 +246,14 @@ class StudyResults:
 
 
 def p_in_words(p: float | None) -> str:
-    """Write a p value as a paper would, such as `p = 0.021` or `p < 0.001`."""
+    """Write a p value as a paper would.
+
+    Args:
+        p: None if it is undefined.
+
+    Returns:
+        Text such as `p = 0.021` or `p < 0.001`.
+    """
     if p is None:
         return "p undefined"
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"

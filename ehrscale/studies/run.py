@@ -23,6 +23,11 @@ from ehrscale.studies.spec import Candidate, Study
 def run_study(study: Study, backend: Backend, cluster: Cluster) -> tuple[AnyManifest, bool]:
     """Run a study and publish its results. A second run resumes from the finished folds.
 
+    Args:
+        study: Each of its pipelines is checked before any work starts.
+        backend: The store to publish in.
+        cluster: Where the folds run.
+
     Returns:
         The study's version, and whether it is new.
 

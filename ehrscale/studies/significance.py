@@ -44,7 +44,16 @@ class Tests:
     anova: pl.DataFrame | None = None
 
     def differ(self, a: str, b: str, level: float = 0.05) -> bool:
-        """Tell whether two candidates, named in either order, have a corrected p below `level`."""
+        """Tell whether two candidates differ significantly.
+
+        Args:
+            a: A candidate's name.
+            b: Another's. Their order does not matter.
+            level: The significance level.
+
+        Returns:
+            Whether their corrected p is below `level`. False for a pair that was not tested.
+        """
         return self.pairs.get((a, b), self.pairs.get((b, a), 1)) < level
 
 
@@ -55,6 +64,9 @@ def run_tests(study: StudyRecord, folds: pl.DataFrame, metric: str) -> Tests:
         study: Its design and results.
         folds: Its table of each fold's metrics.
         metric: A column of that table.
+
+    Returns:
+        A corrected t test over folds, or Wilcoxon's or Friedman's test over data sets.
     """
     unranked = [result.candidate for result in study.results if result.is_partial]
     folds = folds.filter(~pl.col("candidate").is_in(unranked))

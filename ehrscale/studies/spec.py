@@ -90,7 +90,10 @@ class Study(Folds):
         return self
 
     def candidates(self) -> list[Candidate]:
-        """Make every pipeline of the study, by data set and then in the order of the grid.
+        """Make every pipeline of the study.
+
+        Returns:
+            By data set, and then in the order of the grid, whose last factor varies fastest.
 
         Raises:
             SpecError: If some combination of levels is no valid pipeline with a model.
