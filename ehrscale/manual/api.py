@@ -130,7 +130,8 @@ _CHAPTERS = (
         "[Adding a family](own-family.md) has two whole examples. Import what a family is made of "
         "from `ehrscale.features`, and `Panel` from `ehrscale.features.panels`. `State` is a "
         "mapping of names to Polars tables. `Window` is the type of an option that takes a "
-        "duration, `all` or `stay`.",
+        "duration, `all` or `stay`. To add to a report, give a family a method `panels(block)`, "
+        "which takes a `ReportedBlock` and yields each `Panel`.",
         [
             _ClassEntry(
                 features.Family,
@@ -141,7 +142,6 @@ _CHAPTERS = (
                     "fit",
                     "needs_labels",
                     "in_words",
-                    "panels",
                 ],
             ),
             _ClassEntry(features.OfSeries, only=["series"]),
