@@ -7,12 +7,12 @@ from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.provenance import provenance_item
 from ehrscale.report.run import run_page
 from ehrscale.report.study import study_page
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import AnyManifest, StudyManifest
 from ehrscale.store.parts import Parts
 from ehrscale.studies.results import StudyResults
 
 
-def render(parts: Parts, manifest: Manifest, min_count: int) -> str:
+def render(parts: Parts, manifest: AnyManifest, min_count: int) -> str:
     """Make the report of a run or a study.
 
     Args:
@@ -29,12 +29,12 @@ def render(parts: Parts, manifest: Manifest, min_count: int) -> str:
     """
     if min_count < 1:
         raise SpecError("min_count: give at least 1, which hides nothing.")
-    if manifest.cohort is None:
+    if not manifest.all_cohorts:
         raise StoreError(
             f"{manifest.reference} has only events. `ehrscale describe` profiles those."
         )
     disclosure = Disclosure(min_count)
-    if manifest.study:
+    if isinstance(manifest, StudyManifest):
         page = study_page(parts, StudyResults(parts, manifest), disclosure)
     else:
         page = run_page(parts, manifest, disclosure)

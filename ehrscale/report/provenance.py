@@ -6,7 +6,7 @@ from typing import Any
 from ehrscale.pipeline.summary import lineage
 from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import AnyManifest
 
 # A cohort's other settings are paths, filters and maps of values, which may name patients.
 _SAFE_COHORT_SETTINGS = {
@@ -33,21 +33,23 @@ _SAFE_COHORT_SETTINGS = {
 _MAX_LIST_ITEMS = 12
 
 
-def provenance_item(manifest: Manifest, disclosure: Disclosure) -> Item:
+def provenance_item(manifest: AnyManifest, disclosure: Disclosure) -> Item:
     """Tabulate the steps of a run or a study.
 
     Args:
-        manifest: A version with a cohort.
+        manifest: A version with a cohort. Of a study, the first data set is shown.
         disclosure: Applied to the counts of events and subjects.
 
     Returns:
         A table with a row for each step, under the versions of the libraries.
     """
+    events = _events_in_words(manifest, disclosure)
+    manifest = manifest.as_pipeline()
     steps = lineage(manifest)
     spec = manifest.spec
     cohort = {key: value for key, value in spec["cohort"].items() if key in _SAFE_COHORT_SETTINGS}
     rows: list[TableRow] = [
-        ["Events", _events_in_words(manifest, disclosure), steps["events"]["content"]],
+        ["Events", events, steps["events"]["content"]],
         ["Cohort", _settings_in_words(cohort), steps["cohort"]["content"]],
     ]
     # A version that applies another's fit has no features and no model in its own spec.
@@ -67,17 +69,14 @@ def provenance_item(manifest: Manifest, disclosure: Disclosure) -> Item:
     )
 
 
-def _events_in_words(manifest: Manifest, disclosure: Disclosure) -> str:
-    assert manifest.cohort
-    cohorts = [manifest.cohort]
-    if manifest.study:
-        cohorts += [dataset.cohort for dataset in manifest.study.datasets]
+def _events_in_words(manifest: AnyManifest, disclosure: Disclosure) -> str:
     other_totals = []
-    for cohort in cohorts:
+    for cohort in manifest.all_cohorts:
         for step in cohort.attrition:
             other_totals += [step.rows, step.subjects]
-    events = disclosure.count(manifest.events.rows)
-    subjects = disclosure.count_beside(manifest.events.subjects, other_totals)
+    record = manifest.as_pipeline().events
+    events = disclosure.count(record.rows)
+    subjects = disclosure.count_beside(record.subjects, other_totals)
     return f"{manifest.spec['events']['format']}: {events} events of {subjects} subjects"
 
 

@@ -70,7 +70,7 @@ def _design_in_words(parts: Parts, study: StudyResults) -> str:
     record = study.record
     text = ""
     if not record.spec.get("across") and len(record.datasets) == 1:
-        text = f"The outcome is {outcome_in_words(parts, study.manifest)}. "
+        text = f"The outcome is {outcome_in_words(parts, study.manifest.as_pipeline())}. "
     repeats = f", repeated {record.repeats} times" if record.repeats > 1 else ""
     return text + (
         f"Each candidate was tested in {record.folds} folds{repeats}, and learned everything anew "

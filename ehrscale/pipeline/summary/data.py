@@ -6,28 +6,32 @@ from typing import Any
 
 from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.store.manifest import (
+    AnyManifest,
     BlockRecord,
     CohortRecord,
     EventsRecord,
-    Manifest,
     ModelRecord,
     Reading,
     SourceFile,
+    StudyManifest,
 )
 
 Summary = dict[str, Any]
 
 
-def summarise(manifest: Manifest) -> Summary:
+def summarise(manifest: AnyManifest) -> Summary:
     """Describe a version by its counts, settings and metrics.
 
     Args:
-        manifest: The version. None of its parts is read.
+        manifest: The version. None of its parts is read. Of a study, this describes the events
+            and the cohort of its first data set.
 
     Returns:
         Data that JSON can hold. `cohort`, `fitted`, `model` and `held_out` are None for a
         version that has no such step.
     """
+    is_study = isinstance(manifest, StudyManifest)
+    manifest = manifest.as_pipeline()
     return {
         "name": manifest.name,
         "version": manifest.version,
@@ -37,7 +41,7 @@ def summarise(manifest: Manifest) -> Summary:
         "features": {name: _block(block) for name, block in manifest.features.items()},
         "fitted": manifest.origin.reference if manifest.origin else None,
         "model": _model(manifest.model) if manifest.model else None,
-        "is_study": manifest.study is not None,
+        "is_study": is_study,
         "held_out": manifest.held_out.model_dump() if manifest.held_out else None,
     }
 

@@ -4,21 +4,22 @@ from collections.abc import Sequence
 
 from ehrscale.core.spec import fingerprint
 from ehrscale.pipeline.summary.data import Summary
-from ehrscale.store.manifest import Manifest, SourceFile, content_of
+from ehrscale.store.manifest import AnyManifest, SourceFile, content_of
 
 _FINGERPRINT_LENGTH = 16
 
 
-def lineage(manifest: Manifest) -> Summary:
+def lineage(manifest: AnyManifest) -> Summary:
     """Trace a version from its model back to its source files.
 
     Args:
-        manifest: The version. None of its parts is read.
+        manifest: The version. None of its parts is read. A study stands for its first data set.
 
     Returns:
         `model`, `features` (by block), `cohort`, `events` and `fitted`, with None for a step that
         the version lacks. Steps with the same `content` hold the same bytes.
     """
+    manifest = manifest.as_pipeline()
     steps: Summary = dict.fromkeys(["model", "features", "cohort", "events", "fitted"])
     events = manifest.events
     if model := manifest.model:
