@@ -31,7 +31,7 @@ from ehrscale.sources.readers.files import exists
 from ehrscale.store.backend import Backend
 from ehrscale.store.jobs import Job
 from ehrscale.store.layout import read_state
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
 
@@ -87,7 +87,7 @@ class Store:
         Raises:
             StoreError: If its run ended before the features.
         """
-        return FeatureSet.of(self._backend.parts, self.manifest(name, version))
+        return FeatureSet.of(self._backend.parts, self.manifest(name, version).as_pipeline())
 
     def model(self, name: str, version: int | str | None = None) -> Model:
         """Open a version's trained model, to predict for its cohort or to score new events.
@@ -102,7 +102,7 @@ class Store:
         Raises:
             StoreError: If the version has no model.
         """
-        return Model(self._backend.parts, self.manifest(name, version))
+        return Model(self._backend.parts, self.manifest(name, version).as_pipeline())
 
     def events(self, name: str, version: int | str | None = None) -> EventSet:
         """Open a version's events, to profile, stream or export.
@@ -112,7 +112,8 @@ class Store:
             version: A number or a tag, in place of the part after `@`.
 
         Returns:
-            The events of all its subjects, whether or not they are in the cohort.
+            The events of all its subjects, whether or not they are in the cohort. For a study,
+            they are those of its first data set.
         """
         return EventSet(self._backend.parts, self.manifest(name, version))
 
@@ -143,7 +144,7 @@ class Store:
         Returns:
             Tables by name. There are none for a block that needs only the events.
         """
-        blocks = self.manifest(name).features
+        blocks = self.manifest(name).as_pipeline().features
         if block not in blocks:
             raise SpecError(unknown("block", block, blocks))
         return dict(read_state(self._backend.parts, blocks[block].state))
@@ -160,7 +161,7 @@ class Store:
             `code` where those could be read. This is patient data.
         """
         frames = [pl.DataFrame(schema=SET_ASIDE)]
-        for source in self.manifest(name, version).events.sources:
+        for source in self.manifest(name, version).as_pipeline().events.sources:
             frames += map(self._backend.parts.read_frame, source.set_aside_parts)
         return pl.concat(frames, how="diagonal")
 
@@ -206,7 +207,7 @@ class Store:
         """
         refuse_overwriting(output, self._backend.files, self.manifest(name))
 
-    def manifest(self, name: str, version: int | str | None = None) -> Manifest:
+    def manifest(self, name: str, version: int | str | None = None) -> AnyManifest:
         """Read a version's whole record.
 
         Args:
@@ -286,7 +287,9 @@ class Store:
             >>> sorted(ehrscale.Store().diff("demo", "small").spec)
             ['events.subjects', 'name']
         """
-        return diff(self._backend.parts, self.manifest(a), self.manifest(b))
+        before = self.manifest(a).as_pipeline()
+        after = self.manifest(b).as_pipeline()
+        return diff(self._backend.parts, before, after)
 
     # Upkeep.
 
@@ -630,7 +633,7 @@ def _as_store(store: Store | PathLike | None) -> Store:
     return store if isinstance(store, Store) else Store(store)
 
 
-def _summary_with_tags(manifest: Manifest, tags: Mapping[str, int]) -> Summary:
+def _summary_with_tags(manifest: AnyManifest, tags: Mapping[str, int]) -> Summary:
     its_tags = [tag for tag, version in tags.items() if version == manifest.version]
     return summarise(manifest) | {"tags": its_tags}
 

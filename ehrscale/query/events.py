@@ -13,7 +13,7 @@ from ehrscale.core.threads import in_threads
 from ehrscale.query.meds_export import MedsExport
 from ehrscale.sources.mapping.units import mixed_units, units_by_code
 from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import EventPartition, Manifest
+from ehrscale.store.manifest import AnyManifest, EventPartition
 from ehrscale.store.parts import Parts
 
 # The totals of this many partitions are merged at a time, so that memory does not grow with them.
@@ -33,10 +33,10 @@ class EventSet:
         ['subject_id', 'time', 'code', 'numeric_value', 'text_value', 'known_time']
     """
 
-    def __init__(self, parts: Parts, manifest: Manifest) -> None:
+    def __init__(self, parts: Parts, manifest: AnyManifest) -> None:
         self.manifest = manifest
         self._parts = parts
-        self._record = manifest.events
+        self._record = manifest.as_pipeline().events
 
     def __repr__(self) -> str:
         return f"<EventSet {self.manifest.reference}: {self._record.rows:,} events>"

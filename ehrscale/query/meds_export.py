@@ -19,7 +19,7 @@ from ehrscale.query.protection import refuse_overwriting
 from ehrscale.sources import source_of
 from ehrscale.sources.mapping.dictionaries import parents_in
 from ehrscale.sources.readers.files import exists
-from ehrscale.store.manifest import CohortRecord, EventPartition, Manifest
+from ehrscale.store.manifest import AnyManifest, CohortRecord, EventPartition
 from ehrscale.store.parts import Parts
 
 _MEDS_VERSION = "0.4.1"
@@ -40,13 +40,14 @@ class MedsExport:
 
     Args:
         parts: The store's parts.
-        manifest: The version.
+        manifest: The version. Of a study, the first data set is written.
         folder: A path or a URL. It must not hold a data set yet.
     """
 
-    def __init__(self, parts: Parts, manifest: Manifest, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, parts: Parts, manifest: AnyManifest, folder: str | os.PathLike[str]) -> None:
         self._parts = parts
         self._manifest = manifest
+        self._dataset = manifest.as_pipeline()
         self._folder = folder
         self._url = absolute(folder)
         self._task = f"tasks/{manifest.name}"
@@ -58,7 +59,7 @@ class MedsExport:
         Args:
             read_partition: Gives the events of one of the version's partitions.
         """
-        events = self._manifest.events
+        events = self._dataset.events
         self._make_folders()
         if events.id_type == "text":
             self._numbered_ids = self._number_subjects()
@@ -70,8 +71,8 @@ class MedsExport:
         shards = [i for i, partition in enumerate(events.partitions) if partition.events.rows]
         in_threads(write_shard, shards)
         self._write_table(self._codes(), "metadata/codes")
-        if self._manifest.cohort:
-            self._write_cohort(self._manifest.cohort)
+        if self._dataset.cohort:
+            self._write_cohort(self._dataset.cohort)
         # This comes last, so that a folder without it is known to be unfinished.
         self._write_dataset_json()
 
@@ -82,23 +83,23 @@ class MedsExport:
             refuse_overwriting(f"{self._url}/{name}.parquet", self._parts.files, self._manifest)
         make_folder(f"{self._url}/data")
         make_folder(f"{self._url}/metadata")
-        if self._manifest.cohort:
+        if self._dataset.cohort:
             make_folder(f"{self._url}/{self._task}")
 
     def _number_subjects(self) -> pl.DataFrame:
         """MEDS has only integer ids, so each text `source_id` gets a `subject_id` from 0."""
-        tables = [partition.subjects for partition in self._manifest.events.partitions]
-        if self._manifest.cohort:
-            tables += self._manifest.cohort.parts
+        tables = [partition.subjects for partition in self._dataset.events.partitions]
+        if self._dataset.cohort:
+            tables += self._dataset.cohort.parts
         ids = pl.concat(self._parts.read_frame(part, ["subject_id"]) for part in tables)
         ids = ids.unique().sort("subject_id").rename({"subject_id": "source_id"})
         return ids.with_columns(subject_id=pl.int_range(pl.len()))
 
     def _codes(self) -> pl.DataFrame:
         """Each code with its description and, if the source can still be read, its parents."""
-        codes = self._parts.read_frame(self._manifest.events.codes, ["code", "description"])
-        source = source_of(self._manifest.spec["events"])
-        path = self._manifest.spec["events"].get("path")
+        codes = self._parts.read_frame(self._dataset.events.codes, ["code", "description"])
+        source = source_of(self._dataset.spec["events"])
+        path = self._dataset.spec["events"].get("path")
         if path and not exists(path):
             return codes.with_columns(parent_codes=pl.lit(None, pl.List(pl.String)))
         pairs = parents_in(source, codes["code"]).filter(pl.col("code") != pl.col("parent"))
@@ -117,8 +118,8 @@ class MedsExport:
 
     def _write_dataset_json(self) -> None:
         metadata = {
-            "dataset_name": self._manifest.name,
-            "dataset_version": str(self._manifest.version),
+            "dataset_name": self._dataset.name,
+            "dataset_version": str(self._dataset.version),
             "etl_name": "ehrscale",
             "meds_version": _MEDS_VERSION,
             "created_at": datetime.now(UTC).isoformat(),

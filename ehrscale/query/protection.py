@@ -12,14 +12,14 @@ from ehrscale.sources import source_of
 from ehrscale.sources.endings import is_debris
 from ehrscale.sources.readers.files import exists
 from ehrscale.store.files import Files
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import AnyManifest, Origin
 from ehrscale.store.parts import Parts
 from ehrscale.store.versions import Versions
 
 _STORE_ENTRIES = ("parts", "versions", "tags", "receipts", "jobs", "leases", "ehrscale-store.json")
 
 
-def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: Manifest) -> None:
+def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: AnyManifest) -> None:
     """Refuse an export that would damage the store, a pipeline file or a source.
 
     The sources that count are those of this version, and of the latest version of every pipeline.
@@ -44,7 +44,7 @@ def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: M
             raise SpecError(f"{output} would {harm} of {version.reference}. Name another file.")
 
 
-def _latest_versions(files: Files) -> Iterator[Manifest]:
+def _latest_versions(files: Files) -> Iterator[AnyManifest]:
     versions = Versions(files, Parts(files))
     for name in versions.names():
         with suppress(EhrscaleError):  # Another pipeline's damaged manifest is no reason to stop.
@@ -52,7 +52,7 @@ def _latest_versions(files: Files) -> Iterator[Manifest]:
                 yield latest
 
 
-def _would_read(manifest: Manifest, target: str) -> bool:
+def _would_read(manifest: AnyManifest, target: str) -> bool:
     """Whether the target falls under a file, folder or glob that the version's spec names."""
     events = manifest.spec["events"]
     # A format such as OMOP reads only the files of its folder that it knows, so others are safe.
@@ -60,7 +60,7 @@ def _would_read(manifest: Manifest, target: str) -> bool:
     is_listed = not is_debris(posixpath.basename(target))  # Readers skip hidden files and the like.
     if is_listed and events["format"] == "meds" and _is_meds_shard(target, format_folder):
         return True
-    for named in paths_in([manifest.spec, manifest.study.spec if manifest.study else None]):
+    for named in paths_in(manifest.all_specs):
         path = _real(named)
         if target == path or fnmatch.fnmatchcase(target, path) or _lies_in(path, target):
             return True
@@ -77,15 +77,14 @@ def _is_meds_shard(target: str, folder: str) -> bool:
     return _lies_in(target, _real(shards)) or not exists(shards)
 
 
-def _has_read(manifest: Manifest, target: str) -> bool:
+def _has_read(manifest: AnyManifest, target: str) -> bool:
     """Whether the target is, holds or lies in a file that the version was made from."""
-    sources = list(manifest.source_files)
-    if manifest.origin:
-        sources += manifest.origin.sources
-    if manifest.study:
-        for dataset in manifest.study.datasets:
-            sources += [*dataset.events.sources, *dataset.cohort.sources]
-    urls = [source.url for source in sources]
+    urls = [source.url for events in manifest.all_events for source in events.sources]
+    for cohort in manifest.all_cohorts:
+        # The splits of an applied fit are listed as a source, but are no file of the user's.
+        urls += [source.url for source in cohort.sources if source.table != Origin.TABLE]
+    if origin := manifest.as_pipeline().origin:
+        urls += [source.url for source in origin.sources]
     folder = manifest.spec["events"].get("path")
     if folder and _lies_in(target, _real(folder)):
         with suppress(EhrscaleError):  # The source may be gone.
