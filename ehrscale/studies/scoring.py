@@ -172,7 +172,9 @@ def _score(parts: Parts, resamples: int, entry: Entry, within: Entry | None = No
 
 def _replicate_fold(target: Target, rows: pl.DataFrame, resamples: int) -> Replicates:
     threshold = rows["threshold"][0] if len(rows) else 0
-    replicates = replicate(target, rows, rows["score"].to_numpy(), threshold, resamples)
+    # With several outputs, a score is stored as a list.
+    scores = np.array(rows["score"].to_list()) if target.classes else rows["score"].to_numpy()
+    replicates = replicate(target, rows, scores, threshold, resamples)
     return replicates if rows["is_risk"].all() else without_risk_metrics(replicates)
 
 

@@ -226,6 +226,29 @@ def test_a_factor_that_changes_nothing_has_no_anova(project, wards):
     assert study.tests().anova.drop_nulls().is_empty()
 
 
+@pytest.mark.parametrize(
+    ("column", "labels", "metric", "best"),
+    [
+        ("categorical_value", ["a", "b", "c"], "auroc", 1),
+        ("float_value", [0.0, 1.0, 2.0], "rmse", 0),
+    ],
+)
+def test_classes_and_numbers_are_ranked_by_their_own_metric(project, column, labels, metric, best):
+    project.events(*[(subject, day(1), "X", float(subject % 3)) for subject in range(90)])
+    rows = {
+        "subject_id": range(90),
+        "prediction_time": day(2),
+        "split": "train",
+        column: labels * 30,
+    }
+    project.write("labels.parquet", pl.DataFrame(rows))
+    pipeline = project.pipeline(windowed("all", ["last"]), model={"kind": "decision_tree"})
+    study = compare(project, pipeline)
+    assert study.record.metric == metric
+    assert study.table()[metric].to_list() == [best]
+    assert len(study.predictions("s")) == 90
+
+
 def test_one_factor_cannot_undo_another(project, wards):
     grid = {"model.kind": ["logistic", "svm"], "model": {"tree": {"kind": "decision_tree"}}}
     with pytest.raises(SpecError, match="sets model over it"):
