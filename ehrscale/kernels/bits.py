@@ -8,7 +8,11 @@ from numba.extending import intrinsic
 
 
 def _count_ones(context: Any, word: Any) -> Any:
-    return types.int64(types.uint64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.uint64), emit
 
 
+# The number of set bits in a uint64. Only a kernel can call it.
 count_ones = cast("Callable[[Any], int]", intrinsic(_count_ones))

@@ -14,7 +14,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first call, without the GIL so that Dask's threads run side by side."""
+    """Compile a function on its first call, and cache it on disk.
+
+    Args:
+        function: Plain loops over arrays, in which a division by zero gives infinity or NaN.
+
+    Returns:
+        The compiled function. It releases the GIL, so Dask's threads run side by side.
+    """
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return function
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
@@ -28,11 +35,27 @@ def kernel(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A helper of a hot loop: a real call would count references to each array passed."""
+    """Paste a small helper of a hot loop into its callers.
+
+    A real call would count references to each array passed.
+
+    Args:
+        function: The helper.
+
+    Returns:
+        A function for kernels to call.
+    """
     return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
 
 
 def borrowing(function: Function) -> Function:
-    """A larger helper that allocates nothing, and so need not count references at all."""
+    """Compile a larger helper of a hot loop with no counting of references.
+
+    Args:
+        function: The helper. It must allocate nothing.
+
+    Returns:
+        A function for kernels to call.
+    """
     options: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
     return cast(Function, numba.njit(**options)(function))

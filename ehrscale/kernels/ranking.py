@@ -1,4 +1,8 @@
-"""Areas under curves: of predictions under resampling, and of each column by itself."""
+"""Areas under curves: of predictions under resampling, and of each column by itself.
+
+Both kernels walk through sorted rows. They count the positives and negatives of the current run of
+tied scores, and add those to the totals when the run ends. A tied pair counts as a half.
+"""
 
 import numpy as np
 
@@ -6,38 +10,52 @@ from ehrscale.kernels.hashing import splitmix64
 from ehrscale.kernels.jit import Array, kernel
 
 # A uniform 16-bit draw becomes a Poisson(1) weight by one lookup.
-_POISSON = np.cumsum(np.exp(-1) / np.cumprod([1, *range(1, 9)]))
-WEIGHTS = np.searchsorted(_POISSON, (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.uint8)
+_POISSON_CDF = np.cumsum(np.exp(-1) / np.cumprod([1, *range(1, 9)]))
+WEIGHTS = np.searchsorted(_POISSON_CDF, (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.uint8)
 
 
 @kernel
 def resampled_sums(
     positive: Array, ends_tie: Array, keys: Array, terms: Array, weights: Array, replicates: int
 ) -> Array:
-    """AUROC, average precision and the sum of each term: as they are, and then resampled.
+    """Compute metrics on the rows as they are, and under a Poisson bootstrap of subjects.
 
-    Rows descend by score. A row's weight depends only on its subject's key and the replicate,
-    so replicates are paired across models and folds.
+    A row's weight depends only on its subject's key and the replicate, so replicates are paired
+    across models and folds.
+
+    Args:
+        positive: Each row's label. Rows descend by score.
+        ends_tie: Whether a row is the last with its score.
+        keys: A uint64 hash of each row's subject.
+        terms: Rows by terms: other numbers to add up with the same weights.
+        weights: The table `WEIGHTS`.
+        replicates: The number of resamples.
+
+    Returns:
+        A row for the data as they are, and then one for each replicate. Each has the AUROC, the
+        average precision, and the sum of each term. The first two are NaN with only one class.
     """
     sums = np.zeros((replicates + 1, 2 + terms.shape[1]))
     for replicate in range(replicates + 1):
-        salt, own = splitmix64(np.uint64(replicate)), sums[replicate]
-        hits = misses = new_hits = new_misses = area = precision = 0.0
+        salt = splitmix64(np.uint64(replicate))
+        out = sums[replicate]
+        positives = negatives = tied_positives = tied_negatives = area = precision = 0.0
         for row in range(len(keys)):
             weight = 1.0
             if replicate:
                 weight = float(weights[splitmix64(keys[row] ^ salt) >> np.uint64(48)])
-            new_hits += weight * positive[row]
-            new_misses += weight * (not positive[row])
+            tied_positives += weight * positive[row]
+            tied_negatives += weight * (not positive[row])
             for term in range(terms.shape[1]):
-                own[2 + term] += weight * terms[row, term]
+                out[2 + term] += weight * terms[row, term]
             if ends_tie[row]:
-                area += new_misses * (hits + new_hits / 2)
-                hits, misses = hits + new_hits, misses + new_misses
-                precision += new_hits * hits / max(hits + misses, 1.0)
-                new_hits = new_misses = 0.0
-        own[0] = area / (hits * misses)
-        own[1] = precision / hits if misses else np.nan
+                area += tied_negatives * (positives + tied_positives / 2)
+                positives += tied_positives
+                negatives += tied_negatives
+                precision += tied_positives * positives / max(positives + negatives, 1.0)
+                tied_positives = tied_negatives = 0.0
+        out[0] = area / (positives * negatives)
+        out[1] = precision / positives if negatives else np.nan
     return sums
 
 
@@ -45,27 +63,41 @@ def resampled_sums(
 def column_areas(
     ends: Array, rows: Array, values: Array, is_count: Array, positive: Array
 ) -> Array:
-    """Each CSC column's AUROC. An empty count is 0, and a missing value lowest or highest."""
-    positives = positive.sum()
-    negatives = len(positive) - positives
+    """Compute the AUROC of each column of a sparse matrix, used alone as a score.
+
+    Args:
+        ends: A CSC matrix's `indptr`.
+        rows: Its `indices`.
+        values: Its `data`.
+        is_count: By column, whether an empty cell is 0 and so ranks lowest. In other columns it is
+            missing, and ranks lowest or highest, whichever separates the classes more.
+        positive: Each row's label.
+
+    Returns:
+        An area for each column. It is under 0.5 if low values go with the positive class.
+    """
+    all_positives = positive.sum()
+    all_negatives = len(positive) - all_positives
+    pairs = all_positives * all_negatives
     areas = np.empty(len(is_count))
     for column in range(len(is_count)):
-        own, labels = (
-            values[ends[column] : ends[column + 1]],
-            positive[rows[ends[column] : ends[column + 1]]],
-        )
-        order = np.argsort(own)
-        hits = misses = new_hits = new_misses = area = 0.0
-        for place in range(len(order)):
-            new_hits += labels[order[place]]
-            new_misses += not labels[order[place]]
-            if place + 1 == len(order) or own[order[place + 1]] != own[order[place]]:
-                area += new_hits * (misses + new_misses / 2)
-                hits, misses = hits + new_hits, misses + new_misses
-                new_hits = new_misses = 0.0
-        area += (positives - hits) * (negatives - misses) / 2
-        lowest = (area + hits * (negatives - misses)) / (positives * negatives)
-        highest = (area + (positives - hits) * misses) / (positives * negatives)
-        is_lowest = is_count[column] or abs(lowest - 0.5) >= abs(highest - 0.5)
-        areas[column] = lowest if is_lowest else highest
+        scores = values[ends[column] : ends[column + 1]]
+        labels = positive[rows[ends[column] : ends[column + 1]]]
+        order = np.argsort(scores)
+        positives = negatives = tied_positives = tied_negatives = area = 0.0
+        for i in range(len(order)):
+            tied_positives += labels[order[i]]
+            tied_negatives += not labels[order[i]]
+            if i + 1 == len(order) or scores[order[i + 1]] != scores[order[i]]:
+                area += tied_positives * (negatives + tied_negatives / 2)
+                positives += tied_positives
+                negatives += tied_negatives
+                tied_positives = tied_negatives = 0.0
+        empty_positives = all_positives - positives
+        empty_negatives = all_negatives - negatives
+        area += empty_positives * empty_negatives / 2
+        if_lowest = (area + positives * empty_negatives) / pairs
+        if_highest = (area + empty_positives * negatives) / pairs
+        is_lowest = is_count[column] or abs(if_lowest - 0.5) >= abs(if_highest - 0.5)
+        areas[column] = if_lowest if is_lowest else if_highest
     return areas

@@ -9,13 +9,21 @@ from ehrscale.kernels.windows import ALL, NO_TIME, STAY, EventArrays, RowArrays
 
 
 class Series(NamedTuple):
-    """Non-empty series, in the order of their rows. Values at one instant are their mean."""
+    """Non-empty series, in the order of their rows. Values at one instant are their mean.
+
+    Attributes:
+        row: Each series' prediction row.
+        code: Its code, as a position in the history's `codes`.
+        edges: Series i has the values `value[edges[i]:edges[i + 1]]`, oldest first.
+        value: float64, but rounded to float32 as a stored value is.
+        age: Each value's microseconds before the prediction time.
+    """
 
     row: Array
     code: Array
-    edges: Array  # Of each one's values.
-    value: Array  # float64, but rounded to float32 as a stored value is.
-    age: Array  # Microseconds before the prediction time.
+    edges: Array
+    value: Array
+    age: Array
 
 
 @kernel
@@ -28,59 +36,79 @@ def gather_series(
     row: int,
     enough: int,
 ) -> tuple[int, Series]:
-    """The series from `row` on, up to `enough` values and the rest of that row, and the next row.
+    """Gather the series that a batch of rows may see.
 
-    If `counted`, an event with no value takes part as NaN.
+    Args:
+        events: The events.
+        rows: The prediction rows. There must be at least one.
+        chosen: A flag for each code.
+        length: How far back a series reaches: microseconds, `ALL` or `STAY`.
+        counted: Whether an event with no value takes part, as NaN.
+        row: The batch's first row.
+        enough: The size of a batch, in values.
+
+    Returns:
+        The next batch's first row, and the series.
     """
     time, known_time, code, value = events
-    longest = (rows.stop - rows.start).max()
-    room = min(enough, longest * (len(rows.time) - row)) + longest
-    of_row, of_code = np.empty(room, np.int32), np.empty(room, np.int32)
-    edges, values, ages = np.zeros(room + 1, np.int64), np.empty(room), np.empty(room, np.int64)
-    seen, grouped = np.empty(longest, np.uint32), np.empty(longest, np.uint32)
-    cursor, present = np.zeros(len(chosen), np.int64), np.empty(len(chosen), np.uint32)
+    most_events = (rows.stop - rows.start).max()
+    capacity = min(enough, most_events * (len(rows.time) - row)) + most_events
+    out_row = np.empty(capacity, np.int32)
+    out_code = np.empty(capacity, np.int32)
+    edges = np.zeros(capacity + 1, np.int64)
+    values = np.empty(capacity)
+    ages = np.empty(capacity, np.int64)
+    # A counting sort turns a row's `visible` events into `grouped` ones. A code's `cursor` is
+    # first its count, then its start, then its end, and at last 0 again.
+    visible = np.empty(most_events, np.uint32)
+    grouped = np.empty(most_events, np.uint32)
+    cursor = np.zeros(len(chosen), np.int64)
+    present = np.empty(len(chosen), np.uint32)
     series = n = 0
     while row < len(rows.time) and n < enough:
         now, start = rows.time[row], rows.start[row]
-        edge = (
-            rows.stay_start[row] - 1
-            if length == STAY
-            else NO_TIME
-            if length == ALL
-            else now - length
-        )
-        own, count, codes = time[start : rows.stop[row]], 0, 0
-        first, stop = (
-            np.searchsorted(own, edge, side="right"),
-            np.searchsorted(own, now, side="right"),
-        )
+        if length == STAY:
+            edge = rows.stay_start[row] - 1
+        elif length == ALL:
+            edge = NO_TIME
+        else:
+            edge = now - length
+        subject_times = time[start : rows.stop[row]]
+        first = np.searchsorted(subject_times, edge, side="right")
+        stop = np.searchsorted(subject_times, now, side="right")
+        visible_count = code_count = 0
         for event in range(start + first, start + stop):
-            which = np.uint32(code[event])
+            this_code = np.uint32(code[event])
             is_known = not len(known_time) or known_time[event] <= now
-            if chosen[which] and is_known and (counted or not np.isnan(value[event])):
-                if not cursor[which]:
-                    present[codes] = which
-                    codes += 1
-                cursor[which] += 1
-                seen[count] = event
-                count += 1
-        place = 0
-        for which in present[:codes]:
-            cursor[which], place = place, place + cursor[which]
-        for at in seen[:count]:
-            grouped[cursor[np.uint32(code[at])]] = at
-            cursor[np.uint32(code[at])] += 1
-        place = 0
-        for which in present[:codes]:
-            while place < cursor[which]:
-                instant, total, together = time[grouped[place]], 0.0, 0
-                while place < cursor[which] and time[grouped[place]] == instant:
-                    if not np.isnan(value[grouped[place]]):
-                        total, together = total + value[grouped[place]], together + 1
-                    place += 1
-                values[n], ages[n] = np.float32(total / together), now - instant
+            if chosen[this_code] and is_known and (counted or not np.isnan(value[event])):
+                if not cursor[this_code]:
+                    present[code_count] = this_code
+                    code_count += 1
+                cursor[this_code] += 1
+                visible[visible_count] = event
+                visible_count += 1
+        position = 0
+        for this_code in present[:code_count]:
+            cursor[this_code], position = position, position + cursor[this_code]
+        for visible_event in visible[:visible_count]:
+            grouped[cursor[np.uint32(code[visible_event])]] = visible_event
+            cursor[np.uint32(code[visible_event])] += 1
+        position = 0
+        for this_code in present[:code_count]:
+            while position < cursor[this_code]:
+                instant = time[grouped[position]]
+                total, count = 0.0, 0
+                while position < cursor[this_code] and time[grouped[position]] == instant:
+                    if not np.isnan(value[grouped[position]]):
+                        total += value[grouped[position]]
+                        count += 1
+                    position += 1
+                values[n], ages[n] = np.float32(total / count), now - instant
                 n += 1
-            of_row[series], of_code[series], edges[series + 1], cursor[which] = row, which, n, 0
+            out_row[series], out_code[series] = row, this_code
+            edges[series + 1] = n
+            cursor[this_code] = 0
             series += 1
         row += 1
-    return row, Series(of_row[:series], of_code[:series], edges[: series + 1], values[:n], ages[:n])
+    batch = Series(out_row[:series], out_code[:series], edges[: series + 1], values[:n], ages[:n])
+    return row, batch

@@ -1,7 +1,9 @@
 """Edit distances from shapelets to words, and the information that they give.
 
-Distances are Myers' bit-parallel ones, with Hyyrö's blocks past 64 symbols. The words are the
-bits and the shapelet is the text, so many words take the same steps in the processor's lanes.
+Distances are Myers' bit-parallel ones, with Hyyrö's blocks past 64 symbols. A column of the usual
+table of distances runs down a word, and is held as two bitmaps: where it rises by one, and where
+it falls by one. Each symbol of the shapelet gives the next column. So all words take the same
+steps, and many go side by side in the processor's vector lanes.
 """
 
 from typing import NamedTuple
@@ -11,172 +13,221 @@ import numpy as np
 from ehrscale.kernels.bits import count_ones
 from ehrscale.kernels.jit import Array, inlined, kernel
 
+# What a missing series counts as. The option `strategy` explains them.
 PLAIN, MC, LR = range(3)
-EQUAL_GAINS = 1e-12
+EQUAL_GAINS = 1e-12  # Gains that are closer than this are tied.
+
 _LANES = 128
-_LONG, _BOUND = 1 << 41, 1 << 24
+_LONG_WORD = 1 << 41  # The bit of a sort key that marks a word too long to be packed into it.
+_HUGE = 1 << 24  # More than any distance, and than any position in a word.
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
 class Words(NamedTuple):
+    """Series, written in one alphabet.
+
+    Attributes:
+        code: Each word's code.
+        edges: Those of each word's symbols.
+        symbols: uint8 levels, end to end.
+    """
+
     code: Array
     edges: Array
     symbols: Array
 
 
 class Shapelets(NamedTuple):
-    """Those of one alphabet, in the order of their codes."""
+    """The shapelets of one alphabet, in the order of their codes.
 
-    by_code: Array  # Edges among the shapelets.
+    Attributes:
+        by_code: The edges of each code's shapelets.
+        edges: Those of each shapelet's symbols.
+        symbols: uint8 levels, end to end.
+        alphabet: The number of distinct symbols.
+        sliding: Whether a distance is to the nearest window of the shapelet's length in a word.
+            Otherwise, and for a shorter word, it is to the whole word.
+    """
+
+    by_code: Array
     edges: Array
     symbols: Array
     alphabet: int
-    sliding: bool  # Else the distance is to the whole word.
+    sliding: bool
 
 
 class _Lanes(NamedTuple):
+    """Words side by side, each in blocks of 64 symbols."""
+
     masks: Array  # Blocks by symbols by lanes: where each symbol stands.
-    plus: Array  # Blocks by lanes: where the last column of distances rises,
-    minus: Array  # and where it falls.
-    carries: Array  # From one block to the next, at each step.
+    plus: Array  # Blocks by lanes: where the latest column of distances rises.
+    minus: Array  # Blocks by lanes: where it falls.
+    carries: Array  # What one block hands to the next, at each symbol of the shapelet.
 
 
 @kernel
 def count_distances(
-    words: Words, labels: Array, shapelets: Shapelets, places: Array, counts: Array
+    words: Words, labels: Array, shapelets: Shapelets, starts: Array, counts: Array
 ) -> None:
-    """Add each word to `counts[places[shapelet] + distance, label]`. Twins are measured once."""
-    order, firsts = _grouped(words, shapelets.alphabet)
-    tally = np.zeros((len(firsts) - 1, 2), np.int64)
+    """Add words to the histograms of their code's shapelets. Equal words are measured once.
+
+    Args:
+        words: The words.
+        labels: A boolean for each word.
+        shapelets: The shapelets.
+        starts: The first bin of each shapelet's histogram, which is for the distance 0.
+        counts: Bins by classes: the histograms, end to end.
+    """
+    order, group_edges = _group_equal_words(words, shapelets.alphabet)
+    tally = np.zeros((len(group_edges) - 1, 2), np.int64)
     for group in range(len(tally)):
-        for word in order[firsts[group] : firsts[group + 1]]:
+        for word in order[group_edges[group] : group_edges[group + 1]]:
             tally[group, np.int64(labels[word])] += 1
-    for start, shapelet, found in _distances(words, order[firsts[:-1]], shapelets):
-        for lane in range(len(found)):
-            counts[places[shapelet] + found[lane], 0] += tally[start + lane, 0]
-            counts[places[shapelet] + found[lane], 1] += tally[start + lane, 1]
+    for first_group, shapelet, distances in _distances(words, order[group_edges[:-1]], shapelets):
+        for lane in range(len(distances)):
+            counts[starts[shapelet] + distances[lane], 0] += tally[first_group + lane, 0]
+            counts[starts[shapelet] + distances[lane], 1] += tally[first_group + lane, 1]
 
 
 @kernel
 def measure_distances(words: Words, shapelets: Shapelets, ranks: Array, out: Array) -> None:
-    """Write each word's distance to each shapelet of its code to `out[rank, word]`."""
-    order, firsts = _grouped(words, shapelets.alphabet)
-    for start, shapelet, found in _distances(words, order[firsts[:-1]], shapelets):
-        for lane in range(len(found)):
-            for word in order[firsts[start + lane] : firsts[start + lane + 1]]:
-                out[ranks[shapelet], word] = found[lane]
+    """Measure each word's distance to each shapelet of its code.
+
+    Args:
+        words: The words.
+        shapelets: The shapelets.
+        ranks: Each shapelet's row of `out`.
+        out: Ranks by words. Cells that have no shapelet are left as they are.
+    """
+    order, group_edges = _group_equal_words(words, shapelets.alphabet)
+    for first_group, shapelet, distances in _distances(words, order[group_edges[:-1]], shapelets):
+        for lane in range(len(distances)):
+            group = first_group + lane
+            for word in order[group_edges[group] : group_edges[group + 1]]:
+                out[ranks[shapelet], word] = distances[lane]
 
 
 @kernel
-def _grouped(words: Words, alphabet: int) -> tuple[Array, Array]:
-    """An order by code and length in which twins lie together, and where each such run starts."""
-    keys, longest = np.empty(len(words.code), np.int64), int(40 / np.log2(alphabet))
+def _group_equal_words(words: Words, alphabet: int) -> tuple[Array, Array]:
+    """An order by code and length in which equal words lie together, and their groups' edges."""
+    keys = np.empty(len(words.code), np.int64)
+    longest_packed = int(40 / np.log2(alphabet))
     for word in range(len(keys)):
-        size, key = words.edges[word + 1] - words.edges[word], 1
-        for place in range(words.edges[word], words.edges[word + 1] if size <= longest else 0):
-            key = key * alphabet + words.symbols[place]
-        # A long word is nearly always alone, and is taken to be.
-        keys[word] = np.int64(words.code[word]) << 42 | (key if size <= longest else _LONG + size)
+        size = words.edges[word + 1] - words.edges[word]
+        if size <= longest_packed:
+            key = 1
+            for i in range(words.edges[word], words.edges[word + 1]):
+                key = key * alphabet + words.symbols[i]
+        else:
+            # A long word nearly never has an equal, so it always gets a group of its own.
+            key = _LONG_WORD + size
+        keys[word] = np.int64(words.code[word]) << 42 | key
     order = np.argsort(keys, kind="mergesort")
     is_first = np.ones(len(keys) + 1, np.bool_)
-    for place in range(1, len(keys)):
-        is_first[place] = keys[order[place]] != keys[order[place - 1]] or keys[order[place]] & _LONG
+    for i in range(1, len(keys)):
+        is_first[i] = keys[order[i]] != keys[order[i - 1]] or keys[order[i]] & _LONG_WORD
     return order, np.flatnonzero(is_first)
 
 
 @kernel
 def _distances(words: Words, distinct: Array, shapelets: Shapelets) -> list[tuple[int, int, Array]]:
-    """For runs of the distinct words and each shapelet of their code, the distances."""
-    found, start = [(0, 0, np.empty(0, np.int32))][:0], 0
+    """Measure the distinct words in runs of one code, which fill the lanes.
+
+    Each result is a run's start in `distinct`, a shapelet, and the distances of the run's words.
+    """
+    results = [(0, 0, np.empty(0, np.int32))][:0]  # An empty list whose type numba can infer.
+    start = 0
     while start < len(distinct):
-        code, stop = words.code[distinct[start]], start + 1
+        code = words.code[distinct[start]]
+        stop = start + 1
         while stop < min(len(distinct), start + _LANES) and words.code[distinct[stop]] == code:
             stop += 1
         first, last = shapelets.by_code[code], shapelets.by_code[code + 1]
         if first < last:
-            table = _of_run(words, distinct[start:stop], shapelets, first, last)
-            found += [(start, first + row, table[row]) for row in range(last - first)]
+            table = _distances_of_run(words, distinct[start:stop], shapelets, first, last)
+            results += [(start, first + row, table[row]) for row in range(last - first)]
         start = stop
-    return found
+    return results
 
 
 @kernel
-def _of_run(words: Words, run: Array, shapelets: Shapelets, first: int, last: int) -> Array:
-    """The least distance to a window of each shapelet's own length.
+def _distances_of_run(
+    words: Words, run: Array, shapelets: Shapelets, first: int, last: int
+) -> Array:
+    """The distances of the shapelets from `first` to `last`, by the words of a run.
 
     One sweep that may start anywhere in a word bounds all its windows from below. The most
     promising window is then measured, and after it only those that could still beat it.
     """
-    lengths, n = words.edges[run + 1] - words.edges[run], len(run)
-    longest, most = lengths.max(), np.diff(shapelets.edges[first : last + 1]).max()
-    whole, windows = (
-        _lanes(longest, shapelets.alphabet, most),
-        _lanes(longest, shapelets.alphabet, most),
-    )
+    n = len(run)
+    lengths = words.edges[run + 1] - words.edges[run]
+    longest_word = lengths.max()
+    longest_shapelet = np.diff(shapelets.edges[first : last + 1]).max()
+    whole = _new_lanes(longest_word, shapelets.alphabet, longest_shapelet)
+    windows = _new_lanes(longest_word, shapelets.alphabet, longest_shapelet)
     for lane in range(n):
-        for place in range(lengths[lane]):
-            symbol = words.symbols[words.edges[run[lane]] + place]
-            whole.masks[place >> 6, symbol, lane] |= _ONE << np.uint64(place & 63)
-    found, bounds = np.empty((last - first, n), np.int32), np.empty((longest + 1, _LANES), np.int32)
-    jobs, least = np.empty((2, n * (longest + 1)), np.int32), np.empty(_LANES, np.int64)
+        for i in range(lengths[lane]):
+            symbol = words.symbols[words.edges[run[lane]] + i]
+            whole.masks[i >> 6, symbol, lane] |= _ONE << np.uint64(i & 63)
+    distances = np.empty((last - first, n), np.int32)
+    bounds = np.empty((longest_word + 1, _LANES), np.int32)
+    least_bound = np.empty(_LANES, np.int64)
+    jobs = np.empty((2, n * (longest_word + 1)), np.int32)  # Windows to measure: lane and start.
     for shapelet in range(first, last):
-        text, best = (
-            shapelets.symbols[shapelets.edges[shapelet] : shapelets.edges[shapelet + 1]],
-            found[shapelet - first],
-        )
+        text = shapelets.symbols[shapelets.edges[shapelet] : shapelets.edges[shapelet + 1]]
         size = len(text)
+        best = distances[shapelet - first]
         for lane in range(n):
+            # A first column that does not rise lets a match start anywhere in the word.
             whole.plus[:, lane] = _ZERO if shapelets.sliding and lengths[lane] > size else ~_ZERO
-        _sweep(whole, (longest + 63) >> 6, n, text)
+        _sweep(whole, (longest_word + 63) >> 6, n, text)
         for lane in range(n):
             best[lane] = size + _rise(whole, lane, lengths[lane])
-        if not shapelets.sliding or longest <= size:
+        if not shapelets.sliding or longest_word <= size:
             continue
-        _bound_windows(whole, lengths, size, bounds, least)
+        _bound_windows(whole, lengths, size, bounds, least_bound)
         count = 0
         for lane in range(n):
             if lengths[lane] > size:
-                best[lane], jobs[0, count], jobs[1, count] = (
-                    size * (least[lane] >= _BOUND),
-                    lane,
-                    least[lane] % _BOUND,
-                )
+                # A bound of 0 is an exact match, and needs no measuring.
+                best[lane] = size if least_bound[lane] >= _HUGE else 0
+                jobs[0, count], jobs[1, count] = lane, least_bound[lane] % _HUGE
                 count += best[lane] > 0
         _measure_windows(whole, windows, jobs, count, text, best)
         for job in range(count):
-            bounds[jobs[1, job], jobs[0, job]] = size
+            bounds[jobs[1, job], jobs[0, job]] = size  # So it is not measured again.
         count = 0
-        for start in range(longest - size + 1):
+        for start in range(longest_word - size + 1):
             for lane in range(n):
                 jobs[0, np.uint64(count)], jobs[1, np.uint64(count)] = lane, start
                 count += bounds[start, lane] < best[lane]
         _measure_windows(whole, windows, jobs, count, text, best)
-    return found
+    return distances
 
 
 @inlined
-def _lanes(longest: int, alphabet: int, steps: int) -> _Lanes:
-    blocks = longest // 64 + 2
+def _new_lanes(longest_word: int, alphabet: int, longest_shapelet: int) -> _Lanes:
+    blocks = longest_word // 64 + 2
     plus, minus = np.zeros((blocks, _LANES), np.uint64), np.zeros((blocks, _LANES), np.uint64)
-    carries = np.empty((steps if longest > 64 else 1, 2, _LANES), np.uint64)
+    carries = np.empty((longest_shapelet if longest_word > 64 else 1, 2, _LANES), np.uint64)
     return _Lanes(np.zeros((blocks, alphabet, _LANES), np.uint64), plus, minus, carries)
 
 
 @kernel
 def _sweep(lanes: _Lanes, blocks: int, n: int, text: Array) -> None:
-    """Take the first column, which `plus` gives, through the text."""
+    """Take `n` lanes from their first column, which `plus` gives, to that of the text's end."""
     for block in range(blocks):
         plus, minus = lanes.plus[block], lanes.minus[block]
         minus[:] = 0
-        for place in range(len(text)):
-            equal = lanes.masks[block, text[place]]
+        for i in range(len(text)):
+            equal = lanes.masks[block, text[i]]
             if blocks == 1:
                 for lane in range(n):
                     plus[lane], minus[lane], _, _ = _step(
                         equal[lane], plus[lane], minus[lane], _ONE, _ZERO
                     )
                 continue
-            rise, fall = lanes.carries[place, 0], lanes.carries[place, 1]
+            rise, fall = lanes.carries[i, 0], lanes.carries[i, 1]
             if block == 0:
                 rise[:], fall[:] = 1, 0
             for lane in range(n):
@@ -194,43 +245,47 @@ def _step(
     equal |= fall
     horizontal = (((equal & plus) + plus) ^ plus) | equal
     up, down = minus | ~(horizontal | plus), plus & horizontal
-    raised, top = up << _ONE | rise, np.uint64(63)
-    return (down << _ONE | fall) | ~(vertical | raised), raised & vertical, up >> top, down >> top
+    shifted_up, shifted_down = up << _ONE | rise, down << _ONE | fall
+    top = np.uint64(63)
+    return shifted_down | ~(vertical | shifted_up), shifted_up & vertical, up >> top, down >> top
 
 
 @inlined
 def _rise(lanes: _Lanes, lane: int, length: int) -> int:
-    """How much the last column rises over its first places."""
+    """How much the latest column rises over a word's first `length` symbols."""
     total = 0
     for block in range((length + 63) >> 6):
         inside = ~_ZERO >> np.uint64(max(64 * block + 64 - length, 0))
-        total += count_ones(lanes.plus[block, lane] & inside) - count_ones(
-            lanes.minus[block, lane] & inside
-        )
+        rises = count_ones(lanes.plus[block, lane] & inside)
+        falls = count_ones(lanes.minus[block, lane] & inside)
+        total += rises - falls
     return total
 
 
 @kernel
 def _bound_windows(whole: _Lanes, lengths: Array, size: int, bounds: Array, least: Array) -> None:
-    """Each window's bound by its start, and each lane's least as bound * _BOUND + start."""
-    score, n = np.empty(len(lengths), np.int32), len(lengths)
+    """Write each window's bound by its start, and each lane's least as `bound * _HUGE + start`."""
+    n = len(lengths)
+    score = np.empty(n, np.int32)
     for lane in range(n):
-        score[lane], least[lane] = size + _rise(whole, lane, size - 1), (size + 1) * _BOUND
-    for place in range(size - 1, lengths.max()):
-        plus, minus, bit = whole.plus[place >> 6], whole.minus[place >> 6], np.uint64(place & 63)
-        start = place - size + 1
-        own = bounds[start]
+        score[lane] = size + _rise(whole, lane, size - 1)
+        least[lane] = (size + 1) * _HUGE
+    for end in range(size - 1, lengths.max()):
+        plus, minus = whole.plus[end >> 6], whole.minus[end >> 6]
+        bit = np.uint64(end & 63)
+        start = end - size + 1
+        bound = bounds[start]
         for lane in range(n):
             score[lane] += np.int32(plus[lane] >> bit & _ONE) - np.int32(minus[lane] >> bit & _ONE)
-            own[lane] = score[lane] if (place < lengths[lane]) & (size < lengths[lane]) else _BOUND
-            least[lane] = min(least[lane], np.int64(own[lane]) * _BOUND + start)
+            bound[lane] = score[lane] if (end < lengths[lane]) & (size < lengths[lane]) else _HUGE
+            least[lane] = min(least[lane], np.int64(bound[lane]) * _HUGE + start)
 
 
 @kernel
 def _measure_windows(
     whole: _Lanes, windows: _Lanes, jobs: Array, count: int, text: Array, best: Array
 ) -> None:
-    """A job is a word's lane and the start of a window."""
+    """Copy the first `count` jobs' windows into lanes, measure them, and lower `best`."""
     blocks = (len(text) + 63) >> 6
     for first in range(0, count, _LANES):
         n = min(count - first, _LANES)
@@ -238,12 +293,13 @@ def _measure_windows(
             word, start = np.uint32(jobs[0, first + lane]), np.uint32(jobs[1, first + lane])
             shift = np.uint64(start & 63)
             for block in range(blocks):
-                own = np.uint64(block + (start >> 6))
+                source = np.uint64(block + (start >> 6))
                 for symbol in range(whole.masks.shape[1]):
-                    spill = whole.masks[own + _ONE, symbol, word] << _ONE << (np.uint64(63) - shift)
-                    windows.masks[block, symbol, lane] = (
-                        whole.masks[own, symbol, word] >> shift | spill
-                    )
+                    # In two steps, because a shift by all 64 bits is undefined.
+                    high = whole.masks[source + _ONE, symbol, word] << _ONE
+                    high <<= np.uint64(63) - shift
+                    low = whole.masks[source, symbol, word] >> shift
+                    windows.masks[block, symbol, lane] = low | high
         windows.plus[:blocks] = ~_ZERO
         _sweep(windows, blocks, n, text)
         for lane in range(n):
@@ -252,51 +308,66 @@ def _measure_windows(
 
 
 @kernel
-def best_splits(counts: Array, places: Array, sizes: Array, totals: Array, strategy: int) -> Array:
-    """Each shapelet's gain, margin, threshold and fill. Rows not counted have no series."""
-    found = np.empty((len(sizes), 4))
+def best_splits(
+    counts: Array, edges: Array, sizes: Array, class_sizes: Array, strategy: int
+) -> Array:
+    """Find the distance at which each shapelet best splits the classes.
+
+    Args:
+        counts: Bins by classes: the histograms of distances, end to end.
+        edges: Those of each shapelet's bins.
+        sizes: Each shapelet's length.
+        class_sizes: All the negative and positive rows. Those in no bin have no series.
+        strategy: `PLAIN`, `MC` or `LR`.
+
+    Returns:
+        A row for each shapelet: the information gain in bits, the margin between the distances on
+        the two sides, the threshold (the least distance on the far side), and the fill (the
+        distance that a missing series gets).
+    """
+    splits = np.empty((len(sizes), 4))
     for shapelet in range(len(sizes)):
-        own = counts[places[shapelet] : places[shapelet + 1]]
-        missing, filled = totals - own.sum(axis=0), own.sum(axis=1)
+        histogram = counts[edges[shapelet] : edges[shapelet + 1]]
+        missing = class_sizes - histogram.sum(axis=0)
+        by_distance = histogram.sum(axis=1)
         if strategy == MC:
-            found[shapelet] = _split(own, missing * 0, filled.argmax())
+            splits[shapelet] = _split(histogram, np.zeros_like(missing), by_distance.argmax())
         elif strategy == PLAIN:
-            found[shapelet] = _split(own, missing, sizes[shapelet])
+            splits[shapelet] = _split(histogram, missing, sizes[shapelet])
         else:
-            near, far = (
-                _split(own, missing, 0),
-                _split(own, missing, np.flatnonzero(filled)[-1] + 1),
-            )
-            found[shapelet] = near if near[0] > far[0] + EQUAL_GAINS else far
-    return found
+            near = _split(histogram, missing, 0)
+            far = _split(histogram, missing, np.flatnonzero(by_distance)[-1] + 1)
+            splits[shapelet] = near if near[0] > far[0] + EQUAL_GAINS else far
+    return splits
 
 
 @kernel
 def _split(counts: Array, missing: Array, fill: int) -> tuple[float, float, float, float]:
+    """One row of `best_splits`, with the `missing` rows of each class at the distance `fill`."""
     all_0, all_1 = counts[:, 0].sum() + missing[0], counts[:, 1].sum() + missing[1]
-    gain = margin = threshold = 0.0
-    left_0 = left_1 = below = 0
+    best_gain = best_margin = threshold = 0.0
+    left_0 = left_1 = previous = 0
     for distance in range(max(len(counts), fill + 1)):
-        here_0 = (counts[distance, 0] if distance < len(counts) else 0) + missing[0] * (
-            distance == fill
-        )
-        here_1 = (counts[distance, 1] if distance < len(counts) else 0) + missing[1] * (
-            distance == fill
-        )
+        here_0 = here_1 = 0
+        if distance < len(counts):
+            here_0, here_1 = counts[distance, 0], counts[distance, 1]
+        if distance == fill:
+            here_0, here_1 = here_0 + missing[0], here_1 + missing[1]
         if not here_0 + here_1:
             continue
         if left_0 + left_1:
-            sides = _bits(left_0, left_1) + _bits(all_0 - left_0, all_1 - left_1)
-            own = max((_bits(all_0, all_1) - sides) / (all_0 + all_1), 0.0)
-            if own > gain + EQUAL_GAINS or (
-                own >= gain - EQUAL_GAINS and distance - below > margin
-            ):
-                gain, margin, threshold = own, float(distance - below), float(distance)
-        left_0, left_1, below = left_0 + here_0, left_1 + here_1, distance
-    return gain, margin, threshold, float(fill)
+            after = _entropy_sum(left_0, left_1) + _entropy_sum(all_0 - left_0, all_1 - left_1)
+            gain = max((_entropy_sum(all_0, all_1) - after) / (all_0 + all_1), 0.0)
+            margin = distance - previous
+            is_tied = gain >= best_gain - EQUAL_GAINS
+            if gain > best_gain + EQUAL_GAINS or (is_tied and margin > best_margin):
+                best_gain, best_margin, threshold = gain, float(margin), float(distance)
+        left_0, left_1 = left_0 + here_0, left_1 + here_1
+        previous = distance
+    return best_gain, best_margin, threshold, float(fill)
 
 
 @inlined
-def _bits(a: int, b: int) -> float:
-    """The entropy of two counts, times their sum."""
+def _entropy_sum(a: int, b: int) -> float:
+    """The entropy of two counts in bits, times their sum."""
     return float(-a * np.log2(a / (a + b)) - b * np.log2(b / (a + b))) if a and b else 0.0

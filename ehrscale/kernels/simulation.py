@@ -1,4 +1,9 @@
-"""Simulated health records. Each subject has a random stream of its own."""
+"""Simulated health records.
+
+Each subject has a random `stream` of its own, so no partitioning changes its records. Every draw
+advances that stream, so the order of the draws must stay. `n` is the next free position in the
+records, and a function that adds events returns the new one.
+"""
 
 from typing import NamedTuple
 
@@ -28,7 +33,13 @@ MAX_EVENTS = MAX_VISITS * MAX_EVENTS_PER_VISIT + 3
 
 
 class Frequencies(NamedTuple):
-    """Ranks repeated in proportion to their frequency, so that a draw is one lookup."""
+    """Ranks repeated in proportion to their frequency, so that a draw is one lookup.
+
+    Attributes:
+        diagnoses: Ranks under `DIAGNOSES`.
+        drugs: Ranks under `DRUGS`.
+        panels: Ranks under `PANELS`. A panel is `PANEL_SIZE` lab tests that are taken together.
+    """
 
     diagnoses: Array
     drugs: Array
@@ -36,6 +47,15 @@ class Frequencies(NamedTuple):
 
 
 class Records(NamedTuple):
+    """Room for simulated events.
+
+    Attributes:
+        subject: The subject's id.
+        time: Microseconds, or `NO_TIME` for a static fact.
+        code: The code's number.
+        value: NaN for none.
+    """
+
     subject: Array
     time: Array
     code: Array
@@ -43,17 +63,37 @@ class Records(NamedTuple):
 
 
 class Visits(NamedTuple):
+    """Room for simulated visits, from which labels are made.
+
+    Attributes:
+        subject: The subject's id.
+        end: The time of the visit's last event.
+        outcome: Its label.
+        is_index: Whether it is the one visit at which its subject is predicted.
+    """
+
     subject: Array
     end: Array
     outcome: Array
-    is_index: Array  # The one visit at which a subject is predicted.
+    is_index: Array
 
 
 @kernel
 def simulate(
     subjects: Array, seeds: Array, frequencies: Frequencies, records: Records, visits: Visits
 ) -> tuple[int, int, int]:
-    """Simulate subjects while there is room. Returns the subjects, events and visits made."""
+    """Simulate years of visits for one subject after another, while there is room.
+
+    Args:
+        subjects: Their ids.
+        seeds: A uint64 for each.
+        frequencies: How common the codes are.
+        records: Filled from its start. A subject needs room for `MAX_EVENTS`.
+        visits: Likewise, with `MAX_VISITS`.
+
+    Returns:
+        The numbers of subjects, events and visits that were made.
+    """
     done = n_events = n_visits = 0
     stream = np.empty(1, np.uint64)
     while (
@@ -62,7 +102,9 @@ def simulate(
         and n_visits + MAX_VISITS <= len(visits.end)
     ):
         stream[0] = seeds[done]
-        events_end, visits_end = _live(stream, frequencies, records, n_events, visits, n_visits)
+        events_end, visits_end = _simulate_subject(
+            stream, frequencies, records, n_events, visits, n_visits
+        )
         records.subject[n_events:events_end] = subjects[done]
         visits.subject[n_visits:visits_end] = subjects[done]
         done, n_events, n_visits = done + 1, events_end, visits_end
@@ -70,56 +112,68 @@ def simulate(
 
 
 @kernel
-def _live(
+def _simulate_subject(
     stream: Array, frequencies: Frequencies, records: Records, n: int, visits: Visits, v: int
 ) -> tuple[int, int]:
-    """Append one subject's events from position `n`, and visits from position `v`."""
-    now, birth, n = be_born(stream, records, n)
+    """Append one subject's events from position `n`, and visits from position `v`. Return both."""
+    now, birth, n = record_birth(stream, records, n)
     planned = min(1 + int(np.exp(2.2 + 0.9 * normal(stream))), MAX_VISITS)
     index = planned - 1 - int(uniform(stream) * 0.2 * planned)
     mean_gap_days = 365 * (1 + 7 * uniform(stream)) / planned
-    chronic = np.array([rank(stream, frequencies.diagnoses) for _ in range(4)])
-    regular = np.array([rank(stream, frequencies.drugs) for _ in range(4)])
+    chronic = np.array([draw_rank(stream, frequencies.diagnoses) for _ in range(4)])
+    regular = np.array([draw_rank(stream, frequencies.drugs) for _ in range(4)])
     level = np.full((PANELS, PANEL_SIZE), np.nan)
     drift = np.empty((PANELS, PANEL_SIZE))  # Standard deviations per year.
-    began, last_emergency = now, now - 50 * YEAR
-    counted, order, trend = 0, 0.0, 0.0
+    began = now
+    # What the outcome depends on.
+    last_emergency = now - 50 * YEAR
+    diagnosis_count = 0
+    drug_order = lab_trend = 0.0
 
     for visit in range(planned):
         now += (1 + int(-np.log(uniform(stream)) * mean_gap_days)) * DAY
         clock = now + (420 + int(uniform(stream) * 600)) * MINUTE
         draw = uniform(stream)
-        kind = INPATIENT if draw < 0.07 else EMERGENCY if draw < 0.22 else OUTPATIENT
+        if draw < 0.07:
+            kind = INPATIENT
+        elif draw < 0.22:
+            kind = EMERGENCY
+            last_emergency = clock
+        else:
+            kind = OUTPATIENT
         intensity = 2 if kind == INPATIENT else 1
-        last_emergency = clock if kind == EMERGENCY else last_emergency
         n = record(records, n, clock, kind, np.nan)
 
         for _ in range(intensity * int(0.5 + 2.6 * uniform(stream))):
             clock += (5 + int(uniform(stream) * 40)) * MINUTE
-            panel = rank(stream, frequencies.panels)
+            panel = draw_rank(stream, frequencies.panels)
             for test in range(PANEL_SIZE):
                 if np.isnan(level[panel, test]):
                     level[panel, test], drift[panel, test] = normal(stream), 0.3 * normal(stream)
                 score = level[panel, test] + drift[panel, test] * (now - began) / YEAR
                 code = FIRST_LAB + panel * PANEL_SIZE + test
-                n = record(records, n, clock, code, reading(code, score + 0.25 * normal(stream)))
-                trend = drift[panel, test] if code == DRIFTING_LAB else trend
+                n = record(records, n, clock, code, lab_result(code, score + 0.25 * normal(stream)))
+                if code == DRIFTING_LAB:
+                    lab_trend = drift[panel, test]
 
         clock += (5 + int(uniform(stream) * 40)) * MINUTE
         for _ in range(intensity * (1 + int(4 * uniform(stream)))):
             code = FIRST_DIAGNOSIS + _usual_or_new(stream, chronic, frequencies.diagnoses)
             n = record(records, n, clock, code, np.nan)
-            counted += code == COUNTED_DIAGNOSIS
+            diagnosis_count += code == COUNTED_DIAGNOSIS
         for _ in range(intensity * int(5.5 * uniform(stream))):
             clock += MINUTE
             code = FIRST_DRUG + _usual_or_new(stream, regular, frequencies.drugs)
             n = record(records, n, clock, code, np.nan)
-            order = 1.0 if code == RISKY_IF_LATER else -1.0 if code == SAFE_IF_LATER else order
+            if code == RISKY_IF_LATER:
+                drug_order = 1.0
+            elif code == SAFE_IF_LATER:
+                drug_order = -1.0
 
         age = (now - birth) / YEAR
         recency = np.exp(-(clock - last_emergency) / (60.0 * DAY))
-        logit = -3.8 + 0.025 * (age - 55) + 0.7 * np.log1p(counted)
-        logit += 1.8 * recency + 3.0 * trend + 0.8 * order
+        logit = -3.8 + 0.025 * (age - 55) + 0.7 * np.log1p(diagnosis_count)
+        logit += 1.8 * recency + 3.0 * lab_trend + 0.8 * drug_order
         outcome = uniform(stream) < 1 / (1 + np.exp(-logit))
         visits.end[v], visits.outcome[v], visits.is_index[v] = clock, outcome, visit == index
         v += 1
@@ -130,8 +184,17 @@ def _live(
 
 
 @kernel
-def be_born(stream: Array, records: Records, n: int) -> tuple[int, int, int]:
-    """Record a sex and a birth. Returns when records begin, the birth, and the next position."""
+def record_birth(stream: Array, records: Records, n: int) -> tuple[int, int, int]:
+    """Record a sex and a birth, for a subject who is 18 to 85 when its records begin.
+
+    Args:
+        stream: The subject's random state.
+        records: The events so far.
+        n: The next free position in them.
+
+    Returns:
+        When the records begin, the time of the birth, and the new `n`.
+    """
     now = 42 * YEAR + int(uniform(stream) * 8 * 365) * DAY
     birth = now - int((18 + 67 * uniform(stream)) * 365) * DAY
     n = record(records, n, NO_TIME, FEMALE if uniform(stream) < 0.52 else MALE, np.nan)
@@ -140,33 +203,77 @@ def be_born(stream: Array, records: Records, n: int) -> tuple[int, int, int]:
 
 @kernel
 def record(records: Records, n: int, time: int, code: int, value: float) -> int:
+    """Add one event.
+
+    Args:
+        records: The events so far.
+        n: The next free position in them.
+        time: In microseconds.
+        code: The code's number.
+        value: NaN for none.
+
+    Returns:
+        The new `n`.
+    """
     records.time[n], records.code[n], records.value[n] = time, code, value
     return n + 1
 
 
 @kernel
-def reading(code: int, score: float) -> float:
-    """A positive result on the test's own scale, rounded as a laboratory would."""
+def lab_result(code: int, score: float) -> float:
+    """Turn a z-score into a lab result.
+
+    Args:
+        code: The test, which decides the scale.
+        score: Standard deviations from its usual result.
+
+    Returns:
+        A positive number, rounded as a laboratory would.
+    """
     return float(np.rint(100 * (2 + code * 37 % 140) * np.exp(0.15 * score)) / 100)
 
 
 @kernel
 def _usual_or_new(stream: Array, usual: Array, ranks: Array) -> int:
-    return rank(stream, usual if uniform(stream) < 0.45 else ranks)
+    return draw_rank(stream, usual if uniform(stream) < 0.45 else ranks)
 
 
 @kernel
-def rank(stream: Array, ranks: Array) -> int:
+def draw_rank(stream: Array, ranks: Array) -> int:
+    """Draw a code's rank by its frequency.
+
+    Args:
+        stream: The subject's random state.
+        ranks: One of the arrays of `Frequencies`.
+
+    Returns:
+        One of `ranks`.
+    """
     return int(ranks[int(uniform(stream) * len(ranks))])
 
 
 @kernel
 def normal(stream: Array) -> float:
+    """Draw from a standard normal, by the method of Box and Muller.
+
+    Args:
+        stream: The subject's random state.
+
+    Returns:
+        The draw.
+    """
     return float(np.sqrt(-2 * np.log(uniform(stream))) * np.cos(2 * np.pi * uniform(stream)))
 
 
 @kernel
 def uniform(stream: Array) -> float:
-    """A draw in (0, 1): the top bits of Knuth's 64-bit linear congruential generator."""
+    """Draw the top bits of Knuth's 64-bit linear congruential generator.
+
+    Args:
+        stream: An array of one uint64, which is advanced in place.
+
+    Returns:
+        A number strictly between 0 and 1.
+    """
     stream[0] = stream[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
     return (float(stream[0] >> np.uint64(12)) + 0.5) / 2.0**52

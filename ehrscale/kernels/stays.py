@@ -17,10 +17,19 @@ UNPAIRED = -NEVER
 def order_marks(
     subject: Array, time: Array, starts: Array, ends: Array, is_date: Array
 ) -> tuple[Array, Array, Array]:
-    """From the numbers of starts and ends at each instant, their most likely order.
+    """Put the starts and ends that share an instant into their most likely order.
 
-    Returns each mark's subject, its time, and whether it is a start. An instant has at most an
-    end, a start and another end.
+    An instant gives at most an end, a start and another end.
+
+    Args:
+        subject: Each instant's subject. Instants are distinct, and sorted by subject and time.
+        time: Its time.
+        starts: The number of starts at it.
+        ends: The number of ends at it.
+        is_date: Whether only its day is known.
+
+    Returns:
+        Each mark's subject, its time, and whether it is a start.
     """
     instant = np.empty(3 * len(time), np.int64)
     is_start = np.zeros(3 * len(time), np.bool_)
@@ -52,13 +61,23 @@ def order_marks(
 
 @kernel
 def pair_marks(subject: Array, time: Array, is_start: Array) -> Array:
-    """For each start, the time of its end: NEVER if it is still open, or else UNPAIRED.
+    """Find the end of each stay.
 
     A run is some starts and the ends after them. Its last start takes its first end, unless
     stays overlap, which shows as spare starts that are followed by spare ends.
+
+    Args:
+        subject: Each mark's subject, as `order_marks` gives them.
+        time: Its time.
+        is_start: Whether it is a start.
+
+    Returns:
+        A time for each mark. A start has that of its end, or `NEVER` if its stay is still open.
+        A start that cannot be paired has `UNPAIRED`, as do all ends.
     """
     paired = np.full(len(time), UNPAIRED, np.int64)
-    mark, with_spare_starts = 0, -1  # The last start of the run before, if that had several.
+    with_spare_starts = -1  # The last start of the run before, if that had more starts than ends.
+    mark = 0
     while mark < len(time):
         first = mark
         while mark < len(time) and subject[mark] == subject[first] and is_start[mark]:

@@ -10,35 +10,51 @@ from ehrscale.kernels.windows import EventArrays, RowArrays
 def weigh_events(
     events: EventArrays,
     rows: RowArrays,
-    kind: Array,
+    group: Array,
     edges: Array,
     weights: Array,
     row: int,
     enough: int,
 ) -> tuple[int, Array, Array, Array]:
-    """The next row, and a row, a code and a sum for each code with some weight.
+    """Add up the weights of the events that a batch of rows may see.
 
-    An event younger than `edges[bin]` adds `weights[kind[code], bin]`, unless its kind is negative.
+    Args:
+        events: The events.
+        rows: The prediction rows.
+        group: By code, its row of `weights`, or -1 if it is left out.
+        edges: The age of each bin's far edge, ascending. An event on an edge is in the older bin.
+        weights: Groups by bins. None is negative.
+        row: The batch's first row.
+        enough: The size of a batch, in entries.
+
+    Returns:
+        The next batch's first row. Then the row, the code and the sum of each entry, which is a
+        code that has some weight in a row.
     """
     time, known_time, code, _ = events
-    room = min(enough, len(kind) * (len(rows.time) - row)) + len(kind) + 1
-    of_row, of_code = np.empty(room, np.int32), np.empty(room, np.int32)
-    totals, sums, n = np.empty(room, np.float32), np.zeros(len(kind)), 0
+    capacity = min(enough, len(group) * (len(rows.time) - row)) + len(group) + 1
+    out_row = np.empty(capacity, np.int32)
+    out_code = np.empty(capacity, np.int32)
+    out_sum = np.empty(capacity, np.float32)
+    sums = np.zeros(len(group))
+    n = 0
     while row < len(rows.time) and n < enough:
-        now, start, first = rows.time[row], rows.start[row], n
+        now, start = rows.time[row], rows.start[row]
+        first_entry = n
         cursor = start + np.searchsorted(time[start : rows.stop[row]], now, side="right")
-        for age in range(len(edges)):
-            while cursor > start and time[np.uint64(cursor - 1)] > now - edges[age]:
+        for window in range(len(edges)):
+            while cursor > start and time[np.uint64(cursor - 1)] > now - edges[window]:
                 cursor -= 1
-                own = np.uint32(code[np.uint64(cursor)])
-                if kind[own] < 0 or (len(known_time) and known_time[cursor] > now):
+                this_code = np.uint32(code[np.uint64(cursor)])
+                if group[this_code] < 0 or (len(known_time) and known_time[cursor] > now):
                     continue
-                weight = weights[np.uint32(kind[own]), age]
-                of_code[np.uint64(n)] = own
-                n += sums[own] == 0 and weight > 0
-                sums[own] += weight
-        for entry in range(first, n):
-            own = np.uint32(of_code[entry])
-            of_row[entry], totals[entry], sums[own] = row, sums[own], 0.0
+                weight = weights[np.uint32(group[this_code]), window]
+                out_code[np.uint64(n)] = this_code
+                n += sums[this_code] == 0 and weight > 0
+                sums[this_code] += weight
+        for entry in range(first_entry, n):
+            this_code = np.uint32(out_code[entry])
+            out_row[entry], out_sum[entry] = row, sums[this_code]
+            sums[this_code] = 0.0
         row += 1
-    return row, of_row[:n], of_code[:n], totals[:n]
+    return row, out_row[:n], out_code[:n], out_sum[:n]

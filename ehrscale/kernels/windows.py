@@ -2,7 +2,7 @@
 
 Each row walks back from its prediction time and adds events to one running state per
 code. Nested windows keep that state from one edge to the next, so an event is read once
-per row. Over a long history, `all` and `stay` instead go on from the row before.
+per row. Over a long history, `all` and `stay` instead carry their state on from the row before.
 Nothing is ever subtracted, so a wild value cannot spoil a window that it has left.
 """
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
 
+# The order matters. Those from VALUE_COUNT on need a value, and those from STD on need moments.
 (
     COUNT, PRESENT, RECENCY, VALUE_COUNT, SUM, SUM_SQUARES, MEAN, MIN, MAX, MEDIAN,
     STD, FIRST, LAST, SLOPE,
@@ -24,9 +25,12 @@ STAY = -2
 NO_TIME = np.iinfo(np.int64).min
 DAY = 86_400e6
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-_LONG_HISTORY = 1024  # Events.
+_LONG_HISTORY = 1024  # Past this many events, `all` and `stay` carry their state on.
 
-STATE = np.dtype(
+# The running state of one code. `count` counts its events, and `n` those with a value. `x` is a
+# time in days and `y` a value, so `xy` is the sum of their products. `first_sum` and `first_n` are
+# of the values at the earliest instant. `cursor` is the end of its values, for the median.
+_STATE = np.dtype(
     [(name, np.int64) for name in ("code", "count", "latest", "n", "cursor")]
     + [(name, np.float64) for name in ("sum", "squares", "min", "max")]
     # Moments about one of the values and its time stay exact where raw moments would cancel.
@@ -35,18 +39,35 @@ STATE = np.dtype(
     + [(name, np.int64) for name in ("origin_time", "first_time", "first_n", "last_time", "last_n")]
 )
 
+# The entries of a tally's `extent`: the slots in use, and the range of events that it carries.
+_USED, _FIRST_EVENT, _NEXT_EVENT = range(3)
+
 
 class EventArrays(NamedTuple):
-    """Events sorted by subject and time. Static facts come first, at NO_TIME."""
+    """Events, sorted by subject and time.
+
+    Attributes:
+        time: Microseconds. A static fact has `NO_TIME`, and so comes first.
+        known_time: When it became known, or `NO_TIME`. The array is empty if no event has one.
+        code: A position in a list of codes.
+        value: float32, or NaN for none.
+    """
 
     time: Array
-    known_time: Array  # NO_TIME where there is none; empty if no event has one.
+    known_time: Array
     code: Array
-    value: Array  # NaN where there is none.
+    value: Array
 
 
 class RowArrays(NamedTuple):
-    """Prediction rows, each with the range of its subject's events."""
+    """Prediction rows.
+
+    Attributes:
+        time: The prediction time, in microseconds.
+        stay_start: When its stay began. The array is empty if the rows have no stays.
+        start: The position of its subject's first event.
+        stop: The position after the last. That range holds the future too.
+    """
 
     time: Array
     stay_start: Array
@@ -55,45 +76,74 @@ class RowArrays(NamedTuple):
 
 
 class WindowPlan(NamedTuple):
-    chosen: Array  # One flag per code.
-    lengths: Array  # Ascending, with ALL and then STAY last.
+    """What to aggregate.
+
+    Attributes:
+        chosen: A flag for each code.
+        lengths: The windows' lengths in microseconds, ascending, with `ALL` and then `STAY` last.
+        disjoint: Whether each window leaves out the shorter ones.
+        aggregations: Constants such as `MEAN`.
+    """
+
+    chosen: Array
+    lengths: Array
     disjoint: bool
     aggregations: Array
 
 
 class Output(NamedTuple):
-    """One entry per row, code and window with an event. NaN stands for an empty cell."""
+    """Room for entries: one for each row, code and window that has an event.
+
+    Attributes:
+        row: A position among the rows.
+        code: The events' code.
+        window: A position in the plan's `lengths`.
+        values: Aggregations by entries. NaN stands for an empty cell.
+    """
 
     row: Array
     code: Array
     window: Array
-    values: Array  # Aggregations by entries.
+    values: Array
 
 
 class _Tally(NamedTuple):
     """The states of the codes seen so far."""
 
-    slot_of: Array  # By code, or -1.
+    slot_of: Array  # Each code's position in `states`, or -1.
     states: Array
-    extent: Array  # The slots in use; and if it is carried on, its first and its next event.
+    extent: Array  # Three numbers that change, which a tuple can hold only in an array.
 
 
 @kernel
 def aggregate_windows(
     events: EventArrays, rows: RowArrays, plan: WindowPlan, out: Output, row: int, enough: int
 ) -> tuple[int, int]:
-    """Fill `out` from `row` on, up to `enough` entries and the rest of that row.
+    """Aggregate a batch of rows.
 
-    Returns the next row and the number of entries.
+    Args:
+        events: The events.
+        rows: The prediction rows.
+        plan: The codes, windows and aggregations.
+        out: Filled from its start. It must have room for `enough` entries and one more row's.
+        row: The batch's first row.
+        enough: The size of a batch, in entries.
+
+    Returns:
+        The next batch's first row, and the number of entries.
     """
-    time, codes, entries = events.time, len(plan.chosen), 0
+    time = events.time
+    codes = len(plan.chosen)
     tally, of_all, of_stay = _new_tally(codes), _new_tally(codes), _new_tally(codes)
-    needs_moments, needs_median = plan.aggregations.max() >= STD, MEDIAN in plan.aggregations
+    needs_moments = plan.aggregations.max() >= STD
+    needs_median = MEDIAN in plan.aggregations
     grouped = np.empty(len(time) if needs_median else 0, np.float32)
     order = np.empty(codes, np.uint32)
+    entries = 0
     while row < len(rows.time) and entries < enough:
         now, start = rows.time[row], rows.start[row]
         end = _first_after(time, start, rows.stop[row], now)
+        # A window holds the events from `oldest` to `newest`. The tally has those from `cursor`.
         cursor = newest = end
         for window in range(len(plan.lengths)):
             length = plan.lengths[window]
@@ -109,11 +159,13 @@ def aggregate_windows(
                 carried = of_all if length == ALL else of_stay
                 _carry(events, plan.chosen, oldest, newest, now, needs_moments, carried, tally)
             else:
-                _add(events, plan.chosen, cursor - 1, oldest - 1, -1, now, needs_moments, tally)
+                _add_events(
+                    events, plan.chosen, cursor - 1, oldest - 1, -1, now, needs_moments, tally
+                )
             cursor = oldest
             if needs_median:
                 _group_values(events, oldest, newest, now, tally, grouped)
-            entries = _write(
+            entries = _write_entries(
                 tally, plan.aggregations, row, window, now, grouped, order, out, entries
             )
         row += 1
@@ -122,20 +174,21 @@ def aggregate_windows(
 
 @inlined
 def _new_tally(codes: int) -> _Tally:
-    return _Tally(np.full(codes, -1, np.int32), np.empty(codes, STATE), np.zeros(3, np.int64))
+    return _Tally(np.full(codes, -1, np.int32), np.empty(codes, _STATE), np.zeros(3, np.int64))
 
 
 @borrowing
 def _clear(tally: _Tally) -> None:
-    for slot in range(tally.extent[0]):
+    for slot in range(tally.extent[_USED]):
         tally.slot_of[np.uint32(tally.states[slot].code)] = -1
-    tally.extent[0] = 0
+    tally.extent[_USED] = 0
 
 
 @borrowing
 def _first_after(time: Array, low: int, high: int, moment: int) -> int:
+    """The position of the first time in a range that is later than a moment, or else `high`."""
     size = high - low
-    while size > 1:  # With no branch to mispredict.
+    while size > 1:  # This binary search has no branch to mispredict.
         half = size >> 1
         low += half * (time[np.uint64(low + half - 1)] <= moment)
         size -= half
@@ -153,28 +206,29 @@ def _carry(
     carried: _Tally,
     tally: _Tally,
 ) -> None:
-    """Make `tally` that of these events. Those up to the first unknown one stay in `carried`.
+    """Fill `tally` with the events from `oldest` to `stop`, reusing the work of the row before.
 
-    Events are always added oldest first, so no sum depends on which rows came before.
+    `carried` keeps the events up to the first that is not yet known, since every later row sees
+    those too. Events are always added oldest first, so no sum depends on which rows came before.
     """
-    if carried.extent[1] != oldest or not oldest <= carried.extent[2] <= stop:
+    if carried.extent[_FIRST_EVENT] != oldest or not oldest <= carried.extent[_NEXT_EVENT] <= stop:
         _clear(carried)
-        carried.extent[1:] = oldest
-    known = carried.extent[2] if len(events.known_time) else stop
+        carried.extent[_FIRST_EVENT] = carried.extent[_NEXT_EVENT] = oldest
+    known = carried.extent[_NEXT_EVENT] if len(events.known_time) else stop
     while known < stop and (events.known_time[known] <= now or not chosen[events.code[known]]):
         known += 1
-    _add(events, chosen, carried.extent[2], known, 1, now, needs_moments, carried)
-    carried.extent[2] = known
+    _add_events(events, chosen, carried.extent[_NEXT_EVENT], known, 1, now, needs_moments, carried)
+    carried.extent[_NEXT_EVENT] = known
     _clear(tally)
-    tally.extent[0] = carried.extent[0]
-    for slot in range(carried.extent[0]):
+    tally.extent[_USED] = carried.extent[_USED]
+    for slot in range(carried.extent[_USED]):
         tally.states[slot] = carried.states[slot]
         tally.slot_of[tally.states[slot].code] = slot
-    _add(events, chosen, known, stop, 1, now, needs_moments, tally)
+    _add_events(events, chosen, known, stop, 1, now, needs_moments, tally)
 
 
 @borrowing
-def _add(
+def _add_events(
     events: EventArrays,
     chosen: Array,
     first: int,
@@ -184,30 +238,31 @@ def _add(
     needs_moments: bool,
     tally: _Tally,
 ) -> None:
+    """Add the chosen events of `range(first, stop, step)` that are known by `now` to a tally."""
     time, known_time, code, value = events
     slot_of, states, extent = tally
-    slots = extent[0]
+    slots = extent[_USED]
     for position in range(first, stop, step):
-        event = np.uint64(position)  # Unsigned indices skip numba's wraparound test.
-        own = np.uint32(code[event])
-        if not chosen[own] or (len(known_time) and known_time[event] > now):
+        event = np.uint64(position)
+        this_code = np.uint32(code[event])
+        if not chosen[this_code] or (len(known_time) and known_time[event] > now):
             continue
-        if slot_of[own] < 0:
-            slot_of[own] = slots
-            _open(states[np.uint64(slots)], own)
+        if slot_of[this_code] < 0:
+            slot_of[this_code] = slots
+            _start_state(states[np.uint64(slots)], this_code)
             slots += 1
-        state = states[np.uint32(slot_of[own])]
+        state = states[np.uint32(slot_of[this_code])]
         state.count += 1
         state.latest = max(state.latest, time[event])
         if not np.isnan(value[event]):
             if needs_moments:
                 _add_moments(state, time[event], np.float64(value[event]))
             _add_value(state, np.float64(value[event]))
-    extent[0] = slots
+    extent[_USED] = slots
 
 
 @inlined
-def _open(state: Any, code: Any) -> None:
+def _start_state(state: Any, code: Any) -> None:
     state.code, state.latest = code, NO_TIME
     state.count = state.n = 0
     state.sum = state.squares = 0.0
@@ -247,7 +302,7 @@ def _add_moments(state: Any, time: int, value: float) -> None:
 
 
 @borrowing
-def _write(
+def _write_entries(
     tally: _Tally,
     aggregations: Array,
     row: int,
@@ -258,75 +313,85 @@ def _write(
     out: Output,
     first: int,
 ) -> int:
-    """Codes with values go first: long runs of empty cells are quick to write and to pack."""
-    states, slots, valued = tally.states, tally.extent[0], 0
+    """Write a tally's entries from the position `first` on, and return the position after them.
+
+    Codes with values go first, because long runs of empty cells are quick to write and to pack.
+    """
+    states, slots = tally.states, tally.extent[_USED]
+    valued = 0
     for slot in range(slots):
+        # With no branch: the slot is written to both free ends, and one copy is overwritten later.
         order[np.uint64(valued)] = order[np.uint64(slots - 1 - slot + valued)] = slot
         valued += states[np.uint64(slot)].n > 0
     rows, codes, windows = out.row[first:], out.code[first:], out.window[first:]
-    for place in range(slots):
-        rows[place], codes[place], windows[place] = row, states[order[place]].code, window
+    for i in range(slots):
+        rows[i], codes[i], windows[i] = row, states[order[i]].code, window
     for measure in range(len(aggregations) if slots else 0):
         operation, cells = aggregations[measure], out.values[measure][first : first + slots]
         filled = slots if operation < VALUE_COUNT else valued
-        _results(states, order[:filled], operation, now, grouped, cells)
-        for place in range(filled, slots):
-            cells[np.uint64(place)] = np.nan
+        _write_aggregation(states, order[:filled], operation, now, grouped, cells)
+        for i in range(filled, slots):
+            cells[np.uint64(i)] = np.nan
     return int(first + slots)
 
 
 @inlined
-def _results(states: Array, order: Array, what: int, now: int, grouped: Array, out: Array) -> None:
-    if what == COUNT:
-        for place in range(len(order)):
-            out[place] = states[order[place]].count
-    elif what == PRESENT:
+def _write_aggregation(
+    states: Array, order: Array, operation: int, now: int, grouped: Array, out: Array
+) -> None:
+    """One aggregation of some states. Each has a loop of its own, so that no loop branches."""
+    if operation == COUNT:
+        for i in range(len(order)):
+            out[i] = states[order[i]].count
+    elif operation == PRESENT:
         out[:] = 1
-    elif what == RECENCY:
-        for place in range(len(order)):
-            out[place] = (now - states[order[place]].latest) / DAY
-    elif what == VALUE_COUNT:
-        for place in range(len(order)):
-            out[place] = states[order[place]].n
-    elif what == SUM:
-        for place in range(len(order)):
-            out[place] = _finite(states[order[place]].sum)
-    elif what == SUM_SQUARES:
-        for place in range(len(order)):
-            out[place] = _finite(states[order[place]].squares)
-    elif what == MIN:
-        for place in range(len(order)):
-            out[place] = states[order[place]].min
-    elif what == MAX:
-        for place in range(len(order)):
-            out[place] = states[order[place]].max
-    elif what == MEDIAN:
-        for place in range(len(order)):
-            out[place] = _median(states[order[place]], grouped)
+    elif operation == RECENCY:
+        for i in range(len(order)):
+            out[i] = (now - states[order[i]].latest) / DAY
+    elif operation == VALUE_COUNT:
+        for i in range(len(order)):
+            out[i] = states[order[i]].n
+    elif operation == SUM:
+        for i in range(len(order)):
+            out[i] = _finite(states[order[i]].sum)
+    elif operation == SUM_SQUARES:
+        for i in range(len(order)):
+            out[i] = _finite(states[order[i]].squares)
+    elif operation == MIN:
+        for i in range(len(order)):
+            out[i] = states[order[i]].min
+    elif operation == MAX:
+        for i in range(len(order)):
+            out[i] = states[order[i]].max
+    elif operation == MEDIAN:
+        for i in range(len(order)):
+            out[i] = _median(states[order[i]], grouped)
     else:
-        for place in range(len(order)):
-            out[place] = _quotient(states[order[place]], what)
+        for i in range(len(order)):
+            out[i] = _quotient(states[order[i]], operation)
 
 
 @inlined
-def _quotient(state: Any, what: int) -> Any:
-    n, result = state.n, np.nan
-    if what == MEAN:
+def _quotient(state: Any, operation: int) -> Any:
+    """One of the aggregations that divide, or NaN if the values are too few."""
+    n = state.n
+    result = np.nan
+    if operation == MEAN:
         result = state.sum / n
-    elif what == FIRST:
+    elif operation == FIRST:
         result = state.first_sum / state.first_n
-    elif what == LAST:
+    elif operation == LAST:
         result = state.last_sum / state.last_n
-    elif what == STD and n > 1:
+    elif operation == STD and n > 1:
         result = _finite(np.sqrt(max(state.yy - state.y**2 / n, 0.0) / (n - 1)))
-    elif what == SLOPE and state.first_time < state.last_time:
+    elif operation == SLOPE and state.first_time < state.last_time:
         result = _finite((n * state.xy - state.x * state.y) / (n * state.xx - state.x**2))
     return result
 
 
 @inlined
 def _finite(number: float) -> Any:
-    """Learners refuse infinity, which is what float32 makes of a larger number."""
+    """Clip to the range of float32, since learners refuse the infinity that lies beyond it."""
     return min(max(number, -FLOAT32_MAX), FLOAT32_MAX)
 
 
@@ -335,8 +400,9 @@ def _group_values(
     events: EventArrays, start: int, stop: int, now: int, tally: _Tally, out: Array
 ) -> None:
     """Lay each code's visible values side by side, ending at its state's cursor."""
-    slot_of, states, position = tally.slot_of, tally.states, 0
-    for slot in range(tally.extent[0]):
+    slot_of, states = tally.slot_of, tally.states
+    position = 0
+    for slot in range(tally.extent[_USED]):
         states[slot].cursor = position
         position += states[slot].n
     for event in range(start, stop):
@@ -349,12 +415,13 @@ def _group_values(
 
 @borrowing
 def _median(state: Any, grouped: Array) -> float:
-    """Select the middle in place. `np.median` would allocate for every cell."""
+    """Select the middle in place, by quickselect. `np.median` would allocate for every cell."""
     start = state.cursor - state.n
     middle = start + state.n // 2
     low, high = start, state.cursor - 1
     while low < high:
-        pivot, left, right = grouped[middle], low, high
+        pivot = grouped[middle]
+        left, right = low, high
         while left <= right:
             while grouped[left] < pivot:
                 left += 1
@@ -368,6 +435,7 @@ def _median(state: Any, grouped: Array) -> float:
             low = left
         if middle < left:
             high = right
+    # Of an even number, the other middle value is the greatest in the lower half.
     below = grouped[middle if state.n % 2 else start]
     for position in range(start, middle):
         below = max(below, grouped[position])

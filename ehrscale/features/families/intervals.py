@@ -20,7 +20,7 @@ from ehrscale.features.families.discretisers import AnyDiscretiser, Discretiser
 from ehrscale.features.families.items import Itemised, Items, item_names
 from ehrscale.features.history import History
 from ehrscale.features.training import Sample, Training
-from ehrscale.kernels.intervals import RELATIONS, IntervalArrays, Tree, visit_instances
+from ehrscale.kernels.intervals import RELATIONS, IntervalArrays, PatternTree, visit_instances
 from ehrscale.kernels.jit import Array
 
 _MOST_SLOTS = 30_000_000
@@ -82,7 +82,7 @@ class Intervals(Itemised):
             patterns += [(0, within, 2) for within in range(9)]
         return self.probe_items() | {"patterns": pl.DataFrame(patterns, _PATTERNS, orient="row")}
 
-    def _count_slots(self, state: State, tree: Tree, sample: Sample) -> Array:
+    def _count_slots(self, state: State, tree: PatternTree, sample: Sample) -> Array:
         """Slots by classes: the rows that have each extension of each pattern."""
         counts = np.zeros((len(tree.child), 2), np.int32)
         for _ in self._visit(sample.history, state, tree, sample.labels, counts):
@@ -90,7 +90,7 @@ class Intervals(Itemised):
         return counts
 
     def _visit(
-        self, history: History, state: State, tree: Tree, labels: Array, counts: Array
+        self, history: History, state: State, tree: PatternTree, labels: Array, counts: Array
     ) -> Iterator[tuple[Array, Array, Array]]:
         """Batches of rows, patterns and mean durations. With `labels`, it adds to `counts` too."""
         for items in self.items_in(history, state):
@@ -123,7 +123,7 @@ def _merge_steps(items: Items) -> IntervalArrays:
     return IntervalArrays(row[order], start[order], end[order], item[order])
 
 
-def _tree(patterns: pl.DataFrame, item_count: int, max_length: int) -> Tree:
+def _tree(patterns: pl.DataFrame, item_count: int, max_length: int) -> PatternTree:
     """Give slots to the root, and then to each pattern that is shorter than `max_length`."""
     lengths = patterns["length"].to_numpy()
     widths = np.where(lengths < max_length, item_count * 3**lengths, 0)
@@ -137,11 +137,11 @@ def _tree(patterns: pl.DataFrame, item_count: int, max_length: int) -> Tree:
     first_slot = np.append(first_slot, 0)  # The root is last, so the parent -1 finds it.
     child = np.full(slot_count, -1, np.int32)
     child[first_slot[patterns["parent"]] + patterns["within"].to_numpy()] = np.arange(len(patterns))
-    return Tree(first_slot, child)
+    return PatternTree(first_slot, child)
 
 
 def _patterns_in_slots(
-    shorter: pl.DataFrame, tree: Tree, slots: Array, length: int
+    shorter: pl.DataFrame, tree: PatternTree, slots: Array, length: int
 ) -> pl.DataFrame:
     """The patterns that these slots stand for. Their parents are one interval shorter."""
     parents = np.flatnonzero(shorter["length"] == length - 1)
