@@ -31,7 +31,7 @@ def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
     source = pipeline.events
     if not (pipeline.fitted and isinstance(source, Omop)) or "units" in source.model_fields_set:
         return pipeline
-    manifest = backend.versions.get(pipeline.fitted.version)
+    manifest = backend.versions.get(pipeline.fitted.version).as_pipeline()
     events = manifest.spec["events"]
     had_source_units = manifest.events.read_by_first_release or events.get("units") == "source"
     if events["format"] == "omop" and had_source_units:
@@ -64,7 +64,7 @@ class StoredFit:
         Returns:
             The fit.
         """
-        manifest = backend.versions.get(spec.version)
+        manifest = backend.versions.get(spec.version).as_pipeline()
         if manifest.cohort is None or not manifest.features:
             raise StoreError(f"fitted: {manifest.reference} has no features. Name another version.")
         origin = manifest.origin or Origin(

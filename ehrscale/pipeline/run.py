@@ -78,7 +78,7 @@ def run_pipeline(pipeline: Pipeline, backend: Backend, cluster: Cluster) -> Publ
         cluster.progress.check(now=True)
         manifest, is_new = backend.versions.publish(pipeline.name, contents)
     _log.info("%s %s.", manifest.reference, "is published" if is_new else "is unchanged")
-    return PublishedRun(manifest, is_new, timer.seconds, backend.files.url)
+    return PublishedRun(manifest.as_pipeline(), is_new, timer.seconds, backend.files.url)
 
 
 def events_of(
@@ -97,7 +97,7 @@ def events_of(
         The stored events.
     """
     latest = context.backend.versions.latest(context.name) if is_only_source else None
-    previous = latest.events if latest else None
+    previous = latest.as_pipeline().events if latest else None
     partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
     source = pipeline.events
     with source.advising():

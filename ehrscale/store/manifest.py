@@ -616,16 +616,11 @@ class StudyContents(Record):
         Returns:
             The manifest, which is not yet written.
         """
-        first = self.study.datasets[0]
-        return StudyManifest(
-            **dict(self), **dict(publication), events=first.events, cohort=first.cohort
-        )
+        return StudyManifest(**dict(self), **dict(publication))
 
 
 class Manifest(Publication, Contents):
     """A pipeline's version."""
-
-    study: StudyRecord | None = None
 
     def as_pipeline(self) -> "Manifest":
         """Give this version itself. See `StudyManifest.as_pipeline`.
@@ -644,10 +639,8 @@ class Manifest(Publication, Contents):
         return self.model_dump(mode="json") | {"study": None}
 
 
-class StudyManifest(StudyContents, Manifest):
+class StudyManifest(Publication, StudyContents):
     """A study's version."""
-
-    study: StudyRecord
 
     def as_pipeline(self) -> Manifest:
         """Give the study's first data set, as a pipeline's version that ends at its cohort.

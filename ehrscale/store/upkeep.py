@@ -16,7 +16,7 @@ from ehrscale.core.threads import in_threads
 from ehrscale.store.backend import Backend
 from ehrscale.store.files import TEMPORARY, Files
 from ehrscale.store.leases import LIFETIME_SECONDS, Lease
-from ehrscale.store.manifest import PART_PATH, EventsRecord, Manifest, Part
+from ehrscale.store.manifest import PART_PATH, AnyManifest, Part
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
 
 _log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> Verified:
     return Verified(len(manifests), len(parts), sum(part.size for part in parts), faults)
 
 
-def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
+def holds_subject(parts: Parts, manifest: AnyManifest, subject: int | str) -> bool:
     """Find whether a version must go if a subject is to be erased.
 
     Args:
@@ -98,15 +98,10 @@ def holds_subject(parts: Parts, manifest: Manifest, subject: int | str) -> bool:
         Whether it has the subject's events, labels or rows set aside, or was fitted on them.
     """
     loose = loose_ids(pl.Series([str(subject)]))
-    all_events: list[EventsRecord] = [manifest.events]
-    cohorts: list[list[Part]] = []
-    if manifest.cohort:
-        cohorts.append(manifest.cohort.parts)
-    if manifest.origin:
-        cohorts.append(manifest.origin.cohort)
-    if manifest.study:
-        all_events += [dataset.events for dataset in manifest.study.datasets]
-        cohorts += [dataset.cohort.parts for dataset in manifest.study.datasets]
+    all_events = manifest.all_events
+    cohorts = [cohort.parts for cohort in manifest.all_cohorts]
+    if origin := manifest.as_pipeline().origin:
+        cohorts.append(origin.cohort)
 
     subject_tables = [
         [partition.subjects for partition in events.partitions] for events in all_events
