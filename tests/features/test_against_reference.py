@@ -54,10 +54,10 @@ rows = st.lists(
 )
 
 
-def assert_equal_cells(found, expected):
-    assert found.keys() == expected.keys()
+def assert_equal_cells(actual, expected):
+    assert actual.keys() == expected.keys()
     for key, value in expected.items():
-        assert found[key] == pytest.approx(value, rel=2e-6, abs=1e-6), key
+        assert actual[key] == pytest.approx(value, rel=2e-6, abs=1e-6), key
 
 
 def test_every_aggregation_has_a_reference():
@@ -79,15 +79,15 @@ def test_random_histories(events, rows, partitions, workers, shuffler):
         shuffler.shuffle(events)
         mixed.events(*events[:7])
         mixed.events(*events[7:], name="events/1.parquet")
-        found = []
+        results = []
         for project, count, threads in ((plain, 1, 1), (mixed, partitions, workers)):
             project.write("labels.parquet", labels.with_columns(split=pl.lit("train")))
             pipeline = project.pipeline(features=features, partitions=count)
             pipeline["events"]["repeated_rows"] = "keep"
-            found.append(cells_of(project.run_spec(pipeline, workers=threads).features))
+            results.append(cells_of(project.run_spec(pipeline, workers=threads).features))
             labels = labels.reverse()
 
-    assert found[0] == found[1]
+    assert results[0] == results[1]
     expected = {
         (subject, time, f"{block}/{name}"): value
         for block, (_, windows) in BLOCKS.items()
@@ -95,7 +95,7 @@ def test_random_histories(events, rows, partitions, workers, shuffler):
             source.to_dicts(), labels.to_dicts(), windows
         ).items()
     }
-    assert_equal_cells(found[0], expected)
+    assert_equal_cells(results[0], expected)
 
 
 @pytest.mark.parametrize("name", reference.AGGREGATIONS)
@@ -106,11 +106,11 @@ def test_an_aggregation_alone_and_across_row_groups(project, monkeypatch, name):
         *[(i % 5, day(draw.randrange(9)), draw.choice("ABC"), draw.random()) for i in range(200)]
     )
     labels = project.labels(*[(subject, day(at)) for subject in range(6) for at in (0, 4, 8)])
-    found = cells_of(project.run(windowed("3d", name)).features)
+    actual = cells_of(project.run(windowed("3d", name)).features)
     tables = (pl.read_parquet(path).to_dicts() for path in (source, labels))
     cells = reference.windowed(*tables, {"3d": aged(ZERO, 72 * HOUR)})
     expected = {(s, t, f"w/{n}"): v for (s, t, n), v in cells.items() if n.endswith(f"/{name}")}
-    assert_equal_cells(found, expected)
+    assert_equal_cells(actual, expected)
 
 
 @pytest.mark.parametrize("block", ["nested", "edges"])
@@ -149,12 +149,12 @@ def test_mimic_iv_meds_demo(project, open_data):
     project.labels_path = labels
     options = {"cohort": {"splits": {"train": 1}}}
     block = windowed(list(windows), reference.AGGREGATIONS)
-    found = cells_of(
+    actual = cells_of(
         project.run(block, events={"path": folder, "unit": "unit"}, **options).features
     )
-    assert len(found) > 400_000
-    assert_equal_cells(found, {(s, t, f"w/{name}"): v for (s, t, name), v in cells.items()})
+    assert len(actual) > 400_000
+    assert_equal_cells(actual, {(s, t, f"w/{name}"): v for (s, t, name), v in cells.items()})
 
     project.write("events/shuffled.parquet", source.sample(fraction=1, shuffle=True, seed=0))
     pipeline = project.pipeline(block, partitions=8, **options)
-    assert cells_of(project.run_spec(pipeline, workers=3).features) == found
+    assert cells_of(project.run_spec(pipeline, workers=3).features) == actual

@@ -90,8 +90,8 @@ def test_the_transformer_learns_what_a_run_does(first):
     _, labels, result = first
     transformer = ehrscale.FeatureTransformer(result.manifest.spec, store=result.store)
     training = labels.filter(split="train")
-    found = transformer.fit(training, training["boolean_value"]).transform(labels)
-    assert found == pytest.approx(result.features.to_numpy(), nan_ok=True)
+    transformed = transformer.fit(training, training["boolean_value"]).transform(labels)
+    assert transformed == pytest.approx(result.features.to_numpy(), nan_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def stored(project, positives, negatives, block, **options):
     rows = [*positives, *negatives]
     events = [
         (s, day(5 + at), item)
-        for s, own in enumerate(rows)
-        for at, step in enumerate(own)
+        for s, sequence in enumerate(rows)
+        for at, step in enumerate(sequence)
         for item in step
     ]
     project.events(*events, (0, day(1), "a"))
@@ -38,7 +38,7 @@ def stored(project, positives, negatives, block, **options):
 
 def test_the_worked_example(project):
     sequences = [["ab", "c", "a"], ["a", "bc"], ["ab", "c"], ["b", "a", "c"]]
-    found = stored(project, sequences, [[]], EVERY | {"support": 0.5})
+    columns = stored(project, sequences, [[]], EVERY | {"support": 0.5})
     supports = {
         "a": 4,
         "b": 4,
@@ -49,13 +49,13 @@ def test_the_worked_example(project):
         "b < c": 3,
         "a & b < c": 2,
     }
-    assert {name: sum(column) for name, column in found.items()} == supports
+    assert {name: sum(column) for name, column in columns.items()} == supports
 
 
 @given(SEQUENCES, SEQUENCES, st.sampled_from([0.3, 0.5, 1]), st.sampled_from([1, 4]))
 def test_mining_equals_brute_force(tmp_path_factory, positives, negatives, support, partitions):
     project, classes = Project(tmp_path_factory.mktemp("mining")), (positives, negatives)
-    fewest = [int(np.ceil(support * len(own) - 1e-9)) for own in classes]
+    fewest = [int(np.ceil(support * len(members) - 1e-9)) for members in classes]
     expected = {
         " < ".join(map(" & ".join, p)): [reference.contains(s, p) for s in positives + negatives]
         for p in reference.frequent(classes, fewest, 4)
@@ -66,26 +66,26 @@ def test_mining_equals_brute_force(tmp_path_factory, positives, negatives, suppo
 
 @given(SEQUENCES, SEQUENCES)
 def test_intervals_equal_brute_force(tmp_path_factory, positives, negatives):
-    each = [reference.interval_patterns(sequence, 3) for sequence in positives + negatives]
-    classes = each[: len(positives)], each[len(positives) :]
+    by_row = [reference.interval_patterns(sequence, 3) for sequence in positives + negatives]
+    classes = by_row[: len(positives)], by_row[len(positives) :]
     names = {
         n
-        for own in classes
-        for row in own
+        for members in classes
+        for row in members
         for n in row
-        if sum(n in r for r in own) >= 0.6 * len(own) - 1e-9
+        if sum(n in r for r in members) >= 0.6 * len(members) - 1e-9
     }
     block = {"kind": "intervals", "lookback": "5d", "step": "1d"}
-    found = stored(Project(tmp_path_factory.mktemp("intervals")), positives, negatives, block)
-    assert found == {name: pytest.approx([row.get(name, 0) for row in each]) for name in names}
+    columns = stored(Project(tmp_path_factory.mktemp("intervals")), positives, negatives, block)
+    assert columns == {name: pytest.approx([row.get(name, 0) for row in by_row]) for name in names}
 
 
 def test_the_relations_of_intervals(project):
     rows = [["a", "a", "b", "b"], ["a", "a", "ab", "b", "b"], ["a", "ab", "ab", "ab", "ab"]]
-    found = stored(
+    columns = stored(
         project, rows, [[]], {"kind": "intervals", "lookback": "5d", "step": "1d", "support": 0.1}
     )
-    assert [found[f"a ({r}) b"][i] for i, r in enumerate(["before", "overlaps", "contains"])] == [
+    assert [columns[f"a ({r}) b"][i] for i, r in enumerate(["before", "overlaps", "contains"])] == [
         4,
         5,
         5,

@@ -40,18 +40,18 @@ def as_words(texts):
 
 
 def distances(shapelet, texts, sliding=True):
-    own, _ = search.for_kernel(candidates(shapelet), ONE, 5, sliding=sliding)
+    laid_out, _ = search.for_kernel(candidates(shapelet), ONE, 5, sliding=sliding)
     out = np.empty((1, len(texts)), "f4")
-    shapelets.measure_distances(as_words(texts), own, np.zeros(1, "i8"), out)
+    shapelets.measure_distances(as_words(texts), laid_out, np.zeros(1, "i8"), out)
     return out[0].tolist()
 
 
 def chosen(pieces, texts, labels, strategy, keep=1):
     table, labels = candidates(*pieces), np.array(labels, bool)
     counts, has = np.zeros((table["stop"][-1], 2), "i8"), np.array([bool(text) for text in texts])
-    own, _ = search.for_kernel(table, ONE, 5, sliding=True)
+    laid_out, _ = search.for_kernel(table, ONE, 5, sliding=True)
     shapelets.count_distances(
-        as_words([*filter(None, texts)]), labels[has], own, np.array(table["start"]), counts
+        as_words([*filter(None, texts)]), labels[has], laid_out, np.array(table["start"]), counts
     )
     return search.choose(table, counts, np.bincount(labels, minlength=2), strategy, keep)
 
@@ -122,11 +122,11 @@ def test_the_authors_example(strategy, gain, fill):
 )
 def test_gains_equal_the_definition(pieces, rows, strategy):
     texts, labels = zip(*rows, ("ab", True), strict=True)
-    found = chosen(pieces, texts, labels, strategy, keep=5)
+    best = chosen(pieces, texts, labels, strategy, keep=5)
     expected = {piece: reference.gain_under(strategy, piece, texts, labels) for piece in pieces}
-    assert dict(found.select("shapelet", "gain").rows()) == pytest.approx(expected)
-    assert found["gain"][0] == pytest.approx(max(expected.values()))
-    assert found["gain_lr"][0] >= found["gain_plain"][0] - 1e-12
+    assert dict(best.select("shapelet", "gain").rows()) == pytest.approx(expected)
+    assert best["gain"][0] == pytest.approx(max(expected.values()))
+    assert best["gain_lr"][0] >= best["gain_plain"][0] - 1e-12
 
 
 def test_pieces_are_drawn_uniformly():

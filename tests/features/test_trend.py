@@ -33,7 +33,7 @@ def fits_of(t, y):
 
 def trend_of(project, series, window, **options):
     """Each series is a subject's, as hours before the prediction with their values."""
-    project.events(*[(s, day(9, -h), "K", v) for s, own in enumerate(series) for h, v in own])
+    project.events(*[(s, day(9, -h), "K", v) for s, points in enumerate(series) for h, v in points])
     project.labels(*[(subject, day(9)) for subject in range(len(series))])
     features = project.run({"kind": "trend", **options}).features
     return features.select(features=f"w/K/{window}/*").to_numpy()
@@ -42,9 +42,9 @@ def trend_of(project, series, window, **options):
 @pytest.mark.parametrize(("window", "hours"), [("2h-4h", 0.25), ("global", 2)])
 def test_the_worked_values_through_the_store(project, window, hours):
     series = [[(2 + hours * age, v) for age, v in enumerate(values[::-1])] for values, _ in CASES]
-    found = trend_of(project, [*series, []], window)
-    assert found[:-1] == pytest.approx(np.array([expected for _, expected in CASES]), abs=2e-5)
-    assert found[-1] == pytest.approx([np.nan] * 3 + [0], nan_ok=True)
+    fitted = trend_of(project, [*series, []], window)
+    assert fitted[:-1] == pytest.approx(np.array([expected for _, expected in CASES]), abs=2e-5)
+    assert fitted[-1] == pytest.approx([np.nan] * 3 + [0], nan_ok=True)
 
 
 def test_the_errors_of_all_six():
@@ -61,11 +61,11 @@ def test_bic_prefers_the_line_and_the_trapezoid_is_off(project):
     line, plateau = [0, 1.1, 1.9, 3.1, 3.9, 5.1, 5.9, 7.1], [0, 2, 4, 4, 4, 2, 0]
     series = [[(2 * age, v) for age, v in enumerate(values[::-1])] for values in (line, plateau)]
     assert set(trend_of(project, series, "global")[:, 3]) <= {3, 4, 5}
-    found = trend_of(
+    fitted = trend_of(
         project, series, "global", criterion="bic", shapes=list(trends.SHAPES), trends="global"
     )
-    assert found[0, 3] == 2
-    assert found[1] == pytest.approx([0, 2, 2, 6], abs=1e-6)
+    assert fitted[0, 3] == 2
+    assert fitted[1] == pytest.approx([0, 2, 2, 6], abs=1e-6)
 
 
 @given(st.integers(0, 10**6), st.integers(4, 24), st.integers(1, 3))

@@ -71,8 +71,8 @@ def test_random_histories(tmp_path_factory, events):
     for subject, hours, code, known in events:
         if 0 <= hours < 90 * 24 and known >= 500:
             expected[subject - 1, "AB".index(code)] += 1 / min(e for e in EDGES if hours // 24 < e)
-    found = project.run({"kind": "weighted"}).features.to_numpy()
-    assert found == pytest.approx(expected[:, expected.any(axis=0)])
+    actual = project.run({"kind": "weighted"}).features.to_numpy()
+    assert actual == pytest.approx(expected[:, expected.any(axis=0)])
 
 
 @pytest.mark.parametrize(
@@ -106,15 +106,15 @@ def test_diversity():
         "column": np.repeat([0, 1, 2], 3),
     }
     arrays = {
-        name: np.array(own, "i8" if name == "sizes" else "i4") for name, own in stumps.items()
+        name: np.array(array, "i8" if name == "sizes" else "i4") for name, array in stumps.items()
     }
     arrays |= {
         "threshold": np.full(9, 0.5),
         "value": np.float32([[0, 1], [0, 1], [1, 0]] * 3),
         "_label_type": "boolean",
     }
-    found = WeightedForest.facts(arrays, sparse.eye(3, dtype="f4", format="csr"), np.ones(3))
-    assert found == pytest.approx({"tree_error": 1 / 3, "ensemble_error": 0, "diversity": 1 / 3})
+    actual = WeightedForest.facts(arrays, sparse.eye(3, dtype="f4", format="csr"), np.ones(3))
+    assert actual == pytest.approx({"tree_error": 1 / 3, "ensemble_error": 0, "diversity": 1 / 3})
 
 
 @pytest.mark.parametrize("density", [0.05, 1])
@@ -124,14 +124,14 @@ def test_with_uniform_weights_it_scores_like_scikit_learns(density):
     labels = dense[:, :20].sum(axis=1) + 3 * abs(dense[:, 20]) + random.normal(size=3000) > 0.5
     rows = sparse.csr_matrix(dense, dtype="f4")
     ours = forests.grow(forests.as_table(rows[:1500], labels[:1500]), None, 0, range(200))
-    theirs = RandomForestClassifier(200, random_state=0).fit(rows[:1500], labels[:1500])
-    risks = WeightedForest.predict(ours, rows[1500:])[:, 1], theirs.predict_proba(rows[1500:])[:, 1]
+    peer = RandomForestClassifier(200, random_state=0).fit(rows[:1500], labels[:1500])
+    risks = WeightedForest.predict(ours, rows[1500:])[:, 1], peer.predict_proba(rows[1500:])[:, 1]
     assert roc_auc_score(labels[1500:], risks[0]) == pytest.approx(
         roc_auc_score(labels[1500:], risks[1]), abs=0.015
     )
-    assert forests.importance_of([ours]) == pytest.approx(theirs.feature_importances_, rel=0.2)
+    assert forests.importance_of([ours]) == pytest.approx(peer.feature_importances_, rel=0.2)
     assert ours["sizes"].mean() == pytest.approx(
-        np.mean([t.tree_.node_count for t in theirs]), rel=0.03
+        np.mean([t.tree_.node_count for t in peer]), rel=0.03
     )
 
 
