@@ -15,7 +15,8 @@ import xgboost
 from common import machine
 
 import ehrscale
-from ehrscale.models.spec import Size, Target
+from ehrscale.models.targets import BooleanTarget
+from ehrscale.models.training import Size
 from ehrscale.pipeline.file import load_pipeline, parse_overrides
 
 
@@ -47,7 +48,7 @@ def main() -> None:
 
     def fit(job: tuple) -> None:
         size = Size(*job[0].shape, job[0].nnz)
-        settings = pipeline.model._parameters(Target("boolean", []), size) | {"nthread": 1}
+        settings = pipeline.model._parameters(BooleanTarget(), size) | {"nthread": 1}
         matrix = xgboost.QuantileDMatrix(*job, max_bin=settings["max_bin"], nthread=1)
         xgboost.train(settings, matrix, pipeline.model.rounds or 200)
 

@@ -16,7 +16,7 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from ehrscale.cluster.progress import Advance, Progress
-from ehrscale.models.spec import Resources
+from ehrscale.models.training import Resources
 from ehrscale.store.files import Files
 
 Item = TypeVar("Item")
@@ -204,7 +204,7 @@ class Cluster(ABC):
             return self._compute(graph, keys, set(counted), advance)
 
     def _step(self, label: str | None, total: int | None) -> AbstractContextManager[Advance]:
-        if not label:
+        if label is None:
             return nullcontext(lambda: None)
         return self.progress.step(label, total)
 

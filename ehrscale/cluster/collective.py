@@ -18,7 +18,7 @@ from distributed.system import MEMORY_LIMIT
 from distributed.worker import thread_state
 
 from ehrscale.cluster.base import Member, Result
-from ehrscale.models.spec import Resources
+from ehrscale.models.training import Resources
 
 _SECONDS_BETWEEN_CHECKS = 1
 # The trackers of this worker, by job. A tracker has to outlive the call that starts it.

@@ -133,12 +133,13 @@ class Spec(BaseModel, metaclass=_RaisingSpecErrors):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        """Keep a plugin from taking the name of a built-in kind."""
-        if is_built_in(cls) or "kind" not in inspect.get_annotations(cls):
+        """Keep a plugin from taking the name of a built-in kind or format."""
+        if is_built_in(cls):
             return
-        kind = cls.model_fields["kind"].default
-        if is_built_in(tagged_subclasses(Spec, "kind").get(kind, cls)):
-            raise SpecError(f"{cls.__name__}: the kind '{kind}' is built in. Choose another.")
+        for tag in {"kind", "format"} & inspect.get_annotations(cls).keys():
+            name = cls.model_fields[tag].default
+            if is_built_in(tagged_subclasses(Spec, tag).get(name, cls)):
+                raise SpecError(f"{cls.__name__}: the {tag} '{name}' is built in. Choose another.")
 
     def part(self, kind: type[SpecT]) -> SpecT:
         """Extract the settings that come from one of its base classes.

@@ -175,19 +175,6 @@ class Family(CodeSelection):
         """
         return columns
 
-    def in_words(self, column: Mapping[str, Any]) -> str:
-        """Say what a column means. Callers should use `wording.column_in_words`.
-
-        Args:
-            column: A row of its table of columns.
-
-        Returns:
-            A phrase.
-        """
-        from ehrscale.features.wording import _built_in_words
-
-        return _built_in_words(self, column)
-
 
 AnyFamily = Annotated[SerializeAsAny[Family], one_of(Family, "kind")]
 

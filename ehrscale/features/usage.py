@@ -41,7 +41,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _CodeCounts:
     """The counts of batches that number their codes and windows alike, as nearly all do."""
 
     codes: pl.Series
@@ -111,7 +111,7 @@ class UsageCounter:
             by_cell.append(pl.DataFrame(keys | counts))
         return Usage(pl.concat(by_code), pl.concat(by_cell))
 
-    def _add(self, cells: Cells, tally: _Tally) -> None:
+    def _add(self, cells: Cells, tally: _CodeCounts) -> None:
         count_codes(cells.row, cells.code, self._is_training, tally.rows_by_code)
         entries = cells.row, cells.code, cells.window
         measure_before = cells.values[0, :0]  # The first has none.
@@ -119,6 +119,6 @@ class UsageCounter:
             count_surplus(*entries, values, measure_before, self._is_training, surplus)
             measure_before = values
 
-    def _new_tally(self, codes: pl.Series, windows: pl.Series) -> _Tally:
+    def _new_tally(self, codes: pl.Series, windows: pl.Series) -> _CodeCounts:
         surplus = np.zeros((len(self._measures), len(codes), len(windows)), np.int32)
-        return _Tally(codes, windows, np.zeros(len(codes), np.int64), surplus)
+        return _CodeCounts(codes, windows, np.zeros(len(codes), np.int64), surplus)

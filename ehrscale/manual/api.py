@@ -23,7 +23,8 @@ from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.store.jobs import Job, Status
 from ehrscale.store.upkeep import Collected, Verified
-from ehrscale.studies.results import StudyResults, Tests
+from ehrscale.studies.results import StudyResults
+from ehrscale.studies.significance import Tests
 
 
 @dataclass(frozen=True)

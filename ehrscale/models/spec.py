@@ -11,11 +11,9 @@ from ehrscale.core.errors import SpecError, unknown
 from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import Count, Seed, Spec, one_of, short_for, stored_kind
 from ehrscale.models.calibration import CalibrationMethod, ThresholdCriterion
-from ehrscale.models.predictor import Predictor as Predictor
+from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Domain, Range, Tuning
 from ehrscale.models.targets import Target, target_for
-from ehrscale.models.training import Resources as Resources
-from ehrscale.models.training import Size as Size
 from ehrscale.models.training import Trained, Trainer
 from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
@@ -80,6 +78,18 @@ class Learner(Spec):
         Returns:
             The model, ready to score rows.
         """
+
+    @classmethod
+    def loading_classes(cls, settings: Mapping[str, Any]) -> list[type["Learner"]]:
+        """List the learners whose code scores a stored model, for reuse keys.
+
+        Args:
+            settings: The model's, as its manifest holds them.
+
+        Returns:
+            This class, and those of any models that it holds.
+        """
+        return [cls]
 
     def save(self, parts: Parts, trained: Trained) -> Part:
         """Store a model, from a worker.

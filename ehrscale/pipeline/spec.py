@@ -13,6 +13,7 @@ from ehrscale.core.spec import Name, OneOrMore, Spec, short_for
 from ehrscale.core.subjects import BUCKETS
 from ehrscale.features.base import AnyFamily
 from ehrscale.models.spec import AnyLearner
+from ehrscale.models.targets import has_risk_labels
 from ehrscale.sources.base import AnySource
 
 Stage = Literal["events", "cohort", "features", "model"]
@@ -49,7 +50,8 @@ class Pipeline(Spec):
     name: Name
     """Versions are numbered under this name. Letters, digits, `_`, `-` and `.`."""
     plugins: OneOrMore[Annotated[str, BeforeValidator(_loaded)]] = ()
-    """Python files or installed modules with families or learners of your own. They are run."""
+    """Python files or installed modules with your own families, learners, cohorts or sources.
+    Their code is run when the pipeline is read."""
     events: AnySource
     """Where the events come from."""
     cohort: AnyCohort | None = None
@@ -92,7 +94,7 @@ class Pipeline(Spec):
         Args:
             label_type: That of the cohort, once it is built.
         """
-        if self.comparators and label_type != "boolean":
+        if self.comparators and not has_risk_labels(label_type):
             raise SpecError("`comparators` needs labels that are true or false. Remove it.")
 
     def until(self, stage: Stage) -> "Pipeline":

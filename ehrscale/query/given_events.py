@@ -17,6 +17,7 @@ from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.mapping.templates import optional, placeholders
 from ehrscale.sources.mapping.units import FittedUnits
+from ehrscale.sources.parsing.dates import ORDER_NAMES
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.sources.readers.headers import plain
 from ehrscale.store.manifest import Manifest, Reading, Votes
@@ -136,7 +137,9 @@ def _for_memory(reader: EventReader, manifest: Manifest) -> EventReader:
 
 def _unproven(votes: dict[str, Votes], reading: Reading) -> dict[str, Votes]:
     """The votes on what the stored table did not show. All else is read as that was."""
-    stored_ways = {reading.decimal, {True: "day", False: "month", None: None}[reading.day_first]}
+    stored_ways = {reading.decimal}
+    if reading.day_first is not None:
+        stored_ways.add(ORDER_NAMES[reading.day_first])
     stored = (reading.marks or Votes()) + (reading.orders or Votes())
 
     def is_shown(way: str | None) -> bool:

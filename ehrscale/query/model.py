@@ -13,8 +13,8 @@ from ehrscale.core.schema import ROW_KEYS
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.boosting import Boosted
+from ehrscale.models.predictor import Predictor
 from ehrscale.models.scorer import Scorer
-from ehrscale.models.spec import Predictor
 from ehrscale.models.targets import target_for
 from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet

@@ -11,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from ehrscale.features.panels import wrapped
 from ehrscale.kernels.jit import Array
-from ehrscale.report.figures import GREY, svg
+from ehrscale.report.figures import GREY, svg, wrapped
 
 _MAX_POINTS = 100
 _SENSITIVITY = "Cases caught (sensitivity)"

@@ -211,3 +211,25 @@ def metric_or_hidden(evaluation: Summary, metric: str) -> str:
         The value with its interval, or `HIDDEN`.
     """
     return with_interval(evaluation, metric) if metric in evaluation["metrics"] else HIDDEN
+
+
+def share_in_words(count: int, total: int, least: int) -> str:
+    """Write a share as a percentage, without giving away a small count.
+
+    Args:
+        count: The numerator.
+        total: The denominator.
+        least: The smallest count, other than 0, that a reader may be able to work out.
+
+    Returns:
+        "12%"; a bound such as "under 3%" or "over 97%"; or "hidden" if a bound would tell too.
+    """
+    is_mixed = 0 < count < total
+    if total < least or (is_mixed and total < 2 * least):
+        return HIDDEN
+    bound = math.ceil(100 * least / total)
+    if 0 < count < least:
+        return f"under {bound}%"
+    if 0 < total - count < least:
+        return f"over {100 - bound}%"
+    return f"{count / total:.0%}"

@@ -2,8 +2,9 @@
 
 import io
 import re
+import textwrap
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import matplotlib as mpl
@@ -11,8 +12,6 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullLocator
-
-from ehrscale.features.panels import wrapped
 
 BLUE = "#1f5fa8"
 GREY = "#98a2ad"
@@ -95,3 +94,18 @@ def forest_plot(
         axes.grid(axis="x", color="#e6eaee")
 
     return svg(draw, height=0.8 + (line_height + 0.04) * len(lines))
+
+
+def wrapped(labels: Iterable[str], width: int = 48) -> tuple[list[str], float]:
+    """Break the labels of a plot's rows into lines.
+
+    Args:
+        labels: One for each row.
+        width: The most characters in a line.
+
+    Returns:
+        The labels, and the height in inches that a row needs for the tallest.
+    """
+    lines_of_labels = [textwrap.wrap(label, width) or [""] for label in labels]
+    most_lines = max(map(len, lines_of_labels), default=1)
+    return ["\n".join(lines) for lines in lines_of_labels], 0.08 + 0.15 * most_lines

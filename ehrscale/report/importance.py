@@ -8,10 +8,11 @@ from ehrscale.core import durations
 from ehrscale.evaluation.doubts import beats_chance
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix
-from ehrscale.features.panels import share_in_words, weights_panel
+from ehrscale.features.wording import column_in_words
 from ehrscale.query.model import Model
 from ehrscale.report.content import Item, ReportTable, TableRow
-from ehrscale.report.disclosure import Disclosure
+from ehrscale.report.disclosure import Disclosure, share_in_words
+from ehrscale.report.heat_map import weights_panel
 from ehrscale.report.leading_features import leading_feature_items
 from ehrscale.report.panels import as_item
 from ehrscale.report.pathways import pathway_items
@@ -61,7 +62,7 @@ def _rules_item(rules: list[LearnedRule], model: Model, support: Support) -> Ite
     families = {name: family_of(block.spec) for name, block in model.manifest.features.items()}
     # A condition is stored in words, with its feature in square brackets.
     common_features = [
-        f"[{families[column['block']].in_words(column)}]"
+        f"[{column_in_words(families[column['block']], column)}]"
         for column in support.common(model.columns).to_dicts()
     ]
 

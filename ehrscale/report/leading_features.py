@@ -11,6 +11,7 @@ from scipy.stats import spearmanr
 from ehrscale.evaluation.leakage import single_areas
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import FeatureBatch
+from ehrscale.features.wording import column_in_words
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.query.model import Model
@@ -73,7 +74,8 @@ def leading_feature_items(
         index = column["index"]
         values = _dense_column(cells, index, column["empty"])
         when, tone = _direction(values, importance.effects[:, index], importance.min_trend)
-        words = family_of(model.manifest.features[column["block"]].spec).in_words(column)
+        family = family_of(model.manifest.features[column["block"]].spec)
+        words = column_in_words(family, column)
         words_by_name[column["name"]] = words
         direction = _direction_in_words(when, tone, "risk" if predicts_risk else "prediction")
         rows.append([words, direction, Bar(column["weight"] / leading["weight"][0], tone)])

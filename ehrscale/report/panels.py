@@ -8,6 +8,7 @@ import polars as pl
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.features.panels import Panel, ReportedBlock
+from ehrscale.models.targets import has_risk_labels
 from ehrscale.query.associations import standing_out
 from ehrscale.query.features import FeatureSet
 from ehrscale.report import figures
@@ -79,7 +80,7 @@ def _as_report_table(table: pl.DataFrame) -> ReportTable:
 def _shows_only_noise(columns: pl.DataFrame, support: Support) -> bool:
     """Shapes, patterns and weights are found in any labels, so held-out rows must bear them out."""
     cohort = support.cohort
-    if cohort.label_type != "boolean" or not cohort.splits["held_out"].labelled:
+    if not has_risk_labels(cohort.label_type) or not cohort.splits["held_out"].labelled:
         return False
     matrix = StoredMatrix(support.parts, support.blocks, columns)
     return not standing_out(matrix, labelled_rows(support.parts, cohort, "held_out")).any()

@@ -9,12 +9,11 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ehrscale.features.panels import wrapped
 from ehrscale.kernels.jit import Array
 from ehrscale.query.model import Model
 from ehrscale.report.content import Item
 from ehrscale.report.disclosure import Disclosure
-from ehrscale.report.figures import svg
+from ehrscale.report.figures import svg, wrapped
 from ehrscale.report.relative_risks import relative_risk_item
 from ehrscale.report.support import Support
 

@@ -6,10 +6,10 @@ from itertools import product
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from ehrscale.features.panels import wrapped
 from ehrscale.report.content import Item, ReportTable, TableRow
-from ehrscale.report.figures import BLUE, GREY, svg
-from ehrscale.studies.results import Tests, p_in_words
+from ehrscale.report.figures import BLUE, GREY, svg, wrapped
+from ehrscale.studies.results import p_in_words
+from ehrscale.studies.significance import Tests
 
 _MAX_PAIRS = 45
 

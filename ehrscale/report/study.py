@@ -14,7 +14,8 @@ from ehrscale.report.significance import significance_items
 from ehrscale.report.traits import sample_rows, traits_of
 from ehrscale.store.manifest import StudyRecord
 from ehrscale.store.parts import Parts
-from ehrscale.studies.results import StudyResults, Tests
+from ehrscale.studies.results import StudyResults
+from ehrscale.studies.significance import Tests
 
 
 def study_page(parts: Parts, study: StudyResults, disclosure: Disclosure) -> Page:

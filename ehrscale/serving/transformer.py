@@ -114,7 +114,7 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             partitions = zip(self.events_.partitions, rows, strict=True)
             with_rows = [partition for partition in partitions if len(partition[1])]
             matrices = context.cluster.map(
-                "", partial(_transform, parts, self.features_), with_rows
+                None, partial(_transform, parts, self.features_), with_rows
             )
         values = stacked(matrices)[np.argsort(pl.concat(rows)["line"].to_numpy())]
         return values if self.sparse else conversion.dense(values, self.columns_)

@@ -127,7 +127,7 @@ def store_ancestry(
         The part that holds the ancestry.
     """
     look_up = partial(_store_ancestry, context.backend, family, source, events, fitted, place)
-    return context.cluster.call("", look_up)
+    return context.cluster.call(None, look_up)
 
 
 def _store_ancestry(

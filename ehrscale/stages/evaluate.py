@@ -17,8 +17,9 @@ from ehrscale.evaluation.metrics import (
 )
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix
 from ehrscale.kernels.jit import Array
+from ehrscale.models.predictor import Predictor
 from ehrscale.models.scorer import Scorer
-from ehrscale.models.spec import Predictor, learner_of
+from ehrscale.models.spec import learner_of
 from ehrscale.models.targets import BooleanTarget, target_for
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, Labelled, Role, Scored
@@ -92,7 +93,8 @@ def evaluate_held_out(
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
     data = events.partitions, training_data(cohort, blocks)
-    key = reuse_key(evaluate_held_out, model, learner_of(model.spec["kind"]), comparators, data)
+    learners = learner_of(model.spec["kind"]).loading_classes(model.spec)
+    key = reuse_key(evaluate_held_out, model, learners, comparators, data)
     return context.backend.receipts.once(key, Evaluation, compute)
 
 

@@ -15,6 +15,7 @@ from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
 from ehrscale.features.training import Item, Sample, Shared, Summary, Training
 from ehrscale.kernels.hashing import hash_integers
+from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
 from ehrscale.store.keys import reuse_key
@@ -43,11 +44,12 @@ def fit_families(
     """
     partitions = list(zip(events.partitions, cohort.parts, strict=True))
     counts = cohort.splits["train"]
+    has_boolean_labels = has_risk_labels(cohort.label_type) and counts.labelled > 0
     fitted = dict(blocks)
     for name, block in blocks.items():
         if block.columns or not block.family.learns:
             continue
-        if block.family.needs_labels and not (cohort.label_type == "boolean" and counts.labelled):
+        if block.family.needs_labels and not has_boolean_labels:
             raise DataError(
                 f"features.{name} learns from training labels that are true or false, and the "
                 "rows have none. Give the cohort such labels (or the transformer such a y), or "

@@ -18,6 +18,7 @@ from ehrscale.core.schema import LabelType
 from ehrscale.evaluation.metrics import goodness, replicate
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, read_columns
+from ehrscale.features.wording import column_in_words
 from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.spec import Learner
@@ -336,6 +337,6 @@ def _rules(
     parts: Parts, model: ModelRecord, columns: pl.DataFrame, blocks: Mapping[str, BlockRecord]
 ) -> list[LearnedRule]:
     families = {name: family_of(block.spec) for name, block in blocks.items()}
-    words = [families[column["block"]].in_words(column) for column in columns.iter_rows(named=True)]
+    words = [column_in_words(families[column["block"]], column) for column in columns.to_dicts()]
     described = columns.with_columns(words=pl.Series(words, dtype=pl.String))
     return Scorer(parts, model, threads=1).predictor.rules(described)

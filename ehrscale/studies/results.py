@@ -10,8 +10,7 @@ from ehrscale.evaluation.metrics import TITLES, goodness
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
 from ehrscale.store.parts import Parts
-from ehrscale.studies.significance import Tests as Tests
-from ehrscale.studies.significance import run_tests
+from ehrscale.studies.significance import Tests, run_tests
 
 
 class StudyResults:

@@ -65,3 +65,16 @@ def test_a_streaming_learner_reads_every_training_row(project):
     rows = project.run_spec(pipeline).model.predict(split="train")
     risks = rows["predicted_boolean_probability"].to_numpy()
     assert risks == pytest.approx(rows["boolean_value"].mean())
+
+
+def test_an_ensemble_is_evaluated_again_when_a_members_scoring_changes(project):
+    def brier(source):
+        plugin = str(project.write("mean_label.py", source))
+        model = {"kind": "ensemble", "members": [{"kind": "mean_label"}, {"kind": "logistic"}]}
+        pipeline = synthetic(model=model | {"threshold": 0.5}, plugins=plugin)
+        return project.run_spec(pipeline).metrics["brier"]
+
+    # The stored model is the same, byte for byte.
+    assert brier(STREAMING) < brier(
+        STREAMING.replace("Constant(json.loads(content))", "Constant(1)")
+    )

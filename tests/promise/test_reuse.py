@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import pytest
 
 import ehrscale
 from ehrscale.core.errors import SpecError, StoreError
-from ehrscale.core.source_code import code_fingerprint
+from ehrscale.core.source_code import PLUGIN_SOURCES, code_fingerprint
 from ehrscale.store.keys import reuse_key
 from tests.promise import reuse_step
 from tests.support import REPOSITORY, day, synthetic, windowed
@@ -61,7 +62,7 @@ def microseconds(text):
     "sources/parsing/values.py": """
 unedited = subject_ids
 def subject_ids(rows):
-    return unedited(rows) // 2 * 2
+    return unedited(rows) + 1000
 """,
     "core/subjects.py": """
 unedited = subject_draws
@@ -231,7 +232,7 @@ def small(project):
     return project
 
 
-def test_c1_a_plugin_depends_on_the_modules_that_it_imports(small, monkeypatch):
+def test_c1_a_plugin_depends_on_the_modules_that_it_imports(small, monkeypatch, request):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     small.write("lib/team_tools/__init__.py", "")
     small.write("lib/team_tools/scale.py", "from . import factors\ndef get(): return factors.K")
@@ -239,6 +240,8 @@ def test_c1_a_plugin_depends_on_the_modules_that_it_imports(small, monkeypatch):
     monkeypatch.syspath_prepend(small.folder / "lib")
     source = FAMILY.format(imports="import team_tools.scale as scale", factor="scale.get()")
     plugin = small.write("family.py", source)
+    # A cluster is sent every loaded plugin, and a later test's could not import these modules.
+    request.addfinalizer(partial(PLUGIN_SOURCES.pop, ehrscale.load_plugin(plugin)))
 
     def values():
         return small.table({"kind": "scaled"}, plugins=plugin)["w/K/all/first"]

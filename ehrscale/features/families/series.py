@@ -49,8 +49,8 @@ class OfSeries(Family):
             Batches of whole rows, in order.
 
         Example:
-            >>> for series in self.series(history):
-            ...     latest = series.value[series.edges[1:] - 1]
+            for series in self.series(history):
+                latest = series.value[series.edges[1:] - 1]
         """
         chosen = history.chosen
         if among is not None:

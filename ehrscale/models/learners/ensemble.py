@@ -1,6 +1,6 @@
 """The weighted mean of several learners' predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -80,6 +80,10 @@ class Ensemble(Learner):
             for position, kind in enumerate(arrays["kinds"].tolist())
         ]
         return _WeightedMean(members, arrays["weights"])
+
+    @classmethod
+    def loading_classes(cls, settings: Mapping[str, Any]) -> list[type[Learner]]:
+        return [cls, *(learner_of(member["kind"]) for member in settings["members"])]
 
     def _save_together(self, parts: Parts, models: Sequence[Part]) -> Part:
         """One archive, which holds each member's file under the member's position."""

@@ -8,7 +8,8 @@ import polars as pl
 from ehrscale.features.families.patterns import Patterns
 from ehrscale.features.families.patterns.family import kept_patterns
 from ehrscale.features.families.patterns.odds import Odds
-from ehrscale.features.panels import Panel, ReportedBlock, share_in_words
+from ehrscale.features.panels import Panel, ReportedBlock
+from ehrscale.report.disclosure import share_in_words
 
 _PATTERNS_SHOWN = 15
 _HEADER = ["Pattern", "With / without", "Odds ratio", "Held out", "Held-out odds ratio"]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ehrscale.features.families.weighted import Weighted
-from ehrscale.features.panels import Panel, ReportedBlock, weights_panel
+from ehrscale.features.panels import Panel, ReportedBlock
+from ehrscale.report.heat_map import weights_panel
 
 
 def weighted_panels(family: Weighted, block: ReportedBlock) -> Iterator[Panel]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ehrscale.sources.base import Piece
+from ehrscale.sources.base import WIDE, Piece
 from ehrscale.sources.mapping.labels import are_booleans
-from ehrscale.sources.mapping.layout import WIDE, Layout
+from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.parsing.dates import count_orders, parse_times
 from ehrscale.sources.parsing.values import as_text

@@ -14,8 +14,7 @@ from typing import NamedTuple
 import polars as pl
 
 from ehrscale.core.errors import DataError
-from ehrscale.sources.base import WIDE as WIDE
-from ehrscale.sources.base import Piece, RowBatch
+from ehrscale.sources.base import WIDE, Piece, RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import (
