@@ -37,10 +37,10 @@ def forest(trees: int) -> None:
     counts = sparse.csr_matrix((np.ones(100 * rows, "f4"), np.array(cells, "i4")), (rows, width))
     labels = counts[:, :200] @ random.normal(size=200) + 2 * random.normal(size=rows) > 3
     known, new = counts[:10_000], counts[10_000:]
-    forests.grow(forests.as_table(known[:50], labels[:50]), None, 0, range(1))
+    forests.grow(forests.sorted_cells(known[:50], labels[:50]), None, 0, range(1))
 
     started = time.perf_counter()
-    table = forests.as_table(known, labels[:10_000])
+    table = forests.sorted_cells(known, labels[:10_000])
     shares = in_threads(partial(forests.grow, table, None, 0), forests.shares_of(trees))
     ours = time.perf_counter() - started
     started = time.perf_counter()

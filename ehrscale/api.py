@@ -14,7 +14,7 @@ import polars as pl
 
 from ehrscale.cluster.base import Cluster, Threads
 from ehrscale.cluster.progress import Bars, Progress
-from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.locations import absolute, store_url
 from ehrscale.pipeline.file import load_pipeline, load_spec
 from ehrscale.pipeline.run import PublishedRun, run_pipeline
@@ -32,7 +32,7 @@ from ehrscale.store.backend import Backend
 from ehrscale.store.jobs import Job
 from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import AnyManifest
-from ehrscale.store.upkeep import Collected, Verified, collect_garbage, holds_subject, verify
+from ehrscale.store.upkeep import GcResult, VerifyResult, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class Store:
 
         return StudyResults(self._backend.parts, self.manifest(name, version))
 
-    def learned(self, name: str, block: str) -> dict[str, pl.DataFrame]:
+    def learned_weights(self, name: str, block: str) -> dict[str, pl.DataFrame]:
         """Read what a block has learned or looked up, such as its shapelets, weights or cuts.
 
         Args:
@@ -146,7 +146,7 @@ class Store:
         """
         blocks = self.manifest(name).as_pipeline().features
         if block not in blocks:
-            raise SpecError(unknown("block", block, blocks))
+            raise SpecError(unknown_name_message("block", block, blocks))
         return dict(read_state(self._backend.parts, blocks[block].state))
 
     def set_aside(self, name: str, version: int | str | None = None) -> pl.DataFrame:
@@ -321,7 +321,7 @@ class Store:
         """
         self._versions.untag(name, tag)
 
-    def verify(self, reference: str | None = None) -> Verified:
+    def verify(self, reference: str | None = None) -> VerifyResult:
         """Read every stored byte against its checksum.
 
         Args:
@@ -366,7 +366,7 @@ class Store:
         self._versions.drop(to_drop)
         return [f"{name}@{number}" for name, number in sorted(set(to_drop))]
 
-    def gc(self, *, dry_run: bool = False) -> Collected:
+    def gc(self, *, dry_run: bool = False) -> GcResult:
         """Remove the files that no version needs: those of dropped versions and unfinished runs.
 
         Args:

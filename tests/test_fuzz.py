@@ -79,12 +79,16 @@ def folder(tmp_path_factory):
 @given(st.text("0123456789.-+e dhmsuwy\t٣", max_size=24) | st.text(max_size=8))
 def test_durations(text):
     with suppress(ValueError):
-        assert abs(durations.signed(text)) < 2**63
+        assert abs(durations.signed_microseconds(text)) < 2**63
     try:
         length = durations.microseconds(text)
     except ValueError:
         return
-    assert durations.microseconds(durations.normalised(text)) == durations.signed(text) == length
+    assert (
+        durations.microseconds(durations.normalised(text))
+        == durations.signed_microseconds(text)
+        == length
+    )
 
 
 @given(st.sampled_from(FILES), st.data())
@@ -183,7 +187,7 @@ def read_table(folder, suffix, table):
     (own,) = load_spec(ehrscale.Pipeline, {"name": "p", "events": events}).events.event_tables(
         Withheld()
     )
-    for batch in own.reader.read(own.pieces[0], own.reader.survey(own.pieces, Reading())):
+    for batch in own.reader.read(own.pieces[0], own.reader.infer_reading(own.pieces, Reading())):
         aside = sum(map(len, batch.set_aside))
         assert len(batch.rows) + aside + batch.left_out.total() - batch.extra == len(TABLE)
         assert not batch.rows["subject_id"].has_nulls()

@@ -13,7 +13,7 @@ import ehrscale.features
 from ehrscale.features.families.aggregation import AGGREGATIONS
 from ehrscale.manual.api import api_page
 from ehrscale.manual.docstrings import as_markdown
-from ehrscale.manual.options import json_schema, reference_page
+from ehrscale.manual.options import json_schema, options_page
 from ehrscale.pipeline.file import load_spec
 from tests.support import REPOSITORY, examples
 
@@ -37,14 +37,14 @@ def as_an_editor_reads(text):
 def sections_of_options():
     """The lines of each spec's section, by the spec's name."""
     sections = {}
-    for section in reference_page().split("\n### ")[1:]:
+    for section in options_page().split("\n### ")[1:]:
         name, *lines = filter(None, section.splitlines())
         assert name not in sections
         sections[name] = lines
     return sections
 
 
-@pytest.mark.parametrize(("name", "write"), [("options.md", reference_page), ("api.md", api_page)])
+@pytest.mark.parametrize(("name", "write"), [("options.md", options_page), ("api.md", api_page)])
 def test_the_generated_pages_are_current(name, write):
     stored = (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
     assert stored == write(), "Run `python -m ehrscale.manual`."
@@ -59,7 +59,7 @@ def test_one_command_rewrites_both_pages(tmp_path, monkeypatch, capsys):
     (tmp_path / "docs").mkdir()
     runpy.run_module("ehrscale.manual", run_name="__main__")
     assert (tmp_path / "docs/api.md").read_text(encoding="utf-8") == api_page()
-    assert (tmp_path / "docs/options.md").read_text(encoding="utf-8") == reference_page()
+    assert (tmp_path / "docs/options.md").read_text(encoding="utf-8") == options_page()
 
 
 def test_the_api_page_has_every_export():
@@ -92,7 +92,7 @@ def test_every_key_has_words_of_its_own():
         rows = [line for line in lines if line.startswith("| `")]
         meanings = [row.split(" | ", 2)[2].removesuffix(" |") for row in rows]
         assert not [meaning for meaning in meanings if meaning in description]
-    page = reference_page()
+    page = options_page()
     assert all(f"`{name}`" in page for name in AGGREGATIONS)
 
 

@@ -12,7 +12,7 @@ from ehrscale.cli.options import AsJson, StoreUrl
 from ehrscale.cli.output import print_columns, print_json, print_result
 
 if TYPE_CHECKING:
-    from ehrscale.store.jobs import Job, Status
+    from ehrscale.store.jobs import Job
 
 app = typer.Typer(help="List, follow, wait for and cancel submitted jobs.")
 JobId = Annotated[str, Argument(metavar="ID")]
@@ -86,7 +86,7 @@ def _find_job(context: typer.Context, store_url: str | None, id: str) -> "Job":
     return ehrscale.Store(store_url or context.obj).job(id)
 
 
-def _detail(status: "Status") -> str:
+def _detail(status: "JobStatus") -> str:
     """Say what a job made, why it failed, or how far it is."""
     if status.version:
         return f"{status.name}@{status.version}"
@@ -98,7 +98,7 @@ def _detail(status: "Status") -> str:
     return f"{step.label} {step.done}/{step.total}" if step.total else step.label
 
 
-def _print_status(status: "Status", as_json: bool) -> None:
+def _print_status(status: "JobStatus", as_json: bool) -> None:
     text = f"job       {status.id} of {status.name}: {status.state}\n"
     text += status.summary or _detail(status)
     print_result(status.model_dump(mode="json"), text.strip(), as_json)

@@ -58,9 +58,9 @@ def schema(
     markdown: Annotated[bool, Option("--markdown", help="Every key, as a page to read.")] = False,
 ) -> None:
     """Print the JSON Schema of a pipeline file, for editors."""
-    from ehrscale.manual.options import json_schema, reference_page
+    from ehrscale.manual.options import json_schema, options_page
 
     if markdown:
-        print(reference_page(), end="")
+        print(options_page(), end="")
     else:
         print_json(json_schema(ehrscale.Study if study else ehrscale.Pipeline))

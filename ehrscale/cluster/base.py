@@ -53,7 +53,7 @@ class Cluster(ABC):
             ClusterError: If a worker lacks one of these, or has other code than the client.
         """
 
-    def call_at_once(self, function: Callable[[], Result]) -> Result:
+    def call_without_queueing(self, function: Callable[[], Result]) -> Result:
         """Make a short call where the workers are, without waiting for a free task slot.
 
         Args:

@@ -66,7 +66,7 @@ class Remote(Cluster):
         for name, source in list(PLUGIN_SOURCES.items()):
             self._send_plugin(_PluginFile(name, source))
 
-    def call_at_once(self, function: Callable[[], Result]) -> Result:
+    def call_without_queueing(self, function: Callable[[], Result]) -> Result:
         with _explaining_losses():
             workers = self._wait_for_workers()
             for worker in workers:

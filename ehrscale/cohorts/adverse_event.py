@@ -14,7 +14,7 @@ from ehrscale.cohorts.timeline import Timeline, earliest
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches
-from ehrscale.core.spec import Count, OneOrMore, Signed
+from ehrscale.core.spec import Count, OneOrMore, SignedDuration
 from ehrscale.core.vocabularies import icd_of, split_code
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.store.manifest import AttritionStep
@@ -40,7 +40,7 @@ class AdverseDrugEvent(Derived):
     take: Literal["first", "earliest", "last"] = "first"
     """Which diagnosis of the category is a subject's index. With `first` (or `earliest`), the
     length of a history says nothing of the label. `last` is as in the paper."""
-    gap: Signed = "0"
+    gap: SignedDuration = "0"
     """Predict so long, and one microsecond, before the index, or before its day if it has only a
     date."""
     min_positives: Count = 50
@@ -68,7 +68,7 @@ class AdverseDrugEvent(Derived):
         candidates = index_rows(f"diagnoses of {self.category}", diagnoses, take)
         index = candidates["index"]
         candidates.add(
-            time=earliest(index) - 1 - abs(durations.signed(self.gap)),
+            time=earliest(index) - 1 - abs(durations.signed_microseconds(self.gap)),
             label=targets.first_ever(candidates["subject"]) < NEVER,
             label_end=index,
         )
@@ -83,9 +83,9 @@ class AdverseDrugEvent(Derived):
             )
 
     def defining_globs(self, codes: pl.Series) -> list[str]:
-        return [*super().defining_globs(codes), *self.barred(codes)]
+        return [*super().defining_globs(codes), *self.barred_globs(codes)]
 
-    def barred(self, codes: pl.Series) -> list[str]:
+    def barred_globs(self, codes: pl.Series) -> list[str]:
         in_category = codes.filter(self._is_under(codes, self.category))
         return sorted({f"{prefix}{leaf[:3]}*" for prefix, leaf in map(split_code, in_category)})
 

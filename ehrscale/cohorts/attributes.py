@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.cohorts.matching import first_place, refuse_near_misses
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.errors import DataError
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.spec import Location, Shorthand, Spec
@@ -111,7 +111,7 @@ def attribute_values(
             values[name] = _from_table(name, attribute, rows, table_rows)
         elif isinstance(attribute, Selector):
             assert timeline
-            cells = from_events(attribute, rows, timeline)
+            cells = attribute_from_events(attribute, rows, timeline)
             values[name] = Markers(usual=(), declared=missing_markers).without_markers(cells)
         else:
             values[name] = rows[ATTRIBUTE + name]
@@ -146,7 +146,7 @@ def _from_table(
     return latest.sort("index")[column]
 
 
-def from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
+def attribute_from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
     """Read an attribute from the latest event that is known at each prediction.
 
     Args:
@@ -171,7 +171,7 @@ def from_events(selector: Selector, rows: pl.DataFrame, timeline: Timeline) -> p
     ).to_series()
 
     subject = timeline.subjects_of(rows["subject_id"])
-    latest = events.latest_known(subject, filled(rows["prediction_time"], 0).copy())
+    latest = events.latest_known(subject, to_numpy_filled(rows["prediction_time"], 0).copy())
     has_event = latest >= events.edges[subject]
     with_null_last = by_event.append(pl.Series([None], dtype=pl.String))
     return with_null_last.gather(np.where(has_event, latest, len(events.position)))

@@ -267,7 +267,7 @@ class Cohort(Spec):
         selectors = self.selectors().values()
         return [glob for selector in selectors for glob in selector.codes if glob != "*"]
 
-    def barred(self, codes: pl.Series) -> list[str]:
+    def barred_globs(self, codes: pl.Series) -> list[str]:
         """Name the codes that would give the label away, and so become no features.
 
         Args:
@@ -293,7 +293,7 @@ class Cohort(Spec):
 AnyCohort = Annotated[SerializeAsAny[Cohort], one_of(Cohort, "kind")]
 
 
-def cohort_of(spec: dict[str, Any]) -> Cohort:
+def stored_cohort(spec: dict[str, Any]) -> Cohort:
     """Read the cohort of a stored version.
 
     Args:

@@ -16,7 +16,7 @@ from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.schema import LABEL_COLUMNS, ROW_KEYS, LabelType
-from ehrscale.core.spec import Duration, Location, Signed, Text
+from ehrscale.core.spec import Duration, Location, SignedDuration, Text
 from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
@@ -46,9 +46,9 @@ class Labels(Cohort, Rules):
     time: Templates = ("prediction_time",)
     """The column that holds the prediction time. A date means the start of that day, and
     `time: 2024-01-01` is one time for all rows."""
-    at: Signed | None = None
+    at: SignedDuration | None = None
     """In place of `time`: predict for every row so long after `origin`, as in `24h`."""
-    offset: Signed | None = None
+    offset: SignedDuration | None = None
     """Predict so long after each row's `time`, or before it if this is negative."""
     label: Templates | None = None
     """The column that holds the label. By default, the MEDS label column that has values. A column
@@ -82,7 +82,7 @@ class Labels(Cohort, Rules):
     onset: Templates | None = None
     """The column that says when the outcome began, where rows are repeated through a stay. Only an
     earlier alert catches it, and lead time runs up to it."""
-    onset_after: Signed | None = None
+    onset_after: SignedDuration | None = None
     """In place of `onset`: the outcome begins so long after a stay's first true row, as in `6h` for
     labels that turn true six hours ahead."""
     repeated_rows: Literal["keep", "drop"] | None = None
@@ -209,7 +209,7 @@ class Labels(Cohort, Rules):
     ) -> set[str]:
         """Check every file's columns, and return the roles that some file has a column for."""
         headers = {url: layout.header(url) for piece in pieces for url in piece.files}
-        roles_by_file = {url: layout.present(url, header) for url, header in headers.items()}
+        roles_by_file = {url: layout.filled_roles(url, header) for url, header in headers.items()}
         roles = set[str]().union(*roles_by_file.values())
         for url, header in headers.items():
             layout.require(url, header, ["subject", "time"])
@@ -311,7 +311,7 @@ def _has_boolean_labels(rows: pl.DataFrame) -> bool:
 
 
 def _duration(text: str) -> pl.Expr:
-    return pl.duration(microseconds=durations.signed(text))
+    return pl.duration(microseconds=durations.signed_microseconds(text))
 
 
 def _column_names(templates: Templates | None) -> tuple[str, ...]:

@@ -31,7 +31,7 @@ from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.schema import DEATH_CODE, OBSERVATION_END
-from ehrscale.core.spec import Duration, Signed, short_for
+from ehrscale.core.spec import Duration, SignedDuration, short_for
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.store.manifest import AttritionStep
@@ -69,12 +69,12 @@ class Outcome(StayBased):
     take: Take = "every"
     """Which index events give a row: `every` one, or each subject's `first` or `last`. They are
     chosen before `include` and `exclude` apply."""
-    offset: Signed = "0"
+    offset: SignedDuration = "0"
     """Predict so long after the index event, and not before that is known. `-1us` hides an index
     event that would give the answer away."""
     step: Duration | None = None
     """Predict again every so often, until the stay ends. It needs `until`."""
-    gap: Signed = "0"
+    gap: SignedDuration = "0"
     """Leave out rows whose outcome, or the end of whose stay, comes within so long of the
     prediction."""
     horizon: Annotated[dict[str, Duration] | None, short_for("*", Duration)] = None
@@ -107,7 +107,7 @@ class Outcome(StayBased):
             raise ValueError("`step` goes through a stay, so it needs `until`, which ends it.")
         if not (self.index_starts_stay or self.until):
             raise ValueError("`index_starts_stay` has no effect without `until`. Remove it.")
-        gap = durations.signed(self.gap)
+        gap = durations.signed_microseconds(self.gap)
         horizons = (self.horizon or {}).values()
         if gap < 0 or any(durations.microseconds(horizon) <= gap for horizon in horizons):
             raise ValueError(
@@ -138,7 +138,7 @@ class Outcome(StayBased):
         origin = f"index events: {self.index.in_words}"
         candidates = index_rows(origin, timeline.select(self.index), self.take)
         subject, index = candidates["subject"], candidates["index"]
-        offset = durations.signed(self.offset)
+        offset = durations.signed_microseconds(self.offset)
         if offset < 0:  # An index with only a date may lie anywhere in its day.
             time = earliest(index) + offset
         else:  # Nobody predicts from an index event before it is known.
@@ -250,7 +250,7 @@ class Outcome(StayBased):
         candidates.drop("not at risk: dead", died > ALWAYS)
 
         outcomes = timeline.select(self.outcome)
-        gap = durations.signed(self.gap)
+        gap = durations.signed_microseconds(self.gap)
         subject, index, time = candidates["subject"], candidates["index"], candidates["time"]
         opens = time + gap
         after_index = outcomes.count(subject, index, opens)
@@ -290,7 +290,7 @@ class Outcome(StayBased):
     def _label(self, candidates: Candidates, timeline: Timeline, coverage: Coverage) -> None:
         """Add the label, and a column for each reason why it may not be known."""
         subject, time = candidates["subject"], candidates["time"]
-        opens = time + durations.signed(self.gap)
+        opens = time + durations.signed_microseconds(self.gap)
         closes = np.minimum(candidates["end"], time + candidates["horizon"])
         last_seen = self._last_seen(timeline, subject, time, coverage)
         seen_until = np.minimum(closes, last_seen)

@@ -15,9 +15,9 @@ import polars as pl
 from ehrscale.cohorts.results import possible_values
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.core import durations
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.events import SortedEvents
-from ehrscale.core.globs import matches, matching
+from ehrscale.core.globs import matches, matches_expression
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, positions_of
@@ -270,7 +270,7 @@ class Timeline:
         self._descendants = descendants
         self._selected: dict[tuple[Selector, bool], Moments] = {}
         self._edges = np.append(0, events.subjects["events"]).cumsum()
-        self._time = filled(events.table["time"], NO_TIME)
+        self._time = to_numpy_filled(events.table["time"], NO_TIME)
         # An enrolment "since 1900" is the exception: it still holds from the birth on.
         before_birth = events.before_birth()
         is_enrolment = (self.codes == OBSERVATION_START).to_numpy()[self.code[before_birth]]
@@ -419,7 +419,7 @@ class Timeline:
     def _known_time(self) -> Array:
         if "known_time" not in self._table.column_names:
             return np.full(len(self._time), NO_TIME)
-        return filled(self._table["known_time"], NO_TIME)
+        return to_numpy_filled(self._table["known_time"], NO_TIME)
 
     def _matching_code_and_text(self, selector: Selector, static: bool) -> Array:
         is_chosen = matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])
@@ -427,7 +427,9 @@ class Timeline:
         if not selector.text:
             return position
         text = pl.lit(self.texts(position)).str.to_lowercase()
-        has_text = matching(text, [glob.lower() for glob in selector.text]).fill_null(False)
+        has_text = matches_expression(text, [glob.lower() for glob in selector.text]).fill_null(
+            False
+        )
         return np.asarray(position[pl.select(has_text).to_series().to_numpy()])
 
     def _positions(self, is_chosen: pl.Series, static: bool) -> Array:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ehrscale.kernels.jit import Array
 
 
-def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array:
+def to_numpy_filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array:
     """Convert a column of numbers or times to NumPy.
 
     Args:
@@ -28,7 +28,7 @@ def filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float) -> Array
     return numbers.view(np.int64) if numbers.dtype.kind == "M" else numbers
 
 
-def borrowed(numbers: Array) -> pa.Array:
+def arrow_view(numbers: Array) -> pa.Array:
     """Wrap a NumPy array as an Arrow array, without copying it.
 
     Args:

@@ -39,7 +39,7 @@ def microseconds(text: str) -> int:
     return length
 
 
-def signed(text: str) -> int:
+def signed_microseconds(text: str) -> int:
     """Measure a duration that may also be zero or negative.
 
     Args:

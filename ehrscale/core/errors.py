@@ -73,7 +73,7 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
 
 
-def unknown(what: str, given: str, known: Iterable[str]) -> str:
+def unknown_name_message(what: str, given: str, known: Iterable[str]) -> str:
     """Word the message for a name that is not among the choices.
 
     Args:

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from ehrscale.core import durations
-from ehrscale.core.arrays import borrowed, filled
+from ehrscale.core.arrays import arrow_view, to_numpy_filled
 from ehrscale.core.globs import matches
 from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS
 from ehrscale.kernels.jit import Array
@@ -43,7 +43,7 @@ class SortedEvents:
         is_birth = matches(pl.Series(code.dictionary).cast(pl.String), [BIRTH_CODE]).to_numpy()
         if not is_birth.any():
             return np.empty(0, np.int64)
-        time = filled(self.table["time"], NO_TIME)
+        time = to_numpy_filled(self.table["time"], NO_TIME)
         births = np.flatnonzero(is_birth[pl.Series(code.indices).to_numpy()] & (time != NO_TIME))
         edges = np.append(0, self.subjects["events"]).cumsum()
         subject_of_birth = np.searchsorted(edges, births, "right") - 1
@@ -72,7 +72,7 @@ class EventSorter:
         self._events = events
         self._subjects, self._subject_rank = _ranks(events["subject_id"])
         self._codes, self._code_rank = _ranks(events["code"])
-        time = filled(events["time"], NO_TIME)
+        time = to_numpy_filled(events["time"], NO_TIME)
         value_bits = events["numeric_value"].to_numpy().view(np.uint32)
         tiebreak = np.empty(0, np.int64)
         if events["text_value"].count() or events["known_time"].count():
@@ -127,7 +127,7 @@ class EventSorter:
             subject_rank = self._subject_rank[order]
         table = _take(self._events.select(_COLUMNS_BUT_CODE), order)
         code = pa.DictionaryArray.from_arrays(
-            borrowed(self._code_rank[order]), self._codes.to_arrow(), safe=False
+            arrow_view(self._code_rank[order]), self._codes.to_arrow(), safe=False
         )
         counts = np.bincount(subject_rank, minlength=len(self._subjects))
         subjects = pl.DataFrame({"subject_id": self._subjects, "events": counts})
@@ -163,4 +163,4 @@ def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
     order = distinct.arg_sort().to_numpy()
     rank_of = np.full(len(distinct) + 1, -1, np.int32)  # The last entry serves nulls.
     rank_of[order] = np.arange(len(distinct))
-    return distinct.gather(order), rank_of[filled(encoded.indices, -1)]
+    return distinct.gather(order), rank_of[to_numpy_filled(encoded.indices, -1)]

@@ -39,7 +39,7 @@ def matches(texts: pl.Series, globs: Sequence[str]) -> pl.Series:
     return reduce(operator.or_, tests)
 
 
-def naming(ancestors: pl.Series, globs: Sequence[str]) -> pl.Series:
+def matches_ancestors(ancestors: pl.Series, globs: Sequence[str]) -> pl.Series:
     """Test the ancestors in a hierarchy against globs.
 
     `E0*` fits the name of the chapter `E00-E90`, but is not meant to select it. So a range of
@@ -57,7 +57,7 @@ def naming(ancestors: pl.Series, globs: Sequence[str]) -> pl.Series:
     return (matches(ancestors, globs) & ~is_range) | matches(ancestors, range_globs)
 
 
-def matching(texts: pl.Expr, globs: Sequence[str]) -> pl.Expr:
+def matches_expression(texts: pl.Expr, globs: Sequence[str]) -> pl.Expr:
     """Test an expression against globs, as `matches` tests a series.
 
     Args:

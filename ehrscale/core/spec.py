@@ -30,7 +30,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails, PydanticCustomError, core_schema, to_jsonable_python
 
 from ehrscale.core import durations, source_code
-from ehrscale.core.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import LOAD_ORDER
 
@@ -98,7 +98,7 @@ class Spec(BaseModel, metaclass=_RaisingSpecErrors):
             return given
         for key in given:
             if plain_key(key) not in cls.model_fields:
-                raise _at_key(key, unknown("key", str(key), cls.model_fields))
+                raise _at_key(key, unknown_name_message("key", str(key), cls.model_fields))
         fields = {plain_key(key): value for key, value in given.items()}
         if len(fields) < len(given):
             raise ValueError("a key is given twice, in two spellings. Remove one.")
@@ -185,7 +185,7 @@ def one_of(base: type[Spec], tag: str) -> BeforeValidator:
             raise ValueError(f"'{tag}' is missing. Choose from: {', '.join(classes)}.")
         name = plain_key(given[key])
         if name not in classes:
-            message = unknown(tag, str(given[key]), classes)
+            message = unknown_name_message(tag, str(given[key]), classes)
             if LOAD_ORDER:  # A plugin's class may have forgotten to declare its tag.
                 message += f' A class of your own needs {tag}: Literal["{name}"] = "{name}".'
             raise _at_key(key, message)
@@ -347,14 +347,16 @@ def _as_text(given: Any) -> Any:
 
 
 def _check_signed_duration(text: str) -> str:
-    durations.signed(text)
+    durations.signed_microseconds(text)
     return text
 
 
 Name = Annotated[str, AfterValidator(check_name)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Duration = Annotated[Text, AfterValidator(durations.normalised)]
-Signed = Annotated[Text, AfterValidator(_check_signed_duration)]  # It may be zero or negative.
+SignedDuration = Annotated[
+    Text, AfterValidator(_check_signed_duration)
+]  # It may be zero or negative.
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]

@@ -7,7 +7,7 @@ import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.evaluation.alerts import elapsed_hours
-from ehrscale.evaluation.metrics import Replicates, replicate, without_risk_metrics
+from ehrscale.evaluation.metrics import Replicates, bootstrap_metrics, without_risk_metrics
 from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import best_threshold
 from ehrscale.models.targets import BooleanTarget
@@ -87,8 +87,8 @@ class Comparator:
         scores = np.interp(elapsed_hours(rows), centres, rates)
         return cls(np.ones(len(rows), np.bool_), scores, threshold, are_risks=True)
 
-    def replicate(self, rows: pl.DataFrame, resamples: int) -> Replicates:
-        """Compute its metrics, as `metrics.replicate` does a model's.
+    def bootstrap_metrics(self, rows: pl.DataFrame, resamples: int) -> Replicates:
+        """Compute its metrics, as `metrics.bootstrap_metrics` does a model's.
 
         Args:
             rows: All held-out rows. Those that lack a score are left out.
@@ -98,7 +98,9 @@ class Comparator:
             Every boolean metric. Those of calibration are NaN unless the scores are risks.
         """
         rows = rows.filter(self.has_score)
-        replicates = replicate(BooleanTarget(), rows, self.scores, self.threshold, resamples)
+        replicates = bootstrap_metrics(
+            BooleanTarget(), rows, self.scores, self.threshold, resamples
+        )
         return replicates if self.are_risks else without_risk_metrics(replicates)
 
 

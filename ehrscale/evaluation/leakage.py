@@ -13,7 +13,7 @@ _FEWEST_OF_A_CLASS = 10
 _MOST_REPORTED = 10
 
 
-def single_areas(values: csr_matrix, columns: pl.DataFrame, is_positive: Array) -> Array:
+def column_aurocs(values: csr_matrix, columns: pl.DataFrame, is_positive: Array) -> Array:
     """Compute the AUROC that each column has alone.
 
     Args:
@@ -46,7 +46,7 @@ def find_leaking_columns(
     """
     if min(is_positive.sum(), (~is_positive).sum()) < _FEWEST_OF_A_CLASS:
         return {}
-    areas = 0.5 + np.abs(single_areas(values, columns, is_positive) - 0.5)
+    areas = 0.5 + np.abs(column_aurocs(values, columns, is_positive) - 0.5)
     suspects = (
         columns.with_columns(area=areas)
         .filter(areas >= _SUSPICIOUS_AUROC)

@@ -39,8 +39,8 @@ TITLES = {
     "r2": "R2",
 }
 # The metrics that mean something only for scores that are probabilities.
-OF_RISKS = ("brier", "calibration_slope", "observed_over_expected")
-AT_A_THRESHOLD = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
+RISK_METRICS = ("brier", "calibration_slope", "observed_over_expected")
+THRESHOLD_METRICS = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
 _BEST_AT_ONE = ("calibration_slope", "observed_over_expected")
 _LOWER_IS_BETTER = ("brier", "rmse", "mae")
 
@@ -60,7 +60,7 @@ def title(metric: str) -> str:
     return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
-def goodness(metric: str, values: Array) -> Array:
+def higher_is_better(metric: str, values: Array) -> Array:
     """Turn a metric's values so that higher is better.
 
     Args:
@@ -101,7 +101,7 @@ def class_counts(target: Target, rows: pl.DataFrame) -> dict[str, int]:
     return {name: int((labels == i).sum()) for i, name in enumerate(target.class_names)}
 
 
-def replicate(
+def bootstrap_metrics(
     target: Target, rows: pl.DataFrame, scores: Array, threshold: float, resamples: int
 ) -> Replicates:
     """Compute each of a target's metrics, on the rows and on resamples of their subjects.
@@ -130,9 +130,9 @@ def without_risk_metrics(replicates: Replicates) -> Replicates:
         replicates: Of boolean labels.
 
     Returns:
-        A copy in which `OF_RISKS` are NaN.
+        A copy in which `RISK_METRICS` are NaN.
     """
-    return replicates | {name: replicates[name] * np.nan for name in OF_RISKS}
+    return replicates | {name: replicates[name] * np.nan for name in RISK_METRICS}
 
 
 def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
@@ -148,11 +148,11 @@ def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
         return {name: np.nanmean([fold[name] for fold in folds], axis=0) for name in folds[0]}
 
 
-def summarised(replicates: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:
+def to_evaluation(replicates: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:
     """Reduce replicates to each metric's value and its 95% percentile interval.
 
     Args:
-        replicates: As `replicate` gives them, or differences or means of such.
+        replicates: As `bootstrap_metrics` gives them, or differences or means of such.
         rows: How many rows they came from.
         counts: How many of those have each label.
 

@@ -7,7 +7,7 @@ the way in which the cohort was chosen may be what predicts.
 import numpy as np
 import polars as pl
 
-from ehrscale.evaluation.metrics import Replicates, replicate
+from ehrscale.evaluation.metrics import Replicates, bootstrap_metrics
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import Target
 
@@ -38,7 +38,7 @@ def replicate_shortcut(
     training_values = training[name].to_numpy()
     values = rows[name].to_numpy()
     scores = np.column_stack([_binned_means(training_values, output, values) for output in outputs])
-    replicates = replicate(target, rows, scores, threshold=0.5, resamples=resamples)
+    replicates = bootstrap_metrics(target, rows, scores, threshold=0.5, resamples=resamples)
     return {target.unitless_metric: replicates[target.unitless_metric]}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from ehrscale.core.errors import SpecError
-from ehrscale.core.globs import matches, naming, require_matches
+from ehrscale.core.globs import matches, matches_ancestors, require_matches
 from ehrscale.core.vocabularies import chapter_title
 from ehrscale.features.hierarchy import ANCESTRY, counted_pairs, structural_pairs
 from ehrscale.features.selection import CodeSelection
@@ -30,7 +30,7 @@ def descendants_of(source: Source, codes: pl.Series, globs: Sequence[str], place
         raise SpecError(f"{place}.descendants: the source has no hierarchy for any of its codes.")
     stems = codes.str.extract(r"(?s)^(.*//.*)//").drop_nulls()
     require_matches(pl.concat([codes, stems, pairs["parent"]]).unique(), globs, place, "codes")
-    below = pairs.filter(naming(pairs["parent"], globs))["code"]
+    below = pairs.filter(matches_ancestors(pairs["parent"], globs))["code"]
     with_units = codes.filter(matches(codes, [f"{glob}//*" for glob in globs]))
     return pl.concat([below, with_units]).unique().sort().to_list()
 

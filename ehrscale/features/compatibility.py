@@ -17,7 +17,7 @@ from ehrscale.features.history import History
 from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.store.keys import plugin_key, reuse_key
 from ehrscale.store.layout import read_events, read_state
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
 
 _HOUR = 3_600_000_000
@@ -59,7 +59,7 @@ def behaviour(family: Family) -> str:
     return fingerprint(sorted(entries))
 
 
-def load_block(parts: Parts, manifest: Manifest, name: str) -> FittedBlock:
+def load_block(parts: Parts, manifest: PipelineManifest, name: str) -> FittedBlock:
     """Load a stored block, to apply it to other events.
 
     Args:
@@ -93,7 +93,9 @@ def load_block(parts: Parts, manifest: Manifest, name: str) -> FittedBlock:
     return block
 
 
-def _gives_stored_values(parts: Parts, manifest: Manifest, name: str, block: FittedBlock) -> bool:
+def _gives_stored_values(
+    parts: Parts, manifest: PipelineManifest, name: str, block: FittedBlock
+) -> bool:
     assert manifest.cohort
     columns = parts.read_frame(manifest.features[name].columns)
     if not set(columns["aggregation"]) <= {measure.name for measure in block.family.measures}:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from ehrscale.core.arrays import borrowed, filled
+from ehrscale.core.arrays import arrow_view, to_numpy_filled
 from ehrscale.core.globs import matches
 from ehrscale.features.base import Family
 from ehrscale.features.hierarchy import counted_pairs, structural_pairs
@@ -63,7 +63,7 @@ def expanded(
         known_time = events.known_time[original] if len(events.known_time) else events.known_time
         text = None
         if family.needs_text and history.text:
-            text = history.text.take(borrowed(original))
+            text = history.text.take(arrow_view(original))
         run_events = EventArrays(events.time[original], known_time, code, value)
         run_rows = RowArrays(rows.time[run], rows.stay_start[run], start, stop)
         yield first, History(run_events, run_rows, codes, text, codes.is_not_null())
@@ -102,4 +102,4 @@ def _levels(history: History, chosen: pl.Series) -> tuple[Array, pl.Series]:
 
 
 def _positions(names: pl.Series, codes: pl.Series) -> Array:
-    return filled(names.cast(pl.Enum(codes)).to_physical().cast(pl.Int32), 0)
+    return to_numpy_filled(names.cast(pl.Enum(codes)).to_physical().cast(pl.Int32), 0)

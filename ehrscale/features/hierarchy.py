@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from ehrscale.core.globs import matches, naming
+from ehrscale.core.globs import matches, matches_ancestors
 from ehrscale.core.vocabularies import structural_ancestors
 from ehrscale.features.selection import CodeSelection
 
@@ -68,12 +68,12 @@ def counted_pairs(
     # Below a chosen ancestor, a code counts under that and under all that lies above it.
     others = pairs.filter(~selection.chosen(pairs["code"]))
     named = others.filter(
-        selection.chosen(others["parent"]) & naming(others["parent"], selection.codes)
+        selection.chosen(others["parent"]) & matches_ancestors(others["parent"], selection.codes)
     )
     above = ancestors_of(named["parent"].unique()).rename({"code": "parent", "parent": "above"})
     inherited = named.join(above, on="parent").select("code", parent="above")
     in_groups = [
-        pairs.filter(naming(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
+        pairs.filter(matches_ancestors(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
         for name, globs in selection.groups.items()
     ]
     inherited = inherited.join(pairs, on=["code", "parent"], how="semi")

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.core.arrays import borrowed, filled
+from ehrscale.core.arrays import arrow_view, to_numpy_filled
 from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
@@ -53,17 +53,19 @@ class History:
         table = events.table
         edges = np.append(0, events.subjects["events"]).cumsum()
         if len(before_birth := events.before_birth()):
-            table = table.take(borrowed(np.delete(np.arange(len(table)), before_birth)))
+            table = table.take(arrow_view(np.delete(np.arange(len(table)), before_birth)))
             edges -= np.searchsorted(before_birth, edges)
         code = table["code"].combine_chunks()
         present = table.column_names
-        known_time = filled(table["known_time"], NO_TIME) if "known_time" in present else _NO_TIMES
+        known_time = (
+            to_numpy_filled(table["known_time"], NO_TIME) if "known_time" in present else _NO_TIMES
+        )
         if "numeric_value" in present:
-            value = filled(table["numeric_value"], np.nan)
+            value = to_numpy_filled(table["numeric_value"], np.nan)
         else:
             value = np.full(len(table), np.nan, np.float32)
         event_arrays = EventArrays(
-            time=filled(table["time"], NO_TIME),
+            time=to_numpy_filled(table["time"], NO_TIME),
             known_time=known_time,
             code=pl.Series(code.indices).to_numpy(),
             value=value,
@@ -73,8 +75,10 @@ class History:
         first = ids.search_sorted(rows["subject_id"], "left")
         after = ids.search_sorted(rows["subject_id"], "right")
         row_arrays = RowArrays(
-            time=filled(rows["prediction_time"], NO_TIME),
-            stay_start=filled(rows["stay_start"], NO_TIME) if "stay_start" in rows else _NO_TIMES,
+            time=to_numpy_filled(rows["prediction_time"], NO_TIME),
+            stay_start=to_numpy_filled(rows["stay_start"], NO_TIME)
+            if "stay_start" in rows
+            else _NO_TIMES,
             start=edges[first.to_numpy()],
             stop=edges[after.to_numpy()],
         )

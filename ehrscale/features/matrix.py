@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.schema import Split
 from ehrscale.core.subjects import subject_hashes
 from ehrscale.features.projection import ColumnPicker
@@ -166,7 +166,7 @@ def one_row_each(rows: pl.DataFrame) -> pl.DataFrame:
         The rows drawn, which are the same at every call.
     """
     labelled = rows.drop_nulls("label") if "label" in rows else rows
-    times = filled(labelled["prediction_time"], 0).view(np.uint64)
+    times = to_numpy_filled(labelled["prediction_time"], 0).view(np.uint64)
     draw = pl.Series(hash_integers((subject_hashes(labelled["subject_id"]) ^ times).view(np.int64)))
     drawn = labelled.with_columns(_draw=draw).sort("_draw").unique("subject_id", keep="first")
     return drawn.drop("_draw")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from ehrscale.core.arrays import borrowed
+from ehrscale.core.arrays import arrow_view
 from ehrscale.core.cells import Cells
 from ehrscale.core.errors import EhrscaleError, SpecError
 from ehrscale.core.spec import is_built_in
@@ -85,7 +85,7 @@ def _with_and_without_the_future(history: History) -> Iterator[History]:
             history,
             events=select(events, positions[kept]),
             rows=rows._replace(start=edges[:-1], stop=edges[1:]),
-            text=history.text and history.text.take(borrowed(positions[kept])),
+            text=history.text and history.text.take(arrow_view(positions[kept])),
         )
 
 

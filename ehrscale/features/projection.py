@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.cells import Cells
 from ehrscale.kernels.cells import pick_columns
 from ehrscale.kernels.jit import Array
@@ -66,4 +66,4 @@ class ColumnPicker:
 
 def _positions(texts: pa.Array, among: pa.Array) -> Array:
     """Each text's position among some that are distinct, or -1."""
-    return filled(pc.index_in(texts.cast(among.type), among), -1)
+    return to_numpy_filled(pc.index_in(texts.cast(among.type), among), -1)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import polars as pl
 from pydantic import BeforeValidator, Field, ValidationInfo
 
-from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.spec import STORED, Count, OneOrMore, Spec
 from ehrscale.core.vocabularies import System, fits_both_versions
@@ -23,9 +23,8 @@ def _as_hierarchy(given: Any, info: ValidationInfo) -> Any:
             return Dictionary.model_validate(table.model_dump(exclude_defaults=True))
         return table
     if (name := given.lower().replace("-", "")) not in _HIERARCHIES:
-        raise ValueError(
-            f"{unknown('hierarchy', given, _HIERARCHIES)} For a table, give {{path: ...}}."
-        )
+        message = unknown_name_message("hierarchy", given, _HIERARCHIES)
+        raise ValueError(f"{message} For a table, give {{path: ...}}.")
     return name
 
 

@@ -21,8 +21,8 @@ from ehrscale.query.diff import Difference
 from ehrscale.query.events import EventSet
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
-from ehrscale.store.jobs import Job, Status
-from ehrscale.store.upkeep import Collected, Verified
+from ehrscale.store.jobs import Job, JobStatus
+from ehrscale.store.upkeep import GcResult, VerifyResult
 from ehrscale.studies.results import StudyResults
 from ehrscale.studies.significance import Tests
 
@@ -76,8 +76,8 @@ _CHAPTERS = (
         [
             _ClassEntry(ehrscale.Store, has_constructor=True),
             _ClassEntry(Difference),
-            _ClassEntry(Verified),
-            _ClassEntry(Collected),
+            _ClassEntry(VerifyResult),
+            _ClassEntry(GcResult),
         ],
     ),
     _Chapter(
@@ -112,7 +112,7 @@ _CHAPTERS = (
         [
             ehrscale.submit,
             _ClassEntry(Job, only=["status", "follow", "wait", "cancel"]),
-            _ClassEntry(Status, only=["is_over"]),
+            _ClassEntry(JobStatus, only=["is_over"]),
         ],
     ),
     _Chapter(
@@ -132,7 +132,8 @@ _CHAPTERS = (
         "from `ehrscale.features`, and `Panel` from `ehrscale.features.panels`. `State` is a "
         "mapping of names to Polars tables. `Window` is the type of an option that takes a "
         "duration, `all` or `stay`. To add to a report, give a family a method `panels(block)`, "
-        "which takes a `ReportedBlock` and yields each `Panel`.",
+        "which takes a `ReportedBlock` and yields each `Panel`. A method `in_words(column)` "
+        "takes a row of the table of columns, and gives the phrase that a report shows for it.",
         [
             _ClassEntry(
                 features.Family,
@@ -142,7 +143,6 @@ _CHAPTERS = (
                     "extract",
                     "fit",
                     "needs_labels",
-                    "in_words",
                 ],
             ),
             _ClassEntry(features.OfSeries, only=["series"]),

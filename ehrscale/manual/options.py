@@ -71,7 +71,7 @@ def json_schema(root: type[Spec]) -> dict[str, Any]:
     }
 
 
-def reference_page() -> str:
+def options_page() -> str:
     """Write the page of options.
 
     Returns:

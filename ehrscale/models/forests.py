@@ -86,7 +86,7 @@ class Weighting(Spec):
             return np.asarray(1 - past_nearest / edges.max())
         return np.ones(len(edges))
 
-    def sharing(self, codes: pl.Series) -> pl.Series:
+    def code_groups(self, codes: pl.Series) -> pl.Series:
         """Name the group of codes with which each code shares its learned weights.
 
         Args:
@@ -105,7 +105,7 @@ class Weighting(Spec):
         ]
         return pl.select(pl.coalesce(*named_types, prefix)).to_series()
 
-    def learned(self, codes: pl.Series, windows: pl.Series, importance: Array) -> Array:
+    def learned_weights(self, codes: pl.Series, windows: pl.Series, importance: Array) -> Array:
         """Weigh each column by the mean importance of its group of codes in its window.
 
         Args:
@@ -118,13 +118,13 @@ class Weighting(Spec):
         """
         if not importance.any():
             return np.ones(len(importance))
-        keys = pl.DataFrame({"codes": self.sharing(codes), "window": windows})
+        keys = pl.DataFrame({"codes": self.code_groups(codes), "window": windows})
         group = keys.select(pl.struct(pl.all()).rank("dense") - 1).to_series().to_numpy()
         group_means = np.bincount(group, importance) / np.bincount(group)
         return np.asarray(group_means[group])
 
 
-def as_table(rows: Any, positive: Array) -> SortedCells:
+def sorted_cells(rows: Any, positive: Array) -> SortedCells:
     """Sort training rows once, into the form from which every tree is grown.
 
     Args:
@@ -173,7 +173,7 @@ def grow(table: SortedCells, weights: Array | None, seed: int, trees: range) -> 
     """Grow some trees of a forest.
 
     Args:
-        table: From `as_table`.
+        table: From `sorted_cells`.
         weights: How likely each column is to be tried for a split. None makes them equal.
         seed: The forest's.
         trees: Their numbers in the forest, from which each takes its own seed.

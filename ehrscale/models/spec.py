@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Self, get_args
 import polars as pl
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
-from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import Count, Seed, Spec, one_of, short_for, stored_kind
 from ehrscale.models.calibration import CalibrationMethod, ThresholdCriterion
@@ -207,7 +207,7 @@ class Learner(Spec):
         tunable = [name for name in type(self).model_fields if name not in Learner.model_fields]
         for name, domain in self.tuning_space.items():
             if name not in tunable:
-                raise ValueError(f"tune.space: {unknown('setting', name, tunable)}")
+                raise ValueError(f"tune.space: {unknown_name_message('setting', name, tunable)}")
             values = (domain.low, domain.high) if isinstance(domain, Range) else domain
             if not values:
                 raise ValueError(f"tune.space: {name} cannot be nothing.")

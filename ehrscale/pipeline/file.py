@@ -87,7 +87,7 @@ def load_spec(
         if not isinstance(fields, dict):
             raise SpecError(f"{place} is no {noun}: it needs keys such as `name`.")
         fields = _with_absolute_paths(posixpath.dirname(url), fields)
-    fields = overridden(fields, overrides.items())
+    fields = with_overrides(fields, overrides.items())
     if _NO_CHARACTER.search(json.dumps(fields, ensure_ascii=False, skipkeys=True, default=str)):
         raise SpecError(f"{place} holds a byte that is no character. Retype that value or name.")
     try:
@@ -98,7 +98,7 @@ def load_spec(
         raise SpecError("\n".join(lines)) from None
 
 
-def overridden(fields: Any, overrides: Iterable[tuple[str, Any]]) -> Any:
+def with_overrides(fields: Any, overrides: Iterable[tuple[str, Any]]) -> Any:
     """Set values in a spec's fields, before they are validated.
 
     Args:

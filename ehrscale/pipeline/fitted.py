@@ -15,7 +15,13 @@ from ehrscale.stages.blocks import Block, store_ancestry
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import materialise
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import BlockRecord, CohortRecord, EventsRecord, Manifest, Origin
+from ehrscale.store.manifest import (
+    BlockRecord,
+    CohortRecord,
+    EventsRecord,
+    Origin,
+    PipelineManifest,
+)
 
 
 def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
@@ -50,7 +56,7 @@ class StoredFit:
     """
 
     spec: Fitted
-    manifest: Manifest
+    manifest: PipelineManifest
     origin: Origin
 
     @classmethod

@@ -49,7 +49,7 @@ def make_plan(pipeline: Pipeline, files: Files, cluster: Cluster) -> Plan:
         The plan.
     """
     cluster.check(files, list(paths_in(pipeline.model_dump(mode="json"))))
-    return cluster.call_at_once(partial(_plan, pipeline))
+    return cluster.call_without_queueing(partial(_plan, pipeline))
 
 
 def _plan(pipeline: Pipeline) -> Plan:

@@ -19,7 +19,7 @@ from ehrscale.stages.features import materialise
 from ehrscale.stages.ingest import Partitioning, ingest
 from ehrscale.stages.train import require_labels, train
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import CohortRecord, Contents, EventsRecord, Manifest
+from ehrscale.store.manifest import CohortRecord, EventsRecord, PipelineContents, PipelineManifest
 
 _log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class PublishedRun:
         url: Where the store is.
     """
 
-    manifest: Manifest
+    manifest: PipelineManifest
     is_new: bool
     seconds: dict[Stage, float]
     url: str
@@ -81,7 +81,7 @@ def run_pipeline(pipeline: Pipeline, backend: Backend, cluster: Cluster) -> Publ
     return PublishedRun(manifest.as_pipeline(), is_new, timer.seconds, backend.files.url)
 
 
-def events_of(
+def ingest_pipeline_events(
     context: RunContext, pipeline: Pipeline, plan: Plan, *, is_only_source: bool = True
 ) -> EventsRecord:
     """Run the first stage: store a pipeline's events.
@@ -106,7 +106,7 @@ def events_of(
         )
 
 
-def cohort_of(
+def build_pipeline_cohort(
     context: RunContext, pipeline: Pipeline, plan: Plan, events: EventsRecord
 ) -> CohortRecord:
     """Run the second stage: store the rows of a pipeline's cohort.
@@ -139,26 +139,28 @@ class _Timer:
         _log.info("%s: the %s stage took %.1f s.", self.name, stage, self.seconds[stage])
 
 
-def _run_stages(context: RunContext, pipeline: Pipeline, plan: Plan, timer: _Timer) -> Contents:
+def _run_stages(
+    context: RunContext, pipeline: Pipeline, plan: Plan, timer: _Timer
+) -> PipelineContents:
     spec = pipeline.model_dump(mode="json", exclude_unset=True)
     stored_fit = StoredFit.of(context.backend, pipeline.fitted) if pipeline.fitted else None
 
     with timer.stage("events"):
-        events = events_of(context, pipeline, plan)
+        events = ingest_pipeline_events(context, pipeline, plan)
         # A slip in a block's codes should stop the run before the cohort is built.
         wanted = prepare_blocks(context, pipeline.features, pipeline.events, plan.cohort, events)
     if not plan.cohort:
-        return Contents(spec=spec, events=events)
+        return PipelineContents(spec=spec, events=events)
 
     with timer.stage("cohort"):
         if stored_fit:
             plan = replace(plan, splits=stored_fit.split_tables(context.backend))
-        cohort = cohort_of(context, pipeline, plan, events)
+        cohort = build_pipeline_cohort(context, pipeline, plan, events)
         pipeline.check_comparators(cohort.label_type)
         if pipeline.model:
             require_labels(cohort, pipeline.model)
     if not (wanted or stored_fit):
-        return Contents(spec=spec, events=events, cohort=cohort)
+        return PipelineContents(spec=spec, events=events, cohort=cohort)
 
     with timer.stage("features"):
         if stored_fit:
@@ -176,7 +178,7 @@ def _run_stages(context: RunContext, pipeline: Pipeline, plan: Plan, timer: _Tim
             held_out = evaluate_held_out(
                 context, model, events, cohort, blocks, pipeline.comparators
             )
-    return Contents(
+    return PipelineContents(
         spec=spec,
         events=events,
         cohort=cohort,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ehrscale.cohorts.base import AnyCohort
-from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import load_plugin
 from ehrscale.core.schema import LabelType
@@ -107,7 +107,7 @@ class Pipeline(Spec):
             The pipeline without the stages after that.
         """
         if stage not in STAGES:
-            raise SpecError(f"until: {unknown('stage', stage, STAGES)}")
+            raise SpecError(f"until: {unknown_name_message('stage', stage, STAGES)}")
         later: set[str] = set(STAGES[STAGES.index(stage) + 1 :])
         if "features" in later:
             later.add("fitted")

@@ -13,7 +13,7 @@ _FALSE_DISCOVERY_RATE = 0.01
 _BATCH_ROWS = 8192
 
 
-def standing_out(
+def significant_columns(
     matrix: StoredMatrix,
     chosen: Sequence[Chosen],
     scale: Callable[[csr_matrix], csr_matrix] = csr_matrix.copy,

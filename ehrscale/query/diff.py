@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.query.drift import DRIFT_COLUMNS, find_drift
 from ehrscale.query.features import FeatureSet
-from ehrscale.store.manifest import Manifest, Part, content_of
+from ehrscale.store.manifest import Part, PipelineManifest, content_of
 from ehrscale.store.parts import Parts
 
 
@@ -47,7 +47,7 @@ class Difference:
     metrics: dict[str, tuple[float | None, float | None]]
 
 
-def diff(parts: Parts, a: Manifest, b: Manifest) -> Difference:
+def diff(parts: Parts, a: PipelineManifest, b: PipelineManifest) -> Difference:
     """Compare two versions. Of the features, only the blocks that differ are read.
 
     Args:
@@ -90,7 +90,7 @@ def diff(parts: Parts, a: Manifest, b: Manifest) -> Difference:
     )
 
 
-def _content_by_step(manifest: Manifest) -> dict[str, Any]:
+def _content_by_step(manifest: PipelineManifest) -> dict[str, Any]:
     """The checksums of what each step stored."""
     steps: dict[str, Any] = {"events": manifest.events.partitions}
     if cohort := manifest.cohort:
@@ -106,7 +106,7 @@ def _block_by_feature(features: FeatureSet | None) -> dict[str, str]:
     return dict(features.columns.select("name", "block").iter_rows()) if features else {}
 
 
-def _metrics(manifest: Manifest) -> dict[str, float | None]:
+def _metrics(manifest: PipelineManifest) -> dict[str, float | None]:
     return manifest.held_out.metrics if manifest.held_out else {}
 
 
@@ -136,7 +136,7 @@ def _added_and_removed(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _file_changes(a: Manifest, b: Manifest) -> dict[str, list[str]]:
+def _file_changes(a: PipelineManifest, b: PipelineManifest) -> dict[str, list[str]]:
     # A generated source has no size, and is not a file.
     before = {file.url: file.checksum for file in a.source_files if file.size}
     after = {file.url: file.checksum for file in b.source_files if file.size}
@@ -144,7 +144,7 @@ def _file_changes(a: Manifest, b: Manifest) -> dict[str, list[str]]:
     return _added_and_removed(before, after) | {"changed": changed}
 
 
-def _row_changes(parts: Parts, a: Manifest, b: Manifest) -> dict[str, int]:
+def _row_changes(parts: Parts, a: PipelineManifest, b: PipelineManifest) -> dict[str, int]:
     counts = {"added": 0, "removed": 0, "relabelled": 0, "moved": 0}
     if a.cohort is None or b.cohort is None:
         counts["added"] = b.cohort.rows if b.cohort else 0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ehrscale.core.arrays import borrowed
+from ehrscale.core.arrays import arrow_view
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.threads import in_threads
 from ehrscale.query.meds_export import MedsExport
@@ -140,7 +140,7 @@ class EventSet:
         events = read_events(self._parts, partition, ["code", "numeric_value", "text_value"])
         # Numbering the subjects from their counts saves reading the column of ids.
         counts = events.subjects["events"].to_numpy()
-        subject = borrowed(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
+        subject = arrow_view(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
         rows = pl.DataFrame(events.table.append_column("subject", subject))
         value = pl.col("numeric_value")
         totals = rows.group_by("code").agg(

@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 from scipy.sparse import csr_matrix
 
-from ehrscale.core.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.locations import absolute
 from ehrscale.core.schema import ID_DTYPES, ROW_KEYS, SPLITS
@@ -33,9 +33,9 @@ from ehrscale.query.export import make_folder, write_matrix_market, write_tables
 from ehrscale.query.lookup import look_up
 from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.protection import refuse_overwriting
-from ehrscale.query.requests import Moment, Requests
+from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.tables import as_series
-from ehrscale.store.manifest import CohortRecord, Manifest
+from ehrscale.store.manifest import CohortRecord, PipelineManifest
 from ehrscale.store.parts import Parts
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class FeatureSet:
         True
     """
 
-    manifest: Manifest
+    manifest: PipelineManifest
     columns: pl.DataFrame
     _parts: Parts
     _cohort: CohortRecord
@@ -76,7 +76,7 @@ class FeatureSet:
     _conditions: tuple[pl.Expr, ...] = ()  # A row is selected if it meets them all.
 
     @classmethod
-    def of(cls, parts: Parts, manifest: Manifest) -> "FeatureSet":
+    def of(cls, parts: Parts, manifest: PipelineManifest) -> "FeatureSet":
         """Select all of a version's features.
 
         Args:
@@ -138,10 +138,10 @@ class FeatureSet:
             splits = _listed_choices("split", split, SPLITS)
             selection = selection._where(pl.col("split").is_in(splits))
         if start is not None:
-            earliest = Requests(self.manifest).times(start, "start", "earliest")[0]
+            earliest = RequestReader(self.manifest).times(start, "start", "earliest")[0]
             selection = selection._where(pl.col("prediction_time") >= earliest)
         if end is not None:
-            latest = Requests(self.manifest).times(end, "end", "latest")[0]
+            latest = RequestReader(self.manifest).times(end, "end", "latest")[0]
             selection = selection._where(pl.col("prediction_time") <= latest)
         columns = self.columns
         if blocks is not None:
@@ -192,7 +192,7 @@ class FeatureSet:
             [False, True]
         """
         return look_up(
-            keys=Requests(self.manifest).keys(table, one_time=True),
+            keys=RequestReader(self.manifest).keys(table, one_time=True),
             matrix=self._matrix,
             columns=self.columns,
             selected_rows=self._selected_rows,
@@ -535,5 +535,5 @@ def _listed_choices(what: str, given: str | Sequence[str], choices: Sequence[str
     names = _listed(given)
     for name in names:
         if name not in choices:
-            raise SpecError(f"{what}: {unknown(what, name, choices)}")
+            raise SpecError(f"{what}: {unknown_name_message(what, name, choices)}")
     return names

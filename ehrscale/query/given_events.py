@@ -9,7 +9,7 @@ import polars as pl
 
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.schema import EVENT_COLUMNS
-from ehrscale.query.requests import Requests
+from ehrscale.query.requests import RequestReader
 from ehrscale.query.tables import as_frame
 from ehrscale.sources import Source
 from ehrscale.sources.mapping.events import MEDS_ROLES, EventReader, is_implausible
@@ -19,8 +19,8 @@ from ehrscale.sources.mapping.templates import optional, placeholders
 from ehrscale.sources.mapping.units import FittedUnits
 from ehrscale.sources.parsing.dates import ORDER_NAMES
 from ehrscale.sources.parsing.votes import refuse_unsettled
-from ehrscale.sources.readers.headers import plain
-from ehrscale.store.manifest import Manifest, Reading, Votes
+from ehrscale.sources.readers.headers import plain_name
+from ehrscale.store.manifest import PipelineManifest, Reading, Votes
 
 # With their ids unread, several patients would be scored as one.
 _LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}
@@ -35,9 +35,9 @@ class GivenEvents:
         codes: The codes whose units must be those of the fit.
     """
 
-    def __init__(self, manifest: Manifest, source: Source, codes: Iterable[str]) -> None:
+    def __init__(self, manifest: PipelineManifest, source: Source, codes: Iterable[str]) -> None:
         self._units = FittedUnits(manifest, codes)
-        self._requests = Requests(manifest)
+        self._requests = RequestReader(manifest)
         self._ranges = source.plausible_ranges()
         self._had_known_times = any(
             file.filled.get("known_time") for file in manifest.events.sources
@@ -99,7 +99,7 @@ class GivenEvents:
         if lookalike := next(layout.lookalikes(place, frame.columns, patterns), None):
             _, name, similar = lookalike
             raise DataError(f"{place}: rename '{similar}' to '{name}', or remove it.")
-        batch = replace(reader, layout=layout).tidy(layout.take(frame, place), reading)
+        batch = replace(reader, layout=layout).to_events(layout.read_frame(frame, place), reading)
         refuse_unsettled([_unproven(batch.votes, reading)])
         self._units.check(batch.units)
         rows = self._requests.accepted(batch)
@@ -121,13 +121,13 @@ class GivenEvents:
 
 
 def _has_ids(reader: EventReader, frame: pl.DataFrame) -> bool:
-    names = set(map(plain, frame.columns))
+    names = set(map(plain_name, frame.columns))
     return any(
-        plain(column.name) in names for column in placeholders(reader.layout.roles["subject"])
+        plain_name(column.name) in names for column in placeholders(reader.layout.roles["subject"])
     )
 
 
-def _for_memory(reader: EventReader, manifest: Manifest) -> EventReader:
+def _for_memory(reader: EventReader, manifest: PipelineManifest) -> EventReader:
     """Any row may be static. Where `(1)` was text for the fit, it still is."""
     rules = reader.layout.rules
     if manifest.events.read_by_first_release:
@@ -154,6 +154,6 @@ def _unproven(votes: dict[str, Votes], reading: Reading) -> dict[str, Votes]:
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:
     """Whether the frame has the columns of the reader's own table."""
-    names, columns = set(map(plain, frame.columns)), reader.layout.columns
+    names, columns = set(map(plain_name, frame.columns)), reader.layout.columns
     needed = [column.name for column in columns if column.required and column.option != "subject"]
-    return bool(reader.layout.rules.join) or all(plain(name) in names for name in needed)
+    return bool(reader.layout.rules.join) or all(plain_name(name) in names for name in needed)

@@ -24,7 +24,7 @@ def look_up(
     """Find the features that each subject had at a time.
 
     Args:
-        keys: The requests, as `Requests.keys` gives them.
+        keys: The requests, as `RequestReader.keys` gives them.
         matrix: The stored values.
         columns: The table of its columns.
         selected_rows: Reads the rows of a partition that may be returned.

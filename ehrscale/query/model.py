@@ -8,20 +8,20 @@ import polars as pl
 from dask.system import CPU_COUNT
 from scipy.sparse import csr_matrix
 
-from ehrscale.core.errors import SpecError, StoreError, unknown
+from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.kernels.jit import Array
-from ehrscale.models.learners.boosting import Boosted
+from ehrscale.models.learners.boosting import BoosterPredictor
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import target_for
-from ehrscale.query.associations import standing_out
+from ehrscale.query.associations import significant_columns
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.requests import Moment
 from ehrscale.query.risks import count_risks, pathway_factors
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
 
 _BATCH_ROWS = 8192
@@ -42,7 +42,7 @@ class Model:
         ['boolean_value', 'predicted_boolean_value', 'predicted_boolean_probability']
     """
 
-    def __init__(self, parts: Parts, manifest: Manifest) -> None:
+    def __init__(self, parts: Parts, manifest: PipelineManifest) -> None:
         if manifest.model is None:
             raise StoreError(
                 f"{manifest.reference} has no model. Add `model: {{kind: xgboost}}` to the "
@@ -83,7 +83,7 @@ class Model:
         Raises:
             StoreError: If another learner made the model.
         """
-        if not isinstance(self.predictor, Boosted):
+        if not isinstance(self.predictor, BoosterPredictor):
             raise StoreError(f"{self.manifest.reference} is no XGBoost model, so has no booster.")
         return self.predictor.booster
 
@@ -220,7 +220,7 @@ class Model:
         if not (cohort and self.manifest.held_out and self._target.predicts_risk):
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")
         if by not in ("contrast", "element"):
-            raise SpecError(unknown("explanation", by, ["contrast", "element"]))
+            raise SpecError(unknown_name_message("explanation", by, ["contrast", "element"]))
         if features is None:
             columns = self.columns
             factors = pathway_factors(self.explanation(), by)
@@ -249,7 +249,7 @@ class Model:
             return pl.Series([None] * len(self.columns), dtype=pl.Boolean)
         matrix = StoredMatrix(self._parts, self.manifest.features, self.columns)
         training = labelled_rows(self._parts, self.manifest.cohort, "train")
-        return pl.Series(standing_out(matrix, training, self.predictor.inputs))
+        return pl.Series(significant_columns(matrix, training, self.predictor.inputs))
 
     def _stored_columns(self, names: Iterable[str]) -> pl.DataFrame:
         """The named features, whether or not the model reads them, in their stored order."""
@@ -258,7 +258,7 @@ class Model:
         columns = stored.filter(pl.col("name").is_in(names))
         missing = sorted(set(names) - set(columns["name"]))
         if missing:
-            raise SpecError(unknown("feature", missing[0], stored["name"].to_list()))
+            raise SpecError(unknown_name_message("feature", missing[0], stored["name"].to_list()))
         return columns
 
     def _keys_and_labels(self, rows: pl.DataFrame) -> pl.DataFrame:

@@ -15,9 +15,9 @@ from ehrscale.features.fitted import FittedBlock, FittedFeatures
 from ehrscale.features.hierarchy import structural_pairs
 from ehrscale.features.matrix import FeatureBatch
 from ehrscale.query.given_events import GivenEvents
-from ehrscale.query.requests import Moment, Requests
+from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.sources import source_of
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
 
 _log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ class OnlineFeatures:
         columns: Those of its columns that are to be computed.
     """
 
-    def __init__(self, parts: Parts, manifest: Manifest, columns: pl.DataFrame) -> None:
+    def __init__(self, parts: Parts, manifest: PipelineManifest, columns: pl.DataFrame) -> None:
         self._source = source_of(manifest.spec["events"])
         self._events = GivenEvents(manifest, self._source, columns["code"].unique())
-        self._requests = Requests(manifest)
+        self._requests = RequestReader(manifest)
         names = columns["block"].unique(maintain_order=True)
         blocks = {name: load_block(parts, manifest, name) for name in names}
         self._features = FittedFeatures(blocks, columns)

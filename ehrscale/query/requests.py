@@ -19,14 +19,14 @@ from ehrscale.sources.mapping.rules import Rules
 from ehrscale.sources.parsing.clock import Clock
 from ehrscale.sources.parsing.dates import parse_times
 from ehrscale.sources.parsing.votes import refuse_unsettled
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
-from ehrscale.store.manifest import Contents, Reading
+from ehrscale.store.manifest import PipelineContents, Reading
 
 Moment = date | str  # `date` covers `datetime` too.
 
 
-class Requests:
+class RequestReader:
     """Reads a caller's times and keys, so that they can be compared with a version's own.
 
     Args:
@@ -36,7 +36,7 @@ class Requests:
         timezone: The `timezone` of its source, if it has one.
     """
 
-    def __init__(self, manifest: Contents) -> None:
+    def __init__(self, manifest: PipelineContents) -> None:
         self.timezone: str | None = manifest.spec["events"].get("timezone")
         # This holds True if some stored time had a UTC offset, and False if some had none.
         self._zoned = {zoned for source in manifest.events.sources for zoned in source.zoned}
@@ -88,7 +88,7 @@ class Requests:
         else:
             frame = as_frame(table)
             reader = self._key_reader(frame.columns, one_time)
-            batches = [reader.tidy(reader.layout.take(frame, "the table"), Reading())]
+            batches = [reader.to_rows(reader.layout.read_frame(frame, "the table"), Reading())]
         refuse_unsettled([batch.votes for batch in batches])
         no_rows = pl.DataFrame(schema={"subject_id": pl.Int64, **LABEL_ROW})
         rows = pl.concat([no_rows, *map(self.accepted, batches)], how="vertical_relaxed")
@@ -114,10 +114,10 @@ class Requests:
         for url in find_files(location, TABLES, "at"):
             reader = self._key_reader(Layout.of(subject="subject_id").header(url), one_time)
             piece = Piece.file(url)
-            yield from reader.read(piece, reader.survey([piece], Reading()))
+            yield from reader.read(piece, reader.infer_reading([piece], Reading()))
 
     def _key_reader(self, header: list[str], one_time: bool) -> LabelReader:
-        names = {plain(name) for name in header}
+        names = {plain_name(name) for name in header}
         if one_time and {"time", "prediction_time"} <= names:
             raise SpecError(
                 "at: the table has both `time` and `prediction_time`, and the wrong one could "

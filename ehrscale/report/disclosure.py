@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from ehrscale.evaluation.metrics import AT_A_THRESHOLD
+from ehrscale.evaluation.metrics import THRESHOLD_METRICS
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.summary import Summary, with_interval
 
@@ -195,7 +195,9 @@ def without_threshold_metrics(evaluation: Summary) -> Summary:
         A copy without sensitivity, precision and their like.
     """
     metrics = {
-        name: value for name, value in evaluation["metrics"].items() if name not in AT_A_THRESHOLD
+        name: value
+        for name, value in evaluation["metrics"].items()
+        if name not in THRESHOLD_METRICS
     }
     return evaluation | {"metrics": metrics}
 

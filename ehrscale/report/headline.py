@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from ehrscale.cohorts.base import cohort_of
+from ehrscale.cohorts.base import stored_cohort
 from ehrscale.evaluation.comparators import ELAPSED
-from ehrscale.evaluation.metrics import AT_A_THRESHOLD, title
+from ehrscale.evaluation.metrics import THRESHOLD_METRICS, title
 from ehrscale.pipeline.summary import Summary
 from ehrscale.report.content import Card
 from ehrscale.sources import source_of
-from ehrscale.store.manifest import Manifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
 
 _CARD_METRICS = (
@@ -24,7 +24,7 @@ _CARD_METRICS = (
 _MIN_SUBJECTS_PER_SITE = 5
 
 
-def outcome_in_words(parts: Parts, manifest: Manifest) -> str:
+def outcome_in_words(parts: Parts, manifest: PipelineManifest) -> str:
     """Name what a version's labels stand for.
 
     Args:
@@ -41,7 +41,7 @@ def outcome_in_words(parts: Parts, manifest: Manifest) -> str:
         return f"{descriptions[0]} ({glob})" if len(descriptions) else glob.removesuffix("//*")
 
     spec = manifest.spec["cohort"]
-    cohort = cohort_of(spec)
+    cohort = stored_cohort(spec)
     words = cohort.outcome_name or cohort.outcome_in_words(describe)
     if not words and not spec.get("path"):
         # With no file of labels, the labels came with the events.
@@ -49,7 +49,9 @@ def outcome_in_words(parts: Parts, manifest: Manifest) -> str:
     return words or "the outcome that its table of labels gives"
 
 
-def validation_in_words(manifest: Manifest, sample: pl.DataFrame, held_out: pl.DataFrame) -> str:
+def validation_in_words(
+    manifest: PipelineManifest, sample: pl.DataFrame, held_out: pl.DataFrame
+) -> str:
     """Say whether the held-out subjects come from another place or time than the training ones.
 
     Args:
@@ -124,7 +126,7 @@ def metric_cards(evaluation: Summary) -> list[Card]:
         value = evaluation["metrics"].get(metric)
         if value is None:
             continue
-        in_words = percent if metric in AT_A_THRESHOLD else "{:.2f}".format
+        in_words = percent if metric in THRESHOLD_METRICS else "{:.2f}".format
         interval = " to ".join(in_words(end) for end in evaluation["intervals"].get(metric, ()))
         cards.append(Card(in_words(value), title(metric), interval))
     return cards

@@ -17,7 +17,7 @@ from ehrscale.report.leading_features import leading_feature_items
 from ehrscale.report.panels import as_item
 from ehrscale.report.pathways import pathway_items
 from ehrscale.report.support import Support
-from ehrscale.stages.examples import Labelled
+from ehrscale.stages.examples import LabelledRows
 from ehrscale.store.manifest import LearnedRule
 
 _EXPLAINED_ROWS = 3000
@@ -46,15 +46,15 @@ def importance_items(model: Model, support: Support) -> Iterator[Item]:
         yield from pathway_items(model, support)
         return
     # Features are picked on training rows, so that held-out ones can check them.
-    training = Labelled(support.parts, support.cohort.parts).sample("train", _EXPLAINED_ROWS)
+    training = LabelledRows(support.parts, support.cohort.parts).sample("train", _EXPLAINED_ROWS)
     matrix = StoredMatrix(support.parts, manifest.features, model.columns)
     sample = next(matrix.batches(training, _EXPLAINED_ROWS))
-    yield from leading_feature_items(model, sample, Disclosure(support.least))
+    yield from leading_feature_items(model, sample, Disclosure(support.min_count))
 
 
 def _rules_item(rules: list[LearnedRule], model: Model, support: Support) -> Item:
     # A rule counts rows, so the minimum here is one of rows.
-    disclosure = Disclosure(support.least_rows)
+    disclosure = Disclosure(support.min_rows)
     must_round = any(
         disclosure.is_small(rule.rows, rule.cases, rule.rows - rule.cases) for rule in rules
     )
@@ -63,7 +63,7 @@ def _rules_item(rules: list[LearnedRule], model: Model, support: Support) -> Ite
     # A condition is stored in words, with its feature in square brackets.
     common_features = [
         f"[{column_in_words(families[column['block']], column)}]"
-        for column in support.common(model.columns).to_dicts()
+        for column in support.common_columns(model.columns).to_dicts()
     ]
 
     def disclosed(condition: str) -> str:
@@ -87,7 +87,7 @@ def _weight_items(model: Model, support: Support) -> Iterator[Item]:
     weights = model.predictor.weights()
     if weights is None:
         return
-    columns = support.common(model.columns.with_columns(weight=weights)).with_columns(
+    columns = support.common_columns(model.columns.with_columns(weight=weights)).with_columns(
         words=pl.coalesce("description", "code"),
         far_edge=pl.col("window").str.split("-").list.last(),
     )

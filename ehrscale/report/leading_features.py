@@ -8,7 +8,7 @@ import polars as pl
 from scipy.sparse import csc_matrix
 from scipy.stats import spearmanr
 
-from ehrscale.evaluation.leakage import single_areas
+from ehrscale.evaluation.leakage import column_aurocs
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import FeatureBatch
 from ehrscale.features.wording import column_in_words
@@ -106,7 +106,7 @@ def _shap_importance(model: Model, sample: FeatureBatch) -> _Importance | None:
 def _auroc_importance(model: Model, sample: FeatureBatch) -> _Importance:
     """Weigh each column by its own AUROC, and take its direction from the labels."""
     labels = sample.rows["label"].to_numpy()
-    aurocs = single_areas(sample.values, model.columns, labels)
+    aurocs = column_aurocs(sample.values, model.columns, labels)
     effects = np.broadcast_to(labels.astype(float)[:, np.newaxis], sample.values.shape)
     method = (
         "By how well each alone separates the training outcomes: this model has no SHAP values."

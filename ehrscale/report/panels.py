@@ -9,7 +9,7 @@ from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.models.targets import has_risk_labels
-from ehrscale.query.associations import standing_out
+from ehrscale.query.associations import significant_columns
 from ehrscale.query.features import FeatureSet
 from ehrscale.report import figures
 from ehrscale.report.content import Item, ReportTable
@@ -35,7 +35,7 @@ def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[
     """
     record = features.manifest.features[name]
     family = family_of(record.spec)
-    columns = support.common(features.columns.filter(block=name))
+    columns = support.common_columns(features.columns.filter(block=name))
     if columns.is_empty():
         return
     if family.learns and family.needs_labels and _shows_only_noise(columns, support):
@@ -46,8 +46,8 @@ def block_panels(features: FeatureSet, name: str, support: Support) -> Iterator[
         name=name,
         columns=columns,
         state=read_state(support.parts, record.state),
-        min_count=support.least,
-        min_rows=support.least_rows,
+        min_count=support.min_count,
+        min_rows=support.min_rows,
         held_out=partial(_held_out, features),
     )
     yield from map(as_item, family_panels(family, block))
@@ -83,7 +83,7 @@ def _shows_only_noise(columns: pl.DataFrame, support: Support) -> bool:
     if not has_risk_labels(cohort.label_type) or not cohort.splits["held_out"].labelled:
         return False
     matrix = StoredMatrix(support.parts, support.blocks, columns)
-    return not standing_out(matrix, labelled_rows(support.parts, cohort, "held_out")).any()
+    return not significant_columns(matrix, labelled_rows(support.parts, cohort, "held_out")).any()
 
 
 def _held_out(features: FeatureSet, names: list[str]) -> pl.DataFrame:

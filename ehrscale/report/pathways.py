@@ -41,7 +41,7 @@ def pathway_items(model: Model, support: Support) -> Iterator[Item]:
     Yields:
         Heat maps by code and time, and then the relative risks of the earlier and last windows.
     """
-    common = support.common(support.common(model.columns, label=True), label=False)
+    common = support.common_columns(support.common_columns(model.columns, label=True), label=False)
     is_common = pl.col("name").is_in(common["name"].implode())
     cells = model.explanation().with_columns(pl.when(is_common).then(_MEANS), words=_WORDS)
     risks = model.relative_risks().with_columns(words=_WORDS)
@@ -61,7 +61,9 @@ def pathway_items(model: Model, support: Support) -> Iterator[Item]:
     for period, when in periods.items():
         factors = risks.filter(period=period)
         if not factors.is_empty():
-            yield relative_risk_item(f"Relative risks: {when}", factors, Disclosure(support.least))
+            yield relative_risk_item(
+                f"Relative risks: {when}", factors, Disclosure(support.min_count)
+            )
 
 
 def _heat_map_items(cells: pl.DataFrame) -> Iterator[Item]:

@@ -17,11 +17,11 @@ from ehrscale.report.performance import performance_items
 from ehrscale.report.subgroups import subgroup_items
 from ehrscale.report.support import Support
 from ehrscale.report.traits import sample_rows, traits_of
-from ehrscale.store.manifest import Evaluation, Manifest
+from ehrscale.store.manifest import Evaluation, PipelineManifest
 from ehrscale.store.parts import Parts
 
 
-def run_page(parts: Parts, manifest: Manifest, disclosure: Disclosure) -> Page:
+def run_page(parts: Parts, manifest: PipelineManifest, disclosure: Disclosure) -> Page:
     """Describe a run: its model if it has been evaluated, its cohort, and its features.
 
     Args:
@@ -92,7 +92,7 @@ def _model_page(
 def _leakage_warnings(model: Model, evaluation: Evaluation, support: Support) -> Iterator[str]:
     """Warn of each feature that nearly decides the label by itself."""
     suspects = model.columns.filter(pl.col("name").is_in(list(evaluation.giveaways)))
-    common_names = support.common(suspects)["name"]
+    common_names = support.common_columns(suspects)["name"]
     for name, auroc in evaluation.giveaways.items():
         feature = name if name in common_names else "A rare feature"
         yield (
@@ -102,7 +102,7 @@ def _leakage_warnings(model: Model, evaluation: Evaluation, support: Support) ->
 
 
 def _population_items(
-    manifest: Manifest, sample: pl.DataFrame, disclosure: Disclosure
+    manifest: PipelineManifest, sample: pl.DataFrame, disclosure: Disclosure
 ) -> Iterator[Item]:
     cohort = manifest.cohort
     assert cohort

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ehrscale.evaluation.metrics import AT_A_THRESHOLD, TITLES
+from ehrscale.evaluation.metrics import THRESHOLD_METRICS, TITLES
 from ehrscale.pipeline.summary import with_interval
 from ehrscale.report import population
 from ehrscale.report.candidates import candidate_cards, candidate_items
@@ -97,7 +97,7 @@ def _winner_in_words(tests: Tests) -> str:
 def _partial_comparators_in_words(study: StudyResults, disclosure: Disclosure) -> str:
     """Set each comparator that only some rows have against the best candidate, in those rows."""
     metric = study.record.metric
-    if metric in AT_A_THRESHOLD:
+    if metric in THRESHOLD_METRICS:
         return ""  # The difference could reveal a metric that the table hides.
     text = ""
     for result in study.record.results:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
-from ehrscale.evaluation.metrics import replicate, resamples_for, summarised, title
+from ehrscale.evaluation.metrics import bootstrap_metrics, resamples_for, title, to_evaluation
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.summary import with_interval
 from ehrscale.report.content import Item, ReportTable, TableRow
@@ -72,6 +72,8 @@ def _metrics_in_words(
     if not disclosure.has_enough(rows):
         return ["too few" for _ in target.subgroup_metrics]
     resamples = resamples_for(len(held_out.rows))
-    replicates = replicate(target, rows, held_out.scores[group], held_out.threshold, resamples)
-    evaluation = summarised(replicates, len(rows), {}).model_dump()
+    replicates = bootstrap_metrics(
+        target, rows, held_out.scores[group], held_out.threshold, resamples
+    )
+    evaluation = to_evaluation(replicates, len(rows), {}).model_dump()
     return [with_interval(evaluation, metric) for metric in target.subgroup_metrics]

@@ -24,15 +24,15 @@ class Support:
         parts: Reads the version's rows and cells.
         blocks: The version's blocks, by name.
         cohort: The version's cohort.
-        least: The fewest subjects that anything shown must stand for.
+        min_count: The fewest subjects that anything shown must stand for.
     """
 
     parts: Parts
     blocks: Mapping[str, BlockRecord]
     cohort: CohortRecord
-    least: int
+    min_count: int
 
-    def common(self, columns: pl.DataFrame, label: bool | None = None) -> pl.DataFrame:
+    def common_columns(self, columns: pl.DataFrame, label: bool | None = None) -> pl.DataFrame:
         """Keep the columns that enough training subjects fill.
 
         In a large cohort only the first partitions may be counted, which errs towards hiding.
@@ -47,20 +47,20 @@ class Support:
         training = self.cohort.splits["train"]
         if columns.is_empty() or (training.rows == training.subjects and label is None):
             # Each row is a subject, so prevalence gives the count, but for rounding.
-            return columns.filter(pl.col("prevalence") * training.rows > self.least - 0.5)
-        return columns.filter(self._count_subjects(columns, label) >= self.least)
+            return columns.filter(pl.col("prevalence") * training.rows > self.min_count - 0.5)
+        return columns.filter(self._count_subjects(columns, label) >= self.min_count)
 
     @cached_property
-    def least_rows(self) -> int:
-        """The fewest rows that are sure to come from `least` subjects."""
+    def min_rows(self) -> int:
+        """The fewest rows that are sure to come from `min_count` subjects."""
         if all(counts.rows == counts.subjects for counts in self.cohort.splits.values()):
-            return self.least
+            return self.min_count
         most_rows_of_a_subject = 1
         for part in self.cohort.parts:
             subject_ids = self.parts.read_frame(part, ["subject_id"]).to_series()
             row_counts = subject_ids.unique_counts().to_numpy()
             most_rows_of_a_subject = int(row_counts.max(initial=most_rows_of_a_subject))
-        return self.least * most_rows_of_a_subject
+        return self.min_count * most_rows_of_a_subject
 
     def _count_subjects(self, columns: pl.DataFrame, label: bool | None) -> Array:
         """For each column, how many training subjects fill it in at least one row."""

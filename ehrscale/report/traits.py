@@ -7,11 +7,11 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.attributes import from_events
+from ehrscale.cohorts.attributes import attribute_from_events
 from ehrscale.cohorts.derived import ages
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.features.matrix import read_rows
 from ehrscale.report.disclosure import NOT_RECORDED, RARE_VALUES, Disclosure
 from ehrscale.store.layout import read_events
@@ -58,7 +58,7 @@ def sample_rows(
         frames.append(
             rows.with_columns(
                 _ages(rows, timeline).alias(AGE),
-                from_events(sex_codes, rows, timeline).alias(SEX),
+                attribute_from_events(sex_codes, rows, timeline).alias(SEX),
                 pl.lit(number).alias(PARTITION),
             )
         )
@@ -117,9 +117,9 @@ def _sex_codes(parts: Parts, events: EventsRecord) -> Selector:
 def _ages(rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
     """Take each row's age from the date of birth, or failing that from a stated age."""
     subjects = timeline.subjects_of(rows["subject_id"])
-    times = filled(rows["prediction_time"], 0).copy()
+    times = to_numpy_filled(rows["prediction_time"], 0).copy()
     since_birth = pl.Series(ages(timeline, subjects, times), nan_to_null=True)
-    stated = from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False)
+    stated = attribute_from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False)
     return since_birth.fill_null(stated)
 
 

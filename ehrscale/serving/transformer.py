@@ -23,9 +23,9 @@ from ehrscale.features.matrix import stacked
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
-from ehrscale.pipeline.run import events_of
+from ehrscale.pipeline.run import ingest_pipeline_events
 from ehrscale.query import conversion
-from ehrscale.query.requests import Requests
+from ehrscale.query.requests import RequestReader
 from ehrscale.query.tables import as_frame, as_series
 from ehrscale.stages.blocks import prepare_blocks
 from ehrscale.stages.cohort import count_splits
@@ -33,7 +33,7 @@ from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import fit_features
 from ehrscale.store.backend import Backend
 from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, Contents, EventPartition, EventsRecord
+from ehrscale.store.manifest import CohortRecord, EventPartition, EventsRecord, PipelineContents
 from ehrscale.store.parts import Parts
 
 
@@ -140,12 +140,12 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _ingest(self, context: RunContext) -> EventsRecord:
         plan = make_plan(self.spec_, context.backend.files, context.cluster)
-        return events_of(context, self.spec_, plan)
+        return ingest_pipeline_events(context, self.spec_, plan)
 
     def _rows_by_partition(self, parts: Parts, table: Any) -> list[pl.DataFrame]:
         """The rows as a cohort holds them, with `line` for the order in which they came."""
         source = {"events": self.spec_.events.model_dump(mode="json")}
-        requests = Requests(Contents(spec=source, events=self.events_))
+        requests = RequestReader(PipelineContents(spec=source, events=self.events_))
         frame = as_frame(table)
         rows = requests.keys(frame)
         if rows.is_empty():

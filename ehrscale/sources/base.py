@@ -211,7 +211,7 @@ class RowBatch:
 class Reader(ABC):
     """How a table is read. Subclasses are frozen dataclasses, and travel to the workers."""
 
-    def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
+    def infer_reading(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         """Infer how the table writes dates and numbers, before any piece is read.
 
         Args:

@@ -81,7 +81,7 @@ def prepare_blocks(
         The blocks by name, each with its ancestry if it has a hierarchy.
     """
     codes = context.backend.parts.read_frame(events.codes, ["code"]).to_series()
-    barred = cohort.barred(codes) if cohort else []
+    barred = cohort.barred_globs(codes) if cohort else []
     blocks = {}
     for name, family in families.items():
         place = f"features.{name}"

@@ -26,9 +26,9 @@ from ehrscale.sources.base import Source, SourceTable
 from ehrscale.sources.mapping.labels import ATTRIBUTE, LABEL_ROW
 from ehrscale.sources.mapping.units import refuse_codes_that_differ_in_unit
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.shuffle import Spill, joined, read_spills
+from ehrscale.stages.shuffle import Spill, concat_spilled, read_spills
 from ehrscale.stages.source_checks import refuse_bad_rows, refuse_lost_codes, refuse_mixed_zones
-from ehrscale.stages.staging import identify, survey, take_in
+from ehrscale.stages.staging import infer_readings, list_inputs, stage_inputs
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_events
@@ -73,7 +73,7 @@ def build_cohort(
     backend = context.backend
     tables = [*label_tables, *other_tables]
     descendants = context.cluster.call(None, partial(_check_codes, backend, spec, source, events))
-    inputs = identify(context, tables, build_cohort)
+    inputs = list_inputs(context, tables, build_cohort)
     # A cohort that reads no events depends only on who has any.
     parts_read = [p.events if spec.reads_events else p.subjects for p in events.partitions]
     key = reuse_key(
@@ -88,12 +88,13 @@ def build_cohort(
         refuse_mixed_zones([*events.sources, *cohort.sources])
         return cohort
 
-    with take_in(context, "reading labels", key, inputs, survey(context, inputs, {})) as staged:
-        files = [taken.source for taken in staged.taken]
+    readings = infer_readings(context, inputs, {})
+    with stage_inputs(context, "reading labels", key, inputs, readings) as area:
+        files = [staged.source for staged in area.inputs]
         refuse_bad_rows(backend, tables, files)
         refuse_mixed_zones([*events.sources, *files])
         label_inputs = sum(len(table.pieces) for table in label_tables)
-        if label_tables and not any(taken.spills for taken in staged.taken[:label_inputs]):
+        if label_tables and not any(staged.spills for staged in area.inputs[:label_inputs]):
             raise DataError(f"{files[0].url} has no rows, so the cohort is empty.")
 
         timelines = _TimelineReader(backend, descendants, events.partial_codes)
@@ -108,13 +109,13 @@ def build_cohort(
             timelines=timelines,
             partition_count=len(events.partitions),
             label_inputs=label_inputs,
-            spills=staged.spills(len(events.partitions), _spilled_columns(spec)),
+            spills=area.regrouped_spills(len(events.partitions), _spilled_columns(spec)),
         )
-        cohort = _build(context, builder, events, files, staged.readings)
+        cohort = _build(context, builder, events, files, area.readings)
         revised = spec.revise(setup, cohort.attrition, whole_source)
         if revised != setup:
             builder = replace(builder, key=reuse_key(build_cohort, key, revised), setup=revised)
-            cohort = _build(context, builder, events, files, staged.readings)
+            cohort = _build(context, builder, events, files, area.readings)
         _refuse_useless(cohort, spec, events)
         return backend.receipts.record(key, cohort)
 
@@ -250,7 +251,9 @@ class _PartitionBuilder:
         spec = self.spec
         columns = _spilled_columns(spec)
         buckets = partition_buckets(number, self.partition_count)
-        spilled = joined(read_spills(self.backend.parts, self.spills, buckets, columns), columns)
+        spilled = concat_spilled(
+            read_spills(self.backend.parts, self.spills, buckets, columns), columns
+        )
         is_label = spilled["origin"] < self.label_inputs
         timeline = self.timelines.read(partition) if spec.reads_events else None
 

@@ -10,10 +10,10 @@ from ehrscale.evaluation.comparators import ELAPSED, Comparator
 from ehrscale.evaluation.leakage import find_leaking_columns
 from ehrscale.evaluation.metrics import (
     Replicates,
+    bootstrap_metrics,
     class_counts,
-    replicate,
     resamples_for,
-    summarised,
+    to_evaluation,
 )
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix
 from ehrscale.kernels.jit import Array
@@ -22,9 +22,9 @@ from ehrscale.models.scorer import Scorer
 from ehrscale.models.spec import learner_of
 from ehrscale.models.targets import BooleanTarget, target_for
 from ehrscale.stages.context import Context
-from ehrscale.stages.examples import Examples, Labelled, Role, Scored
+from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
 from ehrscale.stages.shortcuts import shortcuts_held_out
-from ehrscale.stages.train import training_data
+from ehrscale.stages.train import training_inputs
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
     BlockRecord,
@@ -59,7 +59,7 @@ def examples_for(
     columns = parts.read_frame(model.columns)
     target = target_for(model.label_type, model.classes)
     matrix = StoredMatrix(parts, blocks, columns)
-    return Examples(Labelled(parts, cohort.parts), matrix, columns, target)
+    return Examples(LabelledRows(parts, cohort.parts), matrix, columns, target)
 
 
 def evaluate_held_out(
@@ -92,7 +92,7 @@ def evaluate_held_out(
         shortcuts = shortcuts_held_out(context, events, cohort, examples.target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
-    data = events.partitions, training_data(cohort, blocks)
+    data = events.partitions, training_inputs(cohort, blocks)
     learners = learner_of(model.spec["kind"]).loading_classes(model.spec)
     key = reuse_key(evaluate_held_out, model, learners, comparators, data)
     return context.backend.receipts.once(key, Evaluation, compute)
@@ -170,8 +170,8 @@ def _evaluate(
     """All of the evaluation but the shortcuts, and the replicates that those are set against."""
     rows, scores = scored
     target = examples.target
-    replicates = replicate(target, rows, scores, model.threshold, resamples_for(len(rows)))
-    evaluation = summarised(replicates, len(rows), class_counts(target, rows))
+    replicates = bootstrap_metrics(target, rows, scores, model.threshold, resamples_for(len(rows)))
+    evaluation = to_evaluation(replicates, len(rows), class_counts(target, rows))
     if not target.predicts_risk:
         return evaluation, replicates
     monitors_stays = is_monitoring(rows)
@@ -199,11 +199,13 @@ def _evaluate_comparator(
     resamples = resamples_for(len(rows))
     shared_rows = rows.filter(comparator.has_score)
     shared_scores = model_scores[comparator.has_score]
-    model = replicate(BooleanTarget(), shared_rows, shared_scores, model_threshold, resamples)
-    replicates = comparator.replicate(rows, resamples)
+    model = bootstrap_metrics(
+        BooleanTarget(), shared_rows, shared_scores, model_threshold, resamples
+    )
+    replicates = comparator.bootstrap_metrics(rows, resamples)
     for metric in ("auroc", "auprc"):
         replicates[f"{metric}_gain"] = model[metric] - replicates[metric]
-    evaluation = summarised(replicates, len(shared_rows), {})
+    evaluation = to_evaluation(replicates, len(shared_rows), {})
     if not monitors_stays:
         return evaluation
     alerts = count_alerts(shared_rows, comparator.scores >= comparator.threshold)

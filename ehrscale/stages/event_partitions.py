@@ -12,7 +12,7 @@ from ehrscale.core.schema import EVENT_COLUMNS, ID_DTYPES, IdType, conform
 from ehrscale.core.subjects import partition_buckets, subject_partitions
 from ehrscale.kernels.jit import Array
 from ehrscale.sources.mapping.events import FILE_NUMBER
-from ehrscale.stages.shuffle import ORIGIN, Spill, joined, read_spills
+from ehrscale.stages.shuffle import ORIGIN, Spill, concat_spilled, read_spills
 from ehrscale.stages.source_checks import (
     InputName,
     find_conflicting_facts,
@@ -104,7 +104,7 @@ class EventPartitionBuilder:
         return self._sort_and_store([*self._stored_events(self.base, number), *new])
 
     def _sort_and_store(self, frames: list[pl.DataFrame]) -> tuple[BuiltEventPartition, pa.Table]:
-        events = joined(frames, SPILLED_COLUMNS)
+        events = concat_spilled(frames, SPILLED_COLUMNS)
         sorter = EventSorter(events.cast({"subject_id": ID_DTYPES[self.id_type]}))
         if self.id_type == "text":
             refuse_near_ids(events.select("subject_id", "origin"), self.origins)

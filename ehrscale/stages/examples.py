@@ -30,7 +30,7 @@ Scored = tuple[pl.DataFrame, Array]
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledRows:
     """A cohort's labelled rows, without their features.
 
     Each subject or group draws one number from 0 to 1, which decides the role of all its rows.
@@ -150,7 +150,7 @@ class Examples:
         target: Turns their labels into numbers.
     """
 
-    labelled: Labelled
+    labelled: LabelledRows
     matrix: StoredMatrix
     columns: pl.DataFrame
     target: Target

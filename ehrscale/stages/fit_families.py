@@ -6,7 +6,7 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.subjects import subject_hashes
 from ehrscale.features.expansion import expanded
@@ -119,7 +119,7 @@ def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -
         rows = rows.with_columns(label=pl.lit(False))
     history = History.of(read_events(parts, events, event_columns([family])), rows)
     labels = rows["label"].to_numpy(writable=True)
-    times = filled(rows["prediction_time"], 0).copy()
+    times = to_numpy_filled(rows["prediction_time"], 0).copy()
     keys = subject_hashes(rows["subject_id"]) ^ hash_integers(times)
     if rows.is_empty():
         yield Sample(replace(history, chosen=family.chosen(history.codes)), labels, keys)

@@ -31,7 +31,13 @@ from ehrscale.stages.source_checks import (
     refuse_mixed_zones,
     refuse_repeats,
 )
-from ehrscale.stages.staging import StagedInput, StagingArea, identify, survey, take_in
+from ehrscale.stages.staging import (
+    StagedInput,
+    StagingArea,
+    infer_readings,
+    list_inputs,
+    stage_inputs,
+)
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, SourceFile
@@ -110,7 +116,7 @@ def ingest(
     Raises:
         DataError: If the files have no events, too many bad rows, or rows that conflict.
     """
-    inputs = identify(context, tables, ingest)
+    inputs = list_inputs(context, tables, ingest)
     run = _IngestRun(context, source, tables, inputs, omissions, partitioning)
     key = run.request_key(vocabulary)
     events = run.reusable_events(key, previous)
@@ -188,14 +194,14 @@ class _IngestRun:
         old_readings = base.readings if base else {}
         stored = {InputIdentity.of(source) for source in old_sources}
         new_inputs = [item for item in self.inputs if item.identity not in stored]
-        readings = survey(self.context, new_inputs, old_readings)
+        readings = infer_readings(self.context, new_inputs, old_readings)
         if any(_reads_differently(old, readings[table]) for table, old in old_readings.items()):
             _log.info("New files change how dates or numbers are read, so all are read again.")
             return self.store(key, base=None)
 
         _log.info("Reading %d inputs of events; %d are stored.", len(new_inputs), len(stored))
-        with take_in(self.context, "reading events", key, new_inputs, readings) as area:
-            sources = [*old_sources, *(staged.source for staged in area.taken)]
+        with stage_inputs(self.context, "reading events", key, new_inputs, readings) as area:
+            sources = [*old_sources, *(staged.source for staged in area.inputs)]
             self.check(sources)
             event_count = sum(source.kept for source in sources)
             count = self.partitioning.count(event_count)
@@ -204,12 +210,12 @@ class _IngestRun:
                 backend=self.context.backend,
                 key=reuse_key(EventPartitionBuilder, key, sorted(stored), readings),
                 count=count,
-                id_type=_id_type(base, area.taken),
+                id_type=_id_type(base, area.inputs),
                 drops_repeats=self.drops_repeats,
                 is_mapped=self.source.is_mapped(),
                 base=base,
                 origins=[InputName(item.table, item.piece.url) for item in new_inputs],
-                spills=area.spills(count, SPILLED_COLUMNS),
+                spills=area.regrouped_spills(count, SPILLED_COLUMNS),
             )
             built, codes = self.context.cluster.map_and_merge(
                 "storing events",
@@ -260,7 +266,7 @@ def _with_repeats(area: StagingArea, built: Sequence[BuiltEventPartition]) -> li
         repeats.update(partition.repeats)
     return [
         staged.source.model_copy(update={"repeats": repeats[origin]})
-        for origin, staged in enumerate(area.taken)
+        for origin, staged in enumerate(area.inputs)
     ]
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.schema import LabelType
 from ehrscale.core.subjects import subject_draws
-from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, summarised
+from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, replicate_shortcut
 from ehrscale.kernels.timeline import count_known
 from ehrscale.models.targets import Target, target_for
@@ -115,7 +115,7 @@ def _with_shortcuts(parts: Parts, partition: EventPartition, rows: pl.DataFrame)
     """The rows with a column for each shortcut, in place of `prediction_time`."""
     timeline = Timeline(partial(read_events, parts, partition), {})
     events = timeline.clinical
-    times = filled(rows["prediction_time"], 0).copy()
+    times = to_numpy_filled(rows["prediction_time"], 0).copy()
     subjects = timeline.subjects_of(rows["subject_id"])
     counts, first_times = count_known(events.edges, events.time, events.known, subjects, times)
     shortcuts = {CALENDAR: times, HISTORY: np.maximum(times - first_times, 0), EVENTS: counts}
@@ -169,5 +169,5 @@ def _evaluate(
         )
         if model:
             means["gain"] = model[metric] - means[metric]
-        evaluations[name] = summarised(means, rows, {})
+        evaluations[name] = to_evaluation(means, rows, {})
     return evaluations

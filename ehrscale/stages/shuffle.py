@@ -142,7 +142,7 @@ def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[p
         yield rows
 
 
-def joined(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
+def concat_spilled(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:
     """Concatenate rows that were read from spills.
 
     Args:

@@ -2,9 +2,9 @@
 
 Events and labels both go through three steps:
 
-1. `identify` lists the inputs, each with a checksum of its files.
-2. `survey` works out how each table writes its dates and numbers.
-3. `take_in` reads each input into spills, and deletes those once they have served.
+1. `list_inputs` lists the inputs, each with a checksum of its files.
+2. `infer_readings` works out how each table writes its dates and numbers.
+3. `stage_inputs` reads each input into spills, and deletes those once they have served.
 
 Each task records a receipt, so a run that broke off reads no finished input again.
 """
@@ -59,22 +59,22 @@ class StagedInput(Record):
 
 
 class StagingArea:
-    """The spills of some inputs, which last for the length of a `take_in` block.
+    """The spills of some inputs, which last for the length of a `stage_inputs` block.
 
     Attributes:
-        taken: The inputs in their given order. A row's `origin` is a position in this list.
+        inputs: The inputs in their given order. A row's `origin` is a position in this list.
         readings: By table, how its dates and numbers were read.
     """
 
     def __init__(
         self, context: RunContext, by_key: dict[str, StagedInput], readings: dict[str, Reading]
     ) -> None:
-        self.taken = list(by_key.values())
+        self.inputs = list(by_key.values())
         self.readings = readings
         self._context = context
         self._spills_by_receipt = {key: staged.spills for key, staged in by_key.items()}
 
-    def spills(self, partitions: int, columns: dict[str, pl.DataType]) -> list[Spill]:
+    def regrouped_spills(self, partitions: int, columns: dict[str, pl.DataType]) -> list[Spill]:
         """Regroup the spills on the cluster, as often as it takes to make them cheap to read.
 
         Args:
@@ -86,7 +86,7 @@ class StagingArea:
         """
         spills = [
             spill.model_copy(update={"origin": origin})
-            for origin, staged in enumerate(self.taken)
+            for origin, staged in enumerate(self.inputs)
             for spill in staged.spills
         ]
         regroup = partial(_regroup_once, self._context.backend, columns)
@@ -113,7 +113,7 @@ class StagingArea:
             backend.files.delete([spill.part.path for spill in spills])
 
 
-def identify(context: RunContext, tables: Sequence[SourceTable], stage: object) -> list[Input]:
+def list_inputs(context: RunContext, tables: Sequence[SourceTable], stage: object) -> list[Input]:
     """List the inputs of some tables, each with a checksum of its files.
 
     Args:
@@ -136,7 +136,7 @@ def identify(context: RunContext, tables: Sequence[SourceTable], stage: object) 
     return inputs
 
 
-def survey(
+def infer_readings(
     context: RunContext, inputs: Sequence[Input], known: Mapping[str, Reading]
 ) -> dict[str, Reading]:
     """Work out how each table writes its dates and numbers, which all its files must share.
@@ -161,7 +161,7 @@ def survey(
 
 
 @contextmanager
-def take_in(
+def stage_inputs(
     context: RunContext, label: str, key: str, inputs: Sequence[Input], readings: dict[str, Reading]
 ) -> Iterator[StagingArea]:
     """Read inputs into spills, one task each.
@@ -202,7 +202,7 @@ class _InferenceTask:
 
 
 def _infer_reading(task: _InferenceTask) -> Reading:
-    return task.reader.survey(task.pieces, task.known)
+    return task.reader.infer_reading(task.pieces, task.known)
 
 
 @dataclass(frozen=True)

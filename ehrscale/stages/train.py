@@ -15,7 +15,7 @@ import polars as pl
 from ehrscale.cluster.base import Cluster
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.schema import LabelType
-from ehrscale.evaluation.metrics import goodness, replicate
+from ehrscale.evaluation.metrics import bootstrap_metrics, higher_is_better
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, read_columns
 from ehrscale.features.wording import column_in_words
@@ -26,7 +26,7 @@ from ehrscale.models.targets import Target, target_for
 from ehrscale.models.training import Size
 from ehrscale.models.tuning import search
 from ehrscale.stages.context import Context
-from ehrscale.stages.examples import Examples, Labelled, Role, Scored
+from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
 from ehrscale.stages.trainer import ClusterTrainer, TrainingSplit
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
@@ -69,7 +69,7 @@ def train(
         DataError: If the labels leave nothing to learn, or too few rows for an option that is set.
         SpecError: If the learner does not suit the labels, the columns or the cohort's size.
     """
-    key = reuse_key(train, spec, cohort.group_by, training_data(cohort, blocks))
+    key = reuse_key(train, spec, cohort.group_by, training_inputs(cohort, blocks))
     return context.backend.receipts.once(
         key, ModelRecord, partial(_train, context, spec, cohort, blocks, key)
     )
@@ -98,7 +98,7 @@ def require_labels(cohort: CohortRecord, spec: Learner) -> LabelType:
     return cohort.label_type
 
 
-def training_data(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
+def training_inputs(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> object:
     """List what a model is made from, for a reuse key.
 
     Args:
@@ -163,7 +163,7 @@ def _split_rows(
     training_rows = max(cohort.splits["train"].labelled, 1)
     tuning_rows = max(cohort.splits["tuning"].labelled, 1)
     most_tuning_rows = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
-    labelled = Labelled(
+    labelled = LabelledRows(
         parts,
         cohort.parts,
         seed,
@@ -328,8 +328,8 @@ def _trial_splits(learner: Learner, split: TrainingSplit) -> list[TrainingSplit]
 def _score_predictions(target: Target, scored: Scored) -> float | None:
     rows, scores = scored
     metric = target.default_metric
-    metrics = replicate(target, rows, scores, threshold=0.5, resamples=0)
-    score = float(goodness(metric, metrics[metric])[0])
+    metrics = bootstrap_metrics(target, rows, scores, threshold=0.5, resamples=0)
+    score = float(higher_is_better(metric, metrics[metric])[0])
     return None if np.isnan(score) else score
 
 

@@ -69,7 +69,7 @@ class _DriverLosses(Record):
 
 
 class JobEnding(Record):
-    """How a job ended. The fields are those of `Status`."""
+    """How a job ended. The fields are those of `JobStatus`."""
 
     state: Literal["done", "failed", "cancelled"]
     version: int | None = None
@@ -77,7 +77,7 @@ class JobEnding(Record):
     error: str | None = None
 
 
-class Status(Record):
+class JobStatus(Record):
     """Where a job stands.
 
     Attributes:
@@ -182,7 +182,7 @@ class Job:
         names = self._files.names(self._path(""))
         return "cancel" in names or "end.json" in names
 
-    def status(self) -> Status:
+    def status(self) -> JobStatus:
         """Read where the job stands.
 
         Returns:
@@ -196,7 +196,7 @@ class Job:
         # The heartbeat is read before the ending, so a job that has just ended is not lost.
         silent_seconds = time.time() - self._files.modified(self._path("alive"))
         if ending := self.ending:
-            return Status.model_validate(header | dict(ending))
+            return JobStatus.model_validate(header | dict(ending))
         step = self.step
         if silent_seconds > LOST_AFTER_SECONDS:
             state = "cancelled" if self.should_stop else "lost"
@@ -205,9 +205,9 @@ class Job:
         else:
             state = "running" if step else "queued"
         error = _LOST_MESSAGE if state == "lost" else None
-        return Status.model_validate(header | {"state": state, "step": step, "error": error})
+        return JobStatus.model_validate(header | {"state": state, "step": step, "error": error})
 
-    def follow(self, timeout: float | None = None) -> Iterator[Status]:
+    def follow(self, timeout: float | None = None) -> Iterator[JobStatus]:
         """Watch the job until it is over.
 
         Args:
@@ -231,7 +231,7 @@ class Job:
                 )
             time.sleep(0.5)
 
-    def wait(self, timeout: float | None = None) -> Status:
+    def wait(self, timeout: float | None = None) -> JobStatus:
         """Wait until the job is done.
 
         Args:
@@ -249,7 +249,7 @@ class Job:
             raise ClusterError(f"Job {self.id} {fate}. {status.error or ''}".strip())
         return status
 
-    def cancel(self) -> Status:
+    def cancel(self) -> JobStatus:
         """Ask the job to stop. Its finished parts stay, for a later run to resume from.
 
         Returns:

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ehrscale.core.arrays import borrowed
+from ehrscale.core.arrays import arrow_view
 from ehrscale.core.cells import Cells
 from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
@@ -150,9 +150,9 @@ def _is_all_null(file: pq.ParquetFile, column: str) -> bool:
 
 def _as_table(cells: Cells, schema: pa.Schema) -> pa.Table:
     """View cells as an Arrow table, without copying them."""
-    codes = pa.DictionaryArray.from_arrays(borrowed(cells.code), cells.codes, safe=False)
-    windows = pa.DictionaryArray.from_arrays(borrowed(cells.window), cells.windows, safe=False)
-    arrays = [borrowed(cells.row), codes, windows, *map(borrowed, cells.values)]
+    codes = pa.DictionaryArray.from_arrays(arrow_view(cells.code), cells.codes, safe=False)
+    windows = pa.DictionaryArray.from_arrays(arrow_view(cells.window), cells.windows, safe=False)
+    arrays = [arrow_view(cells.row), codes, windows, *map(arrow_view, cells.values)]
     return pa.Table.from_arrays(arrays, schema=schema)
 
 

@@ -1,7 +1,7 @@
 """The records of store format 1. A manifest is all that a reader needs to find a version's data.
 
-A version is a pipeline's (`Manifest`) or a study's (`StudyManifest`). The names of all fields
-here are keys in stored JSON, so none can be renamed, and a new one needs a default.
+A version is a pipeline's (`PipelineManifest`) or a study's (`StudyManifest`). The names of all
+fields here are keys in stored JSON, so none can be renamed, and a new one needs a default.
 """
 
 from collections import Counter
@@ -526,7 +526,7 @@ class Publication(Record):
         return f"{self.name}@{self.version}"
 
 
-class Contents(Record):
+class PipelineContents(Record):
     """What a pipeline's run made. Stages that it did not reach are None or empty.
 
     Attributes:
@@ -569,7 +569,7 @@ class Contents(Record):
         """Every spec that names a source of the version."""
         return [self.spec]
 
-    def published(self, publication: Publication) -> "Manifest":
+    def published(self, publication: Publication) -> "PipelineManifest":
         """Make the manifest of a version with these contents.
 
         Args:
@@ -578,7 +578,7 @@ class Contents(Record):
         Returns:
             The manifest, which is not yet written.
         """
-        return Manifest(**dict(self), **dict(publication))
+        return PipelineManifest(**dict(self), **dict(publication))
 
 
 class StudyContents(Record):
@@ -619,10 +619,10 @@ class StudyContents(Record):
         return StudyManifest(**dict(self), **dict(publication))
 
 
-class Manifest(Publication, Contents):
+class PipelineManifest(Publication, PipelineContents):
     """A pipeline's version."""
 
-    def as_pipeline(self) -> "Manifest":
+    def as_pipeline(self) -> "PipelineManifest":
         """Give this version itself. See `StudyManifest.as_pipeline`.
 
         Returns:
@@ -642,7 +642,7 @@ class Manifest(Publication, Contents):
 class StudyManifest(Publication, StudyContents):
     """A study's version."""
 
-    def as_pipeline(self) -> Manifest:
+    def as_pipeline(self) -> PipelineManifest:
         """Give the study's first data set, as a pipeline's version that ends at its cohort.
 
         This is what a study's name stands for where a command wants events or a cohort.
@@ -651,7 +651,7 @@ class StudyManifest(Publication, StudyContents):
             A pipeline's manifest, with the same name and number.
         """
         first = self.study.datasets[0]
-        contents = Contents(spec=self.spec, events=first.events, cohort=first.cohort)
+        contents = PipelineContents(spec=self.spec, events=first.events, cohort=first.cohort)
         publication = {name: getattr(self, name) for name in Publication.model_fields}
         return contents.published(Publication(**publication))
 
@@ -666,7 +666,7 @@ class StudyManifest(Publication, StudyContents):
         return self.as_pipeline().stored_fields() | {"study": self.study.model_dump(mode="json")}
 
 
-AnyManifest = Manifest | StudyManifest
+AnyManifest = PipelineManifest | StudyManifest
 
 
 def manifest_from(fields: dict[str, Any]) -> AnyManifest:
@@ -681,7 +681,7 @@ def manifest_from(fields: dict[str, Any]) -> AnyManifest:
     Raises:
         ValueError: If the fields are not those of a manifest.
     """
-    kind = Manifest if fields.get("study") is None else StudyManifest
+    kind = PipelineManifest if fields.get("study") is None else StudyManifest
     return kind.model_validate(fields)
 
 

@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 PARTS = "parts"
 DAMAGED = "damaged"  # The folder that has an empty file named after each part that failed.
-_BLOCK = 1 << 20  # The bytes that one checksum covers.
+_BLOCK_BYTES = 1 << 20  # The bytes that one checksum covers.
 _DIGITS_PER_CHECKSUM = 16
 
 
@@ -159,7 +159,7 @@ class Parts:
             StoreError: If it is missing, truncated or altered.
         """
         reader = self.open(part)
-        while reader.read(16 * _BLOCK):
+        while reader.read(16 * _BLOCK_BYTES):
             pass
         if posixpath.basename(part.path) in self.files.names(DAMAGED):
             with suppress(StoreError):
@@ -209,9 +209,9 @@ class PartWriter(io.RawIOBase):
         self._file.write(content)
         rest = memoryview(content)
         while rest:
-            if self._size % _BLOCK == 0:
+            if self._size % _BLOCK_BYTES == 0:
                 self._hashers.append(xxhash.xxh3_64())
-            room = _BLOCK - self._size % _BLOCK
+            room = _BLOCK_BYTES - self._size % _BLOCK_BYTES
             self._hashers[-1].update(rest[:room])
             self._size += min(room, len(rest))
             rest = rest[room:]
@@ -259,17 +259,20 @@ class PartReader(io.RawIOBase):
         start = self._position
         end = self._part.size if size < 0 else min(start + size, self._part.size)
         if not self._buffer_start <= start <= end <= self._buffer_start + len(self._buffer):
-            self._fetch(start // _BLOCK, math.ceil(end / _BLOCK))
+            self._fetch(start // _BLOCK_BYTES, math.ceil(end / _BLOCK_BYTES))
         self._position = end
         return self._buffer[start - self._buffer_start : end - self._buffer_start]
 
     def _fetch(self, first: int, stop: int) -> None:
         """Read and check the blocks from `first` up to `stop`, and make them the buffer."""
-        start = first * _BLOCK
+        start = first * _BLOCK_BYTES
         # Asking for one byte more than there should be shows a file that has grown.
-        end = min(stop * _BLOCK, self._part.size + 1)
+        end = min(stop * _BLOCK_BYTES, self._part.size + 1)
         content = memoryview(self._read_unchecked(start, end))
-        blocks = (content[offset : offset + _BLOCK] for offset in range(0, len(content), _BLOCK))
+        blocks = (
+            content[offset : offset + _BLOCK_BYTES]
+            for offset in range(0, len(content), _BLOCK_BYTES)
+        )
         actual = "".join(xxhash.xxh3_64_hexdigest(block) for block in blocks)
         expected = self._part.checksum[first * _DIGITS_PER_CHECKSUM : stop * _DIGITS_PER_CHECKSUM]
         if actual != expected:

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifyResult:
     """What a check of a store covered, and what it found.
 
     Attributes:
@@ -40,7 +40,7 @@ class Verified:
 
 
 @dataclass(frozen=True)
-class Collected:
+class GcResult:
     """What garbage collection removed, or in a dry run would remove.
 
     Attributes:
@@ -52,7 +52,7 @@ class Collected:
     size: int
 
 
-def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> Verified:
+def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> VerifyResult:
     """Check every byte of some versions against its checksum.
 
     Args:
@@ -83,7 +83,7 @@ def verify(backend: Backend, versions: Iterable[tuple[str, int]]) -> Verified:
 
     parts = sorted(needed_by, key=lambda part: part.path)
     faults += [fault for fault in in_threads(fault_in, parts) if fault]
-    return Verified(len(manifests), len(parts), sum(part.size for part in parts), faults)
+    return VerifyResult(len(manifests), len(parts), sum(part.size for part in parts), faults)
 
 
 def holds_subject(parts: Parts, manifest: AnyManifest, subject: int | str) -> bool:
@@ -125,7 +125,7 @@ def _mentions(set_aside: pl.DataFrame, loose_id: str) -> bool:
     return set_aside.filter(pl.col("subject").is_null())["row"].str.contains(as_cell).any()
 
 
-def collect_garbage(backend: Backend, *, dry_run: bool) -> Collected:
+def collect_garbage(backend: Backend, *, dry_run: bool) -> GcResult:
     """Remove the parts that no version needs, with their receipts and old scratch files.
 
     Args:
@@ -171,14 +171,14 @@ def collect_garbage(backend: Backend, *, dry_run: bool) -> Collected:
     return garbage
 
 
-def _find_garbage(backend: Backend) -> tuple[Collected, set[str]]:
+def _find_garbage(backend: Backend) -> tuple[GcResult, set[str]]:
     """Find the parts that no version needs, and the paths of those that one does."""
     sizes = backend.files.sizes_under(PARTS)
     manifests = backend.versions.everything()
     kept = {part.path for manifest in manifests for part in manifest.stored_parts()}
     # A file that is not named like a part is somebody else's.
     paths = sorted(path for path in sizes.keys() - kept if re.match(PART_PATH, path))
-    return Collected(paths, sum(sizes[path] for path in paths)), kept
+    return GcResult(paths, sum(sizes[path] for path in paths)), kept
 
 
 def _remove_old_scratch_files(files: Files, now: float) -> None:

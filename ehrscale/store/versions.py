@@ -13,7 +13,7 @@ from ehrscale.store.leases import editing
 from ehrscale.store.manifest import (
     FORMAT,
     AnyManifest,
-    Contents,
+    PipelineContents,
     Publication,
     StudyContents,
     content_of,
@@ -163,7 +163,9 @@ class Versions:
                 f"`ehrscale drop {name}@{number}`."
             ) from None
 
-    def publish(self, name: str, contents: Contents | StudyContents) -> tuple[AnyManifest, bool]:
+    def publish(
+        self, name: str, contents: PipelineContents | StudyContents
+    ) -> tuple[AnyManifest, bool]:
         """Add a version, unless the latest has the same contents.
 
         Args:
@@ -288,7 +290,9 @@ class Versions:
                         f"first: `ehrscale tag {name} {tag} --delete`."
                     )
 
-    def _has_contents(self, manifest: AnyManifest, contents: Contents | StudyContents) -> bool:
+    def _has_contents(
+        self, manifest: AnyManifest, contents: PipelineContents | StudyContents
+    ) -> bool:
         """Whether a version holds these same contents, in parts that are intact."""
         if isinstance(manifest, StudyContents) != isinstance(contents, StudyContents):
             return False

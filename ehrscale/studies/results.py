@@ -5,8 +5,8 @@ from typing import Any
 
 import polars as pl
 
-from ehrscale.core.errors import SpecError, StoreError, unknown
-from ehrscale.evaluation.metrics import TITLES, goodness
+from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
+from ehrscale.evaluation.metrics import TITLES, higher_is_better
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
 from ehrscale.store.parts import Parts
@@ -74,12 +74,12 @@ class StudyResults:
         """
         datasets = self._dataset_names()
         if dataset not in datasets:
-            raise SpecError(unknown("dataset", dataset, datasets))
+            raise SpecError(unknown_name_message("dataset", dataset, datasets))
         results = {
             result.candidate: result for result in self.record.results if result.dataset == dataset
         }
         if candidate not in results:
-            raise SpecError(unknown("candidate", candidate, results))
+            raise SpecError(unknown_name_message("candidate", candidate, results))
         tables = []
         for position, part in enumerate(results[candidate].predictions):
             repeat, fold = divmod(position, self.record.folds)
@@ -103,7 +103,7 @@ class StudyResults:
         folds = self.folds()
         metrics = [name for name in TITLES if name in folds]
         if metric not in metrics:
-            raise SpecError(unknown("metric", metric, metrics))
+            raise SpecError(unknown_name_message("metric", metric, metrics))
         return run_tests(self.record, folds, metric)
 
     def summary(self) -> dict[str, Any]:
@@ -132,7 +132,7 @@ class StudyResults:
         """
         metric = self.record.metric
         means = self.table()[metric].cast(pl.Float64).to_numpy()
-        quality = pl.Series(goodness(metric, means)).fill_nan(None)
+        quality = pl.Series(higher_is_better(metric, means)).fill_nan(None)
         order = quality.arg_sort(descending=True, nulls_last=True)
         results = [self.record.results[i] for i in order]
         results.sort(key=lambda result: result.is_partial)

@@ -7,7 +7,7 @@ from ehrscale.core.errors import DataError, SpecError
 from ehrscale.evaluation.folds import Folds
 from ehrscale.models.targets import Target, target_for
 from ehrscale.pipeline.plan import Plan, make_plan
-from ehrscale.pipeline.run import cohort_of, events_of
+from ehrscale.pipeline.run import build_pipeline_cohort, ingest_pipeline_events
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.folds import store_folds
@@ -64,8 +64,8 @@ def _data_key(candidate: Candidate) -> str:
 def _prepare_data(
     context: RunContext, study: Study, pipeline: Pipeline, plan: Plan, *, is_only_source: bool
 ) -> FoldedData:
-    events = events_of(context, pipeline, plan, is_only_source=is_only_source)
-    cohort = cohort_of(context, pipeline, plan, events)
+    events = ingest_pipeline_events(context, pipeline, plan, is_only_source=is_only_source)
+    cohort = build_pipeline_cohort(context, pipeline, plan, events)
     target = _checked_target(study, cohort)
     return FoldedData(events, cohort, target, store_folds(context, study.part(Folds), cohort))
 

@@ -12,11 +12,11 @@ from ehrscale.core.schema import ROW_KEYS
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.metrics import (
     Replicates,
-    goodness,
+    bootstrap_metrics,
+    higher_is_better,
     mean_over_folds,
-    replicate,
     resamples_for,
-    summarised,
+    to_evaluation,
     without_risk_metrics,
 )
 from ehrscale.models.targets import Target
@@ -111,7 +111,7 @@ def _best_on(dataset: str, scored_entries: Sequence[_ScoredEntry], metric: str) 
     """The best of the entries that have all of a data set's rows. Of equals, it is the first."""
 
     def quality(scored: _ScoredEntry) -> float:
-        value = float(goodness(metric, scored.means[metric])[0])
+        value = float(higher_is_better(metric, scored.means[metric])[0])
         return -np.inf if np.isnan(value) else value
 
     rivals = [
@@ -135,7 +135,7 @@ def _result(scored: _ScoredEntry, best: _ScoredEntry, metric: str) -> StudyResul
         dataset=entry.dataset,
         candidate=entry.name,
         levels=entry.levels,
-        evaluation=summarised(replicates, rows, {}).model_copy(update=additions),
+        evaluation=to_evaluation(replicates, rows, {}).model_copy(update=additions),
         facts=mean_facts,
         predictions=[fold.part for fold in entry.folds],
         is_partial=entry.is_partial,
@@ -174,7 +174,7 @@ def _replicate_fold(target: Target, rows: pl.DataFrame, resamples: int) -> Repli
     threshold = rows["threshold"][0] if len(rows) else 0
     # With several outputs, a score is stored as a list.
     scores = np.array(rows["score"].to_list()) if target.classes else rows["score"].to_numpy()
-    replicates = replicate(target, rows, scores, threshold, resamples)
+    replicates = bootstrap_metrics(target, rows, scores, threshold, resamples)
     return replicates if rows["is_risk"].all() else without_risk_metrics(replicates)
 
 

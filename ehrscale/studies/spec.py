@@ -12,11 +12,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from ehrscale.core.errors import SpecError, unknown
+from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.spec import Location, Name, plain_key
 from ehrscale.evaluation.folds import Folds
 from ehrscale.evaluation.metrics import TITLES
-from ehrscale.pipeline.file import load_pipeline, overridden
+from ehrscale.pipeline.file import load_pipeline, with_overrides
 from ehrscale.pipeline.spec import Pipeline
 
 _MOST_PIPELINES = 2000
@@ -29,7 +29,7 @@ Grid = dict[str, Annotated[list[Any] | dict[Any, Any], Field(min_length=1)]]
 
 def _known_metric(name: str) -> str:
     if name.lower() not in TITLES:
-        raise ValueError(unknown("metric", name, TITLES))
+        raise ValueError(unknown_name_message("metric", name, TITLES))
     return name.lower()
 
 
@@ -139,7 +139,7 @@ def _candidate(base: dict[str, Any], dataset: _Combination, choice: _Combination
     levels = dataset.levels | choice.levels
     in_words = ", ".join(f"{factor}: {level}" for factor, level in levels.items())
     place = f"The pipeline with {in_words}" if in_words else None
-    pipeline = load_pipeline(overridden(base, overrides), place=place)
+    pipeline = load_pipeline(with_overrides(base, overrides), place=place)
     if not pipeline.model or pipeline.fitted:
         raise SpecError(f"{in_words or 'The pipeline'}: a study needs features and a model.")
     return Candidate(", ".join(dataset.levels.values()), choice.levels, pipeline)

@@ -10,8 +10,8 @@ from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
 from ehrscale.evaluation.alerts import count_alerts
-from ehrscale.evaluation.leakage import single_areas
-from ehrscale.evaluation.metrics import replicate, summarised
+from ehrscale.evaluation.leakage import column_aurocs
+from ehrscale.evaluation.metrics import bootstrap_metrics, to_evaluation
 from ehrscale.models.targets import target_for
 from tests.support import day, synthetic, windowed
 
@@ -21,7 +21,7 @@ BOOLEAN = target_for("boolean")
 def evaluated(labels, risks, subjects=None):
     ids = np.arange(len(labels)) if subjects is None else subjects
     rows = pl.DataFrame({"subject_id": ids, "label": labels})
-    return summarised(replicate(BOOLEAN, rows, risks, 0.5, 1000), len(rows), {})
+    return to_evaluation(bootstrap_metrics(BOOLEAN, rows, risks, 0.5, 1000), len(rows), {})
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -128,7 +128,7 @@ def test_outside_predictions_as_a_comparator(project):
 def test_a_single_columns_area(pairs):
     labels, values = map(np.array, zip(*pairs, (True, 1), (False, 0), strict=True))
     columns = pl.DataFrame({"empty": [0, None]})
-    actual = single_areas(csr_matrix(np.c_[values, values].astype("f4")), columns, labels)
+    actual = column_aurocs(csr_matrix(np.c_[values, values].astype("f4")), columns, labels)
     low, high = (metrics.roc_auc_score(labels, np.where(values, values, v)) for v in (0, 9))
     assert actual[0] == pytest.approx(low)
     assert abs(actual[1] - 0.5) == pytest.approx(max(abs(low - 0.5), abs(high - 0.5)))

@@ -8,7 +8,7 @@ import pytest
 
 from ehrscale.core.schema import LabelType
 from ehrscale.evaluation.doubts import beats_chance
-from ehrscale.evaluation.metrics import TITLES, replicate, summarised
+from ehrscale.evaluation.metrics import TITLES, bootstrap_metrics, to_evaluation
 from ehrscale.models.targets import target_for
 
 LABELS = {"boolean": [True, False, False], "class": ["b", "a", "c"], "number": [2.5, -1.0, 7.0]}
@@ -26,7 +26,7 @@ def test_ideal_scores_predict_the_labels_and_have_every_metric(label_type):
     assert predictions[f"predicted_{target.label_column}"].to_list() == labels.to_list()
 
     rows = pl.DataFrame({"subject_id": range(len(labels)), "label": labels})
-    evaluation = summarised(replicate(target, rows, scores, 0.5, 20), len(rows), {})
+    evaluation = to_evaluation(bootstrap_metrics(target, rows, scores, 0.5, 20), len(rows), {})
     assert tuple(evaluation.metrics) == target.metrics
     assert {target.default_metric, *target.subgroup_metrics} <= set(target.metrics) <= set(TITLES)
     assert evaluation.metrics[target.unitless_metric] == 1

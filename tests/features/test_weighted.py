@@ -81,9 +81,9 @@ def test_random_histories(tmp_path_factory, events):
 def test_granularities(granularity, total):
     codes, bins = pl.Series(["DRUG//A", "DRUG//B", "DX//C"] * 2), pl.Series([1, 1, 1, 2, 2, 2])
     spec = ehrscale.Weighted(weights="learned", granularity=granularity)
-    weights = spec.learned(codes, bins, np.array([0.4, 0.2, 0.1, 0.1, 0, 0.2]))
+    weights = spec.learned_weights(codes, bins, np.array([0.4, 0.2, 0.1, 0.1, 0, 0.2]))
     assert 2 * weights[0] + weights[3] == pytest.approx(total)
-    assert spec.learned(codes, bins, np.zeros(6)).tolist() == [1] * 6
+    assert spec.learned_weights(codes, bins, np.zeros(6)).tolist() == [1] * 6
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_with_uniform_weights_it_scores_like_scikit_learns(density):
     dense = random.normal(size=(3000, 60)).round(1) * (random.random((3000, 60)) < density)
     labels = dense[:, :20].sum(axis=1) + 3 * abs(dense[:, 20]) + random.normal(size=3000) > 0.5
     rows = sparse.csr_matrix(dense, dtype="f4")
-    ours = forests.grow(forests.as_table(rows[:1500], labels[:1500]), None, 0, range(200))
+    ours = forests.grow(forests.sorted_cells(rows[:1500], labels[:1500]), None, 0, range(200))
     peer = RandomForestClassifier(200, random_state=0).fit(rows[:1500], labels[:1500])
     risks = WeightedForest.predict(ours, rows[1500:])[:, 1], peer.predict_proba(rows[1500:])[:, 1]
     assert roc_auc_score(labels[1500:], risks[0]) == pytest.approx(
@@ -138,7 +138,7 @@ def test_with_uniform_weights_it_scores_like_scikit_learns(density):
 def test_a_column_with_no_weight_is_never_split_on():
     rows, labels = np.c_[np.arange(40) % 2, np.arange(40) % 7, np.zeros((40, 7))], np.arange(40) % 2
     grown = forests.grow(
-        forests.as_table(rows, labels), np.array([0, 1e-6, *[1] * 7]), 0, range(10)
+        forests.sorted_cells(rows, labels), np.array([0, 1e-6, *[1] * 7]), 0, range(10)
     )
     assert set(grown["column"][grown["left"] >= 0]) == {1}
 

@@ -9,7 +9,7 @@ import pytest
 from ehrscale.core.errors import StoreError
 from ehrscale.stages import features
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import Contents
+from ehrscale.store.manifest import PipelineContents
 from tests.support import day, windowed
 
 WRITER = """
@@ -57,7 +57,7 @@ def test_eight_writers_that_publish_at_one_instant(anywhere):
     def publish(writer):
         numbers = {}
         for turn in range(4):
-            contents = Contents(spec={"by": [writer, turn]}, events=manifest.events)
+            contents = PipelineContents(spec={"by": [writer, turn]}, events=manifest.events)
             line.wait()
             numbers[versions.publish("q", contents)[0].version] = [writer, turn]
         return numbers

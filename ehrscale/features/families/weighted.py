@@ -115,23 +115,23 @@ class Weighted(Family, forests.Weighting):
         importance = np.zeros(0)
         if len(codes):
             labels = np.concatenate([part.labels for part in parts])
-            table = forests.as_table(_stacked(parts, codes, bin_count), labels)
+            table = forests.sorted_cells(_stacked(parts, codes, bin_count), labels)
             grow = partial(_grow_for_importance, self.seed)
             grown = training.spread(grow, table, forests.shares_of(self.trees))
             importance = forests.importance_of(grown)
         column_codes = codes.gather(np.repeat(np.arange(len(codes)), bin_count))
         column_bins = pl.Series(np.tile(np.arange(bin_count), len(codes)))
         weights = {
-            "of": self.sharing(column_codes),
+            "of": self.code_groups(column_codes),
             "bin": column_bins,
-            "weight": self.learned(column_codes, column_bins, importance),
+            "weight": self.learned_weights(column_codes, column_bins, importance),
         }
         return {"weights": pl.DataFrame(weights).unique(["of", "bin"]).sort("of", "bin")}
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
         groups, weights = self.weight_table(state)
         if self.learns:
-            group_of_code = positions_among(self.sharing(history.codes), groups)
+            group_of_code = positions_among(self.code_groups(history.codes), groups)
         else:
             group_of_code = np.zeros(len(history.codes), np.int32)
         group_of_code[~history.chosen.to_numpy()] = -1
@@ -145,7 +145,7 @@ class Weighted(Family, forests.Weighting):
 
     def probe_state(self) -> State:
         bins = np.arange(len(self.lengths))
-        group = self.sharing(pl.Series(["value"]))[0]
+        group = self.code_groups(pl.Series(["value"]))[0]
         return {"weights": pl.DataFrame({"of": group, "bin": bins, "weight": 1 / (2 + bins)})}
 
     def weight_table(self, state: State) -> tuple[pl.Series, Array]:

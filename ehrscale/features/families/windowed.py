@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from ehrscale.core import durations
 from ehrscale.core.cells import Cells
-from ehrscale.core.errors import unknown
+from ehrscale.core.errors import unknown_name_message
 from ehrscale.core.spec import Duration, OneOrMore
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.families.aggregation import AGGREGATIONS, aggregate
@@ -58,7 +58,7 @@ def _normalised_window(text: str) -> str:
 
 def _known_aggregation(name: str) -> str:
     if name not in AGGREGATIONS:
-        raise ValueError(unknown("aggregation", name, AGGREGATIONS))
+        raise ValueError(unknown_name_message("aggregation", name, AGGREGATIONS))
     return name
 
 

@@ -110,7 +110,9 @@ class XGBoost(Streaming):
     def load(cls, content: bytes, threads: int) -> Predictor:
         import xgboost
 
-        return Boosted(xgboost.Booster({"nthread": threads}, model_file=bytearray(content)))
+        return BoosterPredictor(
+            xgboost.Booster({"nthread": threads}, model_file=bytearray(content))
+        )
 
     def _boost(self, data: TrainingData, on_round: OnRound, cache: str | None) -> Trained:
         import xgboost
@@ -151,7 +153,7 @@ class XGBoost(Streaming):
 
 
 @dataclass(frozen=True)
-class Boosted(Predictor):
+class BoosterPredictor(Predictor):
     """A trained XGBoost model.
 
     Attributes:

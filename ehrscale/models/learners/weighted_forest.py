@@ -56,7 +56,7 @@ class WeightedForest(TreeModel, forests.Weighting):
         return trainer.fan_out(prepare, self.fit, self.shares, save)
 
     def arrange(self, data: Prepared) -> Prepared:
-        cells = forests.as_table(data.rows, data.labels)
+        cells = forests.sorted_cells(data.rows, data.labels)
         return replace(data, rows=_WeightedCells(cells, self._age_weights(data.source_columns)))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
@@ -76,7 +76,9 @@ class WeightedForest(TreeModel, forests.Weighting):
 
     def _learn_weights(self, data: Prepared, shares: Sequence[Arrays]) -> Array:
         columns = data.source_columns
-        return self.learned(columns["code"], columns["window"], forests.importance_of(shares))
+        return self.learned_weights(
+            columns["code"], columns["window"], forests.importance_of(shares)
+        )
 
     def _prepare_with(self, weights: Array, data: TrainingData) -> Prepared:
         prepared = self._prepare(data)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ehrscale.cohorts.attrition import attrition_lines
 from ehrscale.core.errors import printable
 from ehrscale.evaluation.doubts import doubts
-from ehrscale.evaluation.metrics import AT_A_THRESHOLD, OF_RISKS, TITLES
+from ehrscale.evaluation.metrics import RISK_METRICS, THRESHOLD_METRICS, TITLES
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.pipeline.summary.data import Summary
 from ehrscale.pipeline.summary.phrases import (
@@ -234,9 +234,9 @@ def _held_out_lines(held_out: Summary, threshold: float) -> Iterator[Line]:
         # Risks have too many metrics for one line.
         yield "held out", f"{_metrics_in_words(held_out, ['auroc', 'auprc'])}; {sizes}"
         without_intervals: Summary = held_out | {"intervals": {}}
-        at_threshold = _metrics_in_words(without_intervals, AT_A_THRESHOLD)
+        at_threshold = _metrics_in_words(without_intervals, THRESHOLD_METRICS)
         yield "", f"at a risk of {threshold:.3g}: {at_threshold}"
-        yield "", _metrics_in_words(without_intervals, OF_RISKS)
+        yield "", _metrics_in_words(without_intervals, RISK_METRICS)
     else:
         yield "held out", f"{_metrics_in_words(held_out, held_out['metrics'])}; {sizes}"
     if held_out["facts"]:

@@ -20,7 +20,7 @@ def weighted_panels(family: Weighted, block: ReportedBlock) -> Iterator[Panel]:
         One heat map.
     """
     groups, weights = family.weight_table(block.state)
-    common_groups = family.sharing(block.columns["code"])
+    common_groups = family.code_groups(block.columns["code"])
     shown = np.flatnonzero(groups.is_in(common_groups.implode()) | (groups == ""))
     labels = [block.in_words(group) or "all codes" for group in groups.gather(shown)]
     text = "As a forest learned them, for the weightiest." if family.learns else "As they were set."

@@ -16,7 +16,7 @@ from ehrscale.sources.endings import PARQUET, TABLES, stem
 from ehrscale.sources.formats.schemas import Mimic, Omop, tables_in
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.readers.files import exists
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files, list_files
 
 _MOST_TABLES = 60
@@ -157,7 +157,7 @@ def _from_tables(paths: Sequence[str], folder: str) -> _Sections:
         common = {"path": path, "subject": guess.roles.get("subject", "{file}")}
         if "label" in guess.roles and "code" not in guess.roles and not cohort:
             cohort = setting_lines({"kind": "labels", **common, **label_settings(guess)})
-            is_label_file = "prediction_time" in map(plain, guess.cells.columns)
+            is_label_file = "prediction_time" in map(plain_name, guess.cells.columns)
             if is_label_file or not guess.spare_columns:
                 continue
         lines += _table_lines(guess, stem(table.path).strip("*"), common)

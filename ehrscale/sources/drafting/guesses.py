@@ -12,7 +12,7 @@ from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.parsing.dates import count_orders, parse_times
 from ehrscale.sources.parsing.values import as_text
 from ehrscale.sources.parsing.votes import is_settled, leader
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 _SAMPLE_ROWS = 5000
 # For each role, patterns of a column's plain name, the most telling first.
@@ -95,7 +95,7 @@ class Guess:
     @property
     def spare_columns(self) -> list[str]:
         """The columns that have no role, and do not look as if they identify someone."""
-        return [name for name in self._unassigned() if not _IDENTIFIER.fullmatch(plain(name))]
+        return [name for name in self._unassigned() if not _IDENTIFIER.fullmatch(plain_name(name))]
 
     def may_be_later(self, column: str) -> bool:
         """Say whether a column may have been known only after its row's time.
@@ -106,7 +106,7 @@ class Guess:
         Returns:
             True if it holds times, or its name suggests the end of a stay.
         """
-        return self._holds_times(column) or bool(_KNOWN_AT_THE_END.search(plain(column)))
+        return self._holds_times(column) or bool(_KNOWN_AT_THE_END.search(plain_name(column)))
 
     def has_ambiguous_dates(self, column: str) -> bool:
         """Say whether the user must tell if the day or the month comes first.
@@ -186,13 +186,13 @@ class Guess:
     def _assign(self, role: str) -> None:
         for pattern in _ROLE_PATTERNS[role]:
             for column in self._unassigned():
-                if re.fullmatch(pattern, plain(column)) and self._suits(role, column):
+                if re.fullmatch(pattern, plain_name(column)) and self._suits(role, column):
                     self.roles[role] = column
                     return
 
     def _suits(self, role: str, column: str) -> bool:
         """Whether a column whose name fits a role can have it."""
-        name = plain(column)
+        name = plain_name(column)
         cells = self.cells[column]
         if role == "known_time" and "offset" in name:
             return self.holds_numbers(column)
@@ -220,4 +220,4 @@ def is_unchanging(column: str) -> bool:
     Returns:
         True for sex, race and the like.
     """
-    return bool(_UNCHANGING.fullmatch(plain(column)))
+    return bool(_UNCHANGING.fullmatch(plain_name(column)))

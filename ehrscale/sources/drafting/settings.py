@@ -7,7 +7,7 @@ from ehrscale.core.schema import BIRTH_CODE, DEATH_CODE
 from ehrscale.sources.drafting.guesses import Guess, is_unchanging
 from ehrscale.sources.drafting.yaml_lines import Commented, inline
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 Settings = dict[str, Any]  # By key, a plain value or a `Commented` one.
 
@@ -77,7 +77,7 @@ def _static_facts(columns: list[str]) -> list[Settings]:
 
 def _long_table(guess: Guess, columns: list[str], prefix: str) -> Settings:
     code = guess.roles["code"]
-    settings: Settings = {"code": code if plain(code) == "code" else f"{prefix}//{{{code}}}"}
+    settings: Settings = {"code": code if plain_name(code) == "code" else f"{prefix}//{{{code}}}"}
     if "value" in guess.roles:
         settings["value"] = guess.roles["value"]
     elif numeric := [column for column in columns if guess.holds_numbers(column)]:
@@ -118,9 +118,9 @@ def _time_settings(guess: Guess) -> Settings:
 def _elapsed_unit(guess: Guess, column: str) -> str:
     if guess.cells[column].str.contains(":").any():
         return "hh:mm"
-    if re.search("hour|los", plain(column)):
+    if re.search("hour|los", plain_name(column)):
         return "h"
-    return "d" if "day" in plain(column) else "min"
+    return "d" if "day" in plain_name(column) else "min"
 
 
 def _date_order(guess: Guess, column: str) -> Settings:
@@ -136,7 +136,7 @@ def _unread_known_times(guess: Guess, entry: Settings) -> Settings:
     unread = [
         column
         for column in guess.cells.columns
-        if LOOKALIKES["known_time"].fullmatch(plain(column)) and column != entry.get("time")
+        if LOOKALIKES["known_time"].fullmatch(plain_name(column)) and column != entry.get("time")
     ]
     if not unread:
         return {}

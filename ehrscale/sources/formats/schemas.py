@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ehrscale.core.errors import DataError, SpecError, unknown
+from ehrscale.core.errors import DataError, SpecError, unknown_name_message
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.spec import Location, OneOrMore, Spec
 from ehrscale.core.yaml_text import parse_yaml
@@ -25,7 +25,7 @@ from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.mapping.rules import Join, TimeFormats
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.readers.any_file import read_header
-from ehrscale.sources.readers.headers import Column, plain
+from ehrscale.sources.readers.headers import Column, plain_name
 from ehrscale.store.manifest import Omissions
 
 Entry = dict[str, Any]  # The settings of a `TableMap`, a `Join` or a `Dictionary`, as written.
@@ -159,7 +159,7 @@ class Schema(Mapped, Spelling):
         known |= dict.fromkeys(sorted(mapping.table_names))
         for name in (*self.tables, *self.skip_tables, *self.options):
             if name.lower() not in known:
-                raise SpecError(f"events: {unknown('table', name, known)}")
+                raise SpecError(f"events: {unknown_name_message('table', name, known)}")
         for name, options in self.options.items():
             _check_options(name, options, mapping)
 
@@ -220,7 +220,7 @@ class Schema(Mapped, Spelling):
 
     def _spelling_for(self, urls: Sequence[str]) -> Entry:
         """The keys of `Spelling` that the user gave, and that these files can use."""
-        usable = set(Spelling.model_fields) - set(self.idle_for(urls))
+        usable = set(Spelling.model_fields) - set(self.unused_options(urls))
         return self.part(Spelling).model_dump(mode="json", include=self.model_fields_set & usable)
 
 
@@ -237,7 +237,7 @@ class Mimic(Schema):
         if not self.version and "patients" in extract.files:
             sought = [Column("subject", "subject_id", required=False)]
             header = read_header(extract.files["patients"][0], sought, self.part(Spelling))
-            is_third = "dob" in map(plain, header)
+            is_third = "dob" in map(plain_name, header)
         return _mapping("mimic_iii" if is_third else "mimic_iv")
 
 
@@ -298,7 +298,7 @@ def _check_options(name: str, options: Entry, mapping: SchemaMapping) -> None:
             usable |= kind.model_fields.keys()
     keys = [key for key in _TABLE_KEYS if key in usable]
     if idle := sorted(options.keys() - keys):
-        raise SpecError(f"events.options.{name}: {unknown('key', idle[0], keys)}")
+        raise SpecError(f"events.options.{name}: {unknown_name_message('key', idle[0], keys)}")
 
 
 def _with_options(entry: Entry, options: Entry, kind: type[Spec]) -> Entry:

@@ -21,7 +21,7 @@ from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.mapping.rules import Rules
 from ehrscale.sources.mapping.templates import Templates, braced, fixed, is_arithmetic, placeholders
 from ehrscale.sources.parsing.clock import Precision, Timezone
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
 
 _Range = tuple[float | None, float | None]
@@ -116,7 +116,7 @@ class TableMap(Rules):
             raise ValueError("{cell} and {column} give codes and values, and no subject or time.")
         in_code_or_value = _plain_names(self.code + (self.value or ()))
         for name in self.split:
-            if plain(name) not in in_code_or_value:
+            if plain_name(name) not in in_code_or_value:
                 raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
         return self
 
@@ -278,7 +278,7 @@ class Tables(Mapped):
 
 def _plain_names(templates: Templates) -> set[str]:
     """The columns that some templates use, without regard to letter case and spacing."""
-    return {plain(placeholder.name) for placeholder in placeholders(templates)}
+    return {plain_name(placeholder.name) for placeholder in placeholders(templates)}
 
 
 def _by_place(tables: Sequence[TableMap]) -> dict[str, TableMap]:
@@ -309,9 +309,9 @@ def _without_labels(
     hidden = (*layout.not_wide, *withheld.labels)
     if not withheld.files.isdisjoint(files):
         templates = [template for role in _FEATURE_ROLES for template in layout.roles.get(role, ())]
-        named = _plain_names((*templates, *layout.rules.where)) | set(map(plain, layout.wide))
+        named = _plain_names((*templates, *layout.rules.where)) | set(map(plain_name, layout.wide))
         for name in withheld.labels:
-            if plain(name) in named:
+            if plain_name(name) in named:
                 raise SpecError(
                     f"{place} makes events of the column '{name}', which supplies the label, so a "
                     "model would be shown its answer. Take it out of that table."

@@ -53,7 +53,7 @@ class Dictionary(Rules):
         urls: list[str] = []
         for piece in layout.pieces(self.path, "path"):
             header = layout.header(piece.url)
-            present = layout.present(piece.url, header)
+            present = layout.filled_roles(piece.url, header)
             if len(present) < 2:
                 raise DataError(
                     f"{piece.url} has no column 'parent' or 'description'. "

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import polars as pl
 
-from ehrscale.core.globs import matching
+from ehrscale.core.globs import matches_expression
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.threads import read_ahead
 from ehrscale.sources.base import WIDE, Piece, Reader, RowBatch
@@ -77,7 +77,7 @@ class EventReader(Reader):
     split: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
 
-    def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
+    def infer_reading(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         return infer_format(pieces, self._samples, self.layout.rules, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]:
@@ -86,11 +86,11 @@ class EventReader(Reader):
             whole = list(batches)
             batches = [RowBatch.concat(whole)] if whole else []
         find_dates = cache(partial(self._find_dates, reading))
-        events = (self.tidy(batch, reading, find_dates, piece.files) for batch in batches)
+        events = (self.to_events(batch, reading, find_dates, piece.files) for batch in batches)
         # Parsing text takes as long as spilling it, so the two are done side by side.
         yield from read_ahead(events) if is_text(piece.url) else events
 
-    def tidy(
+    def to_events(
         self,
         batch: RowBatch,
         reading: Reading,
@@ -100,7 +100,7 @@ class EventReader(Reader):
         """Turn what the layout has read into events.
 
         Args:
-            batch: From `Layout.read` or `Layout.take`. It is changed in place.
+            batch: From `Layout.read` or `Layout.read_frame`. It is changed in place.
             reading: How the table writes dates and numbers.
             find_dates: As for `TimeReader`. Rows from memory have none.
             files: The files of the batch's piece. With several, events get a `file_number`.
@@ -317,7 +317,7 @@ def is_implausible(ranges: Mapping[str, tuple[float | None, float | None]]) -> p
     for glob, (low, high) in ranges.items():
         below = pl.lit(False) if low is None else value < pl.lit(low, pl.Float32)
         above = pl.lit(False) if high is None else value > pl.lit(high, pl.Float32)
-        tests.append(matching(code, [glob, f"{glob}//*"]) & (below | above))
+        tests.append(matches_expression(code, [glob, f"{glob}//*"]) & (below | above))
     return pl.any_horizontal(tests).fill_null(False)
 
 

@@ -39,7 +39,7 @@ from ehrscale.sources.parsing.values import (
 from ehrscale.sources.parsing.votes import may_be_typos
 from ehrscale.sources.readers.any_file import read_header, read_table
 from ehrscale.sources.readers.files import stamp
-from ehrscale.sources.readers.headers import Column, find_columns, plain
+from ehrscale.sources.readers.headers import Column, find_columns, plain_name
 from ehrscale.sources.readers.listing import find_files, partition_cells
 
 _KEY = "key"
@@ -109,10 +109,10 @@ class JoinedTable:
         Returns:
             How to read it from this table, or None if this table lacks it.
         """
-        prefix = f"{plain(self.join.name)}." if self.join.name else ""
-        wanted = plain(name).removeprefix(prefix)
+        prefix = f"{plain_name(self.join.name)}." if self.join.name else ""
+        wanted = plain_name(name).removeprefix(prefix)
         for spelling in self.header:
-            if plain(spelling) == wanted:
+            if plain_name(spelling) == wanted:
                 return Column(key_of(name), spelling, option="join")
         return None
 
@@ -242,13 +242,16 @@ def _read_files(
 
 def _read_file(url: str, columns: Sequence[Column], spelling: Spelling) -> Iterator[pl.DataFrame]:
     """A file's batches. A column that it lacks may be one of its Hive partitions."""
-    in_path = {plain(name): cell for name, cell in partition_cells(url).items()}
-    sought = [replace(column, required=plain(column.name) not in in_path) for column in columns]
+    in_path = {plain_name(name): cell for name, cell in partition_cells(url).items()}
+    sought = [
+        replace(column, required=plain_name(column.name) not in in_path) for column in columns
+    ]
     for batch in read_table(url, sought, spelling):
         batch.refuse_faults("Correct it, since a joined table must be whole.")
         absent = [column for column in columns if column.role not in batch.rows]
         yield batch.rows.with_columns(
-            pl.lit(in_path[plain(column.name)], pl.String).alias(column.role) for column in absent
+            pl.lit(in_path[plain_name(column.name)], pl.String).alias(column.role)
+            for column in absent
         )
 
 

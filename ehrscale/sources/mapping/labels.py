@@ -108,7 +108,7 @@ class LabelReader(Reader):
     leaning: Literal["earliest", "latest"] = "earliest"
     split_names: Mapping[str, Split | None] = field(default_factory=dict)
 
-    def survey(self, pieces: Sequence[Piece], known: Reading) -> Reading:
+    def infer_reading(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         return infer_format(pieces, self._samples, self.layout.rules, known)
 
     def estimate_rows(self, piece: Piece) -> int:
@@ -116,13 +116,13 @@ class LabelReader(Reader):
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]:
         for batch in self.layout.read(piece):
-            yield self.tidy(batch, reading)
+            yield self.to_rows(batch, reading)
 
-    def tidy(self, batch: RowBatch, reading: Reading) -> RowBatch:
+    def to_rows(self, batch: RowBatch, reading: Reading) -> RowBatch:
         """Turn what the layout has read into prediction rows.
 
         Args:
-            batch: From `Layout.read` or `Layout.take`. It is changed in place.
+            batch: From `Layout.read` or `Layout.read_frame`. It is changed in place.
             reading: How the table writes dates and numbers.
 
         Returns:
@@ -202,7 +202,7 @@ class LabelReader(Reader):
             is_unread = ~is_empty & pl.col(f"read_{column}").is_null()
             parsed.faults[f"its {column} {reader.unreadable_reason}"] = is_unread
         if self.at:
-            since_origin = pl.duration(microseconds=durations.signed(self.at))
+            since_origin = pl.duration(microseconds=durations.signed_microseconds(self.at))
             parsed.columns["prediction_time"] = pl.lit(reader.origins(batch)) + since_origin
             parsed.faults["its origin is no date"] = pl.col("read_prediction_time").is_null()
         if "stay_start" in batch.rows:

@@ -31,7 +31,7 @@ from ehrscale.sources.mapping.templates import Placeholder, key_of
 from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
 from ehrscale.sources.readers.any_file import read_header, read_table
-from ehrscale.sources.readers.headers import Column, find_columns, plain, require_readable
+from ehrscale.sources.readers.headers import Column, find_columns, plain_name, require_readable
 from ehrscale.sources.readers.listing import find_files, partition_cells
 
 _FILES_PER_PIECE = 500
@@ -147,7 +147,7 @@ class Layout:
         """
         return replace(self, spellings=preferred_spellings(headers) if self.wide else ())
 
-    def present(self, url: str, header: Sequence[str]) -> set[str]:
+    def filled_roles(self, url: str, header: Sequence[str]) -> set[str]:
         """Find the roles that a file fills.
 
         Args:
@@ -169,7 +169,7 @@ class Layout:
             header: Its column names.
             roles: The roles that it must fill, if the layout has them.
         """
-        present = self.present(url, header)
+        present = self.filled_roles(url, header)
         unfilled = [role for role in roles if role in self.roles and role not in present]
         if unfilled:
             raise DataError(
@@ -190,16 +190,18 @@ class Layout:
             The first such column for each role.
         """
         sources = self._column_sources(url, header)
-        read = {plain(column.name) for column in sources.in_file}
-        named = {plain(column.name) for column in sources.in_file if column.option != "columns"}
+        read = {plain_name(column.name) for column in sources.in_file}
+        named = {
+            plain_name(column.name) for column in sources.in_file if column.option != "columns"
+        }
         in_path = [name for name in partition_cells(url) if key_of(name) not in sources.from_path]
         for role, pattern in patterns.items():
             # A recording time that a wide table's glob takes as one more code is still unread.
             in_use = named if role == "known_time" else read
-            unread = [name for name in [*header, *in_path] if plain(name) not in in_use]
+            unread = [name for name in [*header, *in_path] if plain_name(name) not in in_use]
             similar = [name for name in unread if resembles(name, pattern)]
             expected = self.placeholders(role)
-            if expected and similar and role not in self.present(url, header):
+            if expected and similar and role not in self.filled_roles(url, header):
                 yield Lookalike(role, expected[0].name, similar[0])
 
     def refuse_lookalikes(
@@ -227,7 +229,7 @@ class Layout:
             headers: The column names of each file, by URL.
             role: An optional role, such as `known_time`.
         """
-        fills = {url: role in self.present(url, header) for url, header in headers.items()}
+        fills = {url: role in self.filled_roles(url, header) for url, header in headers.items()}
         having = [url for url in headers if fills[url]]
         lacking = [url for url in headers if not fills[url]]
         if having and lacking:
@@ -261,7 +263,7 @@ class Layout:
         if sources and waiting:
             yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
 
-    def take(self, frame: pl.DataFrame, place: str) -> RowBatch:
+    def read_frame(self, frame: pl.DataFrame, place: str) -> RowBatch:
         """Read a table that is held in memory, as `read` does one in a file.
 
         Args:
@@ -408,13 +410,13 @@ class Layout:
 
     def _column_sources(self, url: str, header: Sequence[str]) -> ColumnSources:
         """Look for each column in the file, then in its path, and then in the joined tables."""
-        names = set(map(plain, header))
+        names = set(map(plain_name, header))
         in_path = path_cells(url, self.rules.from_path)
         in_file = []
         from_path = {}
         elsewhere = []
         for column in self.columns:
-            if plain(column.name) in names:
+            if plain_name(column.name) in names:
                 in_file.append(column)
             elif column.role in in_path:
                 from_path[column.role] = in_path[column.role]

@@ -6,7 +6,7 @@ predictions see the future.
 
 import re
 
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 # These stems suggest a recording time when they stand beside a word for a time.
 _RECORDING = (
@@ -51,4 +51,4 @@ def resembles(name: str, pattern: re.Pattern[str]) -> bool:
         Whether either spelling matches in full.
     """
     in_words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
-    return any(pattern.fullmatch(plain(spelling)) for spelling in (name, in_words))
+    return any(pattern.fullmatch(plain_name(spelling)) for spelling in (name, in_words))

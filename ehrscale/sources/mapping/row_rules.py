@@ -10,7 +10,7 @@ from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import ColumnSources
 from ehrscale.sources.mapping.rules import Condition, Rules, Where
 from ehrscale.sources.parsing.values import id_texts, locator, recoded
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 
 def apply_rules(batch: RowBatch, rules: Rules, sources: ColumnSources) -> RowBatch:
@@ -42,12 +42,12 @@ def _recode(batch: RowBatch, rules: Rules, keys: Sequence[str]) -> None:
     """Apply `integers` and then `recode` to these columns."""
     if not (rules.integers or rules.recode):
         return
-    replacements = {plain(name): values for name, values in rules.recode.items()}
+    replacements = {plain_name(name): values for name, values in rules.recode.items()}
     keys = [key for key in keys if key.startswith((NAMED, WIDE))]
     names = pl.Series(
-        [plain(key.removeprefix(WIDE).removeprefix(NAMED)) for key in keys], dtype=pl.String
+        [plain_name(key.removeprefix(WIDE).removeprefix(NAMED)) for key in keys], dtype=pl.String
     )
-    are_integers = matches(names, [plain(glob) for glob in rules.integers])
+    are_integers = matches(names, [plain_name(glob) for glob in rules.integers])
     for key, name, is_integer in zip(keys, names, are_integers, strict=True):
         cells = batch.rows[key]
         if is_integer and not cells.dtype.is_integer():

@@ -10,8 +10,8 @@ import polars as pl
 from pydantic import AfterValidator, Field
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.globs import matching
-from ehrscale.core.spec import Location, OneOrMore, Shorthand, Signed, Spec, Text, short_for
+from ehrscale.core.globs import matches_expression
+from ehrscale.core.spec import Location, OneOrMore, Shorthand, SignedDuration, Spec, Text, short_for
 from ehrscale.sources.base import RowBatch
 from ehrscale.sources.mapping.templates import Template, Templates, fixed, optional
 from ehrscale.sources.parsing.dates import parse_by_pattern, parse_times
@@ -103,9 +103,13 @@ class Condition(Spec):
         word = pl.lit(whole_numbers(distinct).str.to_lowercase())
         fits = pl.lit(True)
         if self.none_of:
-            fits &= ~matching(word, [glob.lower() for glob in self.none_of]).fill_null(False)
+            fits &= ~matches_expression(word, [glob.lower() for glob in self.none_of]).fill_null(
+                False
+            )
         if self.one_of:
-            fits &= matching(word, [glob.lower() for glob in self.one_of]).fill_null(False)
+            fits &= matches_expression(word, [glob.lower() for glob in self.one_of]).fill_null(
+                False
+            )
         return texts.is_in(distinct.to_frame().filter(fits).to_series().implode(), nulls_equal=True)
 
 
@@ -188,7 +192,7 @@ class Rules(Spelling):
     (365.25 days), or `hh:mm` for cells such as 36:15. With `d`, whole days count as dates."""
     origin: Templates | None = None
     """The column or the date from which `elapsed` times count. By default, 1970-01-01."""
-    shift: Signed | None = None
+    shift: SignedDuration | None = None
     """A duration to add to every time, such as the lag of claims."""
 
     def fixed_time(self, given: Sequence[str] | None) -> tuple[str] | None:

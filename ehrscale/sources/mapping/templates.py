@@ -24,7 +24,7 @@ from ehrscale.sources.parsing.values import (
     mixed,
     typed_number,
 )
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 _PLACEHOLDER = re.compile(r"\{(\??)([^{}|]*)(?:\|([^{}]*))?\}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T][\d:]+)?")
@@ -60,7 +60,7 @@ def key_of(name: str) -> str:
     Returns:
         Its key: `$item_id` for `Item ID`.
     """
-    return f"{NAMED}{plain(name)}"
+    return f"{NAMED}{plain_name(name)}"
 
 
 def optional(name: str) -> str:

@@ -148,7 +148,7 @@ class TimeReader:
         shift = self.layout.rules.shift
         if not shift:
             return times
-        return times + pl.Series([durations.signed(shift)]).cast(pl.Duration("us"))
+        return times + pl.Series([durations.signed_microseconds(shift)]).cast(pl.Duration("us"))
 
     def _parts(self, batch: RowBatch, role: str) -> pl.DataFrame:
         """A role's cells, in the form that `parse_times` gives."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.store.manifest import Manifest, SourceFile
+from ehrscale.store.manifest import PipelineManifest, SourceFile
 
 
 def units_by_code(sources: Sequence[SourceFile]) -> dict[str, set[str]]:
@@ -87,7 +87,7 @@ class FittedUnits:
         codes: The codes whose values its features use.
     """
 
-    def __init__(self, manifest: Manifest, codes: Iterable[str]) -> None:
+    def __init__(self, manifest: PipelineManifest, codes: Iterable[str]) -> None:
         units = units_by_code(manifest.origin.sources if manifest.origin else manifest.source_files)
         self._units = {code: units[code] for code in units.keys() & codes}
         self._reference = manifest.reference

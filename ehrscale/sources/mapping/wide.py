@@ -12,7 +12,7 @@ from ehrscale.core.globs import matches
 from ehrscale.sources.base import WIDE
 from ehrscale.sources.mapping.templates import key_of
 from ehrscale.sources.parsing.values import Markers, as_text
-from ehrscale.sources.readers.headers import plain
+from ehrscale.sources.readers.headers import plain_name
 
 # These columns hold what `{column}` and `{cell}` stand for, once a wide table is unpivoted.
 COLUMN = key_of("column")
@@ -29,8 +29,8 @@ def preferred_spellings(headers: Iterable[Sequence[str]]) -> tuple[str, ...]:
         For each such column, the spelling that sorts first: `HR`, given `HR` and `hr`.
     """
     names = sorted({name.strip() for header in headers for name in header})
-    counts = Counter(map(plain, names))
-    first = {plain(name): name for name in reversed(names) if counts[plain(name)] > 1}
+    counts = Counter(map(plain_name, names))
+    first = {plain_name(name): name for name in reversed(names) if counts[plain_name(name)] > 1}
     return tuple(first.values())
 
 
@@ -49,12 +49,14 @@ def choose_wide_columns(
         The columns, each spelt as its code is to be. One that is named outright is always
         there, in the pipeline's spelling.
     """
-    names = pl.Series([plain(name) for name in header], dtype=pl.String)
-    is_chosen = matches(names, [plain(glob) for glob in patterns if "*" in glob])
-    is_chosen &= ~matches(names, [*map(plain, skipped), "", "unnamed:*"])
-    chosen = {plain(name): name.strip() for name, on in zip(header, is_chosen, strict=True) if on}
-    chosen |= {plain(name): name for name in spellings if plain(name) in chosen}
-    chosen |= {plain(name): name for name in patterns if "*" not in name}
+    names = pl.Series([plain_name(name) for name in header], dtype=pl.String)
+    is_chosen = matches(names, [plain_name(glob) for glob in patterns if "*" in glob])
+    is_chosen &= ~matches(names, [*map(plain_name, skipped), "", "unnamed:*"])
+    chosen = {
+        plain_name(name): name.strip() for name, on in zip(header, is_chosen, strict=True) if on
+    }
+    chosen |= {plain_name(name): name for name in spellings if plain_name(name) in chosen}
+    chosen |= {plain_name(name): name for name in patterns if "*" not in name}
     return list(chosen.values())
 
 

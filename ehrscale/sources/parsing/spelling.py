@@ -55,7 +55,7 @@ class Spelling(Spec):
         usual = tuple(marker for marker in USUAL_MARKERS if marker not in self.not_missing)
         return Markers(usual=usual, declared=self.missing, added=self.also_empty)
 
-    def idle_for(self, urls: Sequence[str]) -> dict[str, str]:
+    def unused_options(self, urls: Sequence[str]) -> dict[str, str]:
         """Find the options that are set, but that none of some files can use.
 
         Args:
@@ -77,6 +77,6 @@ class Spelling(Spec):
         Args:
             urls: All the files of a table.
         """
-        if idle := self.idle_for(urls):
+        if idle := self.unused_options(urls):
             key, kind = idle.popitem()
             raise DataError(f"{urls[0]} is no {kind}, so `{key}` would have no effect. Remove it.")

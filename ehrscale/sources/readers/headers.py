@@ -51,7 +51,7 @@ class _HeaderScore(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """Put a column's name in the form in which names are compared.
 
     Args:
@@ -83,7 +83,7 @@ def best_header(
     Raises:
         DataError: If there is no line, or a row of data seems to lie above the header.
     """
-    wanted = {plain(column.name) for column in columns}
+    wanted = {plain_name(column.name) for column in columns}
     best = None
     best_score = _HeaderScore(-1, False, 0)
     header: list[str] = []
@@ -110,7 +110,7 @@ def best_header(
 
 
 def _header_score(cells: Sequence[str], wanted: set[str]) -> _HeaderScore:
-    hits = len(wanted & set(map(plain, cells)))
+    hits = len(wanted & set(map(plain_name, cells)))
     filled = sum(map(bool, cells))
     return _HeaderScore(hits, filled > 1, filled if hits or _looks_like_names(cells) else 0)
 
@@ -146,8 +146,10 @@ def _quotable(url: str, header: Sequence[str], wanted: Sequence[str]) -> list[st
     is_in_memory = not os.path.dirname(url)
     if is_parquet(url) or is_in_memory or all(len(name) == 1 for name in names):
         return names
-    known = set(map(plain, wanted))
-    familiar = {name for name in map(plain, names) if name in known or _HEADER_WORD.fullmatch(name)}
+    known = set(map(plain_name, wanted))
+    familiar = {
+        name for name in map(plain_name, names) if name in known or _HEADER_WORD.fullmatch(name)
+    }
     if len(familiar & known) >= 2:
         return names
     return names if _looks_like_names(names) and len(familiar) >= min(2, len(names)) else []
@@ -169,10 +171,10 @@ def find_columns(url: str, columns: Sequence[Column], header: Sequence[str]) -> 
     """
     by_plain_name = defaultdict(list)
     for position, name in enumerate(header):
-        by_plain_name[plain(name)].append(position)
+        by_plain_name[plain_name(name)].append(position)
     positions = {}
     for column in columns:
-        alike = by_plain_name[plain(column.name)]
+        alike = by_plain_name[plain_name(column.name)]
         matches = [i for i in alike if header[i] == column.name] or alike
         if len(matches) > 1:
             raise DataError(f"{url} has {len(matches)} columns named '{column.name}'. Rename one.")

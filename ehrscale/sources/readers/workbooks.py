@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import polars as pl
 
-from ehrscale.core.errors import DataError, unknown
+from ehrscale.core.errors import DataError, unknown_name_message
 from ehrscale.sources.base import RowBatch
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import mixed, tidy_text
@@ -130,7 +130,7 @@ def _rows(url: str, name: str | None) -> list[list[Any]]:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
         if name is not None and name not in book.sheet_names:
-            raise DataError(f"{url}: {unknown('sheet', name, book.sheet_names)}")
+            raise DataError(f"{url}: {unknown_name_message('sheet', name, book.sheet_names)}")
         titles = [name] if name else book.sheet_names
         sheets = [book.get_sheet_by_name(title, load_merged_cells=False) for title in titles]
         filled = [sheet for sheet in sheets if sheet.width]
