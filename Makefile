@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .tools/lowest
 UV := .tools/uv/bin/uv
+KERNEL_TESTS := tests/features tests/evaluation tests/models tests/sources/test_synthetic.py
 
-.PHONY: install demo test test-slow test-lowest lint
+.PHONY: install demo test test-slow test-lowest coverage lint docs
 
 install: .venv/installed
 
@@ -25,6 +26,18 @@ test-lowest: install
 		--requirements $(LOWEST)/bounds.txt --group dev --editable .
 	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/kernels $(LOWEST)/bin/pytest --numprocesses 2 \
 		--dist loadfile -m "not slow" --ignore tests/deploy --ignore tests/test_install.py
+
+# Compiled kernels cannot be traced, so their tests run a second time, as plain Python.
+coverage: install
+	$(BIN)/coverage erase
+	-$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+	NUMBA_DISABLE_JIT=1 $(BIN)/coverage run -m pytest --numprocesses 2 -p tests.without_jit \
+		$(KERNEL_TESTS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
+
+docs: install
+	$(BIN)/python -m ehrscale.manual
 
 lint: install
 	$(BIN)/ruff check .

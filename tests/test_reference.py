@@ -47,7 +47,7 @@ def sections_of_options():
 @pytest.mark.parametrize(("name", "write"), [("options.md", options_page), ("api.md", api_page)])
 def test_the_generated_pages_are_current(name, write):
     stored = (REPOSITORY / "docs" / name).read_text(encoding="utf-8")
-    assert stored == write(), "Run `python -m ehrscale.manual`."
+    assert stored == write(), "Run `make docs`."
 
 
 def test_one_command_rewrites_both_pages(tmp_path, monkeypatch, capsys):

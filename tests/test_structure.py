@@ -68,13 +68,13 @@ def missing_from_docstring(module, node):
     is_command = module.startswith("ehrscale.cli") and "Args:" not in text
     if not isinstance(node, ast.FunctionDef) or "property" in decorators or is_command:
         return []
-    parameters = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+    parameters = [part.arg for part in ast.walk(node.args) if isinstance(part, ast.arg)]
     missing = [
         f"the parameter {name}"
         for name in parameters
         if name not in ("self", "cls") and not re.search(rf"^ +[\w*, ]*\b{name}\b.*:", text, re.M)
     ]
-    has_result = ast.unparse(node.returns) not in ("None", "NoReturn")
+    has_result = ast.unparse(node.returns) not in ("None", "NoReturn", "Iterator[None]")
     if has_result and not re.search(r"^(Returns|Yields):", text, re.M):
         missing.append("its result")
     return missing

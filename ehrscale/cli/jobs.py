@@ -12,7 +12,7 @@ from ehrscale.cli.options import AsJson, StoreUrl
 from ehrscale.cli.output import print_columns, print_json, print_result
 
 if TYPE_CHECKING:
-    from ehrscale.store.jobs import Job
+    from ehrscale.store.jobs import Job, JobStatus
 
 app = typer.Typer(help="List, follow, wait for and cancel submitted jobs.")
 JobId = Annotated[str, Argument(metavar="ID")]

@@ -53,7 +53,7 @@ class _Chapter:
 
 _INTRODUCTION = """# Python API
 
-`python -m ehrscale.manual` generates this page from signatures and docstrings. The examples \
+`make docs` generates this page from signatures and docstrings. The examples \
 assume `import ehrscale`, `import polars as pl`, and the store that `ehrscale demo` makes.
 
 In the types, `PathLike` is text or a path object, `Moment` is a date, a datetime or text such as \

@@ -1,6 +1,6 @@
 """Rows into events: the reading that MEDS, users' tables, MIMIC and OMOP share.
 
-`EventReader.tidy` lists the steps. Times are read in `event_times.py` and values in
+`EventReader.to_events` lists the steps. Times are read in `event_times.py` and values in
 `event_values.py`, and `wide.py` takes apart the rows that hold several events.
 """
 
