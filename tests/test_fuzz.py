@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import ehrscale
 from ehrscale.core import durations
-from ehrscale.core.spec import Spec, fingerprint, subclasses
+from ehrscale.core.fingerprints import fingerprint
+from ehrscale.core.spec import Spec, subclasses
 from ehrscale.pipeline.file import load_spec, parse_overrides
 from ehrscale.store.manifest import Reading
 from tests.support import REPOSITORY, Project, synthetic

@@ -25,12 +25,14 @@ def test_no_circle_of_imports_joins_any_files():
     assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules)
 
 
-def test_no_class_name_has_two_meanings():
+def test_no_type_name_has_two_meanings():
     homes = defaultdict(list)
     for module, tree in MODULES.items():
         for node in tree.body:
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(module)
+            elif isinstance(node, ast.Assign) and is_alias(ast.unparse(node.targets[0])):
+                homes[ast.unparse(node.targets[0]).lstrip("_")].append(module)
     assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
@@ -51,6 +53,11 @@ def public_definitions(module, tree):
             for method in filter(is_public, node.body):
                 if not any(hasattr(base, method.name) for base in bases):
                     yield f"{module}.{node.name}.{method.name}", method
+
+
+def is_alias(name):
+    """Whether a name is in a type's letter case. A type variable ends in T, and may recur."""
+    return re.fullmatch(r"_?([A-Z][a-z]+)+", name)
 
 
 def is_public(node):

@@ -4,7 +4,21 @@ import numpy as np
 
 from ehrscale.kernels import bits, cells, windows
 
-# Only numba can call these two, and only numba reads a structured array's fields as attributes.
+
+class Record(np.record):
+    """Numba reads a field called `sum` as that field, where NumPy would give its method."""
+
+    def __getattribute__(self, name):
+        if name in windows._STATE.names:
+            return self[name]
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name, value):
+        self[name] = value
+
+
+windows._STATE = np.dtype((Record, windows._STATE))
+
+# Only numba can call these two.
 bits.count_ones = lambda word: int(word).bit_count()
 cells.trailing_zeros = lambda word: (int(word) & -int(word)).bit_length() - 1
-windows._STATE = np.dtype((np.record, windows._STATE))

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, Output, Reference, StoreUrl
+from ehrscale.cli.options import AsJson, OutputOption, Reference, StoreUrl
 from ehrscale.cli.output import output_tables, print_columns, print_json, shortened, under_heading
 from ehrscale.core.errors import SpecError
 
@@ -38,7 +38,7 @@ def describe(
     codes: Annotated[bool, Option("--codes", help="Profile the events, code by code.")] = False,
     tables: Annotated[bool, Option("--tables", help="Account for each table's rows.")] = False,
     set_aside: Annotated[bool, Option("--set-aside", help="List the rows set aside.")] = False,
-    output: Output = None,
+    output: OutputOption = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:

@@ -12,11 +12,11 @@ StoreUrl = Annotated[
     Option("--store", metavar="URL", help="Default: EHRSCALE_STORE, then ./ehrscale-store."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
-Output = Annotated[
+OutputOption = Annotated[
     str | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv or .json.")
 ]
 SplitName = Annotated[str | None, Option("--split", help="train, tuning or held_out.")]
-Settings = Annotated[
+SetOption = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key, as in events.subjects=5000."),
 ]

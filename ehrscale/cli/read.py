@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, Output, Reference, SplitName, StoreUrl
+from ehrscale.cli.options import AsJson, OutputOption, Reference, SplitName, StoreUrl
 from ehrscale.cli.output import output_tables
 from ehrscale.core.errors import SpecError
 
@@ -34,7 +34,7 @@ def query(
         str | None, Option(metavar="FOLDER", help="Write Matrix Market files, for R.")
     ] = None,
     long: Annotated[bool, Option("--long", help="One line per cell that is not empty.")] = False,
-    output: Output = None,
+    output: OutputOption = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
@@ -68,7 +68,7 @@ def query(
 def predict(
     reference: Reference,
     split: SplitName = None,
-    output: Output = None,
+    output: OutputOption = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, Settings, StoreUrl
+from ehrscale.cli.options import AsJson, SetOption, StoreUrl
 from ehrscale.cli.output import print_json, print_result
 
 PipelineFile = Annotated[str, Argument(help="A YAML file.")]
@@ -22,7 +22,7 @@ Tls = Annotated[
 def run(
     pipeline: PipelineFile,
     until: Until = "model",
-    settings: Settings = None,
+    settings: SetOption = None,
     workers: Workers = None,
     scheduler: Annotated[str | None, _SCHEDULER] = None,
     tls: Tls = None,
@@ -46,7 +46,7 @@ def run(
 
 def compare(
     study: PipelineFile,
-    settings: Settings = None,
+    settings: SetOption = None,
     workers: Workers = None,
     scheduler: Annotated[str | None, _SCHEDULER] = None,
     tls: Tls = None,
@@ -71,7 +71,7 @@ def submit(
     scheduler: Annotated[str, _SCHEDULER],
     tls: Tls = None,
     until: Until = "model",
-    settings: Settings = None,
+    settings: SetOption = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:

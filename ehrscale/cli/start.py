@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ehrscale
-from ehrscale.cli.options import AsJson, Settings, StoreUrl
+from ehrscale.cli.options import AsJson, SetOption, StoreUrl
 from ehrscale.cli.output import print_json
 from ehrscale.cli.run import run
 
@@ -21,7 +21,7 @@ _NEXT_COMMANDS = (
 
 def demo(
     show: Annotated[bool, Option("--show", help="Print its pipeline, to adapt it.")] = False,
-    settings: Settings = None,
+    settings: SetOption = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:

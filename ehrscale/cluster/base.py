@@ -19,15 +19,15 @@ from ehrscale.cluster.progress import Advance, Progress
 from ehrscale.models.training import Resources
 from ehrscale.store.files import Files
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Summary = TypeVar("Summary")
-Shared = TypeVar("Shared")
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
+SummaryT = TypeVar("SummaryT")
+SharedT = TypeVar("SharedT")
 Key = tuple[str, int]
 Graph = dict[Key, Any]
 # One member of a training job. It gets the numbers of its partitions, the resources that it may
 # use, and a function to call after each round. It returns the model.
-Member = Callable[[range, Resources, Advance], Result]
+Member = Callable[[range, Resources, Advance], ResultT]
 
 _MERGED_AT_ONCE = 8
 
@@ -53,7 +53,7 @@ class Cluster(ABC):
             ClusterError: If a worker lacks one of these, or has other code than the client.
         """
 
-    def call_without_queueing(self, function: Callable[[], Result]) -> Result:
+    def call_without_queueing(self, function: Callable[[], ResultT]) -> ResultT:
         """Make a short call where the workers are, without waiting for a free task slot.
 
         Args:
@@ -65,8 +65,8 @@ class Cluster(ABC):
         return function()
 
     def map(
-        self, label: str | None, function: Callable[[Item], Result], items: Sequence[Item]
-    ) -> list[Result]:
+        self, label: str | None, function: Callable[[ItemT], ResultT], items: Sequence[ItemT]
+    ) -> list[ResultT]:
         """Run one task for each item.
 
         Args:
@@ -80,7 +80,7 @@ class Cluster(ABC):
         graph, keys = _map_graph(_unique_name(label), self._guarded(function), items)
         return self._run(label, graph, counted=keys)
 
-    def call(self, label: str | None, function: Callable[[], Result]) -> Result:
+    def call(self, label: str | None, function: Callable[[], ResultT]) -> ResultT:
         """Run one task on a worker.
 
         Args:
@@ -95,11 +95,11 @@ class Cluster(ABC):
     def map_and_merge(
         self,
         label: str | None,
-        function: Callable[[Item], tuple[Result, Summary]],
-        items: Sequence[Item],
-        merge: Callable[[list[Summary]], Summary],
-        finish: Callable[[Summary], Any],
-    ) -> tuple[list[Result], Any]:
+        function: Callable[[ItemT], tuple[ResultT, SummaryT]],
+        items: Sequence[ItemT],
+        merge: Callable[[list[SummaryT]], SummaryT],
+        finish: Callable[[SummaryT], Any],
+    ) -> tuple[list[ResultT], Any]:
         """Run one task for each item, and reduce their summaries in a tree on the workers.
 
         Args:
@@ -136,11 +136,11 @@ class Cluster(ABC):
     def fan_out(
         self,
         label: str | None,
-        load: Callable[[], Shared],
-        function: Callable[[Shared, Item], Any],
-        items: Sequence[Item],
-        finish: Callable[[Shared, list[Any]], Result],
-    ) -> Result:
+        load: Callable[[], SharedT],
+        function: Callable[[SharedT, ItemT], Any],
+        items: Sequence[ItemT],
+        finish: Callable[[SharedT, list[Any]], ResultT],
+    ) -> ResultT:
         """Load some data once, run a task on it for each item, and combine their results.
 
         Args:
@@ -167,11 +167,11 @@ class Cluster(ABC):
             signals.append(signal)
         final = (f"finish-{name}", 0)
         graph[final] = Task(final, finish, TaskRef(shared), _list_of(results))
-        finished: Result = self._run(label, graph, counted=signals, uncounted=[final])[-1]
+        finished: ResultT = self._run(label, graph, counted=signals, uncounted=[final])[-1]
         return finished
 
     @abstractmethod
-    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
         """Run a training job, as one member or as a collective of several.
 
         Args:
@@ -189,7 +189,7 @@ class Cluster(ABC):
     ) -> list[Any]:
         """Compute the values of `keys`, and call `advance` as each counted one is done."""
 
-    def _guarded(self, function: Callable[..., Result]) -> Callable[..., Result]:
+    def _guarded(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
         """Wrap a task in whatever a worker must check before it runs one."""
         return function
 
@@ -220,7 +220,7 @@ class Threads(Cluster):
         super().__init__(progress)
         self.workers: int = workers or CPU_COUNT
 
-    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
         with self._step(f"{label} rounds" if label else None, None) as advance:
             return member(range(partitions), Resources(self.workers, memory_limit()), advance)
 
@@ -273,7 +273,7 @@ def _unique_name(label: str | None) -> str:
 
 
 def _map_graph(
-    name: str, function: Callable[[Item], Any], items: Sequence[Item]
+    name: str, function: Callable[[ItemT], Any], items: Sequence[ItemT]
 ) -> tuple[Graph, list[Key]]:
     """Build a graph that applies the function to each item, and list the keys of the results."""
     # As a node of its own, the function and all that it holds travel once to each worker.

@@ -17,7 +17,7 @@ from distributed.comm import get_address_host
 from distributed.system import MEMORY_LIMIT
 from distributed.worker import thread_state
 
-from ehrscale.cluster.base import Member, Result
+from ehrscale.cluster.base import Member, ResultT
 from ehrscale.models.training import Resources
 
 _SECONDS_BETWEEN_CHECKS = 1
@@ -59,7 +59,7 @@ class Collective:
 
 
 @contextmanager
-def start(client: Client, member: Member[Result], partitions: int) -> Iterator[Collective]:
+def start(client: Client, member: Member[ResultT], partitions: int) -> Iterator[Collective]:
     """Start a member in each worker process, and stop their tracker when the block ends.
 
     Args:
@@ -161,8 +161,8 @@ def _stop_tracker(job: str) -> None:
 
 
 def _run_member(
-    member: Member[Result], partitions: range, memory: int, tracker_args: dict[str, Any] | None
-) -> Result:
+    member: Member[ResultT], partitions: range, memory: int, tracker_args: dict[str, Any] | None
+) -> ResultT:
     """Train as one member. Without `tracker_args`, it is the only one."""
     from xgboost.collective import CommunicatorContext
     from xgboost.core import XGBoostError

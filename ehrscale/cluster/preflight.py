@@ -10,10 +10,10 @@ from typing import Any
 from distributed import get_worker
 
 from ehrscale.core.errors import ClusterError, EhrscaleError
-from ehrscale.core.spec import fingerprint
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.sources.readers.listing import is_reachable
 from ehrscale.store.backend import Backend
-from ehrscale.store.keys import library_versions
+from ehrscale.store.keys import LIBRARIES_OF_SOME_STEPS, library_versions, versions_for_some_steps
 
 # Fingerprints of the requirements that this process is known to meet.
 _requirements_met: set[str] = set()
@@ -30,8 +30,9 @@ def installed_versions() -> dict[str, str]:
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     code = fingerprint([path.read_text("utf-8") for path in sources])[:12]
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    # `xgboost-cpu` and `xgboost` count as one library.
     versions = {name.removesuffix("-cpu"): version for name, version in library_versions().items()}
-    return {"python": python, **versions, "ehrscale code": code}
+    return {"python": python, **versions, **versions_for_some_steps(), "ehrscale code": code}
 
 
 def version_mismatch(expected: dict[str, str]) -> str | None:
@@ -44,10 +45,12 @@ def version_mismatch(expected: dict[str, str]) -> str | None:
         The differences, worded to follow "The worker ...". None if there are none.
     """
     installed = installed_versions()
+    # A worker may lack an extra that the run does not need, but may not have another version.
+    lacking_extras = set(LIBRARIES_OF_SOME_STEPS.values()) - installed.keys()
     differences = [
         f"{name} {installed.get(name, 'missing')} (the client has {version})"
         for name, version in expected.items()
-        if installed.get(name) != version
+        if installed.get(name) != version and name not in lacking_extras
     ]
     return f"has {', '.join(differences)}" if differences else None
 
@@ -66,12 +69,12 @@ class WorkerRequirements:
     store_url: str
     sources: Sequence[str]
 
-    def fault(self, probe: str | None = None) -> str | None:
+    def find_fault(self, test_file: str | None = None) -> str | None:
         """Find what keeps the calling worker from taking part.
 
         Args:
-            probe: The path in the store of a file that the client has just written, for the
-                worker to read and write back. Without one, the store only has to exist.
+            test_file: The path in the store of a file that the client has just written, for
+                the worker to read and write back. Without one, the store only has to exist.
 
         Returns:
             The first fault, worded to follow "The worker ...". None if there is none.
@@ -81,8 +84,8 @@ class WorkerRequirements:
         no_store = f"does not see the client's store at {self.store_url}"
         try:
             backend = Backend(self.store_url)
-            if probe:
-                backend.files.replace(probe, backend.files.read(probe))
+            if test_file:
+                backend.files.replace(test_file, backend.files.read(test_file))
             elif not backend.exists():
                 return no_store
             missing = [source for source in self.sources if not is_reachable(source)]
@@ -108,7 +111,7 @@ class CheckedTask:
     def __call__(self, *arguments: Any) -> Any:
         key = fingerprint(self.requirements)
         if key not in _requirements_met:
-            if fault := self.requirements.fault():
+            if fault := self.requirements.find_fault():
                 raise ClusterError(f"The worker {get_worker().address} {fault}. Stop or mend it.")
             _requirements_met.add(key)
         return self.function(*arguments)

@@ -19,7 +19,7 @@ from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
 
 from ehrscale.cluster import collective, preflight
-from ehrscale.cluster.base import Cluster, Graph, Key, Member, Result
+from ehrscale.cluster.base import Cluster, Graph, Key, Member, ResultT
 from ehrscale.cluster.progress import Advance, Progress
 from ehrscale.core import plugins
 from ehrscale.core.errors import ClusterError, ClusterLostError, SpecError
@@ -66,16 +66,17 @@ class Remote(Cluster):
         for name, source in list(PLUGIN_SOURCES.items()):
             self._send_plugin(_PluginFile(name, source))
 
-    def call_without_queueing(self, function: Callable[[], Result]) -> Result:
+    def call_without_queueing(self, function: Callable[[], ResultT]) -> ResultT:
         with _explaining_losses():
             workers = self._wait_for_workers()
             for worker in workers:
                 with suppress(OSError):  # That worker has just gone, so the next one is asked.
-                    result: Result = self.client.run(_in_thread, function, workers=[worker])[worker]
+                    answers = self.client.run(_in_thread, function, workers=[worker])
+                    result: ResultT = answers[worker]
                     return result
         raise ClusterError(f"No worker answers: {', '.join(workers[:5])}. Check their logs.")
 
-    def train(self, label: str | None, member: Member[Result], partitions: int) -> Result:
+    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
         # A collective cannot go on without one of its members, so it then starts again.
         with self._step(label, None), _explaining_losses():
             for attempt in range(1, _TRAINING_ATTEMPTS + 1):
@@ -94,9 +95,9 @@ class Remote(Cluster):
             "workers' memory and logs, and that they can reach each other on any port."
         )
 
-    def _train_once(self, member: Member[Result], partitions: int) -> Result:
+    def _train_once(self, member: Member[ResultT], partitions: int) -> ResultT:
         with collective.start(self.client, self._guarded(member), partitions) as members:
-            models: list[Result] = self._gather(members.futures, on_poll=members.check_workers)
+            models: list[ResultT] = self._gather(members.futures, on_poll=members.check_workers)
             return models[0]
 
     def _compute(
@@ -109,7 +110,7 @@ class Remote(Cluster):
         with _explaining_losses():
             return self._gather(self.client.get(graph, keys, sync=False), on_done=count)
 
-    def _guarded(self, function: Callable[..., Result]) -> Callable[..., Result]:
+    def _guarded(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
         if self._requirements is None:
             return function
         return preflight.CheckedTask(function, self._requirements)
@@ -119,13 +120,13 @@ class Remote(Cluster):
     ) -> dict[str, str | BaseException | None]:
         """Collect each worker's fault, or the error that came in place of its answer."""
         self._wait_for_workers(timeout=_SECONDS_FOR_A_FIRST_WORKER)
-        probe = temporary_path()
-        files.replace(probe, b"probe")
+        test_file = temporary_path()
+        files.replace(test_file, b"test")
         try:
-            find_fault = partial(requirements.fault, probe)
+            find_fault = partial(requirements.find_fault, test_file)
             answers = self.client.run(_in_thread, find_fault, on_error="return")
         finally:
-            files.delete([probe])
+            files.delete([test_file])
         # A worker that has just died is no fault, but the scheduler needs a moment to drop it.
         if any(isinstance(answer, OSError) for answer in answers.values()):
             time.sleep(2)
@@ -221,6 +222,6 @@ def _explaining_losses() -> Iterator[None]:
         ) from None
 
 
-async def _in_thread(function: Callable[[], Result]) -> Result:
+async def _in_thread(function: Callable[[], ResultT]) -> ResultT:
     """Run a function beside a worker's tasks, and off the event loop that keeps it alive."""
     return await asyncio.to_thread(function)

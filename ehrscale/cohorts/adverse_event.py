@@ -39,7 +39,7 @@ class AdverseDrugEvent(Derived):
     one that suggests ICD."""
     take: Literal["first", "earliest", "last"] = "first"
     """Which diagnosis of the category is a subject's index. With `first` (or `earliest`), the
-    length of a history says nothing of the label. `last` is as in the paper."""
+    length of a history says nothing of the label. `last` is as in Bagattini et al. 2019."""
     gap: SignedDuration = "0"
     """Predict so long, and one microsecond, before the index, or before its day if it has only a
     date."""

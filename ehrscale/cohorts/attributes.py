@@ -17,12 +17,12 @@ from ehrscale.core.subjects import ids_like
 from ehrscale.sources.base import SourceTable
 from ehrscale.sources.mapping.labels import ATTRIBUTE, LabelReader
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Templates
 from ehrscale.sources.parsing.values import Markers
 
 
-class AttributeTable(Rules):
+class AttributeTable(RowOptions):
     """An attribute from a table of its own: one value for each subject, or with `time` the latest
     value by each prediction."""
 
@@ -52,7 +52,9 @@ class AttributeTable(Rules):
         place = f"cohort.attributes.{name}"
         layout = Layout(
             self.roles(["subject"], ["time"]) | {ATTRIBUTE + name: self.value},
-            self.part(Rules).model_copy(update={"missing": (*self.missing, *missing_markers)}),
+            self.as_base(RowOptions).model_copy(
+                update={"missing": (*self.missing, *missing_markers)}
+            ),
         )
         pieces = layout.pieces(self.path, f"{place}.path")
         layout.header(pieces[0].url)

@@ -12,7 +12,7 @@ from ehrscale.core.schema import LabelType
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.store.manifest import SourceFile
 
-Result = TypeVar("Result")
+ResultT = TypeVar("ResultT")
 
 
 class PartitionScan(Protocol):
@@ -22,8 +22,8 @@ class PartitionScan(Protocol):
         self,
         summarise: Callable[[Timeline], pl.DataFrame],
         merge: Callable[[list[pl.DataFrame]], pl.DataFrame],
-        finish: Callable[[pl.DataFrame], Result],
-    ) -> Result:
+        finish: Callable[[pl.DataFrame], ResultT],
+    ) -> ResultT:
         """Reduce all partitions to one result. The three functions must be picklable.
 
         Args:

@@ -67,9 +67,9 @@ class AcuteKidneyInjury(StayBased):
     offset: Duration = "48h"
     """Predict so long after the admission."""
     baseline: Literal["preceding", "stay_min"] = "preceding"
-    """The level of which 1.5 times is an injury. `preceding` is the lowest reading of the 7 days
-    before. `stay_min` is the lowest of the whole stay, as in the paper, and takes a falling
-    creatinine for injury."""
+    """A reading of 1.5 times this baseline counts as an injury. `preceding` is the lowest reading
+    of the 7 days before. `stay_min` is the lowest of the whole stay, as in Morid et al. 2020, and
+    takes a falling creatinine for injury."""
     end_stage: Events | None = None
     """The events that mean end-stage renal disease. A stay is left out if one is known by the
     prediction. By default, ICD N18.6 and 585.6."""

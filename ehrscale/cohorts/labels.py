@@ -21,7 +21,7 @@ from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Templates, optional, placeholders
 from ehrscale.sources.parsing.clock import Timezone
 from ehrscale.sources.readers.headers import columns_in_words
@@ -34,7 +34,7 @@ _SPLIT_LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}
 _KEYS_WITHOUT_A_FILE = {"path", "offset", "horizon", "onset_after"}
 
 
-class Labels(Cohort, Rules):
+class Labels(Cohort, RowOptions):
     """Rows and labels from a table. With no `path`, the source's own labels."""
 
     kind: Literal["labels"] = "labels"
@@ -80,8 +80,8 @@ class Labels(Cohort, Rules):
     """The column that holds the end of the stay. Rows whose stay has ended by their prediction time
     are left out. With `per: stay`, the latest end counts."""
     onset: Templates | None = None
-    """The column that says when the outcome began, where rows are repeated through a stay. Only an
-    earlier alert catches it, and lead time runs up to it."""
+    """The column that says when the outcome began, where rows are repeated through a stay. An
+    alert counts as a catch only if it comes before this time, and lead time runs up to it."""
     onset_after: SignedDuration | None = None
     """In place of `onset`: the outcome begins so long after a stay's first true row, as in `6h` for
     labels that turn true six hours ahead."""
@@ -202,7 +202,7 @@ class Labels(Cohort, Rules):
             roles |= {name: (optional(name),) for name in MEDS_LABEL_TYPES}
         for name, attribute in self.column_attributes.items():
             roles[ATTRIBUTE + name] = attribute.column
-        return Layout(roles, self.part(Rules))
+        return Layout(roles, self.as_base(RowOptions))
 
     def _check_headers(
         self, layout: Layout, pieces: Sequence[Piece], *, needs_label: bool

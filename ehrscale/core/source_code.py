@@ -38,7 +38,7 @@ class _Module:
 _users_modules: dict[str, tuple[object, _Module | None]] = {}
 
 
-def is_built_in(module: str) -> bool:
+def is_built_in_module(module: str) -> bool:
     """Say whether a module is part of ehrscale.
 
     Args:
@@ -75,15 +75,29 @@ def code_fingerprint(module: str, *, with_built_in: bool = True) -> str:
     Returns:
         A hash that is the same on any machine with the same files.
     """
-    if is_built_in(module):
+    if is_built_in_module(module):
         return _built_in_fingerprint(module) if with_built_in else ""
     digests = []
     for name, source in _reachable(module).items():
-        if not is_built_in(name):
+        if not is_built_in_module(name):
             digests.append(source.digest)
         elif with_built_in:
             digests.append(_built_in_fingerprint(name))
     return _digest(" ".join(sorted(digests)).encode())
+
+
+@cache
+def imported_packages(module: str) -> frozenset[str]:
+    """Name the packages that one of ehrscale's modules imports, at any depth.
+
+    Args:
+        module: A module's full name.
+
+    Returns:
+        Top-level names, such as `jax`. A plugin's module has none.
+    """
+    sources = _reachable(module).values() if is_built_in_module(module) else ()
+    return frozenset(name.partition(".")[0] for source in sources for name in source.imports)
 
 
 @cache
@@ -101,9 +115,9 @@ def _reachable(root: str) -> dict[str, _Module]:
         if name in reached or (source := _read(name)) is None:
             continue
         reached[name] = source
-        if is_built_in(root):
-            waiting += filter(is_built_in, source.imports)
-        elif not is_built_in(name):
+        if is_built_in_module(root):
+            waiting += filter(is_built_in_module, source.imports)
+        elif not is_built_in_module(name):
             is_of_plugin = name.partition(".")[0] == root.partition(".")[0]
             if is_of_plugin or not source.is_installed:
                 waiting += source.imports
@@ -111,7 +125,7 @@ def _reachable(root: str) -> dict[str, _Module]:
 
 
 def _read(name: str) -> _Module | None:
-    if is_built_in(name):
+    if is_built_in_module(name):
         return _read_built_in(name)
     if name.partition(".")[0] in sys.stdlib_module_names:
         return None
@@ -128,7 +142,9 @@ def _read_built_in(name: str) -> _Module | None:
 
 def _parse(name: str) -> _Module | None:
     if name in PLUGIN_SOURCES:
-        content, package, is_installed = PLUGIN_SOURCES[name], "", False
+        content = PLUGIN_SOURCES[name]
+        package = ""
+        is_installed = False
     elif path := _file_of(name):
         content = path.read_bytes()
         package = name if path.stem == "__init__" else name.rpartition(".")[0]

@@ -5,13 +5,11 @@ and the types that their fields share.
 """
 
 import inspect
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar
 
-import xxhash
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -27,14 +25,14 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
-from pydantic_core import ErrorDetails, PydanticCustomError, core_schema, to_jsonable_python
+from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from ehrscale.core import durations, source_code
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import LOAD_ORDER
 
-Item = TypeVar("Item")
+ItemT = TypeVar("ItemT")
 SpecT = TypeVar("SpecT", bound="Spec")
 # The validation context for a spec that is read back from a version. It may have idle options.
 STORED = {"stored": True}
@@ -141,7 +139,7 @@ class Spec(BaseModel, metaclass=_RaisingSpecErrors):
             if is_built_in(tagged_subclasses(Spec, tag).get(name, cls)):
                 raise SpecError(f"{cls.__name__}: the {tag} '{name}' is built in. Choose another.")
 
-    def part(self, kind: type[SpecT]) -> SpecT:
+    def as_base(self, kind: type[SpecT]) -> SpecT:
         """Extract the settings that come from one of its base classes.
 
         Args:
@@ -206,7 +204,7 @@ def is_built_in(spec: type) -> bool:
     Returns:
         False for a user's own class.
     """
-    return source_code.is_built_in(spec.__module__)
+    return source_code.is_built_in_module(spec.__module__)
 
 
 def subclasses(base: type[SpecT]) -> list[type[SpecT]]:
@@ -361,17 +359,4 @@ Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Location = Annotated[str, BeforeValidator(absolute)]
-OneOrMore = Annotated[tuple[Item, ...], Shorthand(_as_list)]
-
-
-def fingerprint(*values: Any) -> str:
-    """Hash plain data, alike in every process.
-
-    Args:
-        *values: Anything that pydantic can write as JSON. The order of keys does not count.
-
-    Returns:
-        The XXH3-128 of that JSON, in hexadecimal.
-    """
-    text = json.dumps(to_jsonable_python(values), sort_keys=True)
-    return xxhash.xxh3_128_hexdigest(text.encode())
+OneOrMore = Annotated[tuple[ItemT, ...], Shorthand(_as_list)]

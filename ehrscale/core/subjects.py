@@ -66,6 +66,7 @@ def subject_hashes(ids: pl.Series, seed: int | None = None) -> Array:
         A uint64 for each id.
     """
     if ids.dtype == pl.Int64:
+        # Numba compiles a kernel once more for read-only arrays, so it always gets one sort.
         hashes = hash_integers(ids.to_numpy(writable=True))
     else:
         loose = loose_ids(ids)
@@ -120,7 +121,7 @@ def subject_buckets(ids: pl.Series) -> Array:
     """
     if ids.dtype == pl.Int64:  # Ingest asks this of every event, so it has a kernel of its own.
         numbers = ids.to_numpy()
-        numbers.setflags(write=False)
+        numbers.setflags(write=False)  # It may be so already. One sort means one compilation.
         return top_bits_of_hashes(numbers, BUCKET_BITS)
     return (subject_hashes(ids) >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
 
@@ -159,7 +160,8 @@ def _as_integers(ids: pl.Series) -> pl.Series:
     text = ids.cast(pl.String)
     numbers = text.cast(pl.Int64, strict=False)
     least = text.min()
-    if isinstance(least, str) and least >= "1":  # Then no id starts with a zero or a sign.
+    # In the order of text, +, - and 0 come before 1. So then no id starts with one of them.
+    if isinstance(least, str) and least >= "1":
         return numbers
     is_canonical = numbers.cast(pl.String) == text
     return pl.select(pl.when(is_canonical).then(numbers)).to_series().alias(ids.name)

@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.ranking import WEIGHTS, resampled_sums
+from ehrscale.kernels.ranking import POISSON_WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
 from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
 from ehrscale.store.manifest import Evaluation
@@ -60,7 +60,7 @@ def title(metric: str) -> str:
     return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
-def higher_is_better(metric: str, values: Array) -> Array:
+def as_higher_is_better(metric: str, values: Array) -> Array:
     """Turn a metric's values so that higher is better.
 
     Args:
@@ -132,7 +132,7 @@ def without_risk_metrics(replicates: Replicates) -> Replicates:
     Returns:
         A copy in which `RISK_METRICS` are NaN.
     """
-    return replicates | {name: replicates[name] * np.nan for name in RISK_METRICS}
+    return replicates | {name: np.full_like(replicates[name], np.nan) for name in RISK_METRICS}
 
 
 def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
@@ -193,10 +193,15 @@ class _Bootstrap:
     def totals(self, is_positive: Array, scores: Array, **terms: Array) -> _Totals:
         """Rank the rows by score, and sum each term, under the weights of every resample."""
         order = np.argsort(-scores, kind="stable")
-        ends_tie = np.diff(scores[order], append=np.inf) != 0
+        is_last_of_tie = np.diff(scores[order], append=np.inf) != 0
         table = np.column_stack([np.ones(len(order)), *terms.values()])[order]
         auroc, auprc, rows, *sums = resampled_sums(
-            is_positive[order], ends_tie, self.subject_hashes[order], table, WEIGHTS, self.resamples
+            is_positive[order],
+            is_last_of_tie,
+            self.subject_hashes[order],
+            table,
+            POISSON_WEIGHTS,
+            self.resamples,
         ).T
         return _Totals(auroc, auprc, rows, dict(zip(terms, sums, strict=True)))
 
@@ -236,7 +241,7 @@ def _boolean_metrics(
         "f1": np.where(cases > 0, 2 * tp / (tp + fp + cases), np.nan),
         "mcc": np.where(np.isnan(totals.auroc), np.nan, mcc),
         "brier": sums["squared_error"] / n,
-        "calibration_slope": slope + _newton_step(*(sums[name] for name in newton_terms)),
+        "calibration_slope": slope + _newton_step(**{name: sums[name] for name in newton_terms}),
         "observed_over_expected": cases / sums["expected"],
     }
 
@@ -291,7 +296,7 @@ def _number_metrics(
 ) -> Replicates:
     errors = labels - predicted
     # Measuring from the first label, if there is one, keeps the variance of large labels exact.
-    shifted = labels - labels[:1].sum()
+    shifted = labels - labels[0] if len(labels) else labels
     totals = bootstrap.totals(
         labels > 0,  # Any labels would do, since the areas go unused.
         predicted,

@@ -19,7 +19,7 @@ _MOST_BINS = 20
 _ROWS_PER_BIN = 100
 
 
-def replicate_shortcut(
+def bootstrap_shortcut(
     target: Target, name: str, training: pl.DataFrame, rows: pl.DataFrame, resamples: int
 ) -> Replicates:
     """Predict the labels from one shortcut alone, and evaluate that.

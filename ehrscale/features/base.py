@@ -128,7 +128,7 @@ class Family(CodeSelection):
         """
         return {}
 
-    def probe_state(self) -> State:
+    def made_up_state(self) -> State:
         """Make up a fit, on which `compatibility.py` tries a built-in family's kernels.
 
         Returns:

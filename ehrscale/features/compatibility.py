@@ -9,8 +9,9 @@ import polars as pl
 
 from ehrscale.core.errors import StoreError
 from ehrscale.core.events import EventSorter
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
-from ehrscale.core.spec import fingerprint, is_built_in
+from ehrscale.core.spec import is_built_in
 from ehrscale.features.base import Family, family_of
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
 from ehrscale.features.history import History
@@ -37,7 +38,7 @@ def extraction_key(family: Family) -> str:
     return reuse_key(FittedFeatures, type(family), settings)
 
 
-def behaviour(family: Family) -> str:
+def behaviour_fingerprint(family: Family) -> str:
     """Fingerprint what a family computes, in a way that outlasts an upgrade of ehrscale.
 
     Args:
@@ -51,7 +52,7 @@ def behaviour(family: Family) -> str:
     every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
     entries = [
         (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
-        for cells in FittedBlock(every_code, family.probe_state()).cells(_made_up_history())
+        for cells in FittedBlock(every_code, family.made_up_state()).cells(_made_up_history())
         for row, code, window, values in zip(
             cells.row, cells.code, cells.window, cells.values.T, strict=True
         )
@@ -76,7 +77,10 @@ def load_block(parts: Parts, manifest: PipelineManifest, name: str) -> FittedBlo
     record = manifest.features[name]
     family = family_of(record.spec)
     block = FittedBlock(family, read_state(parts, record.state))
-    if extraction_key(family) == record.kernels or behaviour(family) == record.behaviour:
+    if (
+        extraction_key(family) == record.kernels
+        or behaviour_fingerprint(family) == record.behaviour
+    ):
         return block
     if is_built_in(type(family)):
         raise StoreError(

@@ -12,7 +12,7 @@ ANCESTRY = {"code": pl.String, "parent": pl.String, "description": pl.String}
 _CONCEPT = r"^(CONDITION|PROCEDURE|DRUG|DEVICE|MEASUREMENT|OBSERVATION)//\d+(//|$)"
 
 
-def show_concept_ids(codes: pl.Series) -> bool:
+def look_like_concept_ids(codes: pl.Series) -> bool:
     """Say whether some codes must be OMOP's concepts: no code of ICD-9 has over five digits.
 
     Args:

@@ -12,7 +12,7 @@ from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
 
-Arrays = TypeVar("Arrays", EventArrays, RowArrays)
+ArraysT = TypeVar("ArraysT", EventArrays, RowArrays)
 _NO_TIMES = np.empty(0, np.int64)
 
 
@@ -87,7 +87,7 @@ class History:
         return cls(event_arrays, row_arrays, codes, text, codes.is_not_null())
 
 
-def select(arrays: Arrays, positions: Array) -> Arrays:
+def select(arrays: ArraysT, positions: Array) -> ArraysT:
     """Take some events, or some rows.
 
     Args:

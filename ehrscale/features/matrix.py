@@ -21,7 +21,7 @@ from ehrscale.store.parts import Parts
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.
 Chosen = tuple[int, pl.DataFrame]
-Rows = TypeVar("Rows", pl.DataFrame, sparse.csr_matrix)
+RowsT = TypeVar("RowsT", pl.DataFrame, sparse.csr_matrix)
 
 
 @dataclass(frozen=True)
@@ -97,18 +97,18 @@ class StoredMatrix:
                 yield from picker.pick(cells, rows)
 
 
-class _Rebatcher(Generic[Rows]):
+class _Rebatcher(Generic[RowsT]):
     """Hands out a stream of tables or matrices in batches of other sizes."""
 
-    def __init__(self, stream: Iterator[Rows], join: Callable[[list[Rows]], Any]) -> None:
-        self._stream: Iterator[Rows] = stream
-        self._join: Callable[[list[Rows]], Any] = join
-        self._current: Rows | None = None
+    def __init__(self, stream: Iterator[RowsT], join: Callable[[list[RowsT]], Any]) -> None:
+        self._stream: Iterator[RowsT] = stream
+        self._join: Callable[[list[RowsT]], Any] = join
+        self._current: RowsT | None = None
         self._used = 0
 
-    def take(self, count: int) -> Rows | None:
+    def take(self, count: int) -> RowsT | None:
         """The next rows, fewer at the stream's end, and None after it."""
-        taken: list[Rows] = []
+        taken: list[RowsT] = []
         while count:
             if self._current is None or self._used == self._current.shape[0]:
                 self._current = next(self._stream, None)

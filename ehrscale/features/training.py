@@ -11,9 +11,9 @@ from ehrscale.features.history import History, select
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
 
-Summary = TypeVar("Summary")
-Shared = TypeVar("Shared")
-Item = TypeVar("Item")
+SummaryT = TypeVar("SummaryT")
+SharedT = TypeVar("SharedT")
+ItemT = TypeVar("ItemT")
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Training(ABC):
 
     @abstractmethod
     def reduce(
-        self, summarise: Callable[[Sample], Summary], merge: Callable[[list[Summary]], Summary]
-    ) -> Summary:
+        self, summarise: Callable[[Sample], SummaryT], merge: Callable[[list[SummaryT]], SummaryT]
+    ) -> SummaryT:
         """Make one pass over the rows and their events.
 
         Args:
@@ -94,8 +94,8 @@ class Training(ABC):
 
     @abstractmethod
     def spread(
-        self, work: Callable[[Shared, Item], Summary], shared: Shared, items: Sequence[Item]
-    ) -> list[Summary]:
+        self, work: Callable[[SharedT, ItemT], SummaryT], shared: SharedT, items: Sequence[ItemT]
+    ) -> list[SummaryT]:
         """Do work that needs no events, side by side.
 
         Args:

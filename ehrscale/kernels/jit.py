@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from ehrscale.core.source_code import code_fingerprint
 
 Array = NDArray[Any]
-Function = TypeVar("Function", bound=Callable[..., Any])
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: FunctionT) -> FunctionT:
     """Compile a function on its first call, and cache it on disk.
 
     Args:
@@ -31,10 +31,10 @@ def kernel(function: Function) -> Function:
     with suppress(RuntimeError):  # With no writable folder, each process compiles for itself.
         compiled.enable_caching()
     function.__qualname__ = name
-    return cast(Function, compiled)
+    return cast(FunctionT, compiled)
 
 
-def inlined(function: Function) -> Function:
+def inlined(function: FunctionT) -> FunctionT:
     """Paste a small helper of a hot loop into its callers.
 
     A real call would count references to each array passed.
@@ -45,10 +45,10 @@ def inlined(function: Function) -> Function:
     Returns:
         A function for kernels to call.
     """
-    return cast(Function, numba.njit(inline="always", error_model="numpy")(function))
+    return cast(FunctionT, numba.njit(inline="always", error_model="numpy")(function))
 
 
-def borrowing(function: Function) -> Function:
+def borrowing(function: FunctionT) -> FunctionT:
     """Compile a larger helper of a hot loop with no counting of references.
 
     Args:
@@ -58,4 +58,4 @@ def borrowing(function: Function) -> Function:
         A function for kernels to call.
     """
     options: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-    return cast(Function, numba.njit(**options)(function))
+    return cast(FunctionT, numba.njit(**options)(function))

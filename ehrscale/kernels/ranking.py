@@ -11,12 +11,19 @@ from ehrscale.kernels.jit import Array, kernel
 
 # A uniform 16-bit draw becomes a Poisson(1) weight by one lookup.
 _POISSON_CDF = np.cumsum(np.exp(-1) / np.cumprod([1, *range(1, 9)]))
-WEIGHTS = np.searchsorted(_POISSON_CDF, (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.uint8)
+POISSON_WEIGHTS = np.searchsorted(_POISSON_CDF, (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(
+    np.uint8
+)
 
 
 @kernel
 def resampled_sums(
-    positive: Array, ends_tie: Array, keys: Array, terms: Array, weights: Array, replicates: int
+    positive: Array,
+    is_last_of_tie: Array,
+    keys: Array,
+    terms: Array,
+    weights: Array,
+    replicates: int,
 ) -> Array:
     """Compute metrics on the rows as they are, and under a Poisson bootstrap of subjects.
 
@@ -25,10 +32,10 @@ def resampled_sums(
 
     Args:
         positive: Each row's label. Rows descend by score.
-        ends_tie: Whether a row is the last with its score.
+        is_last_of_tie: Whether a row is the last with its score.
         keys: A uint64 hash of each row's subject.
         terms: Rows by terms: other numbers to add up with the same weights.
-        weights: The table `WEIGHTS`.
+        weights: The table `POISSON_WEIGHTS`.
         replicates: The number of resamples.
 
     Returns:
@@ -48,7 +55,7 @@ def resampled_sums(
             tied_negatives += weight * (not positive[row])
             for term in range(terms.shape[1]):
                 out[2 + term] += weight * terms[row, term]
-            if ends_tie[row]:
+            if is_last_of_tie[row]:
                 area += tied_negatives * (positives + tied_positives / 2)
                 positives += tied_positives
                 negatives += tied_negatives

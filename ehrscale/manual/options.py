@@ -16,7 +16,7 @@ from ehrscale.manual.docstrings import description, option_text
 from ehrscale.models import Learner
 from ehrscale.pipeline.spec import Pipeline
 from ehrscale.sources import Source
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.studies.spec import Study
 
@@ -33,7 +33,7 @@ _CHAPTERS: dict[str, type[Spec]] = {
 }
 # The bases whose keys are listed once, in a section of their own. The keys of any other base are
 # repeated in the section of each spec that has them.
-_SHARED_BASES = (*_TAGS, Rules, Spelling, Selector, Bounds)
+_SHARED_BASES = (*_TAGS, RowOptions, Spelling, Selector, Bounds)
 _INTRODUCTION = """# Options
 
 Every key of a pipeline or a study. `ehrscale schema --markdown` generates this page from the \

@@ -211,8 +211,7 @@ class _ArrayPredictor(Predictor):
 
     def scores(self, values: csr_matrix) -> Array:
         scores = self.learner.predict(self.arrays, self._prepared(values)).astype(np.float32)
-        # The arrays hold no class names, so no target could be asked for the shape.
-        return scores if self.arrays["_label_type"] == "class" else scores[:, -1]
+        return stored_target(self.arrays).shape_scores(scores)
 
     def facts(self, values: csr_matrix, labels: Array) -> dict[str, float]:
         return self.learner.facts(self.arrays, self._prepared(values), labels)

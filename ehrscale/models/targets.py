@@ -1,8 +1,9 @@
 """What a model predicts: a risk, one of several classes, or a number.
 
 A target knows all that depends on the type of the labels, so other code asks it and does not
-test `label_type`. A new type of label is one class here, and one function that computes its
-metrics in `ehrscale.evaluation.metrics`.
+test `label_type`. A new type of label needs a class here, its column in `core/schema.py`, a way to
+read it in `sources/mapping/labels.py`, its metrics in `evaluation/metrics.py`, and an objective in
+each learner that is to learn it.
 """
 
 from abc import ABC, abstractmethod
@@ -87,7 +88,7 @@ class Target(ABC):
         """
         return pl.lit(True)
 
-    def count_cases(self, rows_by_label: Sequence[int]) -> int:
+    def count_informative_rows(self, rows_by_label: Sequence[int]) -> int:
         """Count the informative rows, to judge whether there are enough.
 
         Args:
@@ -209,7 +210,7 @@ class ClassTarget(Target):
         return [encoded == position for position in range(len(self.classes))]
 
     def shape_scores(self, scores: Array) -> Array:
-        return scores.reshape(-1, len(self.classes))
+        return scores if scores.ndim == 2 else scores.reshape(-1, len(self.classes))
 
     def predictions(self, scores: Array, threshold: float) -> dict[str, Array | pl.Series]:
         scores = self.shape_scores(scores)
@@ -228,7 +229,7 @@ class NumberTarget(Target):
     unitless_metric = "r2"
     subgroup_metrics = ("rmse", "mae")
 
-    def count_cases(self, rows_by_label: Sequence[int]) -> int:
+    def count_informative_rows(self, rows_by_label: Sequence[int]) -> int:
         # Numbers tell about as much as two classes of equal size.
         return sum(rows_by_label) // 2
 

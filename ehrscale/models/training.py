@@ -18,9 +18,9 @@ from ehrscale.models.targets import Target
 from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
 
-Loaded = TypeVar("Loaded")
-Fitted = TypeVar("Fitted")
-Result = TypeVar("Result")
+LoadedT = TypeVar("LoadedT")
+FittedT = TypeVar("FittedT")
+ResultT = TypeVar("ResultT")
 # Each call starts a new pass over some rows, in batches of values and labels.
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
 # A learner calls this after each round or epoch. It shows progress, and raises if the run is off.
@@ -106,11 +106,11 @@ class Trainer(ABC):
     @abstractmethod
     def fan_out(
         self,
-        load: Callable[[TrainingData], Loaded],
-        fit: Callable[[Loaded, int], Fitted],
+        load: Callable[[TrainingData], LoadedT],
+        fit: Callable[[LoadedT, int], FittedT],
         shares: int,
-        finish: Callable[[Loaded, list[Fitted]], Result],
-    ) -> Result:
+        finish: Callable[[LoadedT, list[FittedT]], ResultT],
+    ) -> ResultT:
         """Load the rows once, and fit shares of a model on them side by side.
 
         Args:
@@ -144,7 +144,7 @@ class Trainer(ABC):
         """
 
     @abstractmethod
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call(self, function: Callable[[], ResultT]) -> ResultT:
         """Run one short task on a worker.
 
         Args:

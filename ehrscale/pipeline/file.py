@@ -28,7 +28,7 @@ _NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
 
 # The fields of a spec, or the path of a YAML file that has them.
 FieldsOrPath = Mapping[str, Any] | str | os.PathLike[str]
-SpecType = TypeVar("SpecType", bound=Spec)
+SpecT = TypeVar("SpecT", bound=Spec)
 
 
 def load_pipeline(
@@ -50,11 +50,11 @@ def load_pipeline(
 
 
 def load_spec(
-    kind: type[SpecType],
-    source: SpecType | FieldsOrPath,
+    kind: type[SpecT],
+    source: SpecT | FieldsOrPath,
     overrides: Mapping[str, Any] | None = None,
     place: str | None = None,
-) -> SpecType:
+) -> SpecT:
     """Read and validate a pipeline or a study.
 
     Args:

@@ -6,7 +6,6 @@ from ehrscale.core.errors import DataError, StoreError
 from ehrscale.features.compatibility import load_block
 from ehrscale.features.matrix import read_columns
 from ehrscale.pipeline.spec import Fitted, Pipeline
-from ehrscale.sources import Omop
 from ehrscale.sources.base import Piece, Source, SourceTable
 from ehrscale.sources.mapping.labels import LabelReader
 from ehrscale.sources.mapping.layout import Layout
@@ -25,24 +24,19 @@ from ehrscale.store.manifest import (
 
 
 def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
-    """Have OMOP's units, which are part of its codes, named as they were for the fit.
+    """Have the source name its codes as it did for the version that a pipeline applies.
 
     Args:
         pipeline: Any pipeline.
         backend: The store that holds the version that it applies.
 
     Returns:
-        The pipeline, with `events.units` set if the fit needs that.
+        The pipeline, with any option of `events` set that the fit needs.
     """
-    source = pipeline.events
-    if not (pipeline.fitted and isinstance(source, Omop)) or "units" in source.model_fields_set:
+    if not pipeline.fitted:
         return pipeline
     manifest = backend.versions.get(pipeline.fitted.version).as_pipeline()
-    events = manifest.spec["events"]
-    had_source_units = manifest.events.read_by_first_release or events.get("units") == "source"
-    if events["format"] == "omop" and had_source_units:
-        source = source.model_copy(update={"units": "source"})
-    return pipeline.model_copy(update={"events": source})
+    return pipeline.model_copy(update={"events": pipeline.events.as_fitted(manifest)})
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -24,6 +24,13 @@ from ehrscale.store.manifest import PipelineManifest, Reading, Votes
 
 # With their ids unread, several patients would be scored as one.
 _LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}
+
+
+class _GivenTable(NamedTuple):
+    frame: pl.DataFrame
+    reader: EventReader
+    reading: Reading
+    place: str  # What messages call it.
 
 
 class GivenEvents:
@@ -71,22 +78,20 @@ class GivenEvents:
                 )
         elif len(readers) != 1 or not _fits(readers[0][0], frames[0]):
             readers = [(self._meds_reader, Reading())]
-        tables = [
-            (frame, reader, reading, f"table {number} of the events")
-            for number, (frame, (reader, reading)) in enumerate(
-                zip(frames, readers, strict=True), 1
-            )
-            if len(frame)
-        ]
-        if len({_has_ids(reader, frame) for frame, reader, *_ in tables}) > 1:
+        tables = []
+        for position, frame in enumerate(frames):
+            reader, reading = readers[position]
+            if len(frame):
+                place = f"table {position + 1} of the events"
+                tables.append(_GivenTable(frame, reader, reading, place))
+        if len({_has_ids(table.reader, table.frame) for table in tables}) > 1:
             raise SpecError("Give every table of events its subject column, or none of them.")
         if not tables:
             return pl.DataFrame(schema={"subject_id": pl.Int64, **EVENT_COLUMNS})
-        return pl.concat([self._read_table(*table) for table in tables], how="vertical_relaxed")
+        return pl.concat(map(self._read_table, tables), how="vertical_relaxed")
 
-    def _read_table(
-        self, frame: pl.DataFrame, reader: EventReader, reading: Reading, place: str
-    ) -> pl.DataFrame:
+    def _read_table(self, table: _GivenTable) -> pl.DataFrame:
+        frame, reader, reading, place = table
         layout = reader.layout
         is_meds = reader is self._meds_reader
         if not _has_ids(reader, frame):  # One patient's events need no id.
@@ -154,6 +159,7 @@ def _unproven(votes: dict[str, Votes], reading: Reading) -> dict[str, Votes]:
 
 def _fits(reader: EventReader, frame: pl.DataFrame) -> bool:
     """Whether the frame has the columns of the reader's own table."""
-    names, columns = set(map(plain_name, frame.columns)), reader.layout.columns
+    names = set(map(plain_name, frame.columns))
+    columns = reader.layout.columns
     needed = [column.name for column in columns if column.required and column.option != "subject"]
     return bool(reader.layout.rules.join) or all(plain_name(name) in names for name in needed)

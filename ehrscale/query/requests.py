@@ -15,7 +15,7 @@ from ehrscale.sources.base import Piece, RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.parsing.clock import Clock
 from ehrscale.sources.parsing.dates import parse_times
 from ehrscale.sources.parsing.votes import refuse_unsettled
@@ -125,7 +125,7 @@ class RequestReader:
             )
         time = "prediction_time" if "prediction_time" in names else "time"
         roles = {"subject": ("subject_id",), "time": (time,)}
-        rules = Rules(not_missing="NA")  # `NA` may be a subject's id.
+        rules = RowOptions(not_missing="NA")  # `NA` may be a subject's id.
         return LabelReader(Layout(roles, rules), self.timezone)
 
     def _check_zones(self, zoned: set[bool], what: str) -> None:

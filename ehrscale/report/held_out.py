@@ -11,7 +11,7 @@ from ehrscale.models.targets import Target, target_for
 from ehrscale.pipeline.summary import Summary
 from ehrscale.query.model import Model
 from ehrscale.report.disclosure import Disclosure, without_threshold_metrics
-from ehrscale.report.traits import PARTITION
+from ehrscale.report.sample import PARTITION
 from ehrscale.store.manifest import Evaluation
 from ehrscale.store.parts import Parts
 

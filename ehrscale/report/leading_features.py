@@ -111,10 +111,11 @@ def _auroc_importance(model: Model, sample: FeatureBatch) -> _Importance:
     method = (
         "By how well each alone separates the training outcomes: this model has no SHAP values."
     )
-    return _Importance(np.abs(aurocs - 0.5), effects, 0, method)
+    return _Importance(np.abs(aurocs - 0.5), effects, min_trend=0, method=method)
 
 
 def _subjects_by_column(cells: csc_matrix, rows: pl.DataFrame) -> Array:
+    # A subject's rows stand together, so the number of their run stands for the subject.
     subjects = rows["subject_id"].rle_id().to_numpy()
     filled_rows_by_column = np.split(cells.indices, cells.indptr[1:-1])
     return np.array([len(set(subjects[filled])) for filled in filled_rows_by_column])
@@ -151,6 +152,7 @@ def _direction(values: Array, effects: Array, min_trend: float) -> tuple[str, To
     recorded_values = values[is_recorded]
     recorded_effects = effects[is_recorded]
 
+    # Each spread is the standard deviation of the part of the effects that it explains.
     gap = 0 if is_recorded.all() else recorded_effects.mean() - effects[~is_recorded].mean()
     spread_by_presence = abs(gap) * np.sqrt(recorded_share * (1 - recorded_share))
     both_vary = np.ptp(recorded_values) > 0 and np.ptp(recorded_effects) > 0

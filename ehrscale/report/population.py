@@ -9,7 +9,8 @@ import polars as pl
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import HIDDEN, Disclosure, count_subjects
-from ehrscale.report.traits import AGE, MAX_SAMPLE_ROWS, trait_heading
+from ehrscale.report.sample import AGE, MAX_SAMPLE_ROWS
+from ehrscale.report.traits import trait_heading
 from ehrscale.store.manifest import AttritionStep, CohortRecord
 
 _SPLIT_TITLES = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}

@@ -14,9 +14,10 @@ from ehrscale.report.held_out import HeldOutPredictions
 from ehrscale.report.importance import importance_items
 from ehrscale.report.panels import block_panels
 from ehrscale.report.performance import performance_items
+from ehrscale.report.sample import sample_rows
 from ehrscale.report.subgroups import subgroup_items
 from ehrscale.report.support import Support
-from ehrscale.report.traits import sample_rows, traits_of
+from ehrscale.report.traits import traits_of
 from ehrscale.store.manifest import Evaluation, PipelineManifest
 from ehrscale.store.parts import Parts
 

@@ -10,8 +10,9 @@ from ehrscale.report.content import Item, Page
 from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.headline import outcome_in_words
 from ehrscale.report.performance import shortcuts_item
+from ehrscale.report.sample import sample_rows
 from ehrscale.report.significance import significance_items
-from ehrscale.report.traits import sample_rows, traits_of
+from ehrscale.report.traits import traits_of
 from ehrscale.store.manifest import StudyRecord
 from ehrscale.store.parts import Parts
 from ehrscale.studies.results import StudyResults

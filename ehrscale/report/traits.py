@@ -1,68 +1,17 @@
-"""A cohort's rows with their age and sex, and the groups into which a report divides them."""
+"""Traits, and the groups into which they divide rows. A trait is age, sex or an attribute."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from ehrscale.cohorts.attributes import attribute_from_events
-from ehrscale.cohorts.derived import ages
-from ehrscale.cohorts.selectors import Selector
-from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import to_numpy_filled
-from ehrscale.features.matrix import read_rows
 from ehrscale.report.disclosure import NOT_RECORDED, RARE_VALUES, Disclosure
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, EventsRecord
-from ehrscale.store.parts import Parts
+from ehrscale.report.sample import AGE, SEX
+from ehrscale.store.manifest import CohortRecord
 
-# The space keeps these columns apart from the cohort's attributes, whose names have none.
-AGE = "age "
-SEX = "sex "
-PARTITION = "partition "
-MAX_SAMPLE_ROWS = 200_000
-_MAX_HELD_OUT_ROWS = 2_000_000
 _MAX_LEVELS = 12
 _AGE_CUTS = (18, 45, 65, 80)
-_STATED_AGE = Selector(codes=["Age", "age", "AGE"])
-
-
-def sample_rows(
-    parts: Parts, events: EventsRecord, cohort: CohortRecord, *, held_out: bool = False
-) -> pl.DataFrame:
-    """Read a cohort's first rows. They are a fair sample, as subjects are partitioned by hash.
-
-    Args:
-        parts: Reads the rows and the events.
-        events: Where each subject's age and sex are found.
-        cohort: Whose rows to read.
-        held_out: Read only held-out rows that have a label, and allow more of them.
-
-    Returns:
-        The stored rows, in order, with the further columns `AGE`, `SEX` and `PARTITION`.
-    """
-    room = _MAX_HELD_OUT_ROWS if held_out else MAX_SAMPLE_ROWS
-    sex_codes = _sex_codes(parts, events)
-    frames = []
-    for number, (partition, part) in enumerate(zip(events.partitions, cohort.parts, strict=True)):
-        if room == 0:
-            break
-        rows = read_rows(parts, part)
-        if held_out:
-            rows = rows.filter(split="held_out").drop_nulls("label")
-        rows = rows.head(room)
-        room -= len(rows)
-        timeline = Timeline(partial(read_events, parts, partition), {})
-        frames.append(
-            rows.with_columns(
-                _ages(rows, timeline).alias(AGE),
-                attribute_from_events(sex_codes, rows, timeline).alias(SEX),
-                pl.lit(number).alias(PARTITION),
-            )
-        )
-    return pl.concat(frames)
 
 
 def traits_of(
@@ -104,23 +53,6 @@ def trait_heading(name: str) -> str:
         As in "Care unit" for `care_unit`.
     """
     return name.strip().replace("_", " ").capitalize()
-
-
-def _sex_codes(parts: Parts, events: EventsRecord) -> Selector:
-    """Select the codes `sex` and `gender`, and those below them, in whatever case they have."""
-    codes = parts.read_frame(events.codes, ["code"]).to_series()
-    names = codes.str.extract(r"(?i)^(gender|sex)(?://|$)").drop_nulls().unique().sort()
-    globs = [glob for name in names for glob in (f"{name}//*", name)]
-    return Selector(codes=globs or "sex")
-
-
-def _ages(rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
-    """Take each row's age from the date of birth, or failing that from a stated age."""
-    subjects = timeline.subjects_of(rows["subject_id"])
-    times = to_numpy_filled(rows["prediction_time"], 0).copy()
-    since_birth = pl.Series(ages(timeline, subjects, times), nan_to_null=True)
-    stated = attribute_from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False)
-    return since_birth.fill_null(stated)
 
 
 def _age_bands(age: pl.Series, disclosure: Disclosure) -> pl.Series:

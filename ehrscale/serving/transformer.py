@@ -155,7 +155,8 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             rows = rows.with_columns(stay_start=starts)
         rows = rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *ROW_KEYS, "line")
         numbers = subject_partitions(rows["subject_id"], len(self.events_.partitions))
-        by_partition, has_known_subject = [], False
+        by_partition = []
+        has_known_subject = False
         for number, partition in enumerate(self.events_.partitions):
             subjects = parts.read_frame(partition.subjects)["subject_id"]
             in_partition = rows.filter(numbers == number)

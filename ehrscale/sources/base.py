@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import polars as pl
 from pydantic import Field, SerializeAsAny, TypeAdapter
@@ -18,7 +18,7 @@ from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.spec import Spec, one_of
 from ehrscale.sources.parsing.values import as_text, concat_cells
 from ehrscale.sources.parsing.votes import sum_votes
-from ehrscale.store.manifest import Omissions, Reading, Votes
+from ehrscale.store.manifest import Omissions, PipelineManifest, Reading, Votes
 
 # In a batch, these prefixes tell a file's own columns from the roles that are made of them.
 NAMED = "$"  # An option of the pipeline names this column.
@@ -345,6 +345,17 @@ class Source(Spec):
             A sentence to append, or "" for none.
         """
         return ""
+
+    def as_fitted(self, manifest: PipelineManifest) -> Self:
+        """Adjust the source, so that its codes are named as a fitted version knows them.
+
+        Args:
+            manifest: The version that is applied to this source's events.
+
+        Returns:
+            A copy with other options, or most often the source itself.
+        """
+        return self
 
     def has_concept_ids(self) -> bool:
         """Say whether codes can be looked up in OMOP's vocabularies.

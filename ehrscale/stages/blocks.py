@@ -9,11 +9,11 @@ import polars as pl
 from ehrscale.cohorts import Cohort
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches
-from ehrscale.core.schema import OBSERVATION_END
 from ehrscale.features import Family
 from ehrscale.features.ancestry import extend_ancestry, find_ancestry
 from ehrscale.features.fitted import FittedBlock
-from ehrscale.features.hierarchy import show_concept_ids
+from ehrscale.features.hierarchy import look_like_concept_ids
+from ehrscale.features.hindsight import hindsight_codes
 from ehrscale.sources.base import Source
 from ehrscale.sources.mapping.units import (
     refuse_code_with_several_units,
@@ -26,9 +26,6 @@ from ehrscale.store.keys import reuse_key
 from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import EventsRecord, Part, Record
 from ehrscale.store.parts import Parts
-
-# Which of these starts a visit of OMOP tells, on arrival, whether it will end in an admission.
-_EMERGENCY, _EMERGENCY_THEN_ADMITTED = "VISIT//9203", "VISIT//262"
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,11 @@ class Block:
     family: Family
     state: dict[str, Part]
     columns: Part | None = None
+
+    @property
+    def is_fitted_elsewhere(self) -> bool:
+        """Whether its columns and its state are those of another version."""
+        return self.columns is not None
 
     def load(self, parts: Parts) -> FittedBlock:
         """Read its tables.
@@ -100,7 +102,7 @@ def prepare_blocks(
                     "Check that it writes codes as the events do. For ICD codes under a prefix of "
                     "your own, name them with `codes`. OMOP's concepts need `hierarchy: source`."
                 )
-        excluded = (*family.exclude, *barred, *_hindsight_codes(family, codes))
+        excluded = (*family.exclude, *barred, *hindsight_codes(family, codes))
         blocks[name] = Block(family.model_copy(update={"exclude": excluded}), state)
     return blocks
 
@@ -161,19 +163,8 @@ def _with_defaults(family: Family, source: Source, codes: pl.Series) -> Family:
         "descendants": bool(family.hierarchy) and family.descendants is not False,
     }
     if family.hierarchy and family.concept_ids is None:
-        settled["concept_ids"] = source.has_concept_ids() or show_concept_ids(codes)
+        settled["concept_ids"] = source.has_concept_ids() or look_like_concept_ids(codes)
     return family.model_copy(update=settled)
-
-
-def _hindsight_codes(family: Family, codes: pl.Series) -> list[str]:
-    """The codes that only hindsight gives, unless the block names them."""
-    # An observation period often ends with the last record.
-    hindsight = [OBSERVATION_END] if OBSERVATION_END in codes else []
-    if _EMERGENCY_THEN_ADMITTED in codes:
-        starts = pl.Series([_EMERGENCY, _EMERGENCY_THEN_ADMITTED])
-        grouped = [glob for globs in family.groups.values() for glob in globs]
-        hindsight += starts.filter(~matches(starts, grouped)).to_list()
-    return [code for code in hindsight if code not in family.codes]
 
 
 def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, place: str) -> None:

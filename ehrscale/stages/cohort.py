@@ -13,7 +13,7 @@ import polars as pl
 from ehrscale.cohorts.attributes import attribute_values
 from ehrscale.cohorts.attrition import Candidates, attrition_lines, total_attrition
 from ehrscale.cohorts.base import ROW_COLUMNS, Cohort
-from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, Result, WholeSource
+from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, ResultT, WholeSource
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import IS_DRAWN, assign_splits, check_groups
 from ehrscale.cohorts.timeline import Timeline
@@ -182,11 +182,11 @@ def _scan(
     partitions: Sequence[EventPartition],
     summarise: Callable[[Timeline], pl.DataFrame],
     merge: Callable[[list[pl.DataFrame]], pl.DataFrame],
-    finish: Callable[[pl.DataFrame], Result],
-) -> Result:
+    finish: Callable[[pl.DataFrame], ResultT],
+) -> ResultT:
     """With its first three arguments bound, this is a `PartitionScan`."""
     task = partial(timelines.summarise, summarise)
-    result: Result
+    result: ResultT
     _, result = context.cluster.map_and_merge(None, task, partitions, merge, finish)
     return result
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_matrix
 
-from ehrscale.cluster.base import Cluster, Result
+from ehrscale.cluster.base import Cluster, ResultT
 from ehrscale.core.subjects import group_keys, subject_draws
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.kernels.jit import Array
@@ -204,8 +204,8 @@ class Examples:
         progress_label: str | None,
         model: ModelRecord,
         role: Role,
-        finish: Callable[[Scored], Result],
-    ) -> Result:
+        finish: Callable[[Scored], ResultT],
+    ) -> ResultT:
         """Score rows on the workers, and sum them up there.
 
         Args:
@@ -220,7 +220,7 @@ class Examples:
         """
         score = partial(self._score, model, role)
         partitions = self.labelled.partitions
-        result: Result = cluster.map_and_merge(progress_label, score, partitions, _joined, finish)[
+        result: ResultT = cluster.map_and_merge(progress_label, score, partitions, _joined, finish)[
             1
         ]
         return result

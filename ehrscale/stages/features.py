@@ -11,7 +11,7 @@ import polars as pl
 
 from ehrscale.core.errors import SpecError
 from ehrscale.features.columns import choose_columns, count_unfilled
-from ehrscale.features.compatibility import behaviour, extraction_key
+from ehrscale.features.compatibility import behaviour_fingerprint, extraction_key
 from ehrscale.features.fitted import FittedFeatures, require_stays
 from ehrscale.features.usage import Usage, UsageCounter
 from ehrscale.stages.blocks import Block
@@ -26,6 +26,7 @@ from ehrscale.store.parts import Parts
 # One partition's events, and its rows of the cohort.
 _Partition = tuple[EventPartition, Part]
 _Usages = dict[str, Usage]  # By block.
+_WHO_AND_WHEN = ("subject_id", "prediction_time", "stay_start")
 
 
 def materialise(
@@ -35,7 +36,7 @@ def materialise(
 
     Args:
         context: The store and the cluster.
-        blocks: The blocks by name. Those that have no columns are fitted on the training rows.
+        blocks: The blocks by name. Any that was not fitted elsewhere is fitted here.
         events: The stored events.
         cohort: The stored rows.
 
@@ -45,29 +46,32 @@ def materialise(
     receipts = context.backend.receipts
     blocks = _fit(context, blocks, events, cohort)
     partitions = list(zip(events.partitions, cohort.parts, strict=True))
-    keys = {
+    # A block's record has one receipt, and each partition's cells have another. So new labels
+    # make a new record from the same cells.
+    record_keys = {
         name: reuse_key(materialise, name, block, events.codes, partitions)
         for name, block in blocks.items()
     }
     records = {}
-    for name, key in keys.items():
+    for name, key in record_keys.items():
         if record := receipts.find(key, BlockRecord):
             records[name] = record
     if missing := {name: block for name, block in blocks.items() if name not in records}:
-        block_keys = {
+        extraction_keys = {
             name: reuse_key(_store_cells, extraction_key(block.family), block.state)
             for name, block in missing.items()
         }
-        written, finished = context.cluster.map_and_merge(
+        parts_by_partition, new_records = context.cluster.map_and_merge(
             "computing features",
-            partial(_store_cells, context.backend, missing, block_keys),
+            partial(_store_cells, context.backend, missing, extraction_keys),
             partitions,
             _merge_usages,
-            partial(_describe_blocks, context.backend.parts, missing, events, cohort),
+            partial(_choose_columns_and_record, context.backend.parts, missing, events, cohort),
         )
-        for name, record in finished.items():
-            whole = record.model_copy(update={"parts": [parts[name] for parts in written]})
-            records[name] = receipts.record(keys[name], whole)
+        for name, record in new_records.items():
+            cell_parts = [parts[name] for parts in parts_by_partition]
+            whole = record.model_copy(update={"parts": cell_parts})
+            records[name] = receipts.record(record_keys[name], whole)
     return {name: records[name] for name in blocks}
 
 
@@ -92,7 +96,7 @@ def fit_features(
         partial(_count_cells, parts, blocks),
         list(zip(events.partitions, cohort.parts, strict=True)),
         _merge_usages,
-        partial(_describe_blocks, parts, blocks, events, cohort),
+        partial(_choose_columns_and_record, parts, blocks, events, cohort),
     )
     columns = pl.concat(parts.read_frame(record.columns) for record in records.values())
     return FittedFeatures({name: block.load(parts) for name, block in blocks.items()}, columns)
@@ -102,7 +106,7 @@ def _fit(
     context: Context, blocks: Mapping[str, Block], events: EventsRecord, cohort: CohortRecord
 ) -> dict[str, Block]:
     for name, block in blocks.items():
-        if not (cohort.splits["train"].rows or block.columns):
+        if not (cohort.splits["train"].rows or block.is_fitted_elsewhere):
             raise SpecError(
                 "The cohort has no training rows, and a block's columns are chosen from those. "
                 "Give the labels a `split` column, or set `cohort.splits: {train: 1}`."
@@ -114,19 +118,23 @@ def _fit(
 def _store_cells(
     backend: Backend,
     blocks: Mapping[str, Block],
-    block_keys: Mapping[str, str],
+    extraction_keys: Mapping[str, str],
     partition: _Partition,
 ) -> tuple[dict[str, Part], _Usages]:
     """The task for one partition. Cells that the store holds are only counted again."""
-    parts, receipts = backend.parts, backend.receipts
+    parts = backend.parts
+    receipts = backend.receipts
     events, cohort_part = partition
     rows = parts.read_frame(cohort_part)
     # Cells depend on who is predicted when. Labels and splits can change at no cost.
-    when = rows.select(pl.col("^(subject_id|prediction_time|stay_start)$"))
-    data = reuse_key(_store_cells, events.events, when)
-    keys = {name: reuse_key(_store_cells, block_keys[name], data) for name in blocks}
-    stored = {name: receipts.find(key, Part) for name, key in keys.items()}
-    features = FittedFeatures({name: blocks[name].load(parts) for name in keys if not stored[name]})
+    when = rows.select(name for name in _WHO_AND_WHEN if name in rows)
+    inputs_key = reuse_key(_store_cells, events.events, when)
+    cell_keys = {
+        name: reuse_key(_store_cells, extraction_keys[name], inputs_key) for name in blocks
+    }
+    stored = {name: receipts.find(key, Part) for name, key in cell_keys.items()}
+    missing = {name: block.load(parts) for name, block in blocks.items() if not stored[name]}
+    features = FittedFeatures(missing)
     computed = {}
     if features.blocks:
         computed = features.cells(read_events(parts, events, features.event_columns), rows)
@@ -138,7 +146,7 @@ def _store_cells(
             counter.count(read_cells(parts, part, measures))
         else:
             part = write_cells(parts, measures, counter.counting(computed[name]))
-            part = receipts.record(keys[name], part)
+            part = receipts.record(cell_keys[name], part)
         written[name] = part
         usages[name] = counter.usage()
     return written, usages
@@ -161,7 +169,7 @@ def _count_cells(
 
 def _counter(block: Block, rows: pl.DataFrame) -> UsageCounter:
     """A block that was fitted elsewhere counts every row, to say which columns stay empty."""
-    is_counted = rows["split"].eq_missing("train") | (block.columns is not None)
+    is_counted = rows["split"].eq_missing("train") | block.is_fitted_elsewhere
     return UsageCounter(block.family, is_counted.to_numpy(writable=True))
 
 
@@ -169,7 +177,7 @@ def _merge_usages(partitions: list[_Usages]) -> _Usages:
     return {name: Usage.merge([usages[name] for usages in partitions]) for name in partitions[0]}
 
 
-def _describe_blocks(
+def _choose_columns_and_record(
     parts: Parts,
     blocks: Mapping[str, Block],
     events: EventsRecord,
@@ -181,7 +189,8 @@ def _describe_blocks(
     training_rows = cohort.splits["train"].rows
     records = {}
     for name, block in blocks.items():
-        family, usage = block.family, usages[name]
+        family = block.family
+        usage = usages[name]
         state = read_state(parts, block.state)
         if part := block.columns:
             columns = parts.read_frame(part)
@@ -195,13 +204,13 @@ def _describe_blocks(
         records[name] = BlockRecord(
             spec=family.model_dump(mode="json"),
             kernels=extraction_key(family),
-            behaviour=behaviour(family),
+            behaviour=behaviour_fingerprint(family),
             state=block.state,
             facts=family.facts(state),
             columns=part,
             codes=len(used),
             absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
-            unfilled_columns=count_unfilled(columns, usage) if block.columns else 0,
+            unfilled_columns=count_unfilled(columns, usage) if block.is_fitted_elsewhere else 0,
             parts=[],
         )
     return records

@@ -13,7 +13,7 @@ from ehrscale.features.expansion import expanded
 from ehrscale.features.fitted import event_columns
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
-from ehrscale.features.training import Item, Sample, Shared, Summary, Training
+from ehrscale.features.training import ItemT, Sample, SharedT, SummaryT, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
@@ -47,7 +47,7 @@ def fit_families(
     has_boolean_labels = has_risk_labels(cohort.label_type) and counts.labelled > 0
     fitted = dict(blocks)
     for name, block in blocks.items():
-        if block.columns or not block.family.learns:
+        if block.is_fitted_elsewhere or not block.family.learns:
             continue
         if block.family.needs_labels and not has_boolean_labels:
             raise DataError(
@@ -72,7 +72,8 @@ class _StoredTraining(Training):
     rows: int
 
     def fit(self) -> _Learned:
-        family, parts = self.block.family, self.context.backend.parts
+        family = self.block.family
+        parts = self.context.backend.parts
         with naming_faulty_lines(family):
             state = family.fit(self)
         if not isinstance(state, Mapping) or not all(
@@ -84,28 +85,28 @@ class _StoredTraining(Training):
         return _Learned(parts={name: parts.write_frame("state", state[name]) for name in state})
 
     def reduce(
-        self, summarise: Callable[[Sample], Summary], merge: Callable[[list[Summary]], Summary]
-    ) -> Summary:
+        self, summarise: Callable[[Sample], SummaryT], merge: Callable[[list[SummaryT]], SummaryT]
+    ) -> SummaryT:
         task = partial(_summarise, self.context.backend.parts, self.block, summarise, merge)
-        summary: Summary
+        summary: SummaryT
         _, summary = self.context.cluster.map_and_merge(
             self.label, task, self.partitions, merge, _unchanged
         )
         return summary
 
     def spread(
-        self, work: Callable[[Shared, Item], Summary], shared: Shared, items: Sequence[Item]
-    ) -> list[Summary]:
+        self, work: Callable[[SharedT, ItemT], SummaryT], shared: SharedT, items: Sequence[ItemT]
+    ) -> list[SummaryT]:
         return self.context.cluster.map(self.label, partial(work, shared), items)
 
 
 def _summarise(
     parts: Parts,
     block: Block,
-    summarise: Callable[[Sample], Summary],
-    merge: Callable[[list[Summary]], Summary],
+    summarise: Callable[[Sample], SummaryT],
+    merge: Callable[[list[SummaryT]], SummaryT],
     partition: tuple[EventPartition, Part],
-) -> tuple[None, Summary]:
+) -> tuple[None, SummaryT]:
     return None, merge([summarise(sample) for sample in _samples(parts, block, *partition)])
 
 
@@ -129,5 +130,5 @@ def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -
         yield Sample(seen, labels[run], keys[run])
 
 
-def _unchanged(summary: Summary) -> Summary:
+def _unchanged(summary: SummaryT) -> SummaryT:
     return summary

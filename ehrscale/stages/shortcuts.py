@@ -16,7 +16,7 @@ from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.schema import LabelType
 from ehrscale.core.subjects import subject_draws
 from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
-from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, replicate_shortcut
+from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, bootstrap_shortcut
 from ehrscale.kernels.timeline import count_known
 from ehrscale.models.targets import Target, target_for
 from ehrscale.stages.context import Context
@@ -163,7 +163,7 @@ def _evaluate(
     for name in SHORTCUTS:
         means = mean_over_folds(
             [
-                replicate_shortcut(target, name, fold.training, fold.test, resamples)
+                bootstrap_shortcut(target, name, fold.training, fold.test, resamples)
                 for fold in folds
             ]
         )

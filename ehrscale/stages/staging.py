@@ -39,7 +39,7 @@ from ehrscale.store.manifest import Part, Reading, Record, SourceFile
 
 _log = logging.getLogger(__name__)
 
-Written = TypeVar("Written")
+WrittenT = TypeVar("WrittenT")
 
 _NO_FILES = FileContent(size=0, checksum="", stamp="")
 
@@ -240,21 +240,21 @@ def _stage(backend: Backend, item: Input, reading: Reading) -> StagedInput:
     return StagedInput(source=source, spills=spills, text_ids=tally.has_text_ids)
 
 
-class _BufferedWriter(Generic[Written]):
+class _BufferedWriter(Generic[WrittenT]):
     """Holds frames back until they have enough rows between them to be worth a file."""
 
-    def __init__(self, write: Callable[[list[pl.DataFrame]], Written], rows_per_file: int) -> None:
+    def __init__(self, write: Callable[[list[pl.DataFrame]], WrittenT], rows_per_file: int) -> None:
         self._write = write
         self._rows_per_file = rows_per_file
         self._waiting: list[pl.DataFrame] = []
-        self._written: list[Written] = []
+        self._written: list[WrittenT] = []
 
     def add(self, frames: list[pl.DataFrame]) -> None:
         self._waiting += [frame for frame in frames if len(frame)]
         if sum(map(len, self._waiting)) >= self._rows_per_file:
             self._flush()
 
-    def finish(self) -> list[Written]:
+    def finish(self) -> list[WrittenT]:
         """Write what is left, and list all the files in order."""
         self._flush()
         return self._written

@@ -15,7 +15,7 @@ import polars as pl
 from ehrscale.cluster.base import Cluster
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.schema import LabelType
-from ehrscale.evaluation.metrics import bootstrap_metrics, higher_is_better
+from ehrscale.evaluation.metrics import as_higher_is_better, bootstrap_metrics
 from ehrscale.features.base import family_of
 from ehrscale.features.matrix import StoredMatrix, read_columns
 from ehrscale.features.wording import column_in_words
@@ -207,7 +207,7 @@ def _tuning_role(target: Target, counts: pl.DataFrame) -> Role | None:
 
     def has_enough_cases(role: Role) -> bool:
         rows_by_label = counts.filter(target.is_known(pl.col("label")), role=role)["len"]
-        return target.count_cases(rows_by_label.to_list()) >= _FEWEST_TUNING_CASES
+        return target.count_informative_rows(rows_by_label.to_list()) >= _FEWEST_TUNING_CASES
 
     if has_enough_cases("tuning"):
         return "tuning"
@@ -329,7 +329,7 @@ def _score_predictions(target: Target, scored: Scored) -> float | None:
     rows, scores = scored
     metric = target.default_metric
     metrics = bootstrap_metrics(target, rows, scores, threshold=0.5, resamples=0)
-    score = float(higher_is_better(metric, metrics[metric])[0])
+    score = float(as_higher_is_better(metric, metrics[metric])[0])
     return None if np.isnan(score) else score
 
 

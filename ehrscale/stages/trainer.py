@@ -6,11 +6,11 @@ from functools import partial
 
 from ehrscale.cluster.base import Cluster, memory_limit
 from ehrscale.models.training import (
-    Fitted,
-    Loaded,
+    FittedT,
+    LoadedT,
     OnRound,
     Resources,
-    Result,
+    ResultT,
     Size,
     Trained,
     Trainer,
@@ -82,11 +82,11 @@ class ClusterTrainer(Trainer):
 
     def fan_out(
         self,
-        load: Callable[[TrainingData], Loaded],
-        fit: Callable[[Loaded, int], Fitted],
+        load: Callable[[TrainingData], LoadedT],
+        fit: Callable[[LoadedT, int], FittedT],
         shares: int,
-        finish: Callable[[Loaded, list[Fitted]], Result],
-    ) -> Result:
+        finish: Callable[[LoadedT, list[FittedT]], ResultT],
+    ) -> ResultT:
         load_all = partial(_load_all, self.split, load)
         return self.cluster.fan_out(self._progress_label, load_all, fit, range(shares), finish)
 
@@ -104,7 +104,7 @@ class ClusterTrainer(Trainer):
         assert model is not None
         return model
 
-    def call(self, function: Callable[[], Result]) -> Result:
+    def call(self, function: Callable[[], ResultT]) -> ResultT:
         return self.cluster.call(None, function)
 
     @property
@@ -112,7 +112,7 @@ class ClusterTrainer(Trainer):
         return "training" if self.show_progress else None
 
 
-def _load_all(split: TrainingSplit, load: Callable[[TrainingData], Loaded]) -> Loaded:
+def _load_all(split: TrainingSplit, load: Callable[[TrainingData], LoadedT]) -> LoadedT:
     resources = Resources(threads=1, memory=memory_limit())
     return load(split.open(split.examples.labelled.partitions, resources))
 

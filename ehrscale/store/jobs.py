@@ -31,7 +31,7 @@ _LOST_MESSAGE = (
 )
 
 JobState = Literal["queued", "running", "cancelling", "done", "failed", "cancelled", "lost"]
-RecordType = TypeVar("RecordType", bound=Record)
+RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Submission(Record):
@@ -295,7 +295,7 @@ class Job:
         """
         self._files.create(self._path("end.json"), ending.model_dump_json().encode())
 
-    def _read(self, name: str, kind: type[RecordType]) -> RecordType | None:
+    def _read(self, name: str, kind: type[RecordT]) -> RecordT | None:
         try:
             return kind.model_validate_json(self._files.read(self._path(name)))
         except FileNotFoundError:

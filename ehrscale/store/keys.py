@@ -7,7 +7,7 @@ A key covers all that could change the result:
 - each spec's settings, and which of them the user gave;
 - the content of each part and table that the step reads, and never a part's file name.
 
-So nothing is listed or numbered by hand, and a step only has to pass in what it reads.
+Only the libraries are listed by hand, so a step only has to pass in what it reads.
 """
 
 import dataclasses
@@ -20,8 +20,14 @@ import polars as pl
 import xxhash
 
 from ehrscale.core.errors import SpecError
-from ehrscale.core.source_code import code_fingerprint, has_source
-from ehrscale.core.spec import Spec, fingerprint
+from ehrscale.core.fingerprints import fingerprint
+from ehrscale.core.source_code import (
+    code_fingerprint,
+    has_source,
+    imported_packages,
+    is_built_in_module,
+)
+from ehrscale.core.spec import Spec
 from ehrscale.store.manifest import Record, content_of
 
 _LIBRARIES = (
@@ -37,6 +43,20 @@ _LIBRARIES = (
     "xgboost",
     "xgboost-cpu",
 )
+# These count only for the code that imports them, so that colleagues with and without an extra
+# still share most results. The keys are the names that are imported.
+LIBRARIES_OF_SOME_STEPS = {
+    "charset_normalizer": "charset-normalizer",
+    "deltalake": "deltalake",
+    "flax": "flax",
+    "jax": "jax",
+    "openpyxl": "openpyxl",
+    "optax": "optax",
+    "optuna": "optuna",
+    "python_calamine": "python-calamine",
+    "skops": "skops",
+    "statsmodels": "statsmodels",
+}
 
 
 def reuse_key(step: Any, *inputs: Any) -> str:
@@ -56,7 +76,7 @@ def reuse_key(step: Any, *inputs: Any) -> str:
     Example:
         `receipts.once(reuse_key(train, learner, cohort.parts), ModelRecord, compute)`
     """
-    code = step.__qualname__, code_fingerprint(step.__module__)
+    code = step.__qualname__, _code_of(step.__module__)
     return fingerprint(code, list(library_versions().values()), _describe(inputs))
 
 
@@ -79,11 +99,30 @@ def library_versions() -> dict[str, str]:
     Returns:
         The version of each that is installed, by name.
     """
-    versions = {}
-    for name in _LIBRARIES:
-        if distribution := next(iter(metadata.distributions(name=name)), None):
-            versions[name] = distribution.version
-    return versions
+    return {name: version for name in _LIBRARIES if (version := _version_of(name))}
+
+
+def versions_for_some_steps() -> dict[str, str]:
+    """Look up the libraries that only some steps use, such as JAX.
+
+    Returns:
+        The version of each that is installed, by name.
+    """
+    names = LIBRARIES_OF_SOME_STEPS.values()
+    return {name: version for name in names if (version := _version_of(name))}
+
+
+@cache
+def _version_of(library: str) -> str | None:
+    distribution = next(iter(metadata.distributions(name=library)), None)
+    return distribution.version if distribution else None
+
+
+def _code_of(module: str) -> tuple[str, list[str | None]]:
+    """A fingerprint of a module's source, and the versions of the further libraries it imports."""
+    imported = sorted(imported_packages(module) & LIBRARIES_OF_SOME_STEPS.keys())
+    versions = [_version_of(LIBRARIES_OF_SOME_STEPS[name]) for name in imported]
+    return code_fingerprint(module), versions
 
 
 def _describe(value: Any) -> Any:
@@ -93,7 +132,9 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Record):
         return content_of(value)
     if isinstance(value, type):
-        return value.__qualname__, [code_fingerprint(name) for name in _modules(value)]
+        # `from ehrscale import XGBoost` is lazy, so no import statement leads to a plugin's bases.
+        bases = [base.__module__ for base in value.__mro__ if is_built_in_module(base.__module__)]
+        return value.__qualname__, [_code_of(name) for name in (*_modules(value), *bases)]
     if isinstance(value, pl.DataFrame):
         cells = value.select(pl.all().to_physical()).write_csv()
         return str(value.schema), xxhash.xxh3_128_hexdigest(cells.encode())

@@ -14,7 +14,7 @@ from ehrscale.store.parts import Parts
 _log = logging.getLogger(__name__)
 
 _RECEIPTS = "receipts"
-Result = TypeVar("Result", bound=Record)
+ResultT = TypeVar("ResultT", bound=Record)
 
 
 class Receipts:
@@ -24,7 +24,7 @@ class Receipts:
         self._files = files
         self._parts = parts
 
-    def find(self, key: str, kind: type[Result]) -> Result | None:
+    def find(self, key: str, kind: type[ResultT]) -> ResultT | None:
         """Look for a step's result. A receipt whose parts are lost or damaged is retired.
 
         Args:
@@ -47,7 +47,7 @@ class Receipts:
         self.retire(key)
         return None
 
-    def record(self, key: str, result: Result) -> Result:
+    def record(self, key: str, result: ResultT) -> ResultT:
         """Record a step's result, once all its parts are written.
 
         Args:
@@ -64,7 +64,7 @@ class Receipts:
             return result
         return self.find(key, type(result)) or result
 
-    def once(self, key: str, kind: type[Result], compute: Callable[[], Result]) -> Result:
+    def once(self, key: str, kind: type[ResultT], compute: Callable[[], ResultT]) -> ResultT:
         """Run a step unless its result is recorded.
 
         Args:

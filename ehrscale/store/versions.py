@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from ehrscale.core.errors import DiskFullError, StoreError, did_you_mean
-from ehrscale.core.spec import check_name, fingerprint
+from ehrscale.core.fingerprints import fingerprint
+from ehrscale.core.spec import check_name
 from ehrscale.store.files import Files
 from ehrscale.store.keys import library_versions
 from ehrscale.store.leases import editing

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
-from ehrscale.evaluation.metrics import TITLES, higher_is_better
+from ehrscale.evaluation.metrics import TITLES, as_higher_is_better
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
 from ehrscale.store.parts import Parts
@@ -37,7 +37,8 @@ class StudyResults:
         Returns:
             A row for each `dataset` and `candidate`, comparators included. It has the level of
             each factor, each metric with the ends of its 95% interval (`auroc`, `auroc_low`,
-            `auroc_high`), `behind_best` likewise, and facts such as the number of `columns`.
+            `auroc_high`), `behind_best` (its difference from the best candidate) likewise, and
+            facts such as the number of `columns`.
         """
         rows = []
         for result in self.record.results:
@@ -132,7 +133,7 @@ class StudyResults:
         """
         metric = self.record.metric
         means = self.table()[metric].cast(pl.Float64).to_numpy()
-        quality = pl.Series(higher_is_better(metric, means)).fill_nan(None)
+        quality = pl.Series(as_higher_is_better(metric, means)).fill_nan(None)
         order = quality.arg_sort(descending=True, nulls_last=True)
         results = [self.record.results[i] for i in order]
         results.sort(key=lambda result: result.is_partial)
@@ -165,7 +166,8 @@ class StudyResults:
         for name, area in self.leaking_columns().items():
             what = name if name_columns else "A feature"
             yield f"{what} alone gives an AUROC of {area:.3f}. Was it known in time?"
-        if len(self.record.datasets) > len(self._dataset_names()):
+        grid_varies_cohort = len(self.record.datasets) > len(self._dataset_names())
+        if grid_varies_cohort:
             yield (
                 "The candidates have different cohorts, so a difference may lie in who was tested, "
                 "and one may learn from another's held-out subjects. Put cohorts under `across`."
@@ -270,7 +272,7 @@ def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
     if not tests.test:
         return
     yield "tests", f"{tests.test} over {tests.blocks} {tests.over}: {p_in_words(tests.p)}"
-    if tests.correction:
+    if tests.correction:  # Only three or more candidates are ranked, and compared in pairs.
         ranks = "; ".join(f"{name} {rank:.2f}" for name, rank in tests.ranks.items())
         yield "", f"mean ranks: {ranks}"
         best, *others = tests.ranks

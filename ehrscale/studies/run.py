@@ -67,7 +67,7 @@ def _prepare_data(
     events = ingest_pipeline_events(context, pipeline, plan, is_only_source=is_only_source)
     cohort = build_pipeline_cohort(context, pipeline, plan, events)
     target = _checked_target(study, cohort)
-    return FoldedData(events, cohort, target, store_folds(context, study.part(Folds), cohort))
+    return FoldedData(events, cohort, target, store_folds(context, study.as_base(Folds), cohort))
 
 
 def _checked_target(study: Study, cohort: CohortRecord) -> Target:

@@ -12,8 +12,8 @@ from ehrscale.core.schema import ROW_KEYS
 from ehrscale.evaluation.alerts import count_alerts, is_monitoring
 from ehrscale.evaluation.metrics import (
     Replicates,
+    as_higher_is_better,
     bootstrap_metrics,
-    higher_is_better,
     mean_over_folds,
     resamples_for,
     to_evaluation,
@@ -111,7 +111,7 @@ def _best_on(dataset: str, scored_entries: Sequence[_ScoredEntry], metric: str) 
     """The best of the entries that have all of a data set's rows. Of equals, it is the first."""
 
     def quality(scored: _ScoredEntry) -> float:
-        value = float(higher_is_better(metric, scored.means[metric])[0])
+        value = float(as_higher_is_better(metric, scored.means[metric])[0])
         return -np.inf if np.isnan(value) else value
 
     rivals = [

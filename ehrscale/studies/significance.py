@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale.evaluation import statistics
-from ehrscale.evaluation.metrics import higher_is_better
+from ehrscale.evaluation.metrics import as_higher_is_better
 from ehrscale.store.manifest import StudyRecord
 
 _FOLDS = "folds"
@@ -77,7 +77,7 @@ def run_tests(study: StudyRecord, folds: pl.DataFrame, metric: str) -> Tests:
         return Tests(metric, 0, over, {})
 
     ordered = table.sort("block", pl.col("candidate").cast(pl.Enum(names)))
-    scores = higher_is_better(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
+    scores = as_higher_is_better(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
     ranks = statistics.mean_ranks(scores)
     overlap = 1.0
     if over == _FOLDS:

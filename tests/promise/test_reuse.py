@@ -16,6 +16,7 @@ import pytest
 import ehrscale
 from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.core.source_code import PLUGIN_SOURCES, code_fingerprint
+from ehrscale.store import keys
 from ehrscale.store.keys import reuse_key
 from tests.promise import reuse_step
 from tests.support import REPOSITORY, day, synthetic, windowed
@@ -192,7 +193,7 @@ def test_edits_to_kernels_and_the_rest_of_ehrscale_among_them(project, python):
 
 
 def test_c1_a_block_depends_on_every_kernel_that_it_imports(project, python):
-    keys = """
+    script = """
 from ehrscale import Patterns, Windowed
 from ehrscale.features.compatibility import extraction_key
 print(extraction_key(Windowed()), extraction_key(Patterns(lookback="4d", step="1d")))
@@ -200,7 +201,7 @@ print(extraction_key(Windowed()), extraction_key(Patterns(lookback="4d", step="1
 
     def after_editing(*modules):
         copy_of_ehrscale(project, dict.fromkeys(modules, "EDITED = True\n"))
-        return python("-c", keys).split()
+        return python("-c", script).split()
 
     before = after_editing()
     for module, are_stale in {
@@ -292,3 +293,27 @@ def test_c3_new_labels_and_splits_compute_no_cell(small):
     small.labels((1, day(5), "train", True), (2, day(5), "held_out", True), (3, day(5)))
     assert small.run(partitions=2).features.rows()["label"].to_list() == [True, True, False]
     assert small.parts("features") == before
+
+
+def test_a_key_follows_the_libraries_that_its_code_imports(monkeypatch):
+    def all_keys():
+        return [reuse_key(reuse_key, kind) for kind in (ehrscale.Network, ehrscale.Windowed)]
+
+    of_network, of_windowed = all_keys()
+    installed = keys._version_of
+    monkeypatch.setattr(keys, "_version_of", lambda name: "0" if name == "jax" else installed(name))
+    assert all_keys()[0] != of_network
+    assert all_keys()[1] == of_windowed
+
+
+def test_a_plugin_depends_on_the_class_that_it_extends(project, python):
+    project.write("shortened.py", LEARNER.format(skipped=0))
+    script = """
+from ehrscale.store.keys import reuse_key
+from shortened import Shortened
+print(reuse_key(reuse_key, Shortened))
+"""
+    copy_of_ehrscale(project, {})
+    before = python("-c", script)
+    copy_of_ehrscale(project, {"models/learners/boosting.py": "EDITED = True\n"})
+    assert python("-c", script) != before

@@ -86,7 +86,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
     for days in range(1, 6):
         with monkeypatch.context() as patch:
-            patch.setattr(features, "_describe_blocks", die)
+            patch.setattr(features, "_choose_columns_and_record", die)
             with pytest.raises(KeyboardInterrupt):
                 anywhere.run(windowed(f"{days}d"), partitions=4)
         finished.clear()
@@ -104,7 +104,7 @@ def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
 
 def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(project, monkeypatch):
     daily(project)
-    describe = features._describe_blocks
+    describe = features._choose_columns_and_record
 
     def after_a_long_sleep(*arguments):
         records = describe(*arguments)
@@ -114,7 +114,7 @@ def test_a_run_whose_parts_were_collected_while_it_slept_publishes_nothing(proje
         return records
 
     with monkeypatch.context() as patch:
-        patch.setattr(features, "_describe_blocks", after_a_long_sleep)
+        patch.setattr(features, "_choose_columns_and_record", after_a_long_sleep)
         with pytest.raises(StoreError, match="before it could publish"):
             project.run()
     assert project.store.ls() == []

@@ -16,7 +16,7 @@ CUTS = pl.Schema({"code": pl.String(), "cuts": pl.List(pl.Float64)})
 MOST_LEVELS = 26  # A level can be written as a letter.
 Method = Literal["quantiles", "equal_width", "sax", "ucpd", "expert"]
 
-# The settings of UCPD.
+# The settings of UCPD: unsupervised correlation-preserving discretisation.
 _KEPT_VARIANCE = 0.9
 _FEWEST_CLUSTERS = 3
 _MOST_CLUSTERS = 6
@@ -46,7 +46,9 @@ class Discretiser(Spec):
         return self
 
     def idle_options(self) -> dict[str, str]:
-        return {"levels": "a method that learns cuts"} if self.method == "expert" else {}
+        if self.method in ("expert", "ucpd"):
+            return {"levels": "the method quantiles, equal_width or sax"}
+        return {}
 
     def fit(self, values: pl.DataFrame) -> pl.DataFrame:
         """Find each code's cuts.
@@ -61,8 +63,9 @@ class Discretiser(Spec):
         """
         by_code = values.group_by("code").agg(pl.col("value").sort()).sort("code")
         joint_cuts = _ucpd(values) if self.method == "ucpd" and len(values) else {}
+        fixed = self.fixed_cuts(by_code["code"])
         rows = []
-        for code, series, cuts in zip(*by_code, self.fixed_cuts(by_code["code"]), strict=True):
+        for code, series, cuts in zip(by_code["code"], by_code["value"], fixed, strict=True):
             if cuts is None:
                 if self.method == "expert":
                     continue
@@ -84,7 +87,7 @@ class Discretiser(Spec):
             For each, the cuts of the first key that matches it, or None.
         """
         fixed: list[Array | None] = [None] * len(codes)
-        for glob, cuts in reversed(self.cuts.items()):
+        for glob, cuts in reversed(self.cuts.items()):  # So that the first key wins.
             for position in matches(codes, [glob, f"{glob}//*"]).arg_true():
                 fixed[position] = np.array(cuts)
         return fixed
@@ -170,7 +173,7 @@ def _ucpd(values: pl.DataFrame) -> dict[str, Array]:
 
 
 def _leading_components(centred: Array) -> tuple[Array, Array]:
-    """The scores of the components that hold most of the variance, and their shares of theirs."""
+    """The scores of the leading components, and each one's share of their joint variance."""
     scores, singular_values, _ = np.linalg.svd(centred, full_matrices=False)
     variances = singular_values**2
     explained = np.cumsum(variances) / variances.sum()
@@ -179,7 +182,10 @@ def _leading_components(centred: Array) -> tuple[Array, Array]:
 
 
 def _steps_nearest_to_cuts(scores: Array, variance_share: float) -> Array:
-    """Cuts by neighbours, for one component. A greater share of the variance gets more cuts."""
+    """For each cut of one component, the positions of the nearest steps.
+
+    A component with a greater share of the variance gets more cuts.
+    """
     from sklearn.cluster import KMeans
 
     clusters = int(_FEWEST_CLUSTERS + variance_share * (_MOST_CLUSTERS - _FEWEST_CLUSTERS))

@@ -75,12 +75,12 @@ class Intervals(Itemised):
     def facts(self, state: State) -> dict[str, float]:
         return {"frequent_patterns": len(state["patterns"])}
 
-    def probe_state(self) -> State:
+    def made_up_state(self) -> State:
         patterns = [(-1, 0, 1), (-1, 1, 1)]
         if self.max_length > 1:
             # The first item, followed by each of the three items in each of the three relations.
             patterns += [(0, within, 2) for within in range(9)]
-        return self.probe_items() | {"patterns": pl.DataFrame(patterns, _PATTERNS, orient="row")}
+        return self.made_up_items() | {"patterns": pl.DataFrame(patterns, _PATTERNS, orient="row")}
 
     def _count_slots(self, state: State, tree: PatternTree, sample: Sample) -> Array:
         """Slots by classes: the rows that have each extension of each pattern."""

@@ -159,8 +159,8 @@ class Itemised(Stepped):
             kept = item >= 0
             yield Items(cells.row[kept], item[kept], len(self.bins) - 1 - cells.window[kept])
 
-    def probe_items(self) -> dict[str, pl.DataFrame]:
-        """Make up the part of `probe_state` that `fit_items` would learn.
+    def made_up_items(self) -> dict[str, pl.DataFrame]:
+        """Make up the part of `made_up_state` that `fit_items` would learn.
 
         Returns:
             Three items: the code `event`, and the code `value` below and above 0.

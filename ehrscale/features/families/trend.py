@@ -34,9 +34,9 @@ class Trend(Stepped, OfSeries):
     """The shapes that are tried, of `constant`, `linear`, `exponential`, `sinusoidal`,
     `triangular` and `trapezoidal`. The constant is tried even if it is not listed."""
     criterion: Literal["error", "bic"] = "error"
-    """How the best shape is chosen. `error` takes the least squared error, as in the paper, so a
-    noisy series is almost never linear. `bic` charges for parameters, and lets simple shapes
-    win."""
+    """How the best shape is chosen. `error` takes the least squared error, as in Morid et al.
+    2020, so a noisy series is almost never linear. `bic` charges for parameters, and lets simple
+    shapes win."""
 
     @property
     def window_names(self) -> Sequence[str]:

@@ -135,7 +135,9 @@ class Weighted(Family, forests.Weighting):
         else:
             group_of_code = np.zeros(len(history.codes), np.int32)
         group_of_code[~history.chosen.to_numpy()] = -1
-        events, rows, edges = history.events, history.rows, self._edges
+        events = history.events
+        rows = history.rows
+        edges = self._edges
         next_row = 0
         while next_row < len(rows.time):
             next_row, row, code, sums = weigh_events(
@@ -143,7 +145,7 @@ class Weighted(Family, forests.Weighting):
             )
             yield Cells.of(row, code, sums, history.codes, self.window_names)
 
-    def probe_state(self) -> State:
+    def made_up_state(self) -> State:
         bins = np.arange(len(self.lengths))
         group = self.code_groups(pl.Series(["value"]))[0]
         return {"weights": pl.DataFrame({"of": group, "bin": bins, "weight": 1 / (2 + bins)})}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ehrscale.core.spec import fingerprint
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.pipeline.summary.data import Summary
 from ehrscale.store.manifest import AnyManifest, SourceFile, content_of
 

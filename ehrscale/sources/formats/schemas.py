@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -26,9 +26,11 @@ from ehrscale.sources.mapping.rules import Join, TimeFormats
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.readers.any_file import read_header
 from ehrscale.sources.readers.headers import Column, plain_name
-from ehrscale.store.manifest import Omissions
+from ehrscale.store.manifest import Omissions, PipelineManifest
 
-Entry = dict[str, Any]  # The settings of a `TableMap`, a `Join` or a `Dictionary`, as written.
+TableSettings = dict[
+    str, Any
+]  # The settings of a `TableMap`, a `Join` or a `Dictionary`, as written.
 
 # The keys that `options` may set for a table.
 _TABLE_KEYS = sorted(
@@ -49,9 +51,9 @@ class SchemaMapping:
     """
 
     required: list[str]
-    every_table: Entry
-    tables: list[Entry]
-    dictionaries: list[Entry]
+    every_table: TableSettings
+    tables: list[TableSettings]
+    dictionaries: list[TableSettings]
 
     @property
     def table_names(self) -> set[str]:
@@ -179,12 +181,12 @@ class Schema(Mapped, Spelling):
                 extract.refuse_near_miss(entry["path"])
         self.refuse_idle([url for urls in extract.files.values() for url in urls])
 
-    def _is_wanted(self, entry: Entry, mapping: SchemaMapping) -> bool:
+    def _is_wanted(self, entry: TableSettings, mapping: SchemaMapping) -> bool:
         is_chosen = not self.tables or _is_among(entry, self.tables)
         is_required = entry["path"] in mapping.required
         return (is_chosen or is_required) and not _is_among(entry, self.skip_tables)
 
-    def _completed(self, entry: Entry, extract: ExtractFiles) -> Entry:
+    def _completed(self, entry: TableSettings, extract: ExtractFiles) -> TableSettings:
         """An entry of events, with the source's `ranges` and `time_format`."""
         entry = dict(entry)
         if "join" in entry and entry["join"]["path"] not in extract.paths:
@@ -204,7 +206,9 @@ class Schema(Mapped, Spelling):
             entry["time_format"] = list(self.time_format)
         return entry
 
-    def _placed(self, entry: Entry, kind: type[Spec], extract: ExtractFiles) -> Entry:
+    def _placed(
+        self, entry: TableSettings, kind: type[Spec], extract: ExtractFiles
+    ) -> TableSettings:
         """An entry with its table's path, the source's spelling and the table's `options`."""
         table = entry["path"]
         extract.refuse_copies(table)
@@ -218,10 +222,12 @@ class Schema(Mapped, Spelling):
             placed["join"] = self._placed(entry["join"], Join, extract)
         return placed | {"path": extract.paths[table]}
 
-    def _spelling_for(self, urls: Sequence[str]) -> Entry:
+    def _spelling_for(self, urls: Sequence[str]) -> TableSettings:
         """The keys of `Spelling` that the user gave, and that these files can use."""
         usable = set(Spelling.model_fields) - set(self.unused_options(urls))
-        return self.part(Spelling).model_dump(mode="json", include=self.model_fields_set & usable)
+        return self.as_base(Spelling).model_dump(
+            mode="json", include=self.model_fields_set & usable
+        )
 
 
 class Mimic(Schema):
@@ -236,7 +242,7 @@ class Mimic(Schema):
         is_third = str(self.version).lower() in ("3", "iii")
         if not self.version and "patients" in extract.files:
             sought = [Column("subject", "subject_id", required=False)]
-            header = read_header(extract.files["patients"][0], sought, self.part(Spelling))
+            header = read_header(extract.files["patients"][0], sought, self.as_base(Spelling))
             is_third = "dob" in map(plain_name, header)
         return _mapping("mimic_iii" if is_third else "mimic_iv")
 
@@ -255,6 +261,14 @@ class Omop(Schema):
         if self.units == "concept":
             return mapping
         return replace(mapping, tables=[_with_source_units(entry) for entry in mapping.tables])
+
+    def as_fitted(self, manifest: PipelineManifest) -> Self:
+        # A unit is part of its code, so it must come from the column that the fit's came from.
+        fitted = manifest.spec["events"]
+        had_source_units = manifest.events.read_by_first_release or fitted.get("units") == "source"
+        if fitted["format"] == "omop" and had_source_units and "units" not in self.model_fields_set:
+            return self.model_copy(update={"units": "source"})
+        return self
 
     def has_concept_ids(self) -> bool:
         return True
@@ -285,9 +299,9 @@ def _mapping(name: str) -> SchemaMapping:
     return SchemaMapping(**content)
 
 
-def _check_options(name: str, options: Entry, mapping: SchemaMapping) -> None:
+def _check_options(name: str, options: TableSettings, mapping: SchemaMapping) -> None:
     """A table may serve as events, a join or a dictionary. Each option must suit one such use."""
-    uses: dict[type[Spec], list[Entry]] = {
+    uses: dict[type[Spec], list[TableSettings]] = {
         TableMap: mapping.tables,
         Join: [entry["join"] for entry in mapping.tables if "join" in entry],
         Dictionary: mapping.dictionaries,
@@ -301,7 +315,7 @@ def _check_options(name: str, options: Entry, mapping: SchemaMapping) -> None:
         raise SpecError(f"events.options.{name}: {unknown_name_message('key', idle[0], keys)}")
 
 
-def _with_options(entry: Entry, options: Entry, kind: type[Spec]) -> Entry:
+def _with_options(entry: TableSettings, options: TableSettings, kind: type[Spec]) -> TableSettings:
     """Apply the options that suit this use of a table. `recode` and `where` add to the entry's."""
     entry = dict(entry)
     for key, value in options.items():
@@ -314,18 +328,18 @@ def _with_options(entry: Entry, options: Entry, kind: type[Spec]) -> Entry:
     return entry
 
 
-def _table_names(entries: Sequence[Entry]) -> set[str]:
+def _table_names(entries: Sequence[TableSettings]) -> set[str]:
     """The tables that some entries read or join."""
     joins = [entry["join"] for entry in entries if "join" in entry]
     return {entry["path"] for entry in (*entries, *joins)}
 
 
-def _is_among(entry: Entry, names: Sequence[str]) -> bool:
+def _is_among(entry: TableSettings, names: Sequence[str]) -> bool:
     """Whether one of a user's names is the entry's table, or the entry's own name."""
     return any(name.lower() in (entry["path"], entry.get("name")) for name in names)
 
 
-def _with_source_units(entry: Entry) -> Entry:
+def _with_source_units(entry: TableSettings) -> TableSettings:
     """Try `unit_source_value` first. The concept that stands in for it then stays a number."""
     if "unit" not in entry:
         return entry

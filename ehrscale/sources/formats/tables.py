@@ -9,36 +9,37 @@ import polars as pl
 from pydantic import AfterValidator, Field, model_validator
 
 from ehrscale.core.errors import SpecError
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.schema import BIRTH_CODE
-from ehrscale.core.spec import Duration, Location, Name, OneOrMore, fingerprint
+from ehrscale.core.spec import Duration, Location, Name, OneOrMore
 from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.dictionaries import Dictionary, look_up
 from ehrscale.sources.mapping.events import ONE_PER, EventReader
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Templates, braced, fixed, is_arithmetic, placeholders
 from ehrscale.sources.parsing.clock import Precision, Timezone
 from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
 
-_Range = tuple[float | None, float | None]
+_PlausibleRange = tuple[float | None, float | None]
 _FEATURE_ROLES = ("code", "value", "value_otherwise", "text")
 
 
-def _ascending(ends: _Range) -> _Range:
+def _ascending(ends: _PlausibleRange) -> _Range:
     low, high = ends
     if low is not None and high is not None and low > high:
         raise ValueError("give the lower end first, as in [6.5, 8].")
     return ends
 
 
-Ranges = dict[str, Annotated[_Range, AfterValidator(_ascending)]]
+Ranges = dict[str, Annotated[_PlausibleRange, AfterValidator(_ascending)]]
 
 
-class TableMap(Rules):
+class TableMap(RowOptions):
     """A file, folder or glob, and how its rows become events. `null` switches a column off."""
 
     path: Location
@@ -72,7 +73,8 @@ class TableMap(Rules):
     """No prediction sees a row until so long after its time, as for results with no time of their
     own. With `known_time`, the later holds."""
     bound: Templates | None = None
-    """A column that may say that the value is only a bound: `<`, or a remark that starts `<0.5`."""
+    """A column of signs or remarks, such as `<` or `<0.5`, that mark the value as a limit and not
+    a measurement."""
     one_per: Templates | None = None
     """Rows that agree in subject, time, code and these columns are one event, known with the first
     of them. The table is then held in memory."""
@@ -96,7 +98,7 @@ class TableMap(Rules):
     """Leave out rows with no time or no code, as for a date of death that most subjects lack.
     Otherwise such rows are faults."""
     bounded: bool = False
-    """Give a bound such as `> 89` or `<0.5` its number too. Otherwise it is only text."""
+    """Store a value such as `> 89` as the number 89, as well as text. Otherwise it is only text."""
     ranges: Ranges = Field(default={})
     """Plausible values, as `{code glob: [low, high]}`. An event with a value outside is left out.
     `null` is no limit."""
@@ -131,7 +133,7 @@ class TableMap(Rules):
         """
         layout = Layout(
             self._templates_by_role(),
-            self.part(Rules),
+            self.as_base(RowOptions),
             self.columns,
             self.skip_columns,
             codes_may_be_empty=self.skip_empty or bool(self.split),

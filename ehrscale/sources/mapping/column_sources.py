@@ -9,7 +9,7 @@ from ehrscale.core.errors import DataError
 from ehrscale.sources.endings import stem
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.joins import JoinedTable
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import key_of
 from ehrscale.sources.mapping.wide import CELL, COLUMN
 from ehrscale.sources.readers.headers import Column, find_columns
@@ -39,7 +39,7 @@ class ColumnSources:
 
 
 def named_columns(
-    roles: Mapping[str, tuple[str, ...]], rules: Rules, *, is_wide: bool
+    roles: Mapping[str, tuple[str, ...]], rules: RowOptions, *, is_wide: bool
 ) -> list[Column]:
     """List the columns that a table's options name.
 

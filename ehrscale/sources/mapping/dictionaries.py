@@ -8,13 +8,13 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.spec import Location, OneOrMore
 from ehrscale.sources.base import Source
 from ehrscale.sources.mapping.layout import Layout
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Templates
 from ehrscale.sources.parsing.values import exact_ids, locator, texts_of
 from ehrscale.sources.readers.headers import columns_in_words
 
 
-class Dictionary(Rules):
+class Dictionary(RowOptions):
     """A table about codes. Only the rows of stored codes are kept, so it may be of any size."""
 
     path: Location
@@ -35,7 +35,7 @@ class Dictionary(Rules):
     @property
     def layout(self) -> Layout:
         """How its columns fill the roles `code`, `description` and `parent`."""
-        return Layout(self.roles(["code"], ["description", "parent"]), self.part(Rules))
+        return Layout(self.roles(["code"], ["description", "parent"]), self.as_base(RowOptions))
 
     def files(self, role: str | None = None) -> list[str]:
         """List the dictionary's files, and those of its joined tables.

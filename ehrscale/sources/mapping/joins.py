@@ -16,7 +16,7 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.schema import TIME
 from ehrscale.sources.base import RowBatch
 from ehrscale.sources.endings import TABLES
-from ehrscale.sources.mapping.rules import Join, Rules
+from ehrscale.sources.mapping.rules import Join, RowOptions
 from ehrscale.sources.mapping.templates import key_of
 from ehrscale.sources.parsing.dates import (
     count_orders,
@@ -24,7 +24,7 @@ from ehrscale.sources.parsing.dates import (
     parse_times,
     with_year_first,
 )
-from ehrscale.sources.parsing.numbers import read_by_either_mark
+from ehrscale.sources.parsing.numbers import read_by_either_decimal_mark
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import (
     MIDNIGHT,
@@ -60,7 +60,9 @@ class _CellOrder:
         day_first = self.day_first
         if day_first is None:
             day_first = infer_day_first(count_orders(cells))
-        numbers, _ = read_by_either_mark(cells, Spelling(decimal=self.decimal), lambda _: "")
+        numbers, _ = read_by_either_decimal_mark(
+            cells, Spelling(decimal=self.decimal), lambda _: ""
+        )
         return [parse_times(cells, day_first, self.time_format)["wall"], numbers, texts_of(cells)]
 
 
@@ -81,7 +83,7 @@ class JoinedTable:
     order: _CellOrder
 
     @classmethod
-    def of(cls, join: Join, main_rules: Rules) -> "JoinedTable":
+    def of(cls, join: Join, main_rules: RowOptions) -> "JoinedTable":
         """Find a joined table's files, and check that it has its key columns.
 
         Args:
@@ -143,7 +145,7 @@ class JoinedTable:
             stamp(self.urls),
             _key_columns(join),
             tuple(columns),
-            join.part(Spelling),
+            join.as_base(Spelling),
             self.order if join.several == "smallest" else None,
         )
         key_parts = [_key_texts(batch.rows, key_of(name)) for name in join.on]
@@ -280,7 +282,7 @@ def _in_standard_spelling(rows: pl.DataFrame, name: str, spelling: Spelling) -> 
     if spelling.day_first is not None:
         cells = with_year_first(cells, spelling.day_first)
     if spelling.decimal or spelling.accounting:
-        numbers, _ = read_by_either_mark(cells, spelling, locator(rows))
+        numbers, _ = read_by_either_decimal_mark(cells, spelling, locator(rows))
         if numbers.count():
             return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
     return cells

@@ -13,7 +13,7 @@ from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.time_columns import TimeReader, sample_of_times
 from ehrscale.sources.parsing.clock import Clock
-from ehrscale.sources.parsing.numbers import Notation, read_by_either_mark
+from ehrscale.sources.parsing.numbers import Notation, read_by_either_decimal_mark
 from ehrscale.sources.parsing.values import (
     exact_ids,
     locator,
@@ -185,7 +185,7 @@ class LabelReader(Reader):
         exact_ids(texts.set(~is_long_number, None), role, locate)
         if role == "stay":
             return texts
-        numbers, votes = read_by_either_mark(cells, self.layout.rules, locate)
+        numbers, votes = read_by_either_decimal_mark(cells, self.layout.rules, locate)
         batch.add_votes(role, votes)
         keeps_text = (texts.cast(pl.Float64, strict=False) == numbers) | numbers.is_null()
         return texts.zip_with(keeps_text.fill_null(False), texts_of(numbers))

@@ -26,7 +26,7 @@ from ehrscale.sources.mapping.column_sources import (
 from ehrscale.sources.mapping.joins import JoinedTable
 from ehrscale.sources.mapping.lookalikes import resembles
 from ehrscale.sources.mapping.row_rules import apply_rules
-from ehrscale.sources.mapping.rules import Rules
+from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Placeholder, key_of
 from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
@@ -68,7 +68,7 @@ class Layout:
     """
 
     roles: Mapping[str, tuple[str, ...]]
-    rules: Rules = field(default_factory=Rules)
+    rules: RowOptions = field(default_factory=RowOptions)
     wide: tuple[str, ...] = ()
     not_wide: tuple[str, ...] = ()
     spellings: tuple[str, ...] = ()

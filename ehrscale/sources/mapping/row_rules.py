@@ -8,12 +8,13 @@ from ehrscale.core.globs import matches
 from ehrscale.sources.base import NAMED, WIDE, RowBatch
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import ColumnSources
-from ehrscale.sources.mapping.rules import Condition, Rules, Where
+from ehrscale.sources.mapping.conditions import Condition
+from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.parsing.values import id_texts, locator, recoded
 from ehrscale.sources.readers.headers import plain_name
 
 
-def apply_rules(batch: RowBatch, rules: Rules, sources: ColumnSources) -> RowBatch:
+def apply_rules(batch: RowBatch, rules: RowOptions, sources: ColumnSources) -> RowBatch:
     """Recode a batch's cells, add the joined columns, and filter its rows, in that order.
 
     Args:
@@ -38,7 +39,7 @@ def apply_rules(batch: RowBatch, rules: Rules, sources: ColumnSources) -> RowBat
     return batch
 
 
-def _recode(batch: RowBatch, rules: Rules, keys: Sequence[str]) -> None:
+def _recode(batch: RowBatch, rules: RowOptions, keys: Sequence[str]) -> None:
     """Apply `integers` and then `recode` to these columns."""
     if not (rules.integers or rules.recode):
         return
@@ -58,16 +59,17 @@ def _recode(batch: RowBatch, rules: Rules, keys: Sequence[str]) -> None:
         batch.rows = batch.rows.with_columns(cells)
 
 
-def _meets(batch: RowBatch, rules: Rules, name: str, condition: Condition) -> pl.Series | None:
+def _meets(batch: RowBatch, rules: RowOptions, name: str, condition: Condition) -> pl.Series | None:
     """Which rows meet a condition on one column, or None if they lack that column."""
     markers = rules.markers.sparing(*condition.one_of, *condition.none_of)
     cell = templates.evaluate((name,), batch.rows.schema, markers)
     if cell is None:
         return None
-    return condition.holds(batch.rows.with_columns(cell=cell)["cell"].alias(name), rules, batch)
+    cells = batch.rows.with_columns(cell=cell)["cell"].alias(name)
+    return condition.holds(cells, rules, rules.time_format or (), batch)
 
 
-def _meets_all(batch: RowBatch, rules: Rules, where: Where) -> pl.Series:
+def _meets_all(batch: RowBatch, rules: RowOptions, where: Where) -> pl.Series:
     """Which rows meet every condition. None does if they lack one of the columns."""
     meets_all = pl.repeat(True, len(batch.rows), eager=True)
     for name, condition in where.items():

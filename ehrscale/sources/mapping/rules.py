@@ -1,116 +1,17 @@
 """What a pipeline can say of any table's rows, whether they are events, labels or attributes."""
 
-import math
 import re
 from collections.abc import Sequence
-from datetime import date
 from typing import Annotated, Any, Literal
 
 import polars as pl
 from pydantic import AfterValidator, Field
 
-from ehrscale.core.errors import DataError
-from ehrscale.core.globs import matches_expression
-from ehrscale.core.spec import Location, OneOrMore, Shorthand, SignedDuration, Spec, Text, short_for
-from ehrscale.sources.base import RowBatch
+from ehrscale.core.spec import Location, OneOrMore, Shorthand, SignedDuration, Text, short_for
+from ehrscale.sources.mapping.conditions import Condition
 from ehrscale.sources.mapping.templates import Template, Templates, fixed, optional
-from ehrscale.sources.parsing.dates import parse_by_pattern, parse_times
-from ehrscale.sources.parsing.numbers import read_by_either_mark, split_bound
+from ehrscale.sources.parsing.dates import parse_by_pattern
 from ehrscale.sources.parsing.spelling import Spelling
-from ehrscale.sources.parsing.values import locator, texts_of, whole_numbers
-from ehrscale.sources.parsing.votes import unclear_order
-
-
-class Condition(Spec):
-    """What a cell must be. Texts are globs, in any letter case."""
-
-    one_of: OneOrMore[Text] = ()
-    """Keep a row only if the cell matches one of these globs, in any letter case."""
-    none_of: OneOrMore[Text] = ()
-    """Keep a row only if the cell matches none of these globs. An empty cell passes."""
-    min: float | None = None
-    """Keep a row only if the cell is a number that is at least this."""
-    max: float | None = None
-    """Keep a row only if the cell is a number that is at most this."""
-    since: date | None = None
-    """Keep a row only if the cell is a date on or after this one."""
-    before: date | None = None
-    """Keep a row only if the cell is a date before this one."""
-    empty: bool | None = None
-    """Keep only the rows in which the cell is empty (`true`) or filled (`false`)."""
-
-    def holds(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        """Test a column.
-
-        Args:
-            cells: The column, still with any markers that the globs name.
-            rules: How its table writes numbers and dates.
-            batch: Its rows, for messages. Votes on the decimal mark are noted in it.
-
-        Returns:
-            Which cells meet every part of the condition, with no nulls.
-        """
-        meets = pl.repeat(True, len(cells), eager=True)
-        if self.one_of or self.none_of:
-            meets &= self._fits_globs(texts_of(cells))
-        filled = rules.markers.without_markers(cells)
-        if self.min is not None or self.max is not None:
-            meets &= self._fits_limits(filled, rules, batch)
-        if self.since or self.before:
-            meets &= self._fits_dates(filled, rules, batch)
-        if self.empty is not None:
-            meets &= filled.is_null() == self.empty
-        return meets.fill_null(False)
-
-    def _fits_limits(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        numbers, votes = read_by_either_mark(cells, rules, locator(batch.rows))
-        batch.add_votes(f"where {cells.name}", votes)
-        if numbers.null_count() > cells.null_count():
-            # A bound is tested by its number, so that the age `> 89` passes `min: 18`.
-            written = split_bound(texts_of(cells))["number"]
-            bounds, _ = read_by_either_mark(written, rules, locator(batch.rows))
-            numbers = numbers.fill_null(bounds)
-        low = -math.inf if self.min is None else self.min
-        high = math.inf if self.max is None else self.max
-        return numbers.is_between(low, high)
-
-    def _fits_dates(self, cells: pl.Series, rules: "Rules", batch: RowBatch) -> pl.Series:
-        locate = locator(batch.rows)
-        formats = rules.time_format or ()
-        times = parse_times(cells, rules.day_first, formats)["wall"]
-        if times.null_count() > cells.null_count():
-            raise DataError(
-                f"{locate(times.is_null() & cells.is_not_null())}: its '{cells.name}' is no "
-                "date. Correct it, or set `time_format`."
-            )
-        fits = self._is_in_span(times)
-        if rules.day_first is None:
-            # The order of day and month matters only where the other one changes the answer.
-            month_first = parse_times(cells, False, formats)["wall"]
-            differs = fits != self._is_in_span(month_first)
-            if differs.any():
-                raise unclear_order(locate(differs))
-        return fits
-
-    def _is_in_span(self, times: pl.Series) -> pl.Series:
-        first = self.since or date.min
-        end = self.before or date.max
-        return times.dt.date().is_between(first, end, closed="left")
-
-    def _fits_globs(self, texts: pl.Series) -> pl.Series:
-        # Statuses and types have few values, and matching globs is slow.
-        distinct = texts.unique()
-        word = pl.lit(whole_numbers(distinct).str.to_lowercase())
-        fits = pl.lit(True)
-        if self.none_of:
-            fits &= ~matches_expression(word, [glob.lower() for glob in self.none_of]).fill_null(
-                False
-            )
-        if self.one_of:
-            fits &= matches_expression(word, [glob.lower() for glob in self.one_of]).fill_null(
-                False
-            )
-        return texts.is_in(distinct.to_frame().filter(fits).to_series().implode(), nulls_equal=True)
 
 
 def _as_pairs(given: Any) -> Any:
@@ -166,7 +67,7 @@ class Join(Spelling):
     rows get empty cells."""
 
 
-class Rules(Spelling):
+class RowOptions(Spelling):
     """What can be said of any table's rows. The steps apply in the order `from_path`, `integers`,
     `recode`, `join`, `where`, and then the times."""
 
@@ -211,6 +112,7 @@ class Rules(Spelling):
             return (fixed(f"{time}:00"),)
         if self.elapsed:
             return (fixed(time),)
+        # Without `elapsed`, only 0 is a time: the default origin.
         return (fixed("1970-01-01 00:00"),) if time == "0" else None
 
     def roles(self, required: Sequence[str], others: Sequence[str]) -> dict[str, tuple[str, ...]]:

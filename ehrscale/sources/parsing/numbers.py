@@ -237,7 +237,7 @@ class Notation:
             )
 
 
-def read_by_either_mark(
+def read_by_either_decimal_mark(
     cells: pl.Series, spelling: Spelling, locate: Locate
 ) -> tuple[pl.Series, Votes | None]:
     """Read a column for which no mark was inferred, such as one that only `where` tests.

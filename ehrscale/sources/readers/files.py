@@ -20,8 +20,8 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 
 from ehrscale.core.errors import DataError
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.locations import cause_of, is_io_error, resolve
-from ehrscale.core.spec import fingerprint
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -195,7 +195,8 @@ def checksum(urls: Sequence[str]) -> tuple[int, str]:
     Returns:
         Their total size in bytes, and their XXH3-128 in hexadecimal.
     """
-    size, hasher = 0, xxhash.xxh3_128()
+    size = 0
+    hasher = xxhash.xxh3_128()
     for url in urls:
         if len(urls) > 1:
             hasher.update(url.encode(errors="surrogateescape"))

@@ -15,7 +15,7 @@ from ehrscale.core.errors import DataError, did_you_mean
 from ehrscale.sources.endings import is_parquet
 
 LINES_BEFORE_HEADER = 50  # A header is sought among so many first lines.
-Line = TypeVar("Line")
+LineT = TypeVar("LineT")
 
 # Such names are common in headers, and unlikely as cells of a patient's row.
 _HEADER_WORD = re.compile(
@@ -68,8 +68,8 @@ def _looks_like_names(cells: Sequence[str]) -> bool:
 
 
 def best_header(
-    url: str, candidates: Iterable[tuple[list[str], Line]], columns: Sequence[Column]
-) -> Line:
+    url: str, candidates: Iterable[tuple[list[str], LineT]], columns: Sequence[Column]
+) -> LineT:
     """Pick the header among a file's first lines. It may lie below a title.
 
     Args:

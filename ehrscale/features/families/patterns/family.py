@@ -128,9 +128,9 @@ class Patterns(Itemised, PatternSelection):
             "mean_length": float(lengths.sum() / max(len(lengths), 1)),
         }
 
-    def probe_state(self) -> State:
+    def made_up_state(self) -> State:
         tree = np.array([[-1, 0, 0, 1, 1], [0, 2, 1, 1, 1], [-1, 1, 0, 1, 1], [2, 2, 0, 1, 1]])
-        return self.probe_items() | {"patterns": _with_ancestors(tree, np.arange(4))}
+        return self.made_up_items() | {"patterns": _with_ancestors(tree, np.arange(4))}
 
     def _bitmaps(self, training: Training, state: State) -> Bitmaps:
         """One bit for each frequent item, step and training row. Every mining task gets all."""

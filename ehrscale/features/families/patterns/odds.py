@@ -92,8 +92,8 @@ class PatternSelection(Spec):
     """The selections `differential` and `both` keep a pattern whose last item lowers the risk by
     more than this. The risk is OR / (1 + OR), for the odds ratio OR."""
     ci: IntervalMethod = "miettinen"
-    """How the 95% intervals of odds ratios are found for selection. `miettinen` follows the paper.
-    `woolf` gives wider ones, so that fewer patterns pass."""
+    """How the 95% intervals of odds ratios are found for selection. `miettinen` follows
+    Casanova et al. 2022. `woolf` gives wider ones, so that fewer patterns pass."""
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()

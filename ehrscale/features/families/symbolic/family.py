@@ -170,7 +170,7 @@ class Symbolic(OfSeries):
         joined = columns.join(fills, ["code", "aggregation"], "left", maintain_order="left")
         return joined.with_columns(empty=pl.coalesce("fill", "empty").cast(pl.Float32)).drop("fill")
 
-    def probe_state(self) -> State:
+    def made_up_state(self) -> State:
         shapelets = {
             "code": "value",
             "alphabet": self.alphabets[0],

@@ -1,4 +1,7 @@
-"""The training loop. Only the batch in hand is ever dense."""
+"""The training loop. A network reads each row as a pathway: a matrix of codes by windows.
+
+Only the batch in hand is ever dense.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -24,7 +27,7 @@ _DIVERGED = "model: training diverged. Lower model.learning_rate."
 _ADAM = optax.scale_by_adam()
 
 
-class _Settings(Protocol):
+class _LoopSettings(Protocol):
     """What the loop needs of a learner. `Neural` has these, and explains them."""
 
     @property
@@ -43,13 +46,13 @@ class _Settings(Protocol):
     def model_dump_json(self, *, exclude: set[str]) -> str: ...
 
 
-class _State(NamedTuple):
+class _TrainingState(NamedTuple):
     variables: Any
     moments: Any  # Adam's, with its count of steps.
 
 
 def fit(
-    spec: _Settings, windows: int, training: Feed, tuning: Feed | None, on_round: OnRound
+    spec: _LoopSettings, windows: int, training: Feed, tuning: Feed | None, on_round: OnRound
 ) -> Trained:
     """Train a network with Adam.
 
@@ -69,7 +72,7 @@ def fit(
     training = cached_if_small(training)
     if tuning:
         tuning = cached_if_small(tuning)
-    pathways = Pathways(windows, _largest_counts(spec, windows, training), spec.batch_size)
+    pathways = Pathways(windows, _count_divisors(spec, windows, training), spec.batch_size)
     module = spec.build_module(pathways.codes, windows)
     mean_inputs, class_sizes = _class_means(pathways, training)
     variables = _initial_variables(module, jax.random.key(spec.seed), _blank_batch(pathways))
@@ -80,6 +83,7 @@ def fit(
 
     if module.reconstructs:
         sums = sum(network.decoded_by_class(values, labels) for values, labels in training())
+        # Four rows: each class's mean input, and then each class's mean reconstruction.
         means = np.concatenate([mean_inputs, sums / class_sizes[:, None]])
         network = replace(network, means=means.astype(np.float32))
     network = replace(network, link=_fit_link(network, training))
@@ -87,7 +91,7 @@ def fit(
 
 
 def _run_epochs(
-    spec: _Settings,
+    spec: _LoopSettings,
     network: NetworkPredictor,
     training: Feed,
     tuning: Feed | None,
@@ -96,8 +100,9 @@ def _run_epochs(
     """The network after its best epoch, and the number of that epoch, from 1."""
     key = jax.random.key(spec.seed)
     random = np.random.default_rng(spec.seed)
-    state = _State(network.variables, _ADAM.init(network.variables["params"]))
+    state = _TrainingState(network.variables, _ADAM.init(network.variables["params"]))
     most_epochs = spec.epochs or (_MOST_EPOCHS_WITH_TUNING if tuning else _EPOCHS_WITHOUT_TUNING)
+    patience = spec.early_stopping or 0
     best = network
     best_epoch = 0
     least_loss = np.inf
@@ -109,14 +114,16 @@ def _run_epochs(
                 state = _step(network.module, state, batch, key, spec.learning_rate)
         on_round()
         network = replace(network, variables=state.variables)
-        loss = _total_loss(network, tuning) if tuning else np.inf
-        if not tuning or loss < least_loss:
+        if not tuning:
+            best = network
+            best_epoch = epoch
+        elif (loss := _total_loss(network, tuning)) < least_loss:
             best = network
             best_epoch = epoch
             least_loss = loss
-        elif epoch - best_epoch >= (spec.early_stopping or 0):
+        elif epoch - best_epoch >= patience:
             break
-    if not best_epoch:
+    if not best_epoch:  # Every loss was NaN or infinite.
         raise DataError(_DIVERGED)
     return best, best_epoch
 
@@ -132,8 +139,8 @@ def _initial_variables(module: PathwayModule, key: jax.Array, batch: MiniBatch) 
 
 @partial(jax.jit, static_argnums=0)
 def _step(
-    module: PathwayModule, state: _State, batch: MiniBatch, key: jax.Array, rate: float
-) -> _State:
+    module: PathwayModule, state: _TrainingState, batch: MiniBatch, key: jax.Array, rate: float
+) -> _TrainingState:
     def mean_loss(weights: Any) -> tuple[jax.Array, Any]:
         result: Any = module.apply(
             state.variables | {"params": weights},
@@ -149,7 +156,7 @@ def _step(
     gradient, statistics = jax.grad(mean_loss, has_aux=True)(weights)
     steps, moments = _ADAM.update(gradient, state.moments)
     weights = jax.tree.map(lambda weight, step: weight - rate * step, weights, steps)
-    return _State({"params": weights, **statistics}, moments)
+    return _TrainingState({"params": weights, **statistics}, moments)
 
 
 def _blank_batch(pathways: Pathways) -> MiniBatch:
@@ -158,11 +165,13 @@ def _blank_batch(pathways: Pathways) -> MiniBatch:
     return next(pathways.batches(empty, np.zeros(1), np.arange(1)))
 
 
-def _largest_counts(spec: _Settings, windows: int, training: Feed) -> Array:
+def _count_divisors(spec: _LoopSettings, windows: int, training: Feed) -> Array:
     """What each code's counts are divided by. Dividing by 1 and cutting off makes them binary."""
     by_column = np.max([values.max(axis=0).toarray() for values, _ in training()], axis=0)
     by_code = by_column.reshape(-1, windows).max(axis=1)
-    return np.asarray(by_code.clip(1, 1 if spec.scaling == "binary" else None), np.float32)
+    if spec.scaling == "binary":
+        return np.ones(len(by_code), np.float32)
+    return np.asarray(np.maximum(by_code, 1), np.float32)
 
 
 def _class_means(pathways: Pathways, training: Feed) -> tuple[Array, Array]:

@@ -17,12 +17,12 @@ _PRUNING_ALLOWANCE = 0.1  # A simpler tree wins if it is expected to err at most
 
 
 @dataclass(frozen=True)
-class _Split:
+class _Cut:
     """A tree. None stands for a leaf."""
 
     test: Comparison  # The rows that meet it go above.
-    below: "_Split | None"
-    above: "_Split | None"
+    below: "_Cut | None"
+    above: "_Cut | None"
 
 
 class C45(RuleLearner):
@@ -43,12 +43,12 @@ class C45(RuleLearner):
         tree, _ = _grow(data, rows, min_rows, depth=0)
         return _paths(self._prune(data, tree, rows), ())
 
-    def _prune(self, data: Binned, tree: _Split | None, rows: Array) -> _Split | None:
+    def _prune(self, data: Binned, tree: _Cut | None, rows: Array) -> _Cut | None:
         """From the leaves up, a subtree gives way to a leaf or to its larger branch."""
         if tree is None:
             return None
         below, above = _divide(data, tree.test, rows)
-        tree = _Split(
+        tree = _Cut(
             tree.test, self._prune(data, tree.below, below), self._prune(data, tree.above, above)
         )
         larger = tree.below if len(below) >= len(above) else tree.above
@@ -61,7 +61,7 @@ class C45(RuleLearner):
             return self._prune(data, larger, rows)
         return tree
 
-    def _expected_errors(self, data: Binned, tree: _Split | None, rows: Array) -> float:
+    def _expected_errors(self, data: Binned, tree: _Cut | None, rows: Array) -> float:
         """The sum, over the leaves, of the upper confidence limit of each one's errors."""
         if tree is not None:
             below, above = _divide(data, tree.test, rows)
@@ -73,7 +73,7 @@ class C45(RuleLearner):
         return float(len(rows) * betaincinv(errors + 1, len(rows) - errors, 1 - self.confidence))
 
 
-def _grow(data: Binned, rows: Array, min_rows: int, depth: int) -> tuple[_Split | None, int]:
+def _grow(data: Binned, rows: Array, min_rows: int, depth: int) -> tuple[_Cut | None, int]:
     """A tree and its training errors. A tree that errs as often as a leaf becomes that leaf."""
     as_leaf = _leaf_errors(data, rows)
     if not as_leaf or depth >= _DEEPEST:
@@ -86,7 +86,7 @@ def _grow(data: Binned, rows: Array, min_rows: int, depth: int) -> tuple[_Split 
     above, errors_above = _grow(data, rows_above, min_rows, depth + 1)
     if errors_below + errors_above >= as_leaf:
         return None, as_leaf
-    return _Split(test, below, above), errors_below + errors_above
+    return _Cut(test, below, above), errors_below + errors_above
 
 
 def _best_split(data: Binned, rows: Array, min_rows: int) -> Comparison | None:
@@ -128,7 +128,7 @@ def _divide(data: Binned, test: Comparison, rows: Array) -> tuple[Array, Array]:
     return rows[~is_above], rows[is_above]
 
 
-def _paths(tree: _Split | None, so_far: Conditions) -> list[Conditions]:
+def _paths(tree: _Cut | None, so_far: Conditions) -> list[Conditions]:
     """A rule for each leaf."""
     if tree is None:
         return [simplified(so_far)]
