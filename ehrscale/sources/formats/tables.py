@@ -29,7 +29,7 @@ _PlausibleRange = tuple[float | None, float | None]
 _FEATURE_ROLES = ("code", "value", "value_otherwise", "text")
 
 
-def _ascending(ends: _PlausibleRange) -> _Range:
+def _ascending(ends: _PlausibleRange) -> _PlausibleRange:
     low, high = ends
     if low is not None and high is not None and low > high:
         raise ValueError("give the lower end first, as in [6.5, 8].")
