@@ -1,10 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-LOWEST := .tools/lowest
 UV := .tools/uv/bin/uv
 KERNEL_TESTS := tests/features tests/evaluation tests/models tests/sources/test_synthetic.py
 
-.PHONY: install demo test test-slow test-lowest coverage lint docs
+.PHONY: install demo test test-slow coverage lint docs
 
 install: .venv/installed
 
@@ -16,16 +15,6 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
-
-# The oldest releases that pyproject.toml allows. Installs and deployments use the lock file.
-test-lowest: install
-	$(UV) venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(UV) pip compile --quiet --resolution lowest-direct --all-extras --python $(LOWEST) \
-		pyproject.toml --output-file $(LOWEST)/bounds.txt >/dev/null
-	$(UV) pip install --quiet --compile-bytecode --python $(LOWEST) \
-		--requirements $(LOWEST)/bounds.txt --group dev --editable .
-	NUMBA_CACHE_DIR=$(abspath $(LOWEST))/kernels $(LOWEST)/bin/pytest --numprocesses 2 \
-		--dist loadfile -m "not slow" --ignore tests/deploy --ignore tests/test_install.py
 
 # Compiled kernels cannot be traced, so their tests run a second time, as plain Python.
 coverage: install

@@ -1,5 +1,5 @@
 # From the repository's root: docker build --file deploy/Dockerfile --tag ehrscale .
-FROM python:3.11-slim AS build
+FROM python:3.15-slim AS build
 RUN pip install --no-cache-dir uv
 WORKDIR /source
 COPY pyproject.toml uv.lock README.md ./
@@ -7,7 +7,7 @@ COPY ehrscale ehrscale
 ENV UV_PROJECT_ENVIRONMENT=/opt/ehrscale
 RUN uv sync --frozen --no-dev --no-editable --extra s3 --compile-bytecode
 
-FROM python:3.11-slim
+FROM python:3.15-slim
 RUN useradd --uid 10001 --create-home ehrscale
 COPY --from=build /opt/ehrscale /opt/ehrscale
 # Dask owns the cores. Left alone, Polars would size a pool to the machine in every worker.

@@ -1,6 +1,85 @@
 """Versioned, leak-free features and models from health records, on Dask."""
 
-import lazy_loader
-
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+lazy from ehrscale.api import DEMO, Result, Store, compare, init, run, submit
+lazy from ehrscale.cohorts import AcuteKidneyInjury, AdverseDrugEvent, Labels, Outcome
+lazy from ehrscale.core.errors import EhrscaleError
+lazy from ehrscale.core.plugins import load_plugin
+lazy from ehrscale.features import (
+    Demographics,
+    Intervals,
+    Patterns,
+    Symbolic,
+    Trend,
+    Weighted,
+    Windowed,
+)
+lazy from ehrscale.models import (
+    C45,
+    Autoencoder,
+    DecisionTree,
+    Ensemble,
+    Estimator,
+    Logistic,
+    NaiveBayes,
+    NearestNeighbours,
+    Network,
+    Perceptron,
+    RandomForest,
+    Ripper,
+    Svm,
+    WeightedForest,
+    XGBoost,
+)
+lazy from ehrscale.pipeline.spec import Pipeline
+lazy from ehrscale.serving.transformer import FeatureTransformer
+lazy from ehrscale.sources import Meds, Mimic, Omop, PhysioNet2012, Synthetic, TableMap, Tables
+lazy from ehrscale.studies.spec import Study
+
+__all__ = [
+    "C45",
+    "DEMO",
+    "AcuteKidneyInjury",
+    "AdverseDrugEvent",
+    "Autoencoder",
+    "DecisionTree",
+    "Demographics",
+    "EhrscaleError",
+    "Ensemble",
+    "Estimator",
+    "FeatureTransformer",
+    "Intervals",
+    "Labels",
+    "Logistic",
+    "Meds",
+    "Mimic",
+    "NaiveBayes",
+    "NearestNeighbours",
+    "Network",
+    "Omop",
+    "Outcome",
+    "Patterns",
+    "Perceptron",
+    "PhysioNet2012",
+    "Pipeline",
+    "RandomForest",
+    "Result",
+    "Ripper",
+    "Store",
+    "Study",
+    "Svm",
+    "Symbolic",
+    "Synthetic",
+    "TableMap",
+    "Tables",
+    "Trend",
+    "Weighted",
+    "WeightedForest",
+    "Windowed",
+    "XGBoost",
+    "compare",
+    "init",
+    "load_plugin",
+    "run",
+    "submit",
+]

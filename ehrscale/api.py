@@ -8,9 +8,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
+lazy from distributed import Client
 
 from ehrscale.cluster.base import Cluster, Threads
 from ehrscale.cluster.progress import Bars, Progress
@@ -34,12 +35,14 @@ from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.upkeep import GcResult, VerifyResult, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
-
-if TYPE_CHECKING:
-    from distributed import Client
-
-    from ehrscale.studies.results import StudyResults
-    from ehrscale.studies.spec import Study
+lazy from ehrscale.cluster.connection import connect
+lazy from ehrscale.cluster.remote import Remote
+lazy from ehrscale.pipeline import driver
+lazy from ehrscale.report.page import render
+lazy from ehrscale.sources.drafting.draft import draft
+lazy from ehrscale.studies.results import StudyResults
+lazy from ehrscale.studies.run import run_study
+lazy from ehrscale.studies.spec import Study
 
 PathLike = str | os.PathLike[str]
 
@@ -117,7 +120,7 @@ class Store:
         """
         return EventSet(self._backend.parts, self.manifest(name, version))
 
-    def study(self, name: str, version: int | str | None = None) -> "StudyResults":
+    def study(self, name: str, version: int | str | None = None) -> StudyResults:
         """Open the results of a study.
 
         Args:
@@ -130,8 +133,6 @@ class Store:
         Raises:
             StoreError: If the version is that of a pipeline.
         """
-        from ehrscale.studies.results import StudyResults
-
         return StudyResults(self._backend.parts, self.manifest(name, version))
 
     def learned_weights(self, name: str, block: str) -> dict[str, pl.DataFrame]:
@@ -183,8 +184,6 @@ class Store:
         Example:
             `ehrscale.Store().report("demo", "demo.html")`
         """
-        from ehrscale.report.page import render
-
         if output:
             self.check_output(name, output)
         page = render(self._backend.parts, self.manifest(name), min_count)
@@ -468,7 +467,7 @@ def run(
     pipeline: Pipeline | Mapping[str, Any] | PathLike,
     *,
     store: Store | PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     scheduler: PathLike | None = None,
     tls: PathLike | None = None,
     workers: int | None = None,
@@ -516,16 +515,16 @@ def run(
 
 
 def compare(
-    study: "Study | Mapping[str, Any] | PathLike",
+    study: Study | Mapping[str, Any] | PathLike,
     *,
     store: Store | PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     scheduler: PathLike | None = None,
     tls: PathLike | None = None,
     workers: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: bool = True,
-) -> "StudyResults":
+) -> StudyResults:
     """Run a study: cross-validate variants of a pipeline on the same folds.
 
     The results are published as a version, under the study's name.
@@ -549,9 +548,6 @@ def compare(
     Example:
         `ehrscale.compare("study.yaml").table()`
     """
-    from ehrscale.studies.run import run_study
-    from ehrscale.studies.spec import Study
-
     spec = load_spec(Study, study, overrides)
     store = _as_store(store)
     with _cluster(client, scheduler, tls, workers, progress) as cluster:
@@ -563,7 +559,7 @@ def submit(
     pipeline: Pipeline | Mapping[str, Any] | PathLike,
     *,
     store: Store | PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     scheduler: PathLike | None = None,
     tls: PathLike | None = None,
     until: Stage = "model",
@@ -592,8 +588,6 @@ def submit(
     Example:
         `ehrscale.submit("pipeline.yaml", scheduler="scheduler.json").wait()`
     """
-    from ehrscale.pipeline import driver
-
     spec = load_pipeline(pipeline, overrides).until(until)
     store = _as_store(store)
     with _connection(client, scheduler, tls) as connected:
@@ -617,8 +611,6 @@ def init(*files: PathLike, output: PathLike | None = None, expand: bool = False)
     Example:
         `ehrscale.init("labs.csv", "labels.csv", output="pipeline.yaml")`
     """
-    from ehrscale.sources.drafting.draft import draft
-
     if not output:
         return draft(files, os.getcwd(), expand=expand)
     if exists(absolute(output)):
@@ -640,7 +632,7 @@ def _summary_with_tags(manifest: AnyManifest, tags: Mapping[str, int]) -> Summar
 
 @contextmanager
 def _cluster(
-    client: "Client | None",
+    client: Client | None,
     scheduler: PathLike | None,
     tls: PathLike | None,
     workers: int | None,
@@ -652,8 +644,6 @@ def _cluster(
         raise SpecError(f"workers: give at least 1, not {workers}.")
     bars = Bars() if progress else Progress()
     if client or scheduler:
-        from ehrscale.cluster.remote import Remote
-
         with _connection(client, scheduler, tls) as connected:
             yield Remote(bars, connected)
     else:
@@ -661,11 +651,9 @@ def _cluster(
 
 
 def _connection(
-    client: "Client | None", scheduler: PathLike | None, tls: PathLike | None
-) -> AbstractContextManager["Client"]:
+    client: Client | None, scheduler: PathLike | None, tls: PathLike | None
+) -> AbstractContextManager[Client]:
     """A caller's own client stays open afterwards, and one that is made here is closed."""
-    from ehrscale.cluster.connection import connect
-
     if client and not scheduler:
         return nullcontext(client)
     if scheduler and not client:

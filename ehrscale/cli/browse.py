@@ -9,6 +9,8 @@ import ehrscale
 from ehrscale.cli.options import AsJson, OutputOption, Reference, StoreUrl
 from ehrscale.cli.output import output_tables, print_columns, print_json, shortened, under_heading
 from ehrscale.core.errors import SpecError
+lazy from ehrscale.core.yaml_text import dump_yaml
+lazy from ehrscale.pipeline.summary import as_text, summary_lines
 
 _MAX_LINES = 20
 
@@ -83,10 +85,7 @@ def _first_metric(summary: dict[str, Any]) -> str:
     return "study" if summary["is_study"] else "-"
 
 
-def _print_description(store: "ehrscale.Store", reference: str, as_json: bool) -> None:
-    from ehrscale.core.yaml_text import dump_yaml
-    from ehrscale.pipeline.summary import as_text, summary_lines
-
+def _print_description(store: ehrscale.Store, reference: str, as_json: bool) -> None:
     summary = store.describe(reference)
     study = store.study(reference) if summary["is_study"] else None
     # People stop a run at its events in order to look at the codes.

@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument
 
 import ehrscale
 from ehrscale.cli.options import AsJson, StoreUrl
 from ehrscale.cli.output import print_json, under_heading
-
-if TYPE_CHECKING:
-    from ehrscale.query.diff import Difference
+lazy from ehrscale.pipeline.summary import as_text
+lazy from ehrscale.query.diff import Difference
 
 _MAX_LINES = 12
 
@@ -23,8 +22,6 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Compare two versions: spec, inputs, rows, columns, and which features drifted."""
-    from ehrscale.pipeline.summary import as_text
-
     difference = ehrscale.Store(store_url).diff(a, b)
     if as_json:
         print_json(vars(difference) | {"drift": difference.drift.to_dicts()})
@@ -32,7 +29,7 @@ def diff(
         print(as_text(_difference_lines(difference)))
 
 
-def _difference_lines(difference: "Difference") -> Iterator[tuple[str, str]]:
+def _difference_lines(difference: Difference) -> Iterator[tuple[str, str]]:
     identical = [step for step, is_same in difference.identical.items() if is_same]
     column_counts = {change: len(names) for change, names in difference.columns.items()}
     events_before, events_after = difference.events

@@ -2,7 +2,7 @@
 
 import sys
 import textwrap
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,9 +10,7 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, StoreUrl
 from ehrscale.cli.output import print_columns, print_json, print_result
-
-if TYPE_CHECKING:
-    from ehrscale.store.jobs import Job, JobStatus
+lazy from ehrscale.store.jobs import Job, JobStatus
 
 app = typer.Typer(help="List, follow, wait for and cancel submitted jobs.")
 JobId = Annotated[str, Argument(metavar="ID")]
@@ -82,11 +80,11 @@ def cancel(
     _print_status(_find_job(context, store_url, id).cancel(), as_json)
 
 
-def _find_job(context: typer.Context, store_url: str | None, id: str) -> "Job":
+def _find_job(context: typer.Context, store_url: str | None, id: str) -> Job:
     return ehrscale.Store(store_url or context.obj).job(id)
 
 
-def _detail(status: "JobStatus") -> str:
+def _detail(status: JobStatus) -> str:
     """Say what a job made, why it failed, or how far it is."""
     if status.version:
         return f"{status.name}@{status.version}"
@@ -98,7 +96,7 @@ def _detail(status: "JobStatus") -> str:
     return f"{step.label} {step.done}/{step.total}" if step.total else step.label
 
 
-def _print_status(status: "JobStatus", as_json: bool) -> None:
+def _print_status(status: JobStatus, as_json: bool) -> None:
     text = f"job       {status.id} of {status.name}: {status.state}\n"
     text += status.summary or _detail(status)
     print_result(status.model_dump(mode="json"), text.strip(), as_json)

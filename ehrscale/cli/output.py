@@ -3,13 +3,12 @@
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import polars as pl
 
 from ehrscale.core.errors import CONTROL_CHARACTERS, printable
-
-if TYPE_CHECKING:
-    import polars as pl
-
+lazy from ehrscale.query.export import write_csv, write_json, write_tables
 
 _PREVIEW_ROWS = 40
 _PREVIEW_COLUMNS = 11
@@ -62,7 +61,7 @@ def print_columns(rows: Sequence[Sequence[str]]) -> None:
         print("  ".join(cells).rstrip())
 
 
-def output_tables(tables: Iterator["pl.DataFrame"], output: str | None, as_json: bool) -> None:
+def output_tables(tables: Iterator[pl.DataFrame], output: str | None, as_json: bool) -> None:
     """Write a stream of tables to a file, or print it. A terminal gets a preview, and a pipe CSV.
 
     Args:
@@ -70,8 +69,6 @@ def output_tables(tables: Iterator["pl.DataFrame"], output: str | None, as_json:
         output: A file, whose ending picks the format. None prints them.
         as_json: Print JSON, even to a terminal.
     """
-    from ehrscale.query.export import write_csv, write_json, write_tables
-
     if output:
         print(f"Wrote {write_tables(tables, output):,} rows to {output}", file=sys.stderr)
         return
@@ -87,10 +84,8 @@ def output_tables(tables: Iterator["pl.DataFrame"], output: str | None, as_json:
         print("Nothing matches.", file=sys.stderr)
 
 
-def _printable_table(table: "pl.DataFrame") -> "pl.DataFrame":
+def _printable_table(table: pl.DataFrame) -> pl.DataFrame:
     """Spell out control characters, since even a pipe often ends at a terminal."""
-    import polars as pl
-
     for column in table.select(pl.col(pl.String)):
         unsafe = column.filter(column.str.contains(CONTROL_CHARACTERS)).unique()
         if not unsafe.is_empty():
@@ -98,9 +93,7 @@ def _printable_table(table: "pl.DataFrame") -> "pl.DataFrame":
     return table.rename({name: printable(name) for name in table.columns})
 
 
-def _preview(table: "pl.DataFrame") -> None:
-    import polars as pl
-
+def _preview(table: pl.DataFrame) -> None:
     with pl.Config(
         tbl_rows=-1,
         tbl_cols=_PREVIEW_COLUMNS,

@@ -7,6 +7,8 @@ from typer import Argument, Option
 import ehrscale
 from ehrscale.cli.options import AsJson, SetOption, StoreUrl
 from ehrscale.cli.output import print_json, print_result
+lazy from ehrscale.cluster.certificates import make_certificates
+lazy from ehrscale.pipeline.file import parse_overrides
 
 PipelineFile = Annotated[str, Argument(help="A YAML file.")]
 Until = Annotated[
@@ -30,8 +32,6 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Ingest events, build the cohort and its features, train, and publish a version."""
-    from ehrscale.pipeline.file import parse_overrides
-
     result = ehrscale.run(
         pipeline,
         store=store_url,
@@ -54,8 +54,6 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare a grid of pipelines under the same folds, and publish the results."""
-    from ehrscale.pipeline.file import parse_overrides
-
     overrides = parse_overrides(settings or [])
     results = ehrscale.compare(
         study, store=store_url, scheduler=scheduler, tls=tls, workers=workers, overrides=overrides
@@ -76,8 +74,6 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Hand a pipeline to a cluster, and print the job's id."""
-    from ehrscale.pipeline.file import parse_overrides
-
     overrides = parse_overrides(settings or [])
     job = ehrscale.submit(
         pipeline, store=store_url, scheduler=scheduler, tls=tls, until=until, overrides=overrides
@@ -93,7 +89,5 @@ def certificates(
     days: Annotated[int, Option(min=1, max=36500, help="How long they are valid.")] = 365,
 ) -> None:
     """Make the certificates for one cluster's mutual TLS."""
-    from ehrscale.cluster.certificates import make_certificates
-
     make_certificates(folder, hosts=hosts or [], days=days)
     print(f"Wrote {folder}, valid for {days} days. Its keys admit anyone to the cluster.")

@@ -11,6 +11,7 @@ import ehrscale
 from ehrscale.cli.options import AsJson, SetOption, StoreUrl
 from ehrscale.cli.output import print_json
 from ehrscale.cli.run import run
+lazy from ehrscale.manual.options import json_schema, options_page
 
 _NEXT_COMMANDS = (
     "query demo --features 'labs/*/last' --split held_out",
@@ -58,8 +59,6 @@ def schema(
     markdown: Annotated[bool, Option("--markdown", help="Every key, as a page to read.")] = False,
 ) -> None:
     """Print the JSON Schema of a pipeline file, for editors."""
-    from ehrscale.manual.options import json_schema, options_page
-
     if markdown:
         print(options_page(), end="")
     else:

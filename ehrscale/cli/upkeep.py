@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
+lazy from rich.filesize import decimal
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Reference, StoreUrl
@@ -74,6 +75,4 @@ def gc(
 
 
 def _size_in_words(size: int) -> str:
-    from rich.filesize import decimal
-
     return decimal(size)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import dask.threaded
 from dask.system import CPU_COUNT
@@ -19,15 +19,11 @@ from ehrscale.cluster.progress import Advance, Progress
 from ehrscale.models.training import Resources
 from ehrscale.store.files import Files
 
-ItemT = TypeVar("ItemT")
-ResultT = TypeVar("ResultT")
-SummaryT = TypeVar("SummaryT")
-SharedT = TypeVar("SharedT")
 Key = tuple[str, int]
 Graph = dict[Key, Any]
 # One member of a training job. It gets the numbers of its partitions, the resources that it may
 # use, and a function to call after each round. It returns the model.
-Member = Callable[[range, Resources, Advance], ResultT]
+type Member[ResultT] = Callable[[range, Resources, Advance], ResultT]
 
 _MERGED_AT_ONCE = 8
 
@@ -53,7 +49,7 @@ class Cluster(ABC):
             ClusterError: If a worker lacks one of these, or has other code than the client.
         """
 
-    def call_without_queueing(self, function: Callable[[], ResultT]) -> ResultT:
+    def call_without_queueing[ResultT](self, function: Callable[[], ResultT]) -> ResultT:
         """Make a short call where the workers are, without waiting for a free task slot.
 
         Args:
@@ -64,7 +60,7 @@ class Cluster(ABC):
         """
         return function()
 
-    def map(
+    def map[ItemT, ResultT](
         self, label: str | None, function: Callable[[ItemT], ResultT], items: Sequence[ItemT]
     ) -> list[ResultT]:
         """Run one task for each item.
@@ -80,7 +76,7 @@ class Cluster(ABC):
         graph, keys = _map_graph(_unique_name(label), self._guarded(function), items)
         return self._run(label, graph, counted=keys)
 
-    def call(self, label: str | None, function: Callable[[], ResultT]) -> ResultT:
+    def call[ResultT](self, label: str | None, function: Callable[[], ResultT]) -> ResultT:
         """Run one task on a worker.
 
         Args:
@@ -92,7 +88,7 @@ class Cluster(ABC):
         """
         return self.map(label, operator.call, [function])[0]
 
-    def map_and_merge(
+    def map_and_merge[ItemT, ResultT, SummaryT](
         self,
         label: str | None,
         function: Callable[[ItemT], tuple[ResultT, SummaryT]],
@@ -133,7 +129,7 @@ class Cluster(ABC):
         *values, finished = self._run(label, graph, counted=results, uncounted=final)
         return values, finished
 
-    def fan_out(
+    def fan_out[SharedT, ItemT, ResultT](
         self,
         label: str | None,
         load: Callable[[], SharedT],
@@ -171,7 +167,9 @@ class Cluster(ABC):
         return finished
 
     @abstractmethod
-    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
+    def train[ResultT](
+        self, label: str | None, member: Member[ResultT], partitions: int
+    ) -> ResultT:
         """Run a training job, as one member or as a collective of several.
 
         Args:
@@ -189,7 +187,7 @@ class Cluster(ABC):
     ) -> list[Any]:
         """Compute the values of `keys`, and call `advance` as each counted one is done."""
 
-    def _guarded(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+    def _guarded[ResultT](self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
         """Wrap a task in whatever a worker must check before it runs one."""
         return function
 
@@ -220,7 +218,9 @@ class Threads(Cluster):
         super().__init__(progress)
         self.workers: int = workers or CPU_COUNT
 
-    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
+    def train[ResultT](
+        self, label: str | None, member: Member[ResultT], partitions: int
+    ) -> ResultT:
         with self._step(f"{label} rounds" if label else None, None) as advance:
             return member(range(partitions), Resources(self.workers, memory_limit()), advance)
 
@@ -272,7 +272,7 @@ def _unique_name(label: str | None) -> str:
     return f"{prefix}-{uuid.uuid4().hex}"
 
 
-def _map_graph(
+def _map_graph[ItemT](
     name: str, function: Callable[[ItemT], Any], items: Sequence[ItemT]
 ) -> tuple[Graph, list[Key]]:
     """Build a graph that applies the function to each item, and list the keys of the results."""

@@ -16,8 +16,11 @@ from distributed import Client, Future, KilledWorker, Worker, get_worker, secede
 from distributed.comm import get_address_host
 from distributed.system import MEMORY_LIMIT
 from distributed.worker import thread_state
+lazy from xgboost.collective import CommunicatorContext
+lazy from xgboost.core import XGBoostError
+lazy from xgboost.tracker import RabitTracker
 
-from ehrscale.cluster.base import Member, ResultT
+from ehrscale.cluster.base import Member
 from ehrscale.models.training import Resources
 
 _SECONDS_BETWEEN_CHECKS = 1
@@ -59,7 +62,9 @@ class Collective:
 
 
 @contextmanager
-def start(client: Client, member: Member[ResultT], partitions: int) -> Iterator[Collective]:
+def start[ResultT](
+    client: Client, member: Member[ResultT], partitions: int
+) -> Iterator[Collective]:
     """Start a member in each worker process, and stop their tracker when the block ends.
 
     Args:
@@ -140,8 +145,6 @@ def _describe_process(dask_worker: Worker) -> _WorkerProcess:
 
 
 def _start_tracker(job: str, members: int, dask_worker: Worker) -> dict[str, Any]:
-    from xgboost.tracker import RabitTracker
-
     tracker = RabitTracker(members, host_ip=get_address_host(dask_worker.address), sortby="task")
     _trackers[job] = tracker
     tracker.start()
@@ -149,8 +152,6 @@ def _start_tracker(job: str, members: int, dask_worker: Worker) -> dict[str, Any
 
 
 def _stop_tracker(job: str) -> None:
-    from xgboost.core import XGBoostError
-
     def free(tracker: Any) -> None:
         with suppress(XGBoostError):
             tracker.free()
@@ -160,13 +161,10 @@ def _stop_tracker(job: str) -> None:
         threading.Thread(target=free, args=[_trackers.pop(job)], daemon=True).start()
 
 
-def _run_member(
+def _run_member[ResultT](
     member: Member[ResultT], partitions: range, memory: int, tracker_args: dict[str, Any] | None
 ) -> ResultT:
     """Train as one member. Without `tracker_args`, it is the only one."""
-    from xgboost.collective import CommunicatorContext
-    from xgboost.core import XGBoostError
-
     worker = get_worker()
     task_key = thread_state.key
     # Members wait for each other. Holding a task slot meanwhile could deadlock two jobs.

@@ -19,7 +19,7 @@ from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
 
 from ehrscale.cluster import collective, preflight
-from ehrscale.cluster.base import Cluster, Graph, Key, Member, ResultT
+from ehrscale.cluster.base import Cluster, Graph, Key, Member
 from ehrscale.cluster.progress import Advance, Progress
 from ehrscale.core import plugins
 from ehrscale.core.errors import ClusterError, ClusterLostError, SpecError
@@ -66,7 +66,7 @@ class Remote(Cluster):
         for name, source in list(PLUGIN_SOURCES.items()):
             self._send_plugin(_PluginFile(name, source))
 
-    def call_without_queueing(self, function: Callable[[], ResultT]) -> ResultT:
+    def call_without_queueing[ResultT](self, function: Callable[[], ResultT]) -> ResultT:
         with _explaining_losses():
             workers = self._wait_for_workers()
             for worker in workers:
@@ -76,7 +76,9 @@ class Remote(Cluster):
                     return result
         raise ClusterError(f"No worker answers: {', '.join(workers[:5])}. Check their logs.")
 
-    def train(self, label: str | None, member: Member[ResultT], partitions: int) -> ResultT:
+    def train[ResultT](
+        self, label: str | None, member: Member[ResultT], partitions: int
+    ) -> ResultT:
         # A collective cannot go on without one of its members, so it then starts again.
         with self._step(label, None), _explaining_losses():
             for attempt in range(1, _TRAINING_ATTEMPTS + 1):
@@ -95,7 +97,7 @@ class Remote(Cluster):
             "workers' memory and logs, and that they can reach each other on any port."
         )
 
-    def _train_once(self, member: Member[ResultT], partitions: int) -> ResultT:
+    def _train_once[ResultT](self, member: Member[ResultT], partitions: int) -> ResultT:
         with collective.start(self.client, self._guarded(member), partitions) as members:
             models: list[ResultT] = self._gather(members.futures, on_poll=members.check_workers)
             return models[0]
@@ -110,7 +112,7 @@ class Remote(Cluster):
         with _explaining_losses():
             return self._gather(self.client.get(graph, keys, sync=False), on_done=count)
 
-    def _guarded(self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
+    def _guarded[ResultT](self, function: Callable[..., ResultT]) -> Callable[..., ResultT]:
         if self._requirements is None:
             return function
         return preflight.CheckedTask(function, self._requirements)
@@ -140,7 +142,7 @@ class Remote(Cluster):
             return error
         return fault
 
-    def _send_plugin(self, plugin: "_PluginFile") -> None:
+    def _send_plugin(self, plugin: _PluginFile) -> None:
         try:
             # The scheduler unpickles graphs, so it needs the plugin's classes too.
             self.client.run_on_scheduler(plugin.setup)
@@ -215,13 +217,13 @@ def _explaining_losses() -> Iterator[None]:
             f"{error.last_worker.address}. They most likely ran out of memory: give each "
             "thread 2 GB, or raise `partitions`."
         ) from None
-    except (CancelledError, CommClosedError, ClosedClientError):
+    except CancelledError, CommClosedError, ClosedClientError:
         raise ClusterLostError(
             "The connection to the scheduler was lost. Run the pipeline again: it resumes "
             "from its finished parts."
         ) from None
 
 
-async def _in_thread(function: Callable[[], ResultT]) -> ResultT:
+async def _in_thread[ResultT](function: Callable[[], ResultT]) -> ResultT:
     """Run a function beside a worker's tasks, and off the event loop that keeps it alive."""
     return await asyncio.to_thread(function)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import polars as pl
 
@@ -12,13 +12,11 @@ from ehrscale.core.schema import LabelType
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.store.manifest import SourceFile
 
-ResultT = TypeVar("ResultT")
-
 
 class PartitionScan(Protocol):
     """One pass over the events of every partition, on the workers."""
 
-    def __call__(
+    def __call__[ResultT](
         self,
         summarise: Callable[[Timeline], pl.DataFrame],
         merge: Callable[[list[pl.DataFrame]], pl.DataFrame],

@@ -211,7 +211,7 @@ class Moments:
             searching = searching[index[searching] >= first[searching]]
         return index
 
-    def where(self, is_kept: Array) -> "Moments":
+    def where(self, is_kept: Array) -> Moments:
         """Keep some of the events.
 
         Args:

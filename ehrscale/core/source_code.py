@@ -20,7 +20,7 @@ PLUGIN_SOURCES: dict[str, bytes] = {}
 # Parsing the package with `ast` takes longer than a small job does. A false match, as in a
 # docstring, names no module or one more, and does no harm.
 _IMPORT = re.compile(
-    r"(?:^|[;:])[ \t]*(?:from[ \t]+(?P<package>[\w.]+)[ \t]+)?"
+    r"(?:^|[;:])[ \t]*(?:lazy[ \t]+)?(?:from[ \t]+(?P<package>[\w.]+)[ \t]+)?"
     r"import\b[ \t]*(?P<names>\([^)]*\)|[^;\n]*)",
     re.MULTILINE,
 )

@@ -33,7 +33,6 @@ from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import LOAD_ORDER
 
 ItemT = TypeVar("ItemT")
-SpecT = TypeVar("SpecT", bound="Spec")
 # The validation context for a spec that is read back from a version. It may have idle options.
 STORED = {"stored": True}
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
@@ -139,7 +138,7 @@ class Spec(BaseModel, metaclass=_RaisingSpecErrors):
             if is_built_in(tagged_subclasses(Spec, tag).get(name, cls)):
                 raise SpecError(f"{cls.__name__}: the {tag} '{name}' is built in. Choose another.")
 
-    def as_base(self, kind: type[SpecT]) -> SpecT:
+    def as_base[SpecT: Spec](self, kind: type[SpecT]) -> SpecT:
         """Extract the settings that come from one of its base classes.
 
         Args:
@@ -207,7 +206,7 @@ def is_built_in(spec: type) -> bool:
     return source_code.is_built_in_module(spec.__module__)
 
 
-def subclasses(base: type[SpecT]) -> list[type[SpecT]]:
+def subclasses[SpecT: Spec](base: type[SpecT]) -> list[type[SpecT]]:
     """List a class and all that have been derived from it so far.
 
     Args:
@@ -222,7 +221,7 @@ def subclasses(base: type[SpecT]) -> list[type[SpecT]]:
     return classes
 
 
-def tagged_subclasses(base: type[SpecT], tag: str) -> dict[str, type[SpecT]]:
+def tagged_subclasses[SpecT: Spec](base: type[SpecT], tag: str) -> dict[str, type[SpecT]]:
     """List the kinds that a pipeline can name. Defining a class is what registers it.
 
     Args:
@@ -246,7 +245,7 @@ def tagged_subclasses(base: type[SpecT], tag: str) -> dict[str, type[SpecT]]:
     return dict(sorted(by_name.items()))
 
 
-def stored_kind(base: type[SpecT], kind: str) -> type[SpecT]:
+def stored_kind[SpecT: Spec](base: type[SpecT], kind: str) -> type[SpecT]:
     """Find the class of a spec that a version holds.
 
     Args:
@@ -268,7 +267,7 @@ def stored_kind(base: type[SpecT], kind: str) -> type[SpecT]:
     return classes[kind]
 
 
-def short_for(key: str, short: Any) -> "Shorthand":
+def short_for(key: str, short: Any) -> Shorthand:
     """Let a bare value stand for a spec that has only one key set.
 
     Args:

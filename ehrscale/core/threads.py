@@ -4,15 +4,13 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
-from typing import TypeVar
 
 from dask.system import CPU_COUNT  # It respects the limits of a container or a SLURM job.
 
-ItemT = TypeVar("ItemT")
-ReturnedT = TypeVar("ReturnedT")
 
-
-def in_threads(function: Callable[[ItemT], ReturnedT], items: Sequence[ItemT]) -> list[ReturnedT]:
+def in_threads[ItemT, ReturnedT](
+    function: Callable[[ItemT], ReturnedT], items: Sequence[ItemT]
+) -> list[ReturnedT]:
     """Call a function on each item, with a thread for each core.
 
     After an error, the calls that have begun are awaited and the others are cancelled.
@@ -30,7 +28,7 @@ def in_threads(function: Callable[[ItemT], ReturnedT], items: Sequence[ItemT]) -
         return list(pool.map(function, items))
 
 
-def read_ahead(items: Generator[ItemT, None, None]) -> Generator[ItemT, None, None]:
+def read_ahead[ItemT](items: Generator[ItemT]) -> Generator[ItemT]:
     """Produce each item in a second thread, while the caller works on the one before.
 
     One task reads a whole file, so without this a source of one large file uses only one core.

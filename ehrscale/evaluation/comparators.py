@@ -34,7 +34,7 @@ class Comparator:
     are_risks: bool
 
     @classmethod
-    def of_attribute(cls, name: str, training: pl.DataFrame, rows: pl.DataFrame) -> "Comparator":
+    def of_attribute(cls, name: str, training: pl.DataFrame, rows: pl.DataFrame) -> Comparator:
         """Take a score from an attribute of the cohort, with the threshold of Youden's index.
 
         Args:
@@ -63,7 +63,7 @@ class Comparator:
     @classmethod
     def of_elapsed_time(
         cls, training: pl.DataFrame, rows: pl.DataFrame, alert_share: float
-    ) -> "Comparator":
+    ) -> Comparator:
         """Score each row by the outcome's rate at the same hour of a stay.
 
         Args:

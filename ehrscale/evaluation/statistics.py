@@ -11,6 +11,8 @@ from itertools import combinations
 import numpy as np
 import polars as pl
 from scipy import stats
+lazy from statsmodels.stats.anova import AnovaRM
+lazy from statsmodels.stats.multitest import multipletests
 
 from ehrscale.kernels.jit import Array
 
@@ -131,8 +133,6 @@ def repeated_measures(
         A row for each `effect`, with `f`, `df`, `error_df` and `p`. F and p are null for the
         effects of a factor that changes no score.
     """
-    from statsmodels.stats.anova import AnovaRM
-
     # statsmodels evaluates a formula made of the names, so it never gets the user's.
     factor_of = {f"f{number}": factor for number, factor in enumerate(factors)}
     aliases = list(factor_of)
@@ -162,8 +162,6 @@ def repeated_measures(
 
 
 def _holm(raw: dict[Pair, float]) -> dict[Pair, float]:
-    from statsmodels.stats.multitest import multipletests
-
     _, adjusted, *_ = multipletests(list(raw.values()), method="holm")
     return dict(zip(raw, map(float, adjusted), strict=True))
 

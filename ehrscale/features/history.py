@@ -1,7 +1,6 @@
 """What a family sees: prediction rows and their subjects' events, as plain arrays."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,6 @@ from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
 
-ArraysT = TypeVar("ArraysT", EventArrays, RowArrays)
 _NO_TIMES = np.empty(0, np.int64)
 
 
@@ -40,7 +38,7 @@ class History:
             array.setflags(write=False)
 
     @classmethod
-    def of(cls, events: SortedEvents, rows: pl.DataFrame) -> "History":
+    def of(cls, events: SortedEvents, rows: pl.DataFrame) -> History:
         """Find each row's events. Those that lie long before a birth are left out.
 
         Args:
@@ -87,7 +85,7 @@ class History:
         return cls(event_arrays, row_arrays, codes, text, codes.is_not_null())
 
 
-def select(arrays: ArraysT, positions: Array) -> ArraysT:
+def select[ArraysT: (EventArrays, RowArrays)](arrays: ArraysT, positions: Array) -> ArraysT:
     """Take some events, or some rows.
 
     Args:

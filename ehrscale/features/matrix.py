@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import tee
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -21,7 +21,6 @@ from ehrscale.store.parts import Parts
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.
 Chosen = tuple[int, pl.DataFrame]
-RowsT = TypeVar("RowsT", pl.DataFrame, sparse.csr_matrix)
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class StoredMatrix:
                 yield from picker.pick(cells, rows)
 
 
-class _Rebatcher(Generic[RowsT]):
+class _Rebatcher[RowsT: (pl.DataFrame, sparse.csr_matrix)]:
     """Hands out a stream of tables or matrices in batches of other sizes."""
 
     def __init__(self, stream: Iterator[RowsT], join: Callable[[list[RowsT]], Any]) -> None:

@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import polars as pl
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+lazy from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Panel:
     title: str
     text: str
     table: pl.DataFrame | None = None
-    draw: Callable[["Figure"], None] | None = None
+    draw: Callable[[Figure], None] | None = None
     height: float = 3.5
 
 

@@ -73,7 +73,7 @@ def _with_and_without_the_future(history: History) -> Iterator[History]:
     events = history.events
     tried = np.unique(np.linspace(0, len(history.rows.time) - 1, _ROWS_TRIED).astype(np.int64))
     rows = select(history.rows, tried)
-    positions = np.concatenate(list(map(np.arange, rows.start, rows.stop)))
+    positions = np.concatenate(list(map(np.arange, rows.start, rows.stop, strict=True)))
     row_of_event = np.repeat(np.arange(len(tried)), rows.stop - rows.start)
     now = rows.time[row_of_event]
     is_known = events.time[positions] <= now

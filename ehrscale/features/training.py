@@ -3,17 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 
 from ehrscale.features.history import History, select
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
-
-SummaryT = TypeVar("SummaryT")
-SharedT = TypeVar("SharedT")
-ItemT = TypeVar("ItemT")
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Sample:
         """
         return hash_integers((self.keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
 
-    def drawn(self, share: float, seed: int) -> "Sample":
+    def drawn(self, share: float, seed: int) -> Sample:
         """Keep a random share of the rows.
 
         Args:
@@ -79,7 +74,7 @@ class Training(ABC):
         return 2 * share if count >= self.rows else share
 
     @abstractmethod
-    def reduce(
+    def reduce[SummaryT](
         self, summarise: Callable[[Sample], SummaryT], merge: Callable[[list[SummaryT]], SummaryT]
     ) -> SummaryT:
         """Make one pass over the rows and their events.
@@ -93,7 +88,7 @@ class Training(ABC):
         """
 
     @abstractmethod
-    def spread(
+    def spread[SharedT, ItemT, SummaryT](
         self, work: Callable[[SharedT, ItemT], SummaryT], shared: SharedT, items: Sequence[ItemT]
     ) -> list[SummaryT]:
         """Do work that needs no events, side by side.

@@ -25,7 +25,7 @@ class Usage:
     cells: pl.DataFrame
 
     @staticmethod
-    def merge(usages: Sequence["Usage"]) -> "Usage":
+    def merge(usages: Sequence[Usage]) -> Usage:
         """Add up counts.
 
         Args:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numpy.typing import NDArray
@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 from ehrscale.core.source_code import code_fingerprint
 
 Array = NDArray[Any]
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
-def kernel(function: FunctionT) -> FunctionT:
+def kernel[FunctionT: Callable[..., Any]](function: FunctionT) -> FunctionT:
     """Compile a function on its first call, and cache it on disk.
 
     Args:
@@ -34,7 +33,7 @@ def kernel(function: FunctionT) -> FunctionT:
     return cast(FunctionT, compiled)
 
 
-def inlined(function: FunctionT) -> FunctionT:
+def inlined[FunctionT: Callable[..., Any]](function: FunctionT) -> FunctionT:
     """Paste a small helper of a hot loop into its callers.
 
     A real call would count references to each array passed.
@@ -48,7 +47,7 @@ def inlined(function: FunctionT) -> FunctionT:
     return cast(FunctionT, numba.njit(inline="always", error_model="numpy")(function))
 
 
-def borrowing(function: FunctionT) -> FunctionT:
+def borrowing[FunctionT: Callable[..., Any]](function: FunctionT) -> FunctionT:
     """Compile a larger helper of a hot loop with no counting of references.
 
     Args:

@@ -331,7 +331,8 @@ def best_splits(
         missing = class_sizes - histogram.sum(axis=0)
         by_distance = histogram.sum(axis=1)
         if strategy == MC:
-            splits[shapelet] = _split(histogram, np.zeros_like(missing), by_distance.argmax())
+            commonest = int(by_distance.argmax())
+            splits[shapelet] = _split(histogram, np.zeros_like(missing), commonest)
         elif strategy == PLAIN:
             splits[shapelet] = _split(histogram, missing, sizes[shapelet])
         else:

@@ -259,7 +259,7 @@ def _function(function: Callable[..., Any], name: str) -> list[str]:
     return [_code(signature), *as_markdown(inspect.getdoc(function) or "", types)]
 
 
-def _property(member: "property | cached_property[Any]", name: str) -> list[str]:
+def _property(member: property | cached_property[Any], name: str) -> list[str]:
     getter = member.fget if isinstance(member, property) else member.func
     signature = f"{name}: {_types_as_written(getter)['return']}"
     return [_code(signature), *as_markdown(inspect.getdoc(getter) or "", {})]

@@ -7,6 +7,9 @@ from typing import Literal
 
 import numpy as np
 from scipy.special import expit, logit
+lazy from sklearn.isotonic import IsotonicRegression
+lazy from sklearn.linear_model import LogisticRegression
+lazy from sklearn.metrics import confusion_matrix_at_thresholds
 
 from ehrscale.kernels.jit import Array
 
@@ -17,7 +20,7 @@ Calibration = dict[str, list[float]]
 
 _SMALLEST_RISK = 1e-7
 _ROUNDING_NOISE = 1e-6  # Log-odds that vary less than this come from one risk in float32.
-_NO_PENALTY = 1e30  # scikit-learn 1.8 warns of an infinite C.
+
 _TOLERANCE = 1e-12
 _NEARLY_FLAT_SLOPE = 1e-3
 
@@ -61,9 +64,7 @@ def recalibration(log_odds: Array, outcomes: Array) -> tuple[float, float]:
         # They are uncorrelated. The solver might start at the answer, and then warns.
         return 0.0, float(logit(outcomes.mean()))
 
-    from sklearn.linear_model import LogisticRegression
-
-    model = LogisticRegression(C=_NO_PENALTY, solver="newton-cholesky", tol=_TOLERANCE).fit(
+    model = LogisticRegression(alpha=0, solver="newton-cholesky", tol=_TOLERANCE).fit(
         (np.concatenate([cases, controls])[:, None] - mean) / spread,
         np.repeat([1, 0], [len(cases), len(controls)]),
         sample_weight=np.concatenate([outcomes[is_case], 1 - outcomes[is_control]]),
@@ -91,8 +92,6 @@ def fit_calibration(method: CalibrationMethod, scores: Array, positive: Array) -
             return {"sigmoid": [slope, intercept]}
         # These scores tell nothing. They keep their order, and stay near the outcome's rate.
         return {"sigmoid": [_NEARLY_FLAT_SLOPE, float(logit(outcomes.mean()))]}
-
-    from sklearn.isotonic import IsotonicRegression
 
     line = IsotonicRegression().fit(scores.astype(np.float64), outcomes)
     return {"x": line.X_thresholds_.tolist(), "y": line.y_thresholds_.tolist()}
@@ -128,8 +127,6 @@ def best_threshold(criterion: ThresholdCriterion, scores: Array, positive: Array
     """
     if not len(scores):
         return np.inf
-
-    from sklearn.metrics import confusion_matrix_at_thresholds
 
     # A comparator's scores may be infinite, which scikit-learn refuses.
     finite = np.nan_to_num(scores.astype(np.float64))

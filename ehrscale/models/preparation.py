@@ -29,9 +29,7 @@ class Preparation(NamedTuple):
     flagged: Array
 
     @classmethod
-    def fit(
-        cls, values: sparse.csr_matrix, columns: pl.DataFrame, *, scaled: bool
-    ) -> "Preparation":
+    def fit(cls, values: sparse.csr_matrix, columns: pl.DataFrame, *, scaled: bool) -> Preparation:
         """Learn the centres and scales.
 
         Args:

@@ -80,7 +80,7 @@ class Learner(Spec):
         """
 
     @classmethod
-    def loading_classes(cls, settings: Mapping[str, Any]) -> list[type["Learner"]]:
+    def loading_classes(cls, settings: Mapping[str, Any]) -> list[type[Learner]]:
         """List the learners whose code scores a stored model, for reuse keys.
 
         Args:

@@ -46,7 +46,7 @@ class Target(ABC):
     subgroup_metrics: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def from_classes(cls, classes: Sequence[str]) -> "Target":
+    def from_classes(cls, classes: Sequence[str]) -> Target:
         """Make a target of this type for some training rows.
 
         Args:

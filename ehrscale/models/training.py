@@ -8,7 +8,6 @@ ways to run functions on the workers. Those functions must be picklable.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import polars as pl
 from scipy.sparse import csr_matrix
@@ -18,9 +17,6 @@ from ehrscale.models.targets import Target
 from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
 
-LoadedT = TypeVar("LoadedT")
-FittedT = TypeVar("FittedT")
-ResultT = TypeVar("ResultT")
 # Each call starts a new pass over some rows, in batches of values and labels.
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
 # A learner calls this after each round or epoch. It shows progress, and raises if the run is off.
@@ -104,7 +100,7 @@ class Trainer(ABC):
         """The store's files. A worker writes the model there, so that it never has to travel."""
 
     @abstractmethod
-    def fan_out(
+    def fan_out[LoadedT, FittedT, ResultT](
         self,
         load: Callable[[TrainingData], LoadedT],
         fit: Callable[[LoadedT, int], FittedT],
@@ -144,7 +140,7 @@ class Trainer(ABC):
         """
 
     @abstractmethod
-    def call(self, function: Callable[[], ResultT]) -> ResultT:
+    def call[ResultT](self, function: Callable[[], ResultT]) -> ResultT:
         """Run one short task on a worker.
 
         Args:

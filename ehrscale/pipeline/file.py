@@ -6,7 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -28,7 +28,6 @@ _NO_CHARACTER = re.compile(r"[\ud800-\udfff]|(?<!\\)\\u0000")
 
 # The fields of a spec, or the path of a YAML file that has them.
 FieldsOrPath = Mapping[str, Any] | str | os.PathLike[str]
-SpecT = TypeVar("SpecT", bound=Spec)
 
 
 def load_pipeline(
@@ -49,7 +48,7 @@ def load_pipeline(
     return load_spec(Pipeline, source, overrides, place)
 
 
-def load_spec(
+def load_spec[SpecT: Spec](
     kind: type[SpecT],
     source: SpecT | FieldsOrPath,
     overrides: Mapping[str, Any] | None = None,

@@ -54,7 +54,7 @@ class StoredFit:
     origin: Origin
 
     @classmethod
-    def of(cls, backend: Backend, spec: Fitted) -> "StoredFit":
+    def of(cls, backend: Backend, spec: Fitted) -> StoredFit:
         """Find the version that a pipeline names.
 
         Args:

@@ -16,7 +16,7 @@ from ehrscale.store.jobs import HEARTBEAT_SECONDS, Job
 
 _WORKERS_PER_JOB = 3
 # The heartbeats that this worker is sending, by job id.
-_heartbeats: dict[str, "asyncio.Task[None]"] = {}
+_heartbeats: dict[str, asyncio.Task[None]] = {}
 
 
 def driver_key(job: Job) -> str:

@@ -97,7 +97,7 @@ class Pipeline(Spec):
         if self.comparators and not has_risk_labels(label_type):
             raise SpecError("`comparators` needs labels that are true or false. Remove it.")
 
-    def until(self, stage: Stage) -> "Pipeline":
+    def until(self, stage: Stage) -> Pipeline:
         """Cut the pipeline short.
 
         Args:

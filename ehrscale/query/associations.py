@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import ndtr
+lazy from scipy.stats import false_discovery_control
 
 from ehrscale.features.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
@@ -31,8 +32,6 @@ def significant_columns(
     Returns:
         A boolean for each column, with false discoveries held to 1% over all of them.
     """
-    from scipy.stats import false_discovery_control
-
     count = sum(len(rows) for _, rows in chosen)
     rate = sum(int(rows["label"].sum()) for _, rows in chosen) / count
 

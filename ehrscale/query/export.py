@@ -11,6 +11,7 @@ from typing import IO
 import polars as pl
 import pyarrow.parquet as pq
 from scipy.sparse import csr_matrix
+lazy from scipy.io import mmwrite
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.locations import absolute, cause_of, is_io_error, resolve
@@ -93,8 +94,6 @@ def write_matrix_market(values: csr_matrix, location: str, *, pattern: bool = Fa
         location: A path or a URL.
         pattern: Write only which cells are filled, and not their values.
     """
-    from scipy.io import mmwrite
-
     with replacing(location) as file:
         mmwrite(
             SimpleNamespace(write=file.write),  # Given a file, SciPy seeks, which S3 cannot do.

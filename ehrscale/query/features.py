@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from scipy.sparse import csr_matrix
+lazy import pandas as pd
+lazy from dask.dataframe import from_map
 
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.globs import matches, require_matches
@@ -37,9 +39,6 @@ from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.tables import as_series
 from ehrscale.store.manifest import CohortRecord, PipelineManifest
 from ehrscale.store.parts import Parts
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _BATCH_ROWS = 8192
 _MAX_DENSE_BATCH_ROWS = 8 * _BATCH_ROWS
@@ -76,7 +75,7 @@ class FeatureSet:
     _conditions: tuple[pl.Expr, ...] = ()  # A row is selected if it meets them all.
 
     @classmethod
-    def of(cls, parts: Parts, manifest: PipelineManifest) -> "FeatureSet":
+    def of(cls, parts: Parts, manifest: PipelineManifest) -> FeatureSet:
         """Select all of a version's features.
 
         Args:
@@ -109,7 +108,7 @@ class FeatureSet:
         end: Moment | None = None,
         blocks: str | Sequence[str] | None = None,
         features: str | Sequence[str] | None = None,
-    ) -> "FeatureSet":
+    ) -> FeatureSet:
         """Narrow the selection to the rows and columns that meet every condition given.
 
         Args:
@@ -153,7 +152,7 @@ class FeatureSet:
             columns = columns.filter(matches(columns["name"], globs))
         return selection.with_columns(columns)
 
-    def with_columns(self, columns: pl.DataFrame) -> "FeatureSet":
+    def with_columns(self, columns: pl.DataFrame) -> FeatureSet:
         """Choose features by anything that the table `columns` says of them.
 
         Args:
@@ -338,7 +337,7 @@ class FeatureSet:
         """
         return self.to_polars(long=long).to_arrow()
 
-    def to_pandas(self, *, long: bool = False) -> "pd.DataFrame":
+    def to_pandas(self, *, long: bool = False) -> pd.DataFrame:
         """Read the selection as a pandas table.
 
         Args:
@@ -359,8 +358,6 @@ class FeatureSet:
             The columns of `to_pandas`, with a partition for each stored one. Rows are sorted only
             within a partition.
         """
-        from dask.dataframe import from_map
-
         meta = self._as_table(self._empty_batch(), long).to_pandas()
         # Dask needs at least one partition, even if it is empty.
         partitions = [[partition] for partition in self._partitions] or [[]]
@@ -464,10 +461,10 @@ class FeatureSet:
         write_tables([self.columns], f"{url}/columns.csv")
         return write_tables([everything.rows], f"{url}/rows.csv")
 
-    def _where(self, condition: pl.Expr) -> "FeatureSet":
+    def _where(self, condition: pl.Expr) -> FeatureSet:
         return replace(self, _conditions=(*self._conditions, condition))
 
-    def _of_subjects(self, subjects: Iterable[Any] | int | str) -> "FeatureSet":
+    def _of_subjects(self, subjects: Iterable[Any] | int | str) -> FeatureSet:
         given = as_series(subjects)
         dtype = ID_DTYPES[self.manifest.events.id_type]
         ids = ids_like(given, dtype)
@@ -522,7 +519,7 @@ class FeatureSet:
         return conversion.wide(batch, self.columns)
 
 
-def _read_as_pandas(partitions: list[int], features: FeatureSet, long: bool) -> "pd.DataFrame":
+def _read_as_pandas(partitions: list[int], features: FeatureSet, long: bool) -> pd.DataFrame:
     return replace(features, _partitions=partitions).to_pandas(long=long)
 
 

@@ -35,7 +35,7 @@ class ScoreCurve:
     are_risks: bool
 
     @classmethod
-    def of(cls, rows: pl.DataFrame, scores: Array, *, are_risks: bool) -> "ScoreCurve":
+    def of(cls, rows: pl.DataFrame, scores: Array, *, are_risks: bool) -> ScoreCurve:
         """Pair rows with their scores.
 
         Args:
@@ -146,4 +146,5 @@ def _calibration_point(curve: ScoreCurve, rows: Array) -> tuple[float, float, fl
     rate = curve.is_case[rows].mean()
     # A subject's rows are alike, so their errors are added before they are squared.
     errors = np.bincount(curve.subjects[rows], curve.is_case[rows] - rate)
-    return curve.scores[rows].mean(), rate, 1.96 * np.sqrt(errors @ errors) / len(rows)
+    half_width = 1.96 * float(np.linalg.norm(errors)) / len(rows)
+    return curve.scores[rows].mean(), rate, half_width

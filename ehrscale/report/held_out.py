@@ -37,7 +37,7 @@ class HeldOutPredictions:
     evaluation: Evaluation
 
     @classmethod
-    def of(cls, parts: Parts, model: Model, rows: pl.DataFrame) -> "HeldOutPredictions":
+    def of(cls, parts: Parts, model: Model, rows: pl.DataFrame) -> HeldOutPredictions:
         """Score held-out rows from their stored features.
 
         Args:

@@ -57,7 +57,7 @@ class Piece:
         return self.files + self.joined
 
     @classmethod
-    def file(cls, url: str) -> "Piece":
+    def file(cls, url: str) -> Piece:
         """Make the piece for one file.
 
         Args:
@@ -123,7 +123,7 @@ class RowBatch:
     joined: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def concat(batches: Sequence["RowBatch"]) -> "RowBatch":
+    def concat(batches: Sequence[RowBatch]) -> RowBatch:
         """Stack batches whose cells are not yet parsed.
 
         Args:

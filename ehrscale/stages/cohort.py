@@ -13,7 +13,7 @@ import polars as pl
 from ehrscale.cohorts.attributes import attribute_values
 from ehrscale.cohorts.attrition import Candidates, attrition_lines, total_attrition
 from ehrscale.cohorts.base import ROW_COLUMNS, Cohort
-from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, ResultT, WholeSource
+from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, WholeSource
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import IS_DRAWN, assign_splits, check_groups
 from ehrscale.cohorts.timeline import Timeline
@@ -176,7 +176,7 @@ class _TimelineReader:
         return None, summarise(self.read(partition))
 
 
-def _scan(
+def _scan[ResultT](
     context: RunContext,
     timelines: _TimelineReader,
     partitions: Sequence[EventPartition],

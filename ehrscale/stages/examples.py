@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy.sparse import csr_matrix
 
-from ehrscale.cluster.base import Cluster, ResultT
+from ehrscale.cluster.base import Cluster
 from ehrscale.core.subjects import group_keys, subject_draws
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.kernels.jit import Array
@@ -198,7 +198,7 @@ class Examples:
         values, labels = zip(*self.feed(roles, self.labelled.partitions), strict=True)
         return stacked(values), np.concatenate(labels)
 
-    def scored(
+    def scored[ResultT](
         self,
         cluster: Cluster,
         progress_label: str | None,

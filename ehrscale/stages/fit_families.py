@@ -13,7 +13,7 @@ from ehrscale.features.expansion import expanded
 from ehrscale.features.fitted import event_columns
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
-from ehrscale.features.training import ItemT, Sample, SharedT, SummaryT, Training
+from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
@@ -84,7 +84,7 @@ class _StoredTraining(Training):
             )
         return _Learned(parts={name: parts.write_frame("state", state[name]) for name in state})
 
-    def reduce(
+    def reduce[SummaryT](
         self, summarise: Callable[[Sample], SummaryT], merge: Callable[[list[SummaryT]], SummaryT]
     ) -> SummaryT:
         task = partial(_summarise, self.context.backend.parts, self.block, summarise, merge)
@@ -94,13 +94,13 @@ class _StoredTraining(Training):
         )
         return summary
 
-    def spread(
+    def spread[SharedT, ItemT, SummaryT](
         self, work: Callable[[SharedT, ItemT], SummaryT], shared: SharedT, items: Sequence[ItemT]
     ) -> list[SummaryT]:
         return self.context.cluster.map(self.label, partial(work, shared), items)
 
 
-def _summarise(
+def _summarise[SummaryT](
     parts: Parts,
     block: Block,
     summarise: Callable[[Sample], SummaryT],
@@ -130,5 +130,5 @@ def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -
         yield Sample(seen, labels[run], keys[run])
 
 
-def _unchanged(summary: SummaryT) -> SummaryT:
+def _unchanged[SummaryT](summary: SummaryT) -> SummaryT:
     return summary

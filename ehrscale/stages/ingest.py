@@ -63,7 +63,7 @@ class Partitioning:
     fewest: int
 
     @classmethod
-    def of(cls, fixed: int | None, cohort_rows: int) -> "Partitioning":
+    def of(cls, fixed: int | None, cohort_rows: int) -> Partitioning:
         """Make the rule for a pipeline.
 
         Args:

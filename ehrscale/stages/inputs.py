@@ -22,7 +22,7 @@ class InputIdentity(NamedTuple):
     checksum: str
 
     @classmethod
-    def of(cls, source: SourceFile) -> "InputIdentity":
+    def of(cls, source: SourceFile) -> InputIdentity:
         """Identify an input that an earlier run stored.
 
         Args:

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
 
 import polars as pl
 
@@ -39,7 +38,6 @@ from ehrscale.store.manifest import Part, Reading, Record, SourceFile
 
 _log = logging.getLogger(__name__)
 
-WrittenT = TypeVar("WrittenT")
 
 _NO_FILES = FileContent(size=0, checksum="", stamp="")
 
@@ -240,7 +238,7 @@ def _stage(backend: Backend, item: Input, reading: Reading) -> StagedInput:
     return StagedInput(source=source, spills=spills, text_ids=tally.has_text_ids)
 
 
-class _BufferedWriter(Generic[WrittenT]):
+class _BufferedWriter[WrittenT]:
     """Holds frames back until they have enough rows between them to be worth a file."""
 
     def __init__(self, write: Callable[[list[pl.DataFrame]], WrittenT], rows_per_file: int) -> None:

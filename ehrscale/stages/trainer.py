@@ -6,11 +6,8 @@ from functools import partial
 
 from ehrscale.cluster.base import Cluster, memory_limit
 from ehrscale.models.training import (
-    FittedT,
-    LoadedT,
     OnRound,
     Resources,
-    ResultT,
     Size,
     Trained,
     Trainer,
@@ -80,7 +77,7 @@ class ClusterTrainer(Trainer):
     def parts(self) -> Parts:
         return self.split.examples.labelled.parts
 
-    def fan_out(
+    def fan_out[LoadedT, FittedT, ResultT](
         self,
         load: Callable[[TrainingData], LoadedT],
         fit: Callable[[LoadedT, int], FittedT],
@@ -104,7 +101,7 @@ class ClusterTrainer(Trainer):
         assert model is not None
         return model
 
-    def call(self, function: Callable[[], ResultT]) -> ResultT:
+    def call[ResultT](self, function: Callable[[], ResultT]) -> ResultT:
         return self.cluster.call(None, function)
 
     @property
@@ -112,7 +109,7 @@ class ClusterTrainer(Trainer):
         return "training" if self.show_progress else None
 
 
-def _load_all(split: TrainingSplit, load: Callable[[TrainingData], LoadedT]) -> LoadedT:
+def _load_all[LoadedT](split: TrainingSplit, load: Callable[[TrainingData], LoadedT]) -> LoadedT:
     resources = Resources(threads=1, memory=memory_limit())
     return load(split.open(split.examples.labelled.partitions, resources))
 

@@ -44,7 +44,7 @@ class Backend:
             format_number = json.loads(self.files.read(_MARKER))["format"]
         except FileNotFoundError:
             return False
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise StoreError(
                 f"{self.files.url_of(_MARKER)} is damaged. Restore it from a backup."
             ) from None

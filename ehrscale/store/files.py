@@ -48,7 +48,7 @@ class Files:
         self._fs, self._root = resolve(url)
         self._is_local = isinstance(self._fs, LocalFileSystem)
 
-    def __reduce__(self) -> tuple[type["Files"], tuple[str]]:
+    def __reduce__(self) -> tuple[type[Files], tuple[str]]:
         # Only the URL travels, so a worker uses the credentials of its own environment.
         return Files, (self.url,)
 

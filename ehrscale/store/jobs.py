@@ -15,7 +15,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from ehrscale.core.errors import ClusterError, StoreError
 from ehrscale.store.files import Files
@@ -31,7 +31,6 @@ _LOST_MESSAGE = (
 )
 
 JobState = Literal["queued", "running", "cancelling", "done", "failed", "cancelled", "lost"]
-RecordT = TypeVar("RecordT", bound=Record)
 
 
 class Submission(Record):
@@ -295,7 +294,7 @@ class Job:
         """
         self._files.create(self._path("end.json"), ending.model_dump_json().encode())
 
-    def _read(self, name: str, kind: type[RecordT]) -> RecordT | None:
+    def _read[RecordT: Record](self, name: str, kind: type[RecordT]) -> RecordT | None:
         try:
             return kind.model_validate_json(self._files.read(self._path(name)))
         except FileNotFoundError:

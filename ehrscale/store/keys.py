@@ -132,7 +132,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, Record):
         return content_of(value)
     if isinstance(value, type):
-        # `from ehrscale import XGBoost` is lazy, so no import statement leads to a plugin's bases.
+        # A plugin's class also uses the libraries of the built-in classes that it extends.
         bases = [base.__module__ for base in value.__mro__ if is_built_in_module(base.__module__)]
         return value.__qualname__, [_code_of(name) for name in (*_modules(value), *bases)]
     if isinstance(value, pl.DataFrame):

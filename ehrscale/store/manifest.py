@@ -24,7 +24,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    def stored_parts(self) -> Iterator["Part"]:
+    def stored_parts(self) -> Iterator[Part]:
         """Find the files that this record needs.
 
         Yields:
@@ -68,7 +68,7 @@ class Votes(Record):
     way: str | None = None
     example: str | None = None
 
-    def __add__(self, other: "Votes") -> "Votes":
+    def __add__(self, other: Votes) -> Votes:
         return Votes(
             only=dict(sorted((Counter(self.only) + Counter(other.only)).items())),
             either=self.either + other.either,
@@ -409,8 +409,8 @@ class Evaluation(Record):
     intervals: dict[str, tuple[float, float]] = {}
     facts: dict[str, float] = {}
     alerts: Alerts | None = None
-    comparators: dict[str, "Evaluation"] = {}
-    shortcuts: dict[str, "Evaluation"] = {}
+    comparators: dict[str, Evaluation] = {}
+    shortcuts: dict[str, Evaluation] = {}
     giveaways: dict[str, float] = {}
 
 
@@ -569,7 +569,7 @@ class PipelineContents(Record):
         """Every spec that names a source of the version."""
         return [self.spec]
 
-    def published(self, publication: Publication) -> "PipelineManifest":
+    def published(self, publication: Publication) -> PipelineManifest:
         """Make the manifest of a version with these contents.
 
         Args:
@@ -607,7 +607,7 @@ class StudyContents(Record):
         """Every spec that names a source of the version."""
         return [self.spec, self.study.spec]
 
-    def published(self, publication: Publication) -> "StudyManifest":
+    def published(self, publication: Publication) -> StudyManifest:
         """Make the manifest of a version with these contents.
 
         Args:
@@ -622,7 +622,7 @@ class StudyContents(Record):
 class PipelineManifest(Publication, PipelineContents):
     """A pipeline's version."""
 
-    def as_pipeline(self) -> "PipelineManifest":
+    def as_pipeline(self) -> PipelineManifest:
         """Give this version itself. See `StudyManifest.as_pipeline`.
 
         Returns:

@@ -42,7 +42,7 @@ class Parts:
         self.files = files
 
     @contextmanager
-    def writing(self, kind: str, suffix: str, *, durable: bool = True) -> Iterator["PartWriter"]:
+    def writing(self, kind: str, suffix: str, *, durable: bool = True) -> Iterator[PartWriter]:
         """Stream into a new part.
 
         Args:
@@ -113,7 +113,7 @@ class Parts:
             sink.write(content)
         return sink.part(rows)
 
-    def open(self, part: Part) -> "PartReader":
+    def open(self, part: Part) -> PartReader:
         """Open a part as a file.
 
         Args:

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Callable
 from itertools import compress
-from typing import TypeVar
 
 from ehrscale.core.threads import in_threads
 from ehrscale.store.files import Files
@@ -14,7 +13,6 @@ from ehrscale.store.parts import Parts
 _log = logging.getLogger(__name__)
 
 _RECEIPTS = "receipts"
-ResultT = TypeVar("ResultT", bound=Record)
 
 
 class Receipts:
@@ -24,7 +22,7 @@ class Receipts:
         self._files = files
         self._parts = parts
 
-    def find(self, key: str, kind: type[ResultT]) -> ResultT | None:
+    def find[ResultT: Record](self, key: str, kind: type[ResultT]) -> ResultT | None:
         """Look for a step's result. A receipt whose parts are lost or damaged is retired.
 
         Args:
@@ -41,13 +39,13 @@ class Receipts:
                 return result
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             pass  # An unreadable receipt costs only the work that it would have saved.
         _log.info("Retiring %s: it or one of its parts is damaged or missing.", _path(key))
         self.retire(key)
         return None
 
-    def record(self, key: str, result: ResultT) -> ResultT:
+    def record[ResultT: Record](self, key: str, result: ResultT) -> ResultT:
         """Record a step's result, once all its parts are written.
 
         Args:
@@ -64,7 +62,9 @@ class Receipts:
             return result
         return self.find(key, type(result)) or result
 
-    def once(self, key: str, kind: type[ResultT], compute: Callable[[], ResultT]) -> ResultT:
+    def once[ResultT: Record](
+        self, key: str, kind: type[ResultT], compute: Callable[[], ResultT]
+    ) -> ResultT:
         """Run a step unless its result is recorded.
 
         Args:
@@ -98,7 +98,7 @@ class Receipts:
         def is_stale(path: str) -> bool:
             try:
                 return not kept.issuperset(json.loads(self._files.read(path))["parts"])
-            except (FileNotFoundError, ValueError, KeyError, TypeError):
+            except FileNotFoundError, ValueError, KeyError, TypeError:
                 return True
 
         paths = [f"{_RECEIPTS}/{name}" for name in self._files.names(_RECEIPTS)]

@@ -158,7 +158,7 @@ class Versions:
             if checksum != fingerprint(fields):
                 raise ValueError("The checksum differs.")
             return manifest_from(fields)
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except ValueError, KeyError, TypeError, RecursionError:
             raise StoreError(
                 f"{url} is truncated or altered. Restore it from a backup, or give it up with "
                 f"`ehrscale drop {name}@{number}`."
@@ -220,7 +220,7 @@ class Versions:
                 tags[tag] = int(json.loads(self._files.read(path))["version"])
             except FileNotFoundError:
                 continue  # It was removed after the listing.
-            except (ValueError, KeyError, TypeError):
+            except ValueError, KeyError, TypeError:
                 url = self._files.url_of(path)
                 raise StoreError(f"{url} is damaged. Remove it, and tag again.") from None
         return tags

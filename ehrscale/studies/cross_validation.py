@@ -75,7 +75,7 @@ class PreparedCandidate:
     key: str
 
     @classmethod
-    def of(cls, context: RunContext, candidate: Candidate, data: FoldedData) -> "PreparedCandidate":
+    def of(cls, context: RunContext, candidate: Candidate, data: FoldedData) -> PreparedCandidate:
         """Check a candidate against its data, and prepare its blocks.
 
         Args:

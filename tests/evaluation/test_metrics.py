@@ -49,7 +49,7 @@ def test_intervals_resample_subjects_and_not_rows():
     risks = expit(random.normal(-1, 1.5, 1500))
     labels = random.random(1500) < expit(0.6 * logit(risks))
     actual = evaluated(labels, risks)
-    fitted = LogisticRegression(C=np.inf, tol=1e-8).fit(logit(risks)[:, None], labels)
+    fitted = LogisticRegression(alpha=0, tol=1e-8).fit(logit(risks)[:, None], labels)
     assert actual.metrics["calibration_slope"] == pytest.approx(fitted.coef_[0, 0], abs=1e-4)
     draws = random.integers(1500, size=(300, 1500))
     plain = np.percentile([metrics.roc_auc_score(labels[d], risks[d]) for d in draws], [2.5, 97.5])

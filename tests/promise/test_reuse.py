@@ -236,7 +236,9 @@ def small(project):
 def test_c1_a_plugin_depends_on_the_modules_that_it_imports(small, monkeypatch, request):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     small.write("lib/team_tools/__init__.py", "")
-    small.write("lib/team_tools/scale.py", "from . import factors\ndef get(): return factors.K")
+    small.write(
+        "lib/team_tools/scale.py", "lazy from . import factors\ndef get(): return factors.K"
+    )
     small.write("lib/team_tools/factors.py", "K = 2")
     monkeypatch.syspath_prepend(small.folder / "lib")
     source = FAMILY.format(imports="import team_tools.scale as scale", factor="scale.get()")

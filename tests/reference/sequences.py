@@ -22,7 +22,7 @@ def frequent(classes, fewest, longest):
             (*p[:-1], (*p[-1], item)) for p in level for item in items if p and item > p[-1][-1]
         ]
         counts = {p: tuple(sum(contains(s, p) for s in own) for own in classes) for p in longer}
-        level = [p for p in longer if any(map(int.__ge__, counts[p], fewest))]
+        level = [p for p in longer if any(map(int.__ge__, counts[p], fewest, strict=True))]
         found |= {pattern: counts[pattern] for pattern in level}
     return found
 

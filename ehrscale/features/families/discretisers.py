@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field, FiniteFloat, model_validator
 from scipy.special import ndtri
+lazy from sklearn.cluster import KMeans
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.globs import matches
@@ -164,7 +165,7 @@ def _ucpd(values: pl.DataFrame) -> dict[str, Array]:
         return {}
     centred = (table - table.mean(axis=0)) / np.where(ranges > 0, ranges, 1)
     scores, variance_shares = _leading_components(centred)
-    nearest_steps = list(map(_steps_nearest_to_cuts, scores.T, variance_shares))
+    nearest_steps = list(map(_steps_nearest_to_cuts, scores.T, variance_shares, strict=True))
     component_of = np.abs(centred.T @ scores).argmax(axis=1)
     return {
         code: table[nearest_steps[component_of[column]], column].mean(axis=1)
@@ -186,8 +187,6 @@ def _steps_nearest_to_cuts(scores: Array, variance_share: float) -> Array:
 
     A component with a greater share of the variance gets more cuts.
     """
-    from sklearn.cluster import KMeans
-
     clusters = int(_FEWEST_CLUSTERS + variance_share * (_MOST_CLUSTERS - _FEWEST_CLUSTERS))
     clusters = min(clusters, len(np.unique(scores.round(9))))
     start = np.quantile(scores, (np.arange(clusters) + 0.5) / clusters)[:, None]

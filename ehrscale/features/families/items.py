@@ -233,7 +233,9 @@ class Itemised(Stepped):
 
     def _with_level_names(self, items: pl.DataFrame) -> pl.DataFrame:
         is_fixed = [cuts is not None for cuts in self.discretiser.fixed_cuts(items["code"])]
-        rows = list(map(_name_level, items["level"], items["cuts"].to_list(), is_fixed))
+        rows = list(
+            map(_name_level, items["level"], items["cuts"].to_list(), is_fixed, strict=True)
+        )
         names = pl.DataFrame(rows, {"name": pl.String, "words": pl.String}, orient="row")
         levels = (pl.col("cuts").list.len() + 1).fill_null(1)
         return items.select("code", "level", levels=levels).hstack(names)

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_matrix, vstack
+lazy import xgboost
 
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
@@ -108,15 +109,11 @@ class XGBoost(Streaming):
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
-        import xgboost
-
         return BoosterPredictor(
             xgboost.Booster({"nthread": threads}, model_file=bytearray(content))
         )
 
     def _boost(self, data: TrainingData, on_round: OnRound, cache: str | None) -> Trained:
-        import xgboost
-
         class Reporter(xgboost.callback.TrainingCallback):
             def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
                 on_round()
@@ -166,15 +163,12 @@ class BoosterPredictor(Predictor):
         return np.asarray(self.booster.inplace_predict(values))
 
     def contributions(self, values: csr_matrix) -> Array:
-        import xgboost
-
         with_intercept = self.booster.predict(xgboost.DMatrix(values), pred_contribs=True)
         return np.asarray(with_intercept)[..., :-1]
 
 
 def _training_matrix(data: TrainingData, max_bin: int, cache: str | None) -> Any:
     """The training rows in bins, built batch by batch: in files at `cache`, or else in memory."""
-    import xgboost
 
     class Batches(xgboost.DataIter):
         def __init__(self) -> None:
@@ -198,8 +192,6 @@ def _training_matrix(data: TrainingData, max_bin: int, cache: str | None) -> Any
 
 def _tuning_matrix(tuning: Feed, width: int, threads: int) -> Any:
     """A plain matrix. Scoring a sparse binned one takes ten times as long as a round does."""
-    import xgboost
-
     values, labels = zip(*_at_least_one(tuning, width), strict=True)
     return xgboost.DMatrix(vstack(values), np.concatenate(labels), nthread=threads)
 

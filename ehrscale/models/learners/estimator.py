@@ -10,6 +10,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_serializer, field_validator
 from scipy.sparse import csr_matrix
+lazy import joblib
+lazy import skops.io
+lazy from sklearn.base import BaseEstimator, clone
 
 from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.kernels.jit import Array
@@ -48,7 +51,7 @@ class Estimator(InMemory):
             raise ValueError("give a scikit-learn estimator. Only `run` in Python can pass one.")
         try:
             pickle.dumps(given)
-        except (pickle.PicklingError, AttributeError, TypeError):
+        except pickle.PicklingError, AttributeError, TypeError:
             raise ValueError(
                 "it holds a lambda or a local function, which cannot be stored or sent to a "
                 "worker. Use a scikit-learn class in its place."
@@ -58,14 +61,9 @@ class Estimator(InMemory):
     @field_serializer("estimator", when_used="json")
     def _identify(self, estimator: Any) -> dict[str, str]:
         """What stands for the estimator in manifests and reuse keys."""
-        import joblib
-
         return {"class": type(estimator).__qualname__, "hash": joblib.hash(estimator)}
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        import skops.io
-        from sklearn.base import clone
-
         model = clone(self.estimator)
         if not (data.is_regression or hasattr(model, "predict_proba")):
             raise SpecError(
@@ -93,8 +91,6 @@ class Estimator(InMemory):
 
 @lru_cache(maxsize=2)
 def _load_estimator(content: bytes) -> Any:
-    import skops.io
-
     types = skops.io.get_untrusted_types(data=content)
     for name in types:
         if not _is_trusted(name):
@@ -108,8 +104,6 @@ def _load_estimator(content: bytes) -> Any:
 
 def _is_trusted(name: str) -> bool:
     """No library is trusted whole: even NumPy has functions that run any code."""
-    from sklearn.base import BaseEstimator
-
     module, _, leaf = name.rpartition(".")
     if name in _HARMLESS:
         return True

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 from scipy.sparse import csr_matrix
+lazy from sklearn.linear_model import LogisticRegression
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays
@@ -28,13 +29,11 @@ class Logistic(InMemory):
     search_space = {"c": Range(low=1e-4, high=10.0, log=True)}
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn.linear_model import LogisticRegression
-
         default_c = min(10 / data.rows.shape[1], 1)
         if self.l1_ratio:
             default_c **= 0.5
         model = LogisticRegression(
-            C=self.c or default_c,
+            alpha=1 / (self.c or default_c),
             l1_ratio=self.l1_ratio,
             solver="saga" if self.l1_ratio else "lbfgs",
             max_iter=500,

@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import softmax
+lazy from sklearn.naive_bayes import GaussianNB
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays
@@ -34,8 +35,6 @@ class NaiveBayes(InMemory):
     search_space = {"smoothing": Range(low=1e-3, high=2.0, log=True)}
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn.naive_bayes import GaussianNB
-
         model = GaussianNB(var_smoothing=0).fit(data.rows, data.labels)
         arrays = {"prior": np.log(model.class_prior_), "mean": model.theta_}
         if self.density == "gaussian":

@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_matrix
+lazy from sklearn.neighbors import KNeighborsRegressor
 
 from ehrscale.core.spec import Count
 from ehrscale.kernels.jit import Array
@@ -38,8 +39,6 @@ class NearestNeighbours(InMemory):
 
     @classmethod
     def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
-        from sklearn.neighbors import KNeighborsRegressor
-
         model = KNeighborsRegressor(int(arrays["neighbours"][0]), algorithm="brute")
         model.fit(sparse_from_arrays("rows", arrays, rows.shape[1]), arrays["votes"])
         return np.asarray(model.predict(rows))

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_matrix
+lazy from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from ehrscale.core.spec import Count, OneOrMore
 from ehrscale.kernels.jit import Array
@@ -36,8 +37,6 @@ class Perceptron(InMemory):
     }
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn.neural_network import MLPClassifier, MLPRegressor
-
         settings = {
             "hidden_layer_sizes": self.layers,
             "alpha": self.alpha,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.special import expit, softmax
+lazy from sklearn.exceptions import ConvergenceWarning
 
 from ehrscale.core.errors import SpecError
 from ehrscale.kernels.jit import Array
@@ -34,8 +35,6 @@ def fit_linear(model: Any, rows: Any, labels: Array) -> Arrays:
     Returns:
         The arrays that `predict_linear` reads.
     """
-    from sklearn.exceptions import ConvergenceWarning
-
     # `catch_warnings` would be tidier, but is not safe in threads.
     warnings.filterwarnings("ignore", category=ConvergenceWarning, module="sklearn")
     model.fit(rows, labels)

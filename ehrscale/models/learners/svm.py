@@ -4,6 +4,8 @@ from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_matrix
+lazy from sklearn.metrics.pairwise import rbf_kernel
+lazy from sklearn.svm import SVC, LinearSVC
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays, sparse_from_arrays, sparse_to_arrays
@@ -45,8 +47,6 @@ class Svm(InMemory):
     def fit(self, data: Prepared, share: int) -> Arrays:
         if self.kernel == "rbf":
             return self._fit_rbf(data)
-        from sklearn.svm import LinearSVC
-
         model = LinearSVC(C=self.c or 1 / data.rows.shape[1], random_state=self.seed)
         return fit_linear(model, data.rows, data.labels)
 
@@ -54,16 +54,12 @@ class Svm(InMemory):
     def predict(cls, arrays: Arrays, rows: csr_matrix) -> Array:
         if "gamma" not in arrays:
             return predict_linear(arrays, rows)
-        from sklearn.metrics.pairwise import rbf_kernel
-
         support = sparse_from_arrays("support", arrays, rows.shape[1]).astype(np.float64)
         kernels = (rbf_kernel(chunk, support, arrays["gamma"][0]) for chunk in in_chunks(rows))
         return np.concatenate([predict_linear(arrays, kernel) for kernel in kernels])
 
     def _fit_rbf(self, data: Prepared) -> Arrays:
         """A linear model of each row's kernel with the support vectors of all the machines."""
-        from sklearn.svm import SVC
-
         row_count = len(data.labels)
         gamma = row_count / max(csr_matrix(data.rows).power(2).sum(dtype=np.float64), 1)
         class_count = len(data.target.class_names)

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 from scipy.sparse import csr_matrix
+lazy from sklearn import ensemble
+lazy from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
@@ -76,8 +78,6 @@ class DecisionTree(ScikitTrees):
     }
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
-
         estimator = DecisionTreeRegressor if data.is_regression else DecisionTreeClassifier
         tree = estimator(random_state=self.seed, **self._tree_settings(data))
         return _as_arrays([tree.fit(data.rows, data.labels)])
@@ -107,8 +107,6 @@ class RandomForest(ScikitTrees):
         return len(shares_of(self.trees))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
-        from sklearn import ensemble
-
         if self.cuts == "random":
             classifier, regressor = ensemble.ExtraTreesClassifier, ensemble.ExtraTreesRegressor
         else:

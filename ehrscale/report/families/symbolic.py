@@ -4,16 +4,13 @@ import math
 import textwrap
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import polars as pl
+lazy from matplotlib.figure import Figure
 
 from ehrscale.features.families.symbolic import Symbolic
 from ehrscale.features.families.symbolic.search import symbols_of
 from ehrscale.features.panels import Panel, ReportedBlock
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _SHAPELETS_SHOWN = 8
 _PLOTS_ACROSS = 4
@@ -48,7 +45,7 @@ def shapelet_panels(family: Symbolic, block: ReportedBlock) -> Iterator[Panel]:
 
 
 def _draw_shapelets(
-    block: ReportedBlock, shapelets: pl.DataFrame, plots_down: int, figure: "Figure"
+    block: ReportedBlock, shapelets: pl.DataFrame, plots_down: int, figure: Figure
 ) -> None:
     for number, row in enumerate(shapelets.to_dicts(), 1):
         _, levels = symbols_of([row["shapelet"]])
@@ -61,7 +58,7 @@ def _draw_shapelets(
         axes.set(xticks=[], ylim=(-0.3, row["alphabet"] - 0.7))
 
 
-def _draw_gains(shapelets: pl.DataFrame, figure: "Figure") -> None:
+def _draw_gains(shapelets: pl.DataFrame, figure: Figure) -> None:
     sparsity, gain_plain, gain_lr = shapelets.select("sparsity", "gain_plain", "gain_lr")
     axes = figure.subplots()
     axes.vlines(sparsity, gain_plain, gain_lr, color="#c5ccd3")

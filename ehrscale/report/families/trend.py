@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
+lazy from matplotlib.figure import Figure
 
 from ehrscale.features.families.trend import Trend
 from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.trends import SHAPES
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _CODES_SHOWN = 20
 _LONGEST_LABEL = 45
@@ -54,7 +51,7 @@ def _shape_shares(block: ReportedBlock, names: list[str]) -> Array:
     return np.asarray(np.where(counts >= block.min_count, counts, 0) / totals[:, None])
 
 
-def _draw_shares(labels: list[str], shares: Array, figure: "Figure") -> None:
+def _draw_shares(labels: list[str], shares: Array, figure: Figure) -> None:
     axes = figure.subplots()
     positions = np.arange(len(labels))
     for shape, name in enumerate(SHAPES):

@@ -71,7 +71,7 @@ class Guess:
     roles: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, url: str) -> "Guess":
+    def of(cls, url: str) -> Guess:
         """Read the start of a file, and guess its columns' roles.
 
         Args:

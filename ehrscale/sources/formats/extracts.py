@@ -50,7 +50,7 @@ class ExtractFiles:
     copies: dict[str, list[str]]
 
     @classmethod
-    def of(cls, folder: str, tables: Collection[str]) -> "ExtractFiles":
+    def of(cls, folder: str, tables: Collection[str]) -> ExtractFiles:
         """List a folder, and find tables in it at any depth and in any letter case.
 
         Args:

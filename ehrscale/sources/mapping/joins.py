@@ -83,7 +83,7 @@ class JoinedTable:
     order: _CellOrder
 
     @classmethod
-    def of(cls, join: Join, main_rules: RowOptions) -> "JoinedTable":
+    def of(cls, join: Join, main_rules: RowOptions) -> JoinedTable:
         """Find a joined table's files, and check that it has its key columns.
 
         Args:

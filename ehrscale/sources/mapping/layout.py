@@ -76,7 +76,7 @@ class Layout:
     codes_may_be_empty: bool = False
 
     @classmethod
-    def of(cls, **names: str) -> "Layout":
+    def of(cls, **names: str) -> Layout:
         """Make a layout with no rules.
 
         Args:
@@ -136,7 +136,7 @@ class Layout:
         self._column_sources(url, header)
         return header
 
-    def spelt_alike(self, headers: Iterable[Sequence[str]]) -> "Layout":
+    def spelt_alike(self, headers: Iterable[Sequence[str]]) -> Layout:
         """Make the wide column `HR` of one file and `hr` of another give one code.
 
         Args:
@@ -240,7 +240,7 @@ class Layout:
 
     # Reading the named columns.
 
-    def read(self, piece: Piece) -> Generator[RowBatch, None, None]:
+    def read(self, piece: Piece) -> Generator[RowBatch]:
         """Read a piece's files, and apply the table's rules.
 
         Args:

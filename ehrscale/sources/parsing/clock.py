@@ -14,7 +14,7 @@ Precision = Literal["date", "time", "mixed"]
 def _known_zone(name: str) -> str:
     try:
         ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
+    except KeyError, ValueError, OSError:
         raise ValueError(f"unknown time zone '{name}'. Write it as Europe/Paris or UTC.") from None
     return name
 

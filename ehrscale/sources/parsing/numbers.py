@@ -111,7 +111,7 @@ class Notation:
     accounting: bool | None = None
 
     @classmethod
-    def of(cls, spelling: Spelling, reading: Reading) -> "Notation":
+    def of(cls, spelling: Spelling, reading: Reading) -> Notation:
         """Settle a table's notation.
 
         Args:

@@ -16,7 +16,7 @@ def _known_encoding(name: str) -> str:
     try:
         "a".encode(name).decode(name, "replace")  # Codecs such as hex and idna are not for files.
         return codecs.lookup(name).name
-    except (LookupError, UnicodeError):
+    except LookupError, UnicodeError:
         raise ValueError(f"unknown encoding '{name}'. Try utf-8, cp1252 or utf-16.") from None
 
 

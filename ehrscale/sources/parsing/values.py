@@ -240,7 +240,7 @@ class Markers:
     declared: tuple[str, ...] = ()
     added: tuple[str, ...] = ()
 
-    def sparing(self, *texts: str) -> "Markers":
+    def sparing(self, *texts: str) -> Markers:
         """Exempt some texts from counting as empty.
 
         Args:
@@ -257,11 +257,11 @@ class Markers:
         )
 
     @property
-    def for_ids(self) -> "Markers":
+    def for_ids(self) -> Markers:
         """The markers for ids. With `missing: 999`, the subject 999 is still a subject."""
         return replace(self, declared=())
 
-    def for_codes(self, *, may_be_empty: bool) -> "Markers":
+    def for_codes(self, *, may_be_empty: bool) -> Markers:
         """Narrow the markers for a column of codes, where NULL may be a code and NA is sodium.
 
         Args:

@@ -89,9 +89,7 @@ def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Head
         return best_header(url, candidates(), columns)
 
 
-def read_delimited(
-    url: str, columns: Sequence[Column], spelling: Spelling
-) -> Generator[RowBatch, None, None]:
+def read_delimited(url: str, columns: Sequence[Column], spelling: Spelling) -> Generator[RowBatch]:
     """Stream some columns of a text file.
 
     Args:
@@ -129,7 +127,7 @@ def read_delimited(
 
 
 def _open_blocks(
-    file: IO[bytes], header: Header, used: set[int], uneven: "_UnevenLines"
+    file: IO[bytes], header: Header, used: set[int], uneven: _UnevenLines
 ) -> pyarrow.csv.CSVStreamingReader:
     """Arrow's reader, from the header's line on. Columns are named by their positions."""
     # Unused columns stay bytes, which Arrow need not check for valid UTF-8.
@@ -168,7 +166,7 @@ def _tidy_cells(
         if least <= ord("\n") and ord("\n") in content:
             _refuse_open_quotes(url, header, cells["line"], cells[name], position)
         if least <= ord(" ") and position in used:
-            cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=least >= 0))
+            cells = cells.with_columns(tidy_text(pl.col(name), is_ascii=bool(least >= 0)))
     return cells
 
 
@@ -275,7 +273,7 @@ def _decoding(url: str, encoding: str) -> Iterator[None]:
     )
     try:
         yield
-    except (UnicodeError, csv.Error):
+    except UnicodeError, csv.Error:
         raise wrong_encoding from None
     except DataError as error:
         if "invalid UTF8" in str(error):

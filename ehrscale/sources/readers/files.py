@@ -18,6 +18,7 @@ import pyarrow as pa
 import xxhash
 from fsspec import AbstractFileSystem
 from fsspec.implementations.zip import ZipFileSystem
+lazy from charset_normalizer import from_bytes
 
 from ehrscale.core.errors import DataError
 from ehrscale.core.fingerprints import fingerprint
@@ -148,8 +149,6 @@ def encoding_of(content: bytes) -> str:
     Returns:
         The first of UTF-32, UTF-16, UTF-8 and Windows-1252 that fits, and else `utf-8`.
     """
-    from charset_normalizer import from_bytes
-
     # UTF-8 with one stray byte would fit Windows-1252, which would garble every accented letter.
     if b"\0" not in content and _UTF8_LETTER.search(content):
         return "utf-8"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import polars as pl
 
@@ -15,7 +15,6 @@ from ehrscale.core.errors import DataError, did_you_mean
 from ehrscale.sources.endings import is_parquet
 
 LINES_BEFORE_HEADER = 50  # A header is sought among so many first lines.
-LineT = TypeVar("LineT")
 
 # Such names are common in headers, and unlikely as cells of a patient's row.
 _HEADER_WORD = re.compile(
@@ -67,7 +66,7 @@ def _looks_like_names(cells: Sequence[str]) -> bool:
     return not any(re.search(r"^\W*\d|\b\d{4}|\w: \w", cell) for cell in cells)
 
 
-def best_header(
+def best_header[LineT](
     url: str, candidates: Iterable[tuple[list[str], LineT]], columns: Sequence[Column]
 ) -> LineT:
     """Pick the header among a file's first lines. It may lie below a title.

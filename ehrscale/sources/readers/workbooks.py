@@ -10,6 +10,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 import polars as pl
+lazy import openpyxl
+lazy from python_calamine import CalamineError, CalamineWorkbook
 
 from ehrscale.core.errors import DataError, unknown_name_message
 from ehrscale.sources.base import RowBatch
@@ -119,8 +121,6 @@ def _text(cell: Any, has_clocks: bool) -> str:
 
 def _rows(url: str, name: str | None) -> list[list[Any]]:
     """The cells of the named sheet, or of the only one that has any, as Python values."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
     with opened(url) as file:
         content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
@@ -160,8 +160,6 @@ def _restore_partial_dates(rows: list[list[Any]], content: bytes, sheet: str) ->
     """
     if not _has_partial_date_format(content):
         return
-    import openpyxl
-
     cells = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)[sheet]
     cells.reset_dimensions()  # Some programs write a wrong size.
     for row, formatted_row in zip(rows, cells.iter_rows(), strict=False):

@@ -31,7 +31,7 @@ class Odds:
     chi2: Array
 
     @classmethod
-    def of(cls, a: Array, b: Array, positives: int, negatives: int, ci: IntervalMethod) -> "Odds":
+    def of(cls, a: Array, b: Array, positives: int, negatives: int, ci: IntervalMethod) -> Odds:
         """Work out each pattern's two-by-two table. An empty cell of it counts as a half.
 
         Args:

@@ -267,7 +267,9 @@ class Symbolic(OfSeries):
             keys = hash_integers(seeds.view(np.int64))
             arrival, start, stop = draw_pieces(edges, series.code, keys, deadlines, self.candidates)
             code, slot = np.nonzero(arrival < np.inf)
-            spans = list(map(slice, start[code, slot].tolist(), stop[code, slot].tolist()))
+            spans = list(
+                map(slice, start[code, slot].tolist(), stop[code, slot].tolist(), strict=True)
+            )
             for alphabet in set(self.alphabets):
                 text = search.spelt(words[alphabet].symbols)
                 columns = {

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import polars as pl
 from pydantic import Field
@@ -17,9 +17,13 @@ from ehrscale.models.search_space import Range
 from ehrscale.models.spec import Threshold
 from ehrscale.models.streaming import Streaming
 from ehrscale.models.training import OnRound, Trained, TrainingData
-
-if TYPE_CHECKING:
-    from ehrscale.models.learners.neural.layers import PathwayModule
+lazy from ehrscale.models.learners.neural.fitting import fit
+lazy from ehrscale.models.learners.neural.layers import (
+    AutoencoderModule,
+    ClassifierModule,
+    PathwayModule,
+)
+lazy from ehrscale.models.learners.neural.predictor import NetworkPredictor
 
 
 class Neural(Streaming):
@@ -52,7 +56,7 @@ class Neural(Streaming):
     }
 
     @abstractmethod
-    def build_module(self, codes: int, windows: int) -> "PathwayModule":
+    def build_module(self, codes: int, windows: int) -> PathwayModule:
         """Make the architecture.
 
         Args:
@@ -86,15 +90,11 @@ class Neural(Streaming):
 
     def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
         _require_extra()
-        from ehrscale.models.learners.neural.fitting import fit
-
         return fit(self, data.columns["window"].n_unique(), data.training, data.tuning, on_round)
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
         _require_extra()
-        from ehrscale.models.learners.neural.predictor import NetworkPredictor
-
         arrays = unpack_arrays(content)
         spec = cls.model_validate_json(str(arrays["spec"]), context=STORED)
         return NetworkPredictor.from_arrays(arrays, spec.build_module, spec.batch_size)
@@ -122,9 +122,7 @@ class Autoencoder(Neural):
     def idle_options(self) -> dict[str, str]:
         return {} if self.variant == "denoising" else {"noise": "`variant: denoising`"}
 
-    def build_module(self, codes: int, windows: int) -> "PathwayModule":
-        from ehrscale.models.learners.neural.layers import AutoencoderModule
-
+    def build_module(self, codes: int, windows: int) -> PathwayModule:
         return AutoencoderModule(
             codes, windows, self.width, self.latent, self.variant, self.objective, self.noise
         )
@@ -142,9 +140,7 @@ class Network(Neural):
     """The share of units that are switched off at random in each training step. Raise it if the
     network overfits."""
 
-    def build_module(self, codes: int, windows: int) -> "PathwayModule":
-        from ehrscale.models.learners.neural.layers import ClassifierModule
-
+    def build_module(self, codes: int, windows: int) -> PathwayModule:
         return ClassifierModule(codes, windows, self.width, self.layer, self.dropout)
 
 

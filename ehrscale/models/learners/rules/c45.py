@@ -21,8 +21,8 @@ class _Cut:
     """A tree. None stands for a leaf."""
 
     test: Comparison  # The rows that meet it go above.
-    below: "_Cut | None"
-    above: "_Cut | None"
+    below: _Cut | None
+    above: _Cut | None
 
 
 class C45(RuleLearner):

@@ -45,7 +45,7 @@ class Binned:
     positive: Array
 
     @classmethod
-    def of(cls, dense: Array, labels: Array) -> "Binned":
+    def of(cls, dense: Array, labels: Array) -> Binned:
         """Cut each column midway between its distinct values, or at quantiles if it has many.
 
         Args:
