@@ -24,6 +24,7 @@ services:
       dask scheduler --protocol tls --port 8786
       --tls-ca-file /run/secrets/ca.pem
       --tls-cert /run/secrets/scheduler.pem --tls-key /run/secrets/scheduler.key
+      --preload ehrscale.cluster.tls
       --no-dashboard --dashboard-address 127.0.0.1:0
     environment: {DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "True"}
     secrets: [ca.pem, scheduler.pem, scheduler.key]
@@ -36,6 +37,7 @@ services:
       dask worker tls://scheduler:8786 --nthreads 1 --memory-limit 3GB
       --tls-ca-file /run/secrets/ca.pem
       --tls-cert /run/secrets/worker.pem --tls-key /run/secrets/worker.key
+      --preload ehrscale.cluster.tls --preload-nanny ehrscale.cluster.tls
       --no-dashboard --dashboard-address 127.0.0.1:0
     environment:
       <<: *storage-access

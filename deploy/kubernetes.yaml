@@ -21,6 +21,7 @@ spec:
             - --tls-ca-file=/run/tls/ca.pem
             - --tls-cert=/run/tls/scheduler.pem
             - --tls-key=/run/tls/scheduler.key
+            - --preload=ehrscale.cluster.tls
             - --no-dashboard
             - --dashboard-address=127.0.0.1:0
           env:
@@ -66,6 +67,8 @@ spec:
             - --tls-ca-file=/run/tls/ca.pem
             - --tls-cert=/run/tls/worker.pem
             - --tls-key=/run/tls/worker.key
+            - --preload=ehrscale.cluster.tls
+            - --preload-nanny=ehrscale.cluster.tls
             - --no-dashboard
             - --dashboard-address=127.0.0.1:0
           env:

@@ -7,6 +7,8 @@ from pathlib import Path
 from dask_jobqueue import SLURMCluster
 from distributed import Security
 
+TLS_PRELOAD = "ehrscale.cluster.tls"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -44,6 +46,7 @@ def main() -> None:
         security=Security(require_encryption=True, tls_ca_file=str(tls / "ca.pem"), **files),
         scheduler_options={
             "scheduler_file": options.scheduler_file,
+            "preload": [TLS_PRELOAD],
             "dashboard": False,
             "dashboard_address": "127.0.0.1:0",
         },
@@ -51,7 +54,12 @@ def main() -> None:
         job_extra_directives=["--exclusive=user"],
         # Dask owns the cores.
         job_script_prologue=["export POLARS_MAX_THREADS=1"],
-        worker_extra_args=["--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+        worker_extra_args=[
+            "--no-dashboard",
+            "--dashboard-address=127.0.0.1:0",
+            f"--preload={TLS_PRELOAD}",
+            f"--preload-nanny={TLS_PRELOAD}",
+        ],
     ) as cluster:
         # A job that reaches its wall time is replaced.
         cluster.adapt(minimum_jobs=options.jobs, maximum_jobs=options.jobs)

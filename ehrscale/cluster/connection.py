@@ -10,6 +10,7 @@ from pathlib import Path
 
 from distributed import Client, Security
 
+from ehrscale.cluster.tls import isolate_tls_failures
 from ehrscale.core.errors import ClusterError
 from ehrscale.core.locations import cause_of
 
@@ -46,6 +47,7 @@ def connect(
         )
     if tls and not address.startswith("tls://"):
         raise ClusterError(f"{address} is not encrypted, but certificates are given. Use tls://.")
+    isolate_tls_failures(address)
     try:
         client = Client(
             address, security=security, timeout=_SECONDS_TO_CONNECT, set_as_default=False

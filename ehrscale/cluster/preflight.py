@@ -9,6 +9,7 @@ from typing import Any
 
 from distributed import get_worker
 
+from ehrscale.cluster.tls import isolate_tls_failures
 from ehrscale.core.errors import ClusterError, EhrscaleError
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.sources.readers.listing import is_reachable
@@ -113,5 +114,6 @@ class CheckedTask:
         if key not in _requirements_met:
             if fault := self.requirements.find_fault():
                 raise ClusterError(f"The worker {get_worker().address} {fault}. Stop or mend it.")
+            isolate_tls_failures(get_worker().address)
             _requirements_met.add(key)
         return self.function(*arguments)

@@ -21,6 +21,7 @@ from distributed.comm import CommClosedError
 from ehrscale.cluster import collective, preflight
 from ehrscale.cluster.base import Cluster, Graph, Key, Member
 from ehrscale.cluster.progress import Advance, Progress
+from ehrscale.cluster.tls import isolate_tls_failures
 from ehrscale.core import plugins
 from ehrscale.core.errors import ClusterError, ClusterLostError, SpecError
 from ehrscale.core.source_code import PLUGIN_SOURCES
@@ -48,6 +49,7 @@ class Remote(Cluster):
         versions = preflight.installed_versions()
         self._requirements = preflight.WorkerRequirements(versions, files.url, sources)
         with _explaining_losses():
+            self._isolate_tls_failures()
             answers = self._ask_workers(self._requirements, files)
             answers["The scheduler"] = self._ask_scheduler(versions)
         faults = []
@@ -116,6 +118,15 @@ class Remote(Cluster):
         if self._requirements is None:
             return function
         return preflight.CheckedTask(function, self._requirements)
+
+    def _isolate_tls_failures(self) -> None:
+        """A cluster that was not started from `deploy/` may lack that preload."""
+        address = self.client.scheduler_info()["address"]
+        isolate_tls_failures(address)
+        # One that lacks this ehrscale is named by the checks that follow.
+        with suppress(ImportError, AttributeError):
+            self.client.run_on_scheduler(isolate_tls_failures, address)
+        self.client.run(isolate_tls_failures, address, on_error="ignore")
 
     def _ask_workers(
         self, requirements: preflight.WorkerRequirements, files: Files

@@ -37,7 +37,7 @@ def test_time_range_and_block(visits):
 
 
 def test_a_query_reads_only_what_it_needs(project, monkeypatch):
-    monkeypatch.setattr(parts, "_BLOCK", 4096)
+    monkeypatch.setattr(parts, "_BLOCK_BYTES", 4096)
     monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 10_000)
     block = windowed(["30d", "all"], ["count", "sum", "min", "max", "std"], codes="LAB*")
     result = project.run_spec(synthetic(4000, features={"a": block, "b": windowed()}, partitions=4))
@@ -109,7 +109,9 @@ def exported(project):
 
 
 def test_the_sparse_export_keeps_zero_and_missing_apart(exported):
-    values, filled = (mmread(exported / name).toarray() for name in ("values.mtx", "filled.mtx"))
+    values, filled = (
+        mmread(exported / name, spmatrix=False).toarray() for name in ("values.mtx", "filled.mtx")
+    )
     empty = pl.read_csv(exported / "columns.csv")["empty"].to_numpy()
     dense = np.where(filled, values, empty).astype(np.float32)
     np.testing.assert_array_equal(dense, np.float32([[0, 1], [np.nan, 0], [0.1, 1]]))

@@ -43,7 +43,7 @@ def test_every_kind_of_part_is_verified_and_rebuilt(project):
 
 
 def test_no_flipped_bit_gives_a_wrong_value(project, monkeypatch):
-    monkeypatch.setattr(parts, "_BLOCK", 4096)
+    monkeypatch.setattr(parts, "_BLOCK_BYTES", 4096)
     result = project.run_spec(
         synthetic(200, features={"w": windowed(aggregations=["count", "sum"])})
     )

@@ -18,6 +18,7 @@ from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays
 from ehrscale.models.in_memory import InMemory, Prepared, stored_target
+from ehrscale.models.learners.estimator_migration import migrate_estimator
 
 # A stored estimator names classes and functions, and can call any of them. These say which are
 # trusted. Only these libraries' modules are imported on its word:
@@ -91,6 +92,7 @@ class Estimator(InMemory):
 
 @lru_cache(maxsize=2)
 def _load_estimator(content: bytes) -> Any:
+    content = migrate_estimator(content)
     types = skops.io.get_untrusted_types(data=content)
     for name in types:
         if not _is_trusted(name):

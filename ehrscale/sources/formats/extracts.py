@@ -2,7 +2,6 @@
 
 import fnmatch
 import glob
-import os
 import posixpath
 import re
 from collections import defaultdict
@@ -142,7 +141,11 @@ def _glob_for(shards: Sequence[str], every_file: Sequence[str]) -> str:
     """A glob for just these shards. `observation_*` would take `observation_period` too."""
     if len(shards) == 1:
         return shards[0]
-    start = os.path.commonprefix(list(shards))  # noqa: RUF071
+    # What the first and the last in order have in common, all have.
+    start = min(shards)
+    last = max(shards)
+    while not last.startswith(start):
+        start = start[:-1]
     if sum(url.startswith(start) for url in every_file) == len(shards):
         return f"{glob.escape(start)}*"
     next_characters = {url[len(start) :][:1] for url in shards}
