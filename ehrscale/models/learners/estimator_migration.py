@@ -50,13 +50,16 @@ def migrate_estimator(content: bytes) -> bytes:
         objects = list(_objects_in(schema))
         tree_estimators = list(filter(_has_old_tree, objects))
         splines = list(filter(_is_old_spline, objects))
-        if not (tree_estimators or splines):
+        transformers = list(filter(_is_old_spline_transformer, objects))
+        if not (tree_estimators or splines or transformers):
             return content
         files = {name: archive.read(name) for name in archive.namelist()}
     for estimator in tree_estimators:
         _migrate_tree(estimator, files)
     for spline in splines:
         _migrate_spline(spline, files)
+    for transformer in transformers:
+        _migrate_spline_transformer(transformer, files)
     files[_SCHEMA] = json.dumps(schema).encode()
     migrated = io.BytesIO()
     with zipfile.ZipFile(migrated, "w") as archive:
@@ -105,7 +108,7 @@ def _migrate_tree(estimator: _Description, files: _ArchiveFiles) -> None:
 
 
 def _is_old_spline(spline: _Description) -> bool:
-    return spline["__class__"] == "BSpline" and spline["__module__"].startswith("scipy.")
+    return bool(spline["__class__"] == "BSpline" and spline["__module__"].startswith("scipy."))
 
 
 def _migrate_spline(spline: _Description, files: _ArchiveFiles) -> None:
@@ -121,6 +124,19 @@ def _migrate_spline(spline: _Description, files: _ArchiveFiles) -> None:
     _set_attributes(inner, attributes)
     state = [inner, _store_array(np.empty(0), "empty.npy", files)]
     spline["content"] = _built_in("tuple", "TupleNode") | {"content": state}
+
+
+def _is_old_spline_transformer(transformer: _Description) -> bool:
+    attributes = _attributes_of(transformer)
+    return "bsplines_" in attributes and "_unique_knot_mask" not in attributes
+
+
+def _migrate_spline_transformer(transformer: _Description, files: _ArchiveFiles) -> None:
+    """It now skips the features that a mask marks as constant. It used to skip none."""
+    attributes = _attributes_of(transformer)
+    feature_count = len(attributes["bsplines_"]["content"])
+    mask = _store_array(np.zeros(feature_count, bool), f"mask_{feature_count}.npy", files)
+    _set_attributes(transformer, attributes | {"_unique_knot_mask": mask})
 
 
 def _attributes_of(description: _Description) -> dict[str, _Description]:

@@ -9,7 +9,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import SplineTransformer
 
 random = np.random.default_rng(0)
-rows = random.random((80, 2))
+rows = random.random((80, 3))
+rows[:, 2] = 1  # Newer splines treat a constant column in another way.
 labels = rows[:, 0] + random.random(80) > 1
 members = [
     ("boosting", GradientBoostingClassifier(n_estimators=2, random_state=0)),
