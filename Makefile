@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/uv/bin/uv
-KERNEL_TESTS := tests/features tests/evaluation tests/models tests/sources/test_synthetic.py
+KERNEL_TESTS := tests/features tests/cohorts tests/test_subjects.py tests/sources/test_synthetic.py \
+	tests/evaluation/test_metrics.py::test_against_scikit_learn
 
 .PHONY: install demo test test-slow coverage lint docs
 
@@ -19,9 +20,9 @@ test-slow: install
 # Compiled kernels cannot be traced, so their tests run a second time, as plain Python.
 coverage: install
 	$(BIN)/coverage erase
-	-$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile -m "not slow"
 	NUMBA_DISABLE_JIT=1 $(BIN)/coverage run -m pytest --numprocesses 2 -p tests.without_jit \
-		$(KERNEL_TESTS)
+		-m "not slow and not needs_jit" -W ignore $(KERNEL_TESTS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

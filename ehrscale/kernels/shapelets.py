@@ -117,7 +117,7 @@ def _group_equal_words(words: Words, alphabet: int) -> tuple[Array, Array]:
         if size <= longest_packed:
             key = 1
             for i in range(words.edges[word], words.edges[word + 1]):
-                key = key * alphabet + words.symbols[i]
+                key = key * alphabet + np.int64(words.symbols[i])
         else:
             # A long word nearly never has an equal, so it always gets a group of its own.
             key = _LONG_WORD + size

@@ -135,6 +135,7 @@ def test_long_histories_that_are_carried_from_row_to_row(project, block):
     assert alone.equals(features.to_polars().select(alone.columns).tail(1))
 
 
+@pytest.mark.needs_jit
 def test_mimic_iv_meds_demo(project, open_data):
     folder = open_data("mimic-iv-demo-meds")
     labels = next((folder / "tasks").iterdir())

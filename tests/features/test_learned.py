@@ -6,6 +6,8 @@ import pytest
 import ehrscale
 from tests.support import Project
 
+pytestmark = pytest.mark.needs_jit
+
 STEPS = {"lookback": "48h", "step": "12h", "sample": 150}
 BLOCKS = {
     "trend": {"kind": "trend", "step": "12h"},

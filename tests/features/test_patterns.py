@@ -240,6 +240,7 @@ def hospital():
     }
 
 
+@pytest.mark.needs_jit
 def test_the_planted_order_is_found_and_told_in_words(project, hospital):
     hospital["features"]["w"] |= {"selection": "threshold", "odds_above": 3}
     result = project.run_spec(hospital | {"model": {"kind": "logistic"}})
@@ -250,6 +251,7 @@ def test_the_planted_order_is_found_and_told_in_words(project, hospital):
     )
 
 
+@pytest.mark.needs_jit
 def test_mining_inside_folds_finds_nothing_in_shuffled_labels(project, hospital):
     hospital["events"] |= {"signal": 0, "subjects": 1500}
     hospital["features"]["w"] = {
@@ -270,6 +272,7 @@ def test_mining_inside_folds_finds_nothing_in_shuffled_labels(project, hospital)
 
 
 @pytest.mark.slow
+@pytest.mark.needs_jit
 def test_the_defaults_finish_on_icu_data(project, open_data):
     blocks = {kind: {"kind": kind} for kind in ("patterns", "trend")}
     overrides = {"events.path": open_data("physionet2012"), "features": blocks, "model": None}

@@ -118,6 +118,7 @@ def test_diversity():
 
 
 @pytest.mark.parametrize("density", [0.05, 1])
+@pytest.mark.needs_jit
 def test_with_uniform_weights_it_scores_like_scikit_learns(density):
     random = np.random.default_rng(0)
     dense = random.normal(size=(3000, 60)).round(1) * (random.random((3000, 60)) < density)
@@ -143,6 +144,7 @@ def test_a_column_with_no_weight_is_never_split_on():
     assert set(grown["column"][grown["left"] >= 0]) == {1}
 
 
+@pytest.mark.needs_jit
 def test_learned_weights_find_the_recent_drug(project):
     blocks = {
         "learned": {"kind": "weighted", "weights": "learned", "trees": 50, "codes": "DRUG//*"}

@@ -33,6 +33,7 @@ def test_its_shape(project):
     assert 0 < (last["code"] == "MEDS_DEATH").sum() == (events["code"] == "MEDS_DEATH").sum()
 
 
+@pytest.mark.needs_jit
 def test_the_outcome_needs_more_than_counts(project):
     def auroc(aggregations):
         pipeline = {
