@@ -135,7 +135,7 @@ class Store:
         """
         return StudyResults(self._backend.parts, self.manifest(name, version))
 
-    def learned_weights(self, name: str, block: str) -> dict[str, pl.DataFrame]:
+    def learned(self, name: str, block: str) -> dict[str, pl.DataFrame]:
         """Read what a block has learned or looked up, such as its shapelets, weights or cuts.
 
         Args:

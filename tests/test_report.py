@@ -10,7 +10,7 @@ from selenium import webdriver
 
 import ehrscale
 from ehrscale.report.disclosure import Disclosure
-from tests.support import REPOSITORY, day, windowed
+from tests.support import REPOSITORY, day, synthetic, windowed
 
 HOSTILE = '<script>alert(1)</script><img src="x.png"> $a^$'
 
@@ -169,3 +169,14 @@ def test_a_total_is_rounded_only_beside_a_close_one():
     assert disclosure.count_beside(1003, [1003, 1014]) == "1,003"
     assert disclosure.count_beside(1003, [1013]) == "about 1,000"
     assert disclosure.count_beside(4, [9]) == "<11"
+
+
+def test_an_external_validation_has_a_report(project):
+    fit = project.run_spec(synthetic(1500, model={"kind": "logistic"}))
+    pipeline = {"name": "external", "events": {"format": "synthetic", "subjects": 900, "seed": 1}}
+    fitted = {"version": fit.manifest.reference, "other_subjects": True}
+    project.run_spec(pipeline | {"cohort": {"kind": "labels"}, "fitted": fitted})
+    project.store.report("external", project.folder / "report.html")
+    page = (project.folder / "report.html").read_text()
+    assert "It was tested on 900 predictions" in page
+    assert f"The model was learned in {fit.manifest.reference}." in page

@@ -11,6 +11,10 @@ from ehrscale.cli.options import AsJson, OutputOption, Reference, SplitName, Sto
 from ehrscale.cli.output import output_tables
 from ehrscale.core.errors import SpecError
 
+Plugins = Annotated[
+    list[str] | None, Option("--plugin", metavar="FILE.py", help="A file with kinds of your own.")
+]
+
 
 def query(
     reference: Reference,
@@ -69,10 +73,13 @@ def predict(
     reference: Reference,
     split: SplitName = None,
     output: OutputOption = None,
+    plugins: Plugins = None,
     store_url: StoreUrl = None,
     as_json: AsJson = False,
 ) -> None:
     """Print or export a model's predictions for its cohort."""
+    for plugin in plugins or ():
+        ehrscale.load_plugin(plugin)
     store = ehrscale.Store(store_url)
     if output:
         store.check_output(reference, output)
@@ -83,9 +90,7 @@ def report(
     reference: Reference,
     output: Annotated[str, Option("--output", "-o", metavar="FILE.html")],
     min_count: Annotated[int, Option(min=1, help="Hide counts under this.")] = 11,
-    plugins: Annotated[
-        list[str] | None, Option("--plugin", metavar="FILE.py", help="A family of your own.")
-    ] = None,
+    plugins: Plugins = None,
     store_url: StoreUrl = None,
 ) -> None:
     """Write one self-contained HTML page on a run or a study."""

@@ -1,4 +1,4 @@
-"""Users' own modules, whose families and learners a pipeline can then name."""
+"""Users' own modules, whose families, learners, cohorts and sources a pipeline can then name."""
 
 import importlib.util
 import itertools
@@ -15,6 +15,8 @@ from ehrscale.core.source_code import PLUGIN_SOURCES, code_fingerprint
 # By module name, a number that rises with each load. The latest plugin's kinds take precedence.
 LOAD_ORDER: dict[str, int] = {}
 _load_numbers = itertools.count(1)
+# By module name, the fingerprint of the user's code when the plugin was last loaded.
+_fingerprints: dict[str, str] = {}
 
 
 def load_plugin(plugin: str | Path) -> str:
@@ -53,13 +55,15 @@ def load_plugin(plugin: str | Path) -> str:
             "Give a .py file or an installed module that imports without error."
         ) from error
     # Fingerprint the files that it imports now, while they still hold the code that was run.
-    code_fingerprint(name, with_built_in=False)
+    _fingerprints[name] = code_fingerprint(name, with_built_in=False)
     LOAD_ORDER[name] = next(_load_numbers)
     return name
 
 
 def _run_as_module(name: str, source: bytes, path: Path) -> None:
-    if name in PLUGIN_SOURCES:
+    # After a module that it imports is reloaded, it must take that module's names again.
+    has_run = name in PLUGIN_SOURCES
+    if has_run and _fingerprints[name] == code_fingerprint(name, with_built_in=False):
         return
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec

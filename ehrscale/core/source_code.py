@@ -6,14 +6,17 @@ Reuse keys and numba's disk cache both go by these, so that neither serves what 
 import importlib.util
 import re
 import sys
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import xxhash
+lazy import psutil
 
 PACKAGE = "ehrscale"
+_THIS_PROCESS = uuid.uuid4().bytes
 # The plugin files that have been run, by module name. They are never read from disk again.
 PLUGIN_SOURCES: dict[str, bytes] = {}
 
@@ -142,6 +145,7 @@ def _read_built_in(name: str) -> _Module | None:
 
 def _parse(name: str) -> _Module | None:
     if name in PLUGIN_SOURCES:
+        path = None
         content = PLUGIN_SOURCES[name]
         package = ""
         is_installed = False
@@ -152,7 +156,15 @@ def _parse(name: str) -> _Module | None:
     else:
         return None
     imports = frozenset(_imports(content.decode(errors="replace"), package))
+    if path and not is_installed and not is_built_in_module(name) and _is_newer_than_process(path):
+        # Python may be running what the file held before. So no other process may take this
+        # one's results for those of the file's code.
+        content += _THIS_PROCESS
     return _Module(_digest(content), imports, is_installed)
+
+
+def _is_newer_than_process(path: Path) -> bool:
+    return bool(path.stat().st_mtime > psutil.Process().create_time())
 
 
 def _file_of(name: str) -> Path | None:

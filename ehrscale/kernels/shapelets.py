@@ -115,7 +115,7 @@ def _group_equal_words(words: Words, alphabet: int) -> tuple[Array, Array]:
     for word in range(len(keys)):
         size = words.edges[word + 1] - words.edges[word]
         if size <= longest_packed:
-            key = 1
+            key = np.int64(1)
             for i in range(words.edges[word], words.edges[word + 1]):
                 key = key * alphabet + np.int64(words.symbols[i])
         else:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import ehrscale
-from ehrscale import features
+from ehrscale import features, models
 from ehrscale.core import errors
 from ehrscale.core.spec import Spec, is_built_in
 from ehrscale.features.matrix import FeatureBatch
@@ -154,6 +154,21 @@ _CHAPTERS = (
             _ClassEntry(features.Sample),
             _ClassEntry(ReportedBlock),
             _ClassEntry(Panel, has_constructor=True),
+        ],
+    ),
+    _Chapter(
+        "Learners",
+        "[Models](models.md#a-learner-of-your-own) has an example. Import these from "
+        "`ehrscale.models`.",
+        [
+            _ClassEntry(models.InMemory, only=["fit", "predict"]),
+            _ClassEntry(models.Prepared),
+            _ClassEntry(models.Streaming, only=["fit"]),
+            _ClassEntry(models.TrainingData),
+            _ClassEntry(models.Learner, only=["train", "load", "save"]),
+            _ClassEntry(models.Trainer),
+            _ClassEntry(models.Trained, has_constructor=True),
+            _ClassEntry(models.Predictor),
         ],
     ),
 )

@@ -9,7 +9,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
 from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.schema import LabelType
-from ehrscale.core.spec import Count, Seed, Spec, one_of, short_for, stored_kind
+from ehrscale.core.spec import Count, Seed, Spec, is_built_in, one_of, short_for, stored_kind
 from ehrscale.models.calibration import CalibrationMethod, ThresholdCriterion
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Domain, Range, Tuning
@@ -115,6 +115,8 @@ class Learner(Spec):
         if label_type not in self.label_types:
             raise SpecError(f"model: {self.kind} cannot learn {label_type} labels. Try xgboost.")
         requested = self._requested_risk_options()
+        if "threshold" in self.model_fields_set:
+            requested.append("threshold")
         if requested and not target_for(label_type).predicts_risk:
             raise SpecError(f"model.{requested[0]} needs labels that are true or false. Remove it.")
 
@@ -129,6 +131,11 @@ class Learner(Spec):
         """
         rank = pl.col("prevalence").rank("ordinal", descending=True)
         return columns.filter((pl.col("prevalence") > 0) & (rank <= self.max_columns))
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether scoring its model runs code that a user can edit after the model is stored."""
+        return not is_built_in(type(self))
 
     @property
     def stops_early(self) -> bool:

@@ -11,6 +11,7 @@ from ehrscale.core.arrays import arrow_view
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.threads import in_threads
 from ehrscale.query.meds_export import MedsExport
+from ehrscale.query.zones import mark_utc
 from ehrscale.sources.mapping.units import mixed_units, units_by_code
 from ehrscale.store.layout import read_events
 from ehrscale.store.manifest import AnyManifest, EventPartition
@@ -48,7 +49,8 @@ class EventSet:
             Tables of `subject_id`, `time`, `code`, `numeric_value`, `text_value` and `known_time`.
             Each holds whole subjects, in order of time. Static facts have no time and come first.
         """
-        return map(self._read, self._record.partitions)
+        manifest = self.manifest.as_pipeline()
+        return (mark_utc(self._read(partition), manifest) for partition in self._record.partitions)
 
     def tables(self) -> pl.DataFrame:
         """Account for every row of the source.

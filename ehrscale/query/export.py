@@ -134,7 +134,9 @@ def write_csv(tables: Iterable[pl.DataFrame], file: IO[bytes]) -> int:
     for number, frame in enumerate(tables):
         text_columns = [name for name, dtype in frame.schema.items() if dtype == pl.String]
         escaped = frame.with_columns(_escape_formulas(pl.col(name)) for name in text_columns)
-        text = escaped.write_csv(include_header=number == 0, datetime_format=_TIME_FORMAT)
+        has_zone = any(getattr(dtype, "time_zone", None) for dtype in frame.dtypes)
+        time_format = f"{_TIME_FORMAT}%:z" if has_zone else _TIME_FORMAT
+        text = escaped.write_csv(include_header=number == 0, datetime_format=time_format)
         file.write(text.encode())
         rows += len(frame)
     return rows

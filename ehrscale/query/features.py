@@ -37,6 +37,7 @@ from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.protection import refuse_overwriting
 from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.tables import as_series
+from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import CohortRecord, PipelineManifest
 from ehrscale.store.parts import Parts
 
@@ -190,8 +191,9 @@ class FeatureSet:
             >>> table["who/age"].is_null().to_list()
             [False, True]
         """
+        keys = RequestReader(self.manifest).keys(table, one_time=True)
         return look_up(
-            keys=RequestReader(self.manifest).keys(table, one_time=True),
+            keys=mark_utc(keys, self.manifest),
             matrix=self._matrix,
             columns=self.columns,
             selected_rows=self._selected_rows,
@@ -481,7 +483,7 @@ class FeatureSet:
         rows = read_rows(self._parts, self._cohort.parts[partition])
         if self._conditions:
             rows = rows.filter(self._conditions)
-        return partition, rows
+        return partition, mark_utc(rows, self.manifest)
 
     @cached_property
     def _all_rows(self) -> list[Chosen]:
@@ -511,6 +513,7 @@ class FeatureSet:
 
     def _empty_batch(self) -> FeatureBatch:
         rows = read_rows(self._parts, self._cohort.parts[0]).drop("row").clear()
+        rows = mark_utc(rows, self.manifest)
         return FeatureBatch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
 
     def _as_table(self, batch: FeatureBatch, long: bool) -> pl.DataFrame:

@@ -107,6 +107,7 @@ class GivenEvents:
         batch = replace(reader, layout=layout).to_events(layout.read_frame(frame, place), reading)
         refuse_unsettled([_unproven(batch.votes, reading)])
         self._units.check(batch.units)
+        self._units.check_units_in_codes(batch.units)
         rows = self._requests.accepted(batch)
         return self._within_ranges(rows) if is_meds else rows
 

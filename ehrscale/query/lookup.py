@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.matching import refuse_near_misses, with_stored_spelling
-from ehrscale.core.schema import TIME
 from ehrscale.core.subjects import ids_like, subject_partitions
 from ehrscale.core.threads import in_threads
 from ehrscale.features.matrix import Chosen, StoredMatrix
@@ -55,8 +54,9 @@ def look_up(
         stored_time[request] = answers["stored_time"].to_numpy()
 
     in_threads(fill_in, requests.partition_by("partition"))
+    stored_times = pl.Series("prediction_time", stored_time).cast(keys["prediction_time"].dtype)
     return keys.select("subject_id", time="prediction_time").hstack(
-        [pl.Series("prediction_time", stored_time, TIME), *conversion.as_columns(values, columns)]
+        [stored_times, *conversion.as_columns(values, columns)]
     )
 
 

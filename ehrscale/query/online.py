@@ -16,6 +16,7 @@ from ehrscale.features.hierarchy import structural_pairs
 from ehrscale.features.matrix import FeatureBatch
 from ehrscale.query.given_events import GivenEvents
 from ehrscale.query.requests import Moment, RequestReader
+from ehrscale.query.zones import mark_utc
 from ehrscale.sources import source_of
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
@@ -33,6 +34,7 @@ class OnlineFeatures:
     """
 
     def __init__(self, parts: Parts, manifest: PipelineManifest, columns: pl.DataFrame) -> None:
+        self._manifest = manifest
         self._source = source_of(manifest.spec["events"])
         self._events = GivenEvents(manifest, self._source, columns["code"].unique())
         self._requests = RequestReader(manifest)
@@ -70,7 +72,7 @@ class OnlineFeatures:
         if subjects.is_empty():  # A patient with no events is still scored.
             subjects = pl.DataFrame({"subject_id": [0]})
         rows = subjects.join(self._times(at, stay_start), how="cross", maintain_order="left_right")
-        return FeatureBatch(rows, features.transform(history, rows))
+        return FeatureBatch(mark_utc(rows, self._manifest), features.transform(history, rows))
 
     def _times(
         self, at: Moment | Iterable[Moment], stay_start: Moment | Iterable[Moment] | None

@@ -39,6 +39,9 @@ def importance_items(model: Model, support: Support) -> Iterator[Item]:
         text = "This is not shown. A model that may do no better than chance would show only noise."
         yield Item(text=text)
         return
+    if manifest.origin:
+        yield Item(text=f"The model was learned in {manifest.origin.reference}. See its report.")
+        return
     if manifest.model.rules:
         yield _rules_item(manifest.model.rules, model, support)
     yield from _weight_items(model, support)

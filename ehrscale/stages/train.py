@@ -142,7 +142,16 @@ def _train(
         tuned = search(learner, partial(_score_trial, context, split, stored_columns, key))
     model = _final_model(context.cluster, learner.model_copy(update=tuned), split, stored_columns)
     rules = _rules(parts, model, columns, blocks) if learner.gives_rules else []
-    return model.model_copy(update={"tuned": tuned, "rules": rules})
+    made_up_scores = []
+    if learner.runs_users_code:
+        made_up_scores = context.cluster.call(None, partial(_made_up_scores, parts, model))
+    return model.model_copy(
+        update={"tuned": tuned, "rules": rules, "made_up_scores": made_up_scores}
+    )
+
+
+def _made_up_scores(parts: Parts, model: ModelRecord) -> list[float]:
+    return Scorer(parts, model, threads=1).made_up_scores()
 
 
 def _choose_columns(learner: Learner, parts: Parts, blocks: Mapping[str, BlockRecord]) -> Part:

@@ -345,6 +345,7 @@ class ModelRecord(Record):
         tuned: The settings that a search changed.
         calibration: The parameters of the map from scores to risks, if there is one.
         chosen_threshold: The threshold that was chosen on the tuning rows, if one was.
+        made_up_scores: If scoring runs a user's code, what that gave for some made-up rows.
     """
 
     spec: dict[str, Any]
@@ -358,6 +359,7 @@ class ModelRecord(Record):
     tuned: dict[str, Any] = {}
     calibration: dict[str, list[float]] | None = None
     chosen_threshold: float | None = None
+    made_up_scores: list[float] = []
 
     @property
     def threshold(self) -> float:

@@ -8,6 +8,7 @@ import polars as pl
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.evaluation.metrics import TITLES, as_higher_is_better
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
+from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
 from ehrscale.store.parts import Parts
 from ehrscale.studies.significance import Tests, run_tests
@@ -86,7 +87,7 @@ class StudyResults:
             repeat, fold = divmod(position, self.record.folds)
             rows = self._parts.read_frame(part).drop("is_risk")
             tables.append(rows.with_columns(repeat=repeat, fold=fold))
-        return pl.concat(tables)
+        return mark_utc(pl.concat(tables), self.manifest.as_pipeline())
 
     def tests(self, metric: str | None = None) -> Tests:
         """Test whether the candidates differ.

@@ -202,4 +202,4 @@ def test_a_rare_code_is_cut_by_its_own_values_whatever_the_sample(project):
         {"kind": "symbolic", "scope": "code", "sample": 5, "shapelets": 0, "words": 1}
     )
     assert [table[f"w/rare/90d/word_{letter}"][7] for letter in "abc"] == [1, 1, 1]
-    assert "cuts" in project.store.learned_weights("p", "w")
+    assert "cuts" in project.store.learned("p", "w")

@@ -1,7 +1,12 @@
 """A new learner is one file, which a pipeline names under `plugins`."""
 
-import pytest
+import importlib
 
+import pytest
+from sklearn.pipeline import make_pipeline
+
+import ehrscale
+from ehrscale.core.errors import StoreError
 from tests.support import examples, synthetic
 
 STREAMING = """
@@ -78,3 +83,37 @@ def test_an_ensemble_is_evaluated_again_when_a_members_scoring_changes(project):
     assert brier(STREAMING) < brier(
         STREAMING.replace("Constant(json.loads(content))", "Constant(1)")
     )
+
+
+def test_a_stored_model_refuses_code_that_gives_other_scores(project):
+    plugin = project.write("mean_label.py", STREAMING)
+    pipeline = synthetic(model={"kind": "mean_label"}, plugins=str(plugin))
+    result = project.run_spec(pipeline)
+    predictions = result.model.predict()
+
+    def predict_with(source):
+        ehrscale.load_plugin(project.write("mean_label.py", source))
+        return project.store.model("p").predict()
+
+    assert predict_with(STREAMING.replace("Constant", "Flat")).equals(predictions)
+    with pytest.raises(StoreError, match="gives other scores"):
+        predict_with(STREAMING.replace("json.loads(content)", "0.75"))
+
+
+def test_an_estimator_of_your_own_is_trained_again_when_its_code_changes(project, monkeypatch):
+    source = """
+from sklearn.dummy import DummyClassifier
+
+class Fixed(DummyClassifier):
+    def fit(self, rows, labels):
+        super().fit(rows, labels)
+        self.class_prior_[:] = 1 - {risk}, {risk}
+        return self
+"""
+    monkeypatch.syspath_prepend(project.folder)
+    for risk in (0.5, 0.25):
+        project.write("fixed_risk.py", source.format(risk=risk))
+        module = importlib.reload(importlib.import_module("fixed_risk"))
+        model = ehrscale.Estimator(estimator=make_pipeline(module.Fixed()))
+        predictions = project.run_spec(synthetic(200, model=model)).model.predict()
+        assert set(predictions["predicted_boolean_probability"]) == {risk}

@@ -1,5 +1,8 @@
 """A batch job, `compute`, `score` and `FeatureTransformer` give the same values."""
 
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
 import numpy as np
 import polars as pl
 import pytest
@@ -130,3 +133,41 @@ def test_c5_the_transformer_outlasts_gc(project):
     project.store.gc()
     assert not project.parts()
     assert transformer.transform(rows).tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "Asia/Tokyo"])
+def test_a_versions_own_times_can_be_passed_back(project, zone):
+    noon = datetime(2024, 3, 1, 12)
+    project.events(*[(1, noon + timedelta(hours=hour), "K", 1) for hour in range(-12, 12)])
+    project.labels((1, noon))
+    pipeline = project.pipeline(windowed("all", "count"), events={"timezone": zone})
+    result = project.run_spec(pipeline)
+    features = result.features
+    rows = features.rows()
+    assert rows["prediction_time"].to_list() == [noon.replace(tzinfo=ZoneInfo(zone))]
+
+    transformer = ehrscale.FeatureTransformer(pipeline, store=project.store)
+    assert transformer.fit_transform(rows).tolist() == features.to_numpy().tolist() == [[13]]
+    features.write(project.folder / "features.csv")
+    for keys in (rows, project.folder / "features.csv"):
+        found = features.at(keys)
+        assert found["time"].to_list() == found["prediction_time"].to_list()
+        assert found["w/K/all/count"].to_list() == [13]
+    computed = features.compute(pl.concat(result.events.batches()), rows["prediction_time"])
+    assert computed.select("prediction_time", "w/K/all/count").rows() == [(rows.row(0)[1], 13)]
+
+
+def test_a_measurement_in_a_new_unit_is_not_ignored(project):
+    def table(*units):
+        rows = [{"time": day(1), "code": "K", "numeric_value": 5, "uom": unit} for unit in units]
+        return pl.DataFrame(rows).with_columns(subject_id=1)
+
+    path = project.write("labs.parquet", table("mmol/L"))
+    project.labels((1, day(5)))
+    events = {"format": "table", "tables": [{"path": str(path), "unit": "uom"}]}
+    features = project.run_spec(
+        project.pipeline(windowed("all", "last")) | {"events": events}
+    ).features
+    assert features.compute(table("mmol/L", "mEq/L"), day(5))["w/K//mmol/L/all/last"][0] == 5
+    with pytest.raises(DataError, match="'K' is given in mEq/L"):
+        features.compute(table("mEq/L"), day(5))

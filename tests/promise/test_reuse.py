@@ -319,3 +319,25 @@ print(reuse_key(reuse_key, Shortened))
     before = python("-c", script)
     copy_of_ehrscale(project, {"models/learners/boosting.py": "EDITED = True\n"})
     assert python("-c", script) != before
+
+
+def test_a_module_that_changes_under_a_process_leaves_nothing_stale(small, python):
+    small.write("factors.py", "K = 2")
+    plugin = small.write("family.py", FAMILY.format(imports="from factors import K", factor="K"))
+    pipeline = small.save(small.pipeline({"kind": "scaled"}, plugins=str(plugin)))
+    start = f"""
+import importlib, pathlib, ehrscale, factors
+def run():
+    result = ehrscale.run({str(pipeline)!r}, store="store", progress=False)
+    print(result.features.to_numpy().min())
+"""
+    edits = """
+pathlib.Path("factors.py").write_text("K = 30")
+run()
+pathlib.Path("factors.py").write_text("K = 400")
+importlib.reload(factors)
+run()
+pathlib.Path("factors.py").write_text("K = 30")
+"""
+    assert python("-c", start + edits).split() == ["2.0", "400.0"]
+    assert python("-c", start + "run()").split() == ["30.0"]

@@ -63,6 +63,10 @@ class Ensemble(Learner):
     def stops_early(self) -> bool:
         return any(member.stops_early for member in self.members)
 
+    @property
+    def runs_users_code(self) -> bool:
+        return any(member.runs_users_code for member in self.members)
+
     def check_labels(self, label_type: LabelType) -> None:
         super().check_labels(label_type)
         for member in self.members:

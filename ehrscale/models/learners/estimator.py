@@ -10,11 +10,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_serializer, field_validator
 from scipy.sparse import csr_matrix
+lazy import cloudpickle
 lazy import joblib
 lazy import skops.io
 lazy from sklearn.base import BaseEstimator, clone
 
 from ehrscale.core.errors import SpecError, StoreError
+from ehrscale.core.fingerprints import fingerprint
+from ehrscale.core.source_code import code_fingerprint, has_source
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays
 from ehrscale.models.in_memory import InMemory, Prepared, stored_target
@@ -62,7 +65,15 @@ class Estimator(InMemory):
     @field_serializer("estimator", when_used="json")
     def _identify(self, estimator: Any) -> dict[str, str]:
         """What stands for the estimator in manifests and reuse keys."""
-        return {"class": type(estimator).__qualname__, "hash": joblib.hash(estimator)}
+        identity = {"class": type(estimator).__qualname__, "hash": joblib.hash(estimator)}
+        # That hash covers the settings, and only the names of classes.
+        if own_classes := _users_classes(estimator):
+            identity["code"] = fingerprint([_code_of_class(kind) for kind in own_classes])
+        return identity
+
+    @property
+    def runs_users_code(self) -> bool:
+        return bool(_users_classes(self.estimator))
 
     def fit(self, data: Prepared, share: int) -> Arrays:
         model = clone(self.estimator)
@@ -88,6 +99,20 @@ class Estimator(InMemory):
         if stored_target(arrays).is_categorical:
             return np.asarray(model.predict_proba(rows.toarray()))
         return np.reshape(model.predict(rows.toarray()), (-1, 1))
+
+
+def _users_classes(estimator: Any) -> list[type]:
+    """The classes, of an estimator and those inside it, whose library is in no reuse key."""
+    parts = [estimator, *estimator.get_params().values()]
+    kinds = [type(part) for part in parts if hasattr(part, "get_params")]
+    return [kind for kind in kinds if kind.__module__.partition(".")[0] not in _LEARNING_LIBRARIES]
+
+
+def _code_of_class(kind: type) -> str:
+    if has_source(kind.__module__):
+        return code_fingerprint(kind.__module__, with_built_in=False)
+    # A class that was typed into a notebook is pickled with its methods' code.
+    return str(joblib.hash(cloudpickle.dumps(kind)))
 
 
 @lru_cache(maxsize=2)

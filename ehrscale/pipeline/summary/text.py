@@ -83,7 +83,10 @@ def _event_lines(events: Summary) -> Iterator[Line]:
     yield "", ", ".join(sizes)
     yield from _left_out_lines(events["left_out"])
     if dates := events["date_columns"]:
-        yield "", f"read as dates, which count from the day's end: {', '.join(dates)}"
+        yield (
+            "",
+            f"read as dates, which count from the day's end (births aside): {', '.join(dates)}",
+        )
     if count := events["codes_with_partial_dates"]:
         yield "", f"codes with a month or a year for a time, which count from its end: {count:,}"
     yield from _text_format_lines(events)

@@ -1,7 +1,7 @@
 """Units that a source's unit column shows, where they are not part of its codes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.store.manifest import PipelineManifest, SourceFile
@@ -90,6 +90,7 @@ class FittedUnits:
     def __init__(self, manifest: PipelineManifest, codes: Iterable[str]) -> None:
         units = units_by_code(manifest.origin.sources if manifest.origin else manifest.source_files)
         self._units = {code: units[code] for code in units.keys() & codes}
+        self._seen_codes = set(units)
         self._reference = manifest.reference
 
     def check(self, pairs: Iterable[tuple[str, str]]) -> None:
@@ -101,7 +102,32 @@ class FittedUnits:
         for code, unit in sorted(pairs):
             fitted = self._units.get(code)
             if fitted and unit.lower() not in {name.lower() for name in fitted}:
-                raise DataError(
-                    f"'{code}' is given in {unit}, and {self._reference} was fitted on "
-                    f"{' and '.join(sorted(fitted))}. Convert the values, and their unit."
-                )
+                raise self._other_unit(code, unit, fitted)
+
+    def check_units_in_codes(self, pairs: Collection[tuple[str, str]]) -> None:
+        """Refuse a measurement that comes only in a new unit, where units are part of codes.
+
+        It would be a code that the fit never saw, and so be ignored.
+
+        Args:
+            pairs: Each code of the fresh events, with each of its units.
+        """
+        given = {code for code, _ in pairs}
+        for code, unit in sorted(pairs):
+            if code in self._seen_codes or not code.endswith(f"//{unit}"):
+                continue
+            stem = code.removesuffix(f"//{unit}")
+            fitted = {
+                name: fitted_unit
+                for name, units in self._units.items()
+                for fitted_unit in units
+                if name == f"{stem}//{fitted_unit}"
+            }
+            if fitted and given.isdisjoint(fitted):
+                raise self._other_unit(stem, unit, fitted.values())
+
+    def _other_unit(self, code: str, unit: str, fitted: Iterable[str]) -> DataError:
+        return DataError(
+            f"'{code}' is given in {unit}, and {self._reference} was fitted on "
+            f"{' and '.join(sorted(fitted))}. Convert the values, and their unit."
+        )
