@@ -15,12 +15,12 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # Compiled kernels cannot be traced, so their tests run a second time, as plain Python.
 coverage: install
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/coverage run -m pytest --numprocesses 2 --dist loadfile
 	NUMBA_DISABLE_JIT=1 $(BIN)/coverage run -m pytest --numprocesses 2 -p tests.without_jit \
 		-m "not slow and not needs_jit" -W ignore $(KERNEL_TESTS)
 	$(BIN)/coverage combine --quiet

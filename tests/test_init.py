@@ -1,3 +1,4 @@
+import polars as pl
 import pytest
 
 import ehrscale
@@ -55,3 +56,32 @@ def test_a_draft_with_no_labels_leads_to_a_profile(project):
 )
 def test_known_formats_are_recognised(open_data, name, kind):
     assert f"format: {kind}\n" in ehrscale.init(open_data(name))
+
+
+def test_a_draft_joins_a_clock_splits_lists_and_says_what_to_check(project):
+    files = {
+        "dx.csv": "mrn,date,time,icd10\n1,2024-01-13,08:30,I10|E11\n2,2024-01-14,09:00,I10|N18\n",
+        "outcomes.csv": "mrn,index_date,label,split\n"
+        "1,2024-02-01,mild,train\n2,2024-02-01,severe,train\n",
+        "wards.csv": "ward,beds\nA,3\n",
+        "empty.csv": "mrn,date,code\n",
+    }
+    for name, content in files.items():
+        project.write(f"extract/{name}", content)
+    text = ehrscale.init(project.folder / "extract", output=project.folder / "p.yaml")
+    assert "wards.csv has no column that looks like" in text
+    assert "empty.csv has no rows" in text
+    result = project.run_spec(project.folder / "p.yaml", until="features")
+    events = project.stored_events(result).filter(subject_id=1)
+    assert [code.rpartition("/")[2] for code in events["code"]] == ["E11", "I10"]
+    assert set(events["time"].dt.strftime("%d %H:%M")) == {"13 08:30"}
+    assert result.features.rows()["label"].to_list() == ["mild", "severe"]
+
+
+def test_a_draft_reads_offsets_in_minutes(project):
+    header = "patient_id,labresultoffset,labname,labresult,labresultrevisedoffset"
+    file = project.write("lab.csv", f"{header}\n1,60,K,4.5,90\n")
+    ehrscale.init(file, output=project.folder / "p.yaml")
+    events = project.stored_events(project.run_spec(project.folder / "p.yaml", until="events"))
+    times = events.select(pl.col("time", "known_time").dt.strftime("%H:%M"))
+    assert times.rows() == [("01:00", "01:30")]

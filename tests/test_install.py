@@ -45,6 +45,7 @@ def test_both_hold_every_file(installs):
     assert files_of(installs / "wheel") == files_of(installs / "git") == files_of(REPOSITORY)
 
 
+@pytest.mark.slow
 def test_the_demo_runs_read_only_and_compiles_once(installs, tmp_path):
     # Permissions bind root only in a user namespace of its own.
     as_a_user = ["unshare", "--user"] if os.geteuid() == 0 else []

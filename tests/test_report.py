@@ -52,6 +52,7 @@ def table_rows(page):
     return [[cell.text for cell in row.select("td")] for row in soup.select("tr")]
 
 
+@pytest.mark.slow
 def test_physionet_opens_with_no_error_and_no_request(project, open_data, browser):
     overrides = {"events.path": open_data("physionet2012"), "model.rounds": 60}
     project.run_spec(REPOSITORY / "pipelines/physionet2012_mortality.yaml", overrides=overrides)

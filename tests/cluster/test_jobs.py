@@ -11,6 +11,8 @@ from ehrscale.store.manifest import content_of
 from tests.clusters import ProcessCluster, kill, until
 from tests.support import Project, day, synthetic
 
+pytestmark = pytest.mark.slow
+
 MODEL = {"kind": "xgboost", "rounds": 20}
 ENDLESS = {"kind": "xgboost", "rounds": 10**7, "early_stopping": None}
 
@@ -107,7 +109,6 @@ def test_a_job_whose_scheduler_died_is_lost(project, monkeypatch):
             job.wait(60)
 
 
-@pytest.mark.slow
 def test_a_worker_killed_in_every_stage(tmp_path):
     """The driver's among them. A replacement joins each time."""
     pipeline = synthetic(6000, model=MODEL | {"rounds": 300, "early_stopping": None}, partitions=64)
@@ -138,7 +139,6 @@ def test_a_worker_killed_in_every_stage(tmp_path):
     assert there.store.verify().faults == []
 
 
-@pytest.mark.slow
 def test_a_job_that_keeps_losing_its_driver_says_so(project):
     with ProcessCluster(project.folder, workers=1) as cluster:
         job = submit(project, cluster, synthetic(model=ENDLESS))

@@ -253,3 +253,34 @@ def test_an_index_that_is_hidden_is_still_not_its_own_outcome(project):
     cohort = COMPLETE | {"outcome": "index", "offset": "-1us"}
     rows = dated(project, cohort, "1,2024-01-01 08:00,index", "1,2024-01-09 08:00,index")
     assert rows["label"].to_list() == [True, False]
+
+
+def test_a_rule_within_the_stay_sees_no_earlier_event(project):
+    stays = [(s, d, code) for s in (1, 2, 3) for d, code in [(5, "in"), (9, "out")]]
+    events = [*stays, (1, 4, "line"), (2, 5, "line"), (3, 6, "line"), (3, 8, "MEDS_DEATH")]
+    cohort = STAY | {"offset": "2d", "include": {"codes": "line", "within": "stay"}}
+    assert labels(project, cohort, *events) == {(2, 7): False, (3, 7): True}
+
+
+def test_follow_up_to_the_last_event(project):
+    events = [(subject, 1, "index") for subject in (1, 2, 3)]
+    events += [(1, 40, "seen"), (2, 10, "seen"), (3, 5, "outcome"), (3, 40, "seen")]
+    cohort = MONTH | {"follow_up": "last_event"}
+    assert labels(project, cohort, *events) == {(1, 1): False, (3, 1): True}
+
+
+def test_an_outcome_by_its_text(project):
+    rows = [f"{subject},{day(1)},index," for subject in (1, 2)]
+    rows += [f"1,{day(2)},culture,POSITIVE for MRSA", f"2,{day(2)},culture,negative"]
+    project.write("events/a.csv", "\n".join(["subject_id,time,code,text_value", *rows]))
+    cohort = COMPLETE | {"outcome": {"codes": "culture", "text": "positive*"}}
+    result = project.run_spec(project.pipeline(table={}) | {"cohort": cohort})
+    assert cohort_of(project, result)["label"].to_list() == [True, False]
+
+
+def test_a_visits_end_is_paired_with_its_own_kind_of_visit(project):
+    events = [(s, d, code) for s in (1, 2) for d, code in [(1, "VISIT//9201"), (3, "index")]]
+    events += [(1, 5, "outcome"), (1, 6, "VISIT_END//9201")]
+    events += [(2, 2, "VISIT//9202"), (2, 6, "VISIT_END//9201"), (2, 7, "outcome")]
+    cohort = STAY | {"index": "index", "outcome": "outcome", "until": "VISIT_END//9201"}
+    assert labels(project, cohort, *events) == {(1, 3): True, (2, 3): False}

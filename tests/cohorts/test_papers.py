@@ -100,3 +100,19 @@ def test_creatinine_in_other_units(project):
 def test_synthetic_kidney_injury_can_be_learned(project):
     pipeline = REPOSITORY / "pipelines/synthetic_kidney_injury.yaml"
     assert project.run_spec(pipeline, overrides={"events.subjects": 1500}).metrics["auroc"] > 0.65
+
+
+def test_a_whole_record_is_one_stay_by_default(project):
+    readings = {1: (1, 1.1), 2: (1, 2), 3: (1, 2)}
+    events = [
+        (s, day(d), "Cr", value)
+        for s in readings
+        for d, value in zip((1, 4), readings[s], strict=True)
+    ]
+    project.events(*events, (3, day(2), "dialysis"))
+    cohort = {"kind": "acute_kidney_injury", "creatinine": "Cr", "end_stage": "dialysis"}
+    rows = cohort_of(project, project.run_spec(project.pipeline() | {"cohort": cohort}))
+    assert rows.select("subject_id", "prediction_time", "label").rows() == [
+        (1, day(3), False),
+        (2, day(3), True),
+    ]

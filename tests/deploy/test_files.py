@@ -119,6 +119,7 @@ def kubernetes_pod(role, certificates, storage):
 
 
 @pytest.mark.parametrize("platform", ["compose", "kubernetes"])
+@pytest.mark.slow
 def test_separate_hosts_that_share_only_s3(project, deploy, platform):
     needs("ip", "unshare", "minio")
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
@@ -196,6 +197,7 @@ print("answered" if answer else "refused")
 """
 
 
+@pytest.mark.slow
 def test_the_slurm_script_with_a_stand_in_for_slurm(project, deploy):
     """`sbatch` runs the job's script here, and `scancel` kills it."""
     stand_ins = {

@@ -136,6 +136,7 @@ def test_long_histories_that_are_carried_from_row_to_row(project, block):
 
 
 @pytest.mark.needs_jit
+@pytest.mark.slow
 def test_mimic_iv_meds_demo(project, open_data):
     folder = open_data("mimic-iv-demo-meds")
     labels = next((folder / "tasks").iterdir())

@@ -201,3 +201,14 @@ def test_an_ensembles_seed_reaches_each_member():
         return {member.seed for member in model.seeded_members}
 
     assert len(seeds(0) | seeds(1)) == 4
+
+
+def test_an_estimator_predicts_numbers(project):
+    project.events(*[(subject, day(1), "K", subject) for subject in range(50)])
+    rows = [f"{subject},{day(2)},{2 * subject + 1}" for subject in range(50)]
+    project.write("labels.csv", "\n".join(["subject_id,prediction_time,float_value", *rows]))
+    model = ehrscale.Estimator(estimator=linear_model.LinearRegression())
+    predictions = project.run(windowed("all", "last"), model=model).model.predict()
+    assert predictions["predicted_float_value"].to_list() == pytest.approx(
+        range(1, 100, 2), abs=0.01
+    )

@@ -14,7 +14,7 @@ from ehrscale.core.errors import SpecError, StoreError
 from ehrscale.models.learners.neural import layers, spec
 from ehrscale.models.learners.neural.fitting import fit
 from ehrscale.query.risks import relative_risk
-from tests.support import REPOSITORY, Project, synthetic
+from tests.support import REPOSITORY, Project, day, synthetic
 
 PLANTED = set(zip((1, 0, 4, 2, 1, 5), (2, 6, 10, 14, 18, 22), strict=True))
 IMPLANT = REPOSITORY / "pipelines/synthetic_implant.yaml"
@@ -69,6 +69,7 @@ def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
     assert leading["element"] == leading["contrast"] == PLANTED
 
 
+@pytest.mark.slow
 def test_a_common_code_does_not_mislead_the_contrast():
     assert example_one(0, decoy=True)[1]["contrast"] == PLANTED
     _, leading = example_one(0, decoy=True, objective="inverse", variant="variational")
@@ -121,6 +122,7 @@ def test_a_new_process_predicts_the_same_with_no_pickle(implant):
 
 
 @pytest.mark.parametrize("layer", ["dense", "bilstm"])
+@pytest.mark.slow
 def test_the_networks_learn(implant, layer):
     result = implant[1](model={"kind": "network", "layer": layer, "epochs": 6})
     assert result.metrics["auroc"] > 0.62
@@ -146,3 +148,14 @@ def test_on_a_cluster_one_worker_trains_the_same_model(implant, tmp_path, schedu
     spread = small | {"partitions": 2}
     there = Project(tmp_path).run_spec(IMPLANT, overrides=spread, scheduler=scheduler)
     assert there.model.predict().equals(here.model.predict())
+
+
+def test_a_network_trains_for_its_epochs_on_binary_inputs(project):
+    project.events(*[(s, day(1), "AB"[s % 2]) for s in range(100) for _ in range(1 + s % 3)])
+    project.labels(*[(subject, day(2), "train", subject % 2 == 0) for subject in range(100)])
+    block = {"kind": "windowed", "lookback": "4d", "step": "2d", "aggregations": "count"}
+    model = {"kind": "autoencoder", "epochs": 5, "early_stopping": None, "scaling": "binary"}
+    result = project.run(block, events={"repeated_rows": "keep"}, model=model)
+    assert result.manifest.model.rounds == 5
+    # How often a code was recorded makes no difference, so there is one risk for each code.
+    assert result.model.predict()["predicted_boolean_probability"].round(5).n_unique() == 2

@@ -65,3 +65,14 @@ def test_with_nothing_selected_it_predicts_the_majority(project, kind):
     assert set(result.model.predict()["predicted_boolean_probability"]) == {0.25}
     assert result.model.score([{"time": day(1), "code": "A"}], day(2)).row(0)[-2:] == (False, 0.25)
     assert "Who was studied" in project.store.report("p", min_count=1)
+
+
+def test_a_rule_says_where_missing_values_go(project):
+    """The outcome is a high K. Its mean is low, so a missing one lies on the low side."""
+    levels = [9 if subject % 5 == 0 else subject % 4 for subject in range(400)]
+    measured = [(s, day(1), "K", level) for s, level in enumerate(levels) if s % 7 or level == 9]
+    project.events(*measured, *[(subject, day(1), "seen") for subject in range(400)])
+    project.labels(*[(s, day(2), "train", level < 9) for s, level in enumerate(levels)])
+    model = project.run(windowed("all", "last"), model={"kind": "c45"}).manifest.model
+    conditions = {condition for rule in model.rules for condition in rule.conditions}
+    assert "[K: latest value] is at most 6 or missing" in conditions

@@ -73,6 +73,7 @@ def test_a_missing_set_is_named(project, sets):
         run(project, sets, {"a": "train", "b": "held_out"})
 
 
+@pytest.mark.slow
 def test_the_shipped_pipeline_on_the_real_sets(project, open_data):
     result = project.run_spec(
         REPOSITORY / "pipelines/physionet2012_mortality.yaml",

@@ -21,6 +21,8 @@ import sys, time, xgboost, ehrscale
 from ehrscale import api
 from ehrscale.pipeline import run
 
+pytestmark = pytest.mark.slow
+
 stage, pipeline, url = sys.argv[1:]
 module = api if stage == "collect_garbage" else run
 real = getattr(module, stage)

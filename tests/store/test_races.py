@@ -69,6 +69,7 @@ def test_eight_writers_that_publish_at_one_instant(anywhere):
     assert len(stored) == 32
 
 
+@pytest.mark.slow
 def test_gc_racing_a_resumed_run_breaks_nothing(anywhere, monkeypatch):
     daily(anywhere)
     finished = threading.Event()

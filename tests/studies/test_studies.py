@@ -4,6 +4,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 import pytest
+from scipy.stats import wilcoxon
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
@@ -154,6 +155,7 @@ def test_several_data_sets_are_the_blocks(project):
     assert "Selection: 260" in project.store.report("s")
 
 
+@pytest.mark.slow
 def test_the_shipped_study_through_the_command_line(project):
     settings = "--set", "pipeline.events.subjects=400", "--set", "folds=2"
     done = project.cli("compare", REPOSITORY / "pipelines/study_learners.yaml", *settings, "--json")
@@ -253,3 +255,14 @@ def test_one_factor_cannot_undo_another(project, wards):
     grid = {"model.kind": ["logistic", "svm"], "model": {"tree": {"kind": "decision_tree"}}}
     with pytest.raises(SpecError, match="sets model over it"):
         compare(project, wards, grid=grid)
+
+
+def test_two_candidates_over_data_sets_are_tested_by_wilcoxon(project):
+    grid = {"model": [SMALL, {"kind": "logistic"}]}
+    study = compare(project, synthetic(300), grid=grid, across={"events.seed": [1, 2, 3]}, folds=2)
+    means = study.table().pivot("candidate", index="dataset", values="auroc").drop("dataset")
+    tests = study.tests()
+    assert tests.test == "Wilcoxon"
+    assert tests.p == pytest.approx(wilcoxon(*means.to_numpy().T).pvalue)
+    with pytest.raises(SpecError, match="dataset"):
+        study.predictions("logistic", "elsewhere")

@@ -23,8 +23,9 @@ _ROLE_PATTERNS = {
         r".*(patient|subject|person).*id|id",
     ],
     "known_time": [
+        r".*(revised|entry)offset",  # In eICU, `labresultoffset` is when the sample was drawn.
         LOOKALIKES["known_time"].pattern,
-        r"(reported|resulted|recorded|verified).*|.*(revised|entry)offset",
+        r"(reported|resulted|recorded|verified).*",
     ],
     "time": [r"(prediction|index|chart|event)?_?(time|date|datetime|timestamp)", r".*"],
     "elapsed": [r".*(offset|elapsed).*|(time_?)?(hours?|minutes?|days?)|iculos|time"],

@@ -45,6 +45,9 @@ def inline(value: Any) -> str:
     Returns:
         YAML, quoted where it needs to be.
     """
+    if isinstance(value, Mapping):
+        pairs = (f"{inline(key)}: {inline(item)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
     items = value if isinstance(value, list) else [value]
     breaks_lines = re.search(r"[\x00-\x1f\x85\u2028\u2029]", "".join(map(str, items)))
     in_brackets = dump_yaml([value], inline=True, quoted=bool(breaks_lines)).strip()
