@@ -58,6 +58,7 @@ def test_values_by_hand_and_an_edit_is_noticed(patients):
     assert rise_and_fall()[0][0] == 2
 
 
+@pytest.mark.slow
 def test_through_the_cli(project):
     # A report explains only a model that beats chance.
     enough = SMALL | {"events.subjects": 3000, "features.who.kind": "demographics"}

@@ -168,6 +168,7 @@ def _evaluate(
             ]
         )
         if model:
-            means["gain"] = model[metric] - means[metric]
+            with np.errstate(invalid="ignore"):  # Where both are undefined, so is the gain.
+                means["gain"] = model[metric] - means[metric]
         evaluations[name] = to_evaluation(means, rows, {})
     return evaluations

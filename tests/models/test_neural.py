@@ -63,6 +63,7 @@ def example_one(seed, decoy=False, **settings):
         ("variational", "inverse", 0),
     ],
 )
+@pytest.mark.slow
 def test_the_planted_cells_lead_the_explanation(objective, variant, seed):
     area, leading = example_one(seed, objective=objective, variant=variant)
     assert area >= 0.95
@@ -84,6 +85,7 @@ def implant(tmp_path_factory):
     return project, lambda **more: project.run_spec(IMPLANT, overrides=small | more)
 
 
+@pytest.mark.slow
 def test_the_planted_factors_have_the_highest_relative_risks(implant):
     project, result = implant[0], implant[1]()
     assert result.metrics["auroc"] > 0.65

@@ -195,6 +195,7 @@ def test_no_model_is_explained_on_noise(project, noise, model):
     assert explanations(page_of(project)) == set()
 
 
+@pytest.mark.slow
 def test_an_autoencoders_map_of_shuffled_labels_is_blank(project, open_data):
     folder, maps = open_data("physionet2012"), {}
     outcomes = pl.read_csv(folder / "Outcomes-a.txt")

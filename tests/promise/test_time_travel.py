@@ -177,6 +177,7 @@ def assert_schema_travels(project, format, path, cut_back, subject, tables, time
         ("outputevents", "charttime", 1),
     ],
 )
+@pytest.mark.slow
 def test_mimic(project, open_data, demo, table, column, minutes):
     path = open_data(demo)
     tables = raw_tables(path, "subject_id")
@@ -198,6 +199,7 @@ def test_omop(project, open_data, demo, hours):
 
 
 @pytest.mark.parametrize("name", ["mimic_iv_meds_demo", "mimic_iv_meds_mortality"])
+@pytest.mark.slow
 def test_the_shipped_meds_pipelines_see_nothing_before_the_raw_tables_had_it(
     project, open_data, name
 ):

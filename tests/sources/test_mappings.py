@@ -251,6 +251,7 @@ def test_a_wrong_map_is_named(project, table, message):
         project.run(table=table)
 
 
+@pytest.mark.slow
 def test_a_very_wide_table_fits_and_an_endless_line_does_not(project):
     names = [f"gene_{number}" for number in range(3000)]
     content = f"subject_id,time,{','.join(names)}\n1,{NOON},{','.join('1' * 3000)}\n"

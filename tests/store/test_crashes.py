@@ -21,8 +21,6 @@ import sys, time, xgboost, ehrscale
 from ehrscale import api
 from ehrscale.pipeline import run
 
-pytestmark = pytest.mark.slow
-
 stage, pipeline, url = sys.argv[1:]
 module = api if stage == "collect_garbage" else run
 real = getattr(module, stage)
@@ -79,6 +77,7 @@ def outcome(manifest):
 
 
 @pytest.mark.parametrize("stage", ["ingest", "materialise", "train", "collect_garbage"])
+@pytest.mark.slow
 def test_a_kill_harms_nothing(scene, project, stage):
     with start(scene, stage, project.folder) as victim:
         began = time.perf_counter()

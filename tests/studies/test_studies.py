@@ -99,6 +99,7 @@ def test_folds_are_stratified_and_keep_subjects_and_groups_whole():
         assign_folds(Folds(), rows, "site")
 
 
+@pytest.mark.slow
 def test_a_study_is_the_same_anywhere_and_leaves_held_out_rows_alone(
     project, tmp_path_factory, scheduler, monkeypatch
 ):
