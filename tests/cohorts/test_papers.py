@@ -46,6 +46,7 @@ def test_the_target_against_its_siblings(project):
         ({"events.signal": 0, "cohort.take": "last"}, 0.45, 0.55),
     ],
 )
+@pytest.mark.needs_jit
 def test_repeated_diagnoses_give_no_signal_away(project, overrides, low, high):
     size = {"events.subjects": 6000, "cohort.splits": {"train": 0.5, "held_out": 0.5}}
     size |= {"model.rounds": 30, "features.history.min_prevalence": 0.1}
@@ -97,6 +98,7 @@ def test_creatinine_in_other_units(project):
     assert injuries(project, [{0: 80, 60: 80, 70: 106.5}], unit="umol/L") == [True]
 
 
+@pytest.mark.needs_jit
 def test_synthetic_kidney_injury_can_be_learned(project):
     pipeline = REPOSITORY / "pipelines/synthetic_kidney_injury.yaml"
     assert project.run_spec(pipeline, overrides={"events.subjects": 1500}).metrics["auroc"] > 0.65

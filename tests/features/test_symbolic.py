@@ -203,3 +203,13 @@ def test_a_rare_code_is_cut_by_its_own_values_whatever_the_sample(project):
     )
     assert [table[f"w/rare/90d/word_{letter}"][7] for letter in "abc"] == [1, 1, 1]
     assert "cuts" in project.store.learned("p", "w")
+
+
+@pytest.mark.parametrize(("lookback", "length"), [("2d", 1), ("stay", 2), ("all", 3)])
+def test_a_series_reaches_back_as_far_as_its_lookback(project, lookback, length):
+    project.events(*[(1, day(number), "K", number) for number in (1, 4, 8, 12)])
+    project.write(
+        "labels.csv", f"subject_id,prediction_time,stay_start,split\n1,{day(9)},{day(4)},train"
+    )
+    block = {"kind": "symbolic", "lookback": lookback, "method": "length"}
+    assert project.table(block)[f"w/K/{lookback}/length"] == [length]

@@ -1,7 +1,10 @@
+from typing import get_args
+
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from ehrscale import Synthetic
 from ehrscale.sources.formats import synthetic
 from tests.support import Project, windowed
 
@@ -46,3 +49,14 @@ def test_the_outcome_needs_more_than_counts(project):
         return project.run_spec(pipeline).metrics["auroc"]
 
     assert 0.55 < auroc(["count"]) < auroc(["count", "recency", "slope"]) - 0.05 < 0.85
+
+
+@pytest.mark.parametrize("scenario", get_args(Synthetic.model_fields["scenario"].annotation))
+def test_in_every_scenario_more_subjects_leave_the_first_as_they_were(project, scenario):
+    def events(subjects):
+        source = {"format": "synthetic", "subjects": subjects, "scenario": scenario}
+        return project.stored_events(project.run_spec({"name": "p", "events": source}))
+
+    few = events(30)
+    assert few["subject_id"].n_unique() == 30
+    assert events(40).join(few, on="subject_id", how="semi").sort(pl.all()).equals(few)
