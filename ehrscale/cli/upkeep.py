@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, Option
-lazy from rich.filesize import decimal
+lazy from rich import filesize
 
 import ehrscale
 from ehrscale.cli.options import AsJson, Reference, StoreUrl
@@ -39,7 +39,7 @@ def verify(
 ) -> None:
     """Check every stored byte against its checksum."""
     result = ehrscale.Store(store_url).verify(reference)
-    size = _size_in_words(result.size)
+    size = filesize.decimal(result.size)
     checked = f"Checked {result.versions:,} versions: {result.parts:,} parts, {size}."
     verdict = result.faults or ["All are intact."]
     print_result(asdict(result), "\n".join([checked, *verdict]), as_json)
@@ -69,10 +69,6 @@ def gc(
 ) -> None:
     """Remove the files that no version needs."""
     garbage = ehrscale.Store(store_url).gc(dry_run=dry_run)
-    amount = f"{len(garbage.parts):,} parts, {_size_in_words(garbage.size)}."
+    amount = f"{len(garbage.parts):,} parts, {filesize.decimal(garbage.size)}."
     lines = [*garbage.parts, f"Would remove {amount}"] if dry_run else [f"Removed {amount}"]
     print_result(asdict(garbage) | {"dry_run": dry_run}, "\n".join(lines), as_json)
-
-
-def _size_in_words(size: int) -> str:
-    return decimal(size)

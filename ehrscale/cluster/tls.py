@@ -1,8 +1,8 @@
 """Keeping one TLS connection's failure from breaking the others.
 
-OpenSSL queues errors by thread, and Python's `ssl` module leaves a broken pipe in that queue
-(CPython issue 148594). Dask serves all connections from one thread, so the healthy ones would then
-fail too, and one closed connection could cut a scheduler off from all its workers.
+OpenSSL queues errors by thread, and Python's `ssl` module leaves a broken pipe in that queue. Dask
+serves all connections from one thread, so the healthy ones would then fail too, and one closed
+connection could cut a scheduler off from all its workers.
 """
 
 import ssl

@@ -51,8 +51,8 @@ def resampled_sums(
             weight = 1.0
             if replicate:
                 weight = float(weights[splitmix64(keys[row] ^ salt) >> np.uint64(48)])
-            tied_positives += weight * positive[row]
-            tied_negatives += weight * (not positive[row])
+            tied_positives += weight if positive[row] else 0.0
+            tied_negatives += 0.0 if positive[row] else weight
             for term in range(terms.shape[1]):
                 out[2 + term] += weight * terms[row, term]
             if is_last_of_tie[row]:

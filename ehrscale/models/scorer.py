@@ -36,7 +36,7 @@ class Scorer:
         self.predictor = learner_of(record.spec["kind"]).load(content, threads)
         self._calibration = record.calibration
         self._column_count = record.columns.rows
-        if record.made_up_scores and not _agree(self.made_up_scores(), record.made_up_scores):
+        if record.made_up_scores and not _agree(self._score_made_up_rows(), record.made_up_scores):
             raise StoreError(
                 f"The code of the learner '{record.spec['kind']}', or of one inside it, has "
                 "changed since this model was trained, and gives other scores. Load the file as "
@@ -49,10 +49,12 @@ class Scorer:
         Returns:
             The scores, before calibration. Empty if they differ from one call to the next.
         """
-        rows = _made_up_rows(self._column_count)
-        first = np.nan_to_num(self.predictor.scores(rows)).ravel().tolist()
-        second = np.nan_to_num(self.predictor.scores(rows)).ravel().tolist()
-        return list(first) if _agree(first, second) else []
+        scores = self._score_made_up_rows()
+        return scores if _agree(scores, self._score_made_up_rows()) else []
+
+    def _score_made_up_rows(self) -> list[float]:
+        scores = self.predictor.scores(_made_up_rows(self._column_count))
+        return list(np.nan_to_num(scores).ravel().tolist())
 
     def scores(self, values: csr_matrix) -> Array:
         """Score some rows.

@@ -91,6 +91,12 @@ class FittedUnits:
         units = units_by_code(manifest.origin.sources if manifest.origin else manifest.source_files)
         self._units = {code: units[code] for code in units.keys() & codes}
         self._seen_codes = set(units)
+        # For codes that end in their unit: the fitted units, by the code without it.
+        self._units_by_stem: dict[str, set[str]] = defaultdict(set)
+        for code, names in self._units.items():
+            for unit in names:
+                if code.endswith(f"//{unit}"):
+                    self._units_by_stem[code.removesuffix(f"//{unit}")].add(unit)
         self._reference = manifest.reference
 
     def check(self, pairs: Iterable[tuple[str, str]]) -> None:
@@ -117,14 +123,9 @@ class FittedUnits:
             if code in self._seen_codes or not code.endswith(f"//{unit}"):
                 continue
             stem = code.removesuffix(f"//{unit}")
-            fitted = {
-                name: fitted_unit
-                for name, units in self._units.items()
-                for fitted_unit in units
-                if name == f"{stem}//{fitted_unit}"
-            }
-            if fitted and given.isdisjoint(fitted):
-                raise self._other_unit(stem, unit, fitted.values())
+            fitted = self._units_by_stem.get(stem)
+            if fitted and not any(f"{stem}//{name}" in given for name in fitted):
+                raise self._other_unit(stem, unit, fitted)
 
     def _other_unit(self, code: str, unit: str, fitted: Iterable[str]) -> DataError:
         return DataError(
