@@ -1,7 +1,8 @@
 """Versioned, leak-free features and models from health records, on Dask."""
 
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
-lazy from ehrscale.api import DEMO, Result, Store, compare, init, run, submit
+lazy from ehrscale.api.running import DEMO, Result, compare, init, run, submit
+lazy from ehrscale.api.store import Store
 lazy from ehrscale.cohorts import AcuteKidneyInjury, AdverseDrugEvent, Labels, Outcome
 lazy from ehrscale.core.errors import EhrscaleError
 lazy from ehrscale.core.plugins import load_plugin

@@ -7,8 +7,9 @@ import polars as pl
 from ehrscale.core.errors import SpecError
 from ehrscale.core.globs import matches, matches_ancestors, require_matches
 from ehrscale.core.vocabularies import chapter_title
+from ehrscale.features.base import Family
 from ehrscale.features.hierarchy import ANCESTRY, counted_pairs, structural_pairs
-from ehrscale.features.selection import CodeSelection
+from ehrscale.features.selection import CodeOptions, hierarchy_tables
 from ehrscale.sources.base import Source
 from ehrscale.sources.mapping.dictionaries import Dictionary, parents_in
 
@@ -36,12 +37,12 @@ def descendants_of(source: Source, codes: pl.Series, globs: Sequence[str], place
 
 
 def find_ancestry(
-    selection: CodeSelection, source: Source, codes: pl.Series, place: str | None = None
+    family: Family, source: Source, codes: pl.Series, place: str | None = None
 ) -> pl.DataFrame:
     """Look up the ancestors under which a block counts some codes.
 
     Args:
-        selection: The block's options.
+        family: The block's settings.
         source: The source, for `hierarchy: source` and for descriptions.
         codes: The events' codes.
         place: The block's place in a pipeline. With it, the block's globs must match something.
@@ -49,20 +50,20 @@ def find_ancestry(
     Returns:
         A row for each `code` and each `parent`, with the parent's `description`.
     """
-    tables: list[Source | Dictionary] = [*selection.dictionaries]
-    if "source" in selection.hierarchy:
+    tables: list[Source | Dictionary] = [*hierarchy_tables(family)]
+    if "source" in family.hierarchy:
         tables.append(source)
     codes_and_ancestors = [codes]
 
     def ancestors_of(some: pl.Series) -> pl.DataFrame:
-        pairs = _closure(some, tables, selection)
+        pairs = _closure(some, tables, family)
         codes_and_ancestors.append(pairs["parent"].unique())
         return pairs
 
-    pairs = counted_pairs(selection, codes, ancestors_of)
+    pairs = counted_pairs(family, codes, ancestors_of)
     if place:
-        selection.check_codes(pl.concat(codes_and_ancestors).unique().sort(), place)
-    described = _describe(pairs["parent"].unique().sort(), selection.dictionaries, source)
+        family.check_codes(pl.concat(codes_and_ancestors).unique().sort(), place)
+    described = _describe(pairs["parent"].unique().sort(), hierarchy_tables(family), source)
     return pairs.join(described, on="parent", how="left").select(list(ANCESTRY)).sort(pl.all())
 
 
@@ -93,7 +94,7 @@ def _describe(
 
 
 def _closure(
-    codes: pl.Series, tables: Sequence[Source | Dictionary], selection: CodeSelection | None = None
+    codes: pl.Series, tables: Sequence[Source | Dictionary], options: CodeOptions | None = None
 ) -> pl.DataFrame:
     """Each `code` with each ancestor, as `parent`.
 
@@ -104,7 +105,7 @@ def _closure(
     while len(new):
         found = [parents_in(table, new) for table in tables]
         # Structure gives every ancestor at once, and ATC's C07 must not then pass for ICD.
-        by_structure = [structural_pairs(selection, new)] if selection else []
+        by_structure = [structural_pairs(options, new)] if options else []
         edges = pl.concat([edges, *found, *by_structure]).unique()
         parents = pl.concat([edges.clear(), *found])["parent"].alias("code")
         new = parents.filter(~parents.is_in(asked.implode())).unique()

@@ -11,7 +11,7 @@ from pydantic import SerializeAsAny, model_validator
 from ehrscale.core.cells import Cells
 from ehrscale.core.spec import STORED, is_built_in, one_of, stored_kind
 from ehrscale.features.history import History
-from ehrscale.features.selection import CodeSelection
+from ehrscale.features.selection import CodeOptions, refuse_unmatched_globs
 from ehrscale.features.training import Training
 
 # The tables that a block needs besides the events, by name.
@@ -34,7 +34,7 @@ class Measure:
     group: str = ""
 
 
-class Family(CodeSelection):
+class Family(CodeOptions):
     """Any block of features. `kind` names its family."""
 
     # A family is its settings, its columns, `extract`, and perhaps `fit`. The wording of its
@@ -148,7 +148,28 @@ class Family(CodeSelection):
         """Whether it reads the start of each row's stay."""
         return False
 
+    def check_codes(self, codes: pl.Series, place: str) -> None:
+        """Refuse a glob in its settings that matches nothing.
+
+        Args:
+            codes: The events' codes, and their ancestors.
+            place: The block's place in the pipeline, for the message.
+        """
+        refuse_unmatched_globs(self, codes, place)
+
     # Its columns.
+
+    def column_codes(self, known: pl.DataFrame, state: State) -> pl.DataFrame:
+        """List the codes that its columns can have.
+
+        Args:
+            known: The `code` and `description` of the events' codes, groups and ancestors.
+            state: The tables that `fit` returned.
+
+        Returns:
+            `code` and `description`. They differ from `known` if its columns are patterns.
+        """
+        return known
 
     @property
     def is_binned(self) -> bool:

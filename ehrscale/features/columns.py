@@ -4,6 +4,7 @@ import polars as pl
 
 from ehrscale.core.errors import SpecError
 from ehrscale.features.base import Family, State
+from ehrscale.features.selection import common_codes, known_codes
 from ehrscale.features.usage import Usage
 
 MAX_COLUMNS = 20_000_000
@@ -31,9 +32,10 @@ def choose_columns(
         A row for each column, ordered by code, window and aggregation.
     """
     usage = Usage.merge([usage])  # One partition's usage may list a code twice.
-    codes = _described(usage.codes, family.known_codes(stored, state))
+    known = family.column_codes(known_codes(family, stored, state), state)
+    codes = _described(usage.codes, known)
     if family.columns_are_codes:
-        codes = family.common(codes, training_rows)
+        codes = common_codes(family, codes, training_rows)
     measures = pl.DataFrame(
         [(measure.name, measure.empty, measure.group) for measure in family.measures],
         {"aggregation": pl.String, "empty": pl.Float32, "group": pl.String},

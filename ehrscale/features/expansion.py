@@ -12,6 +12,7 @@ from ehrscale.core.globs import matches
 from ehrscale.features.base import Family
 from ehrscale.features.hierarchy import counted_pairs, structural_pairs
 from ehrscale.features.history import History
+from ehrscale.features.selection import chosen_codes
 from ehrscale.kernels.expansion import Expansion, expand_events
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import EventArrays, RowArrays
@@ -36,7 +37,7 @@ def expanded(
     Yields:
         The position of the first of a run of rows, and the history of that run.
     """
-    chosen = family.chosen(history.codes)
+    chosen = chosen_codes(family, history.codes)
     with_level, level_codes = _levels(history, chosen) if family.levels else _NO_LEVELS
     if not (family.hierarchy or family.groups or len(level_codes)):
         yield 0, replace(history, chosen=chosen)

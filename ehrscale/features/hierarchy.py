@@ -6,7 +6,7 @@ import polars as pl
 
 from ehrscale.core.globs import matches, matches_ancestors
 from ehrscale.core.vocabularies import structural_ancestors
-from ehrscale.features.selection import CodeSelection
+from ehrscale.features.selection import CodeOptions, chosen_codes
 
 ANCESTRY = {"code": pl.String, "parent": pl.String, "description": pl.String}
 _CONCEPT = r"^(CONDITION|PROCEDURE|DRUG|DEVICE|MEASUREMENT|OBSERVATION)//\d+(//|$)"
@@ -24,22 +24,22 @@ def look_like_concept_ids(codes: pl.Series) -> bool:
     return bool(codes.str.contains(r"^CONDITION//\d{6,}$").any())
 
 
-def structural_pairs(selection: CodeSelection, codes: pl.Series) -> pl.DataFrame:
+def structural_pairs(options: CodeOptions, codes: pl.Series) -> pl.DataFrame:
     """Find the ancestors that the structure of ICD and ATC codes gives.
 
     Args:
-        selection: A block, whose `hierarchy` names the systems.
+        options: A block, whose `hierarchy` names the systems.
         codes: Any codes.
 
     Returns:
         A row for each `code` and each of its ancestors, as `parent`.
     """
-    any_prefix = selection.codes != ("*",) or bool(selection.descendants and selection.groups)
-    if selection.concept_ids:
+    any_prefix = options.codes != ("*",) or bool(options.descendants and options.groups)
+    if options.concept_ids:
         codes = codes.filter(~codes.str.contains(_CONCEPT))
     pairs = [
         (code, parent)
-        for system in selection.hierarchy
+        for system in options.hierarchy
         if isinstance(system, str) and system != "source"
         for code in codes
         for parent in structural_ancestors(code, system, any_prefix)
@@ -48,12 +48,12 @@ def structural_pairs(selection: CodeSelection, codes: pl.Series) -> pl.DataFrame
 
 
 def counted_pairs(
-    selection: CodeSelection, codes: pl.Series, ancestors_of: Callable[[pl.Series], pl.DataFrame]
+    options: CodeOptions, codes: pl.Series, ancestors_of: Callable[[pl.Series], pl.DataFrame]
 ) -> pl.DataFrame:
     """Narrow a hierarchy to the ancestors and groups under which a block counts each code.
 
     Args:
-        selection: The block's options.
+        options: The block's options.
         codes: The events' codes.
         ancestors_of: Gives each `code` with each `parent` that the hierarchy has, for some codes.
 
@@ -61,20 +61,20 @@ def counted_pairs(
         A row for each `code` and each ancestor or group, as `parent`.
     """
     # A run settles this as true or false. It is None in a version that was fitted without it.
-    if not selection.descendants:
-        return ancestors_of(codes.filter(selection.chosen(codes)))
-    pairs = ancestors_of(codes.filter(~matches(codes, selection.exclude)))
-    of_chosen = pairs.filter(selection.chosen(pairs["code"]))
+    if not options.descendants:
+        return ancestors_of(codes.filter(chosen_codes(options, codes)))
+    pairs = ancestors_of(codes.filter(~matches(codes, options.exclude)))
+    of_chosen = pairs.filter(chosen_codes(options, pairs["code"]))
     # Below a chosen ancestor, a code counts under that and under all that lies above it.
-    others = pairs.filter(~selection.chosen(pairs["code"]))
+    others = pairs.filter(~chosen_codes(options, pairs["code"]))
     named = others.filter(
-        selection.chosen(others["parent"]) & matches_ancestors(others["parent"], selection.codes)
+        chosen_codes(options, others["parent"]) & matches_ancestors(others["parent"], options.codes)
     )
     above = ancestors_of(named["parent"].unique()).rename({"code": "parent", "parent": "above"})
     inherited = named.join(above, on="parent").select("code", parent="above")
     in_groups = [
         pairs.filter(matches_ancestors(pairs["parent"], globs)).with_columns(parent=pl.lit(name))
-        for name, globs in selection.groups.items()
+        for name, globs in options.groups.items()
     ]
     inherited = inherited.join(pairs, on=["code", "parent"], how="semi")
     return pl.concat([of_chosen, named, inherited, *in_groups]).unique()

@@ -31,8 +31,8 @@ def _as_hierarchy(given: Any, info: ValidationInfo) -> Any:
 Hierarchy = Annotated[System | Literal["source"] | Dictionary, BeforeValidator(_as_hierarchy)]
 
 
-class CodeSelection(Spec):
-    """The options by which every family chooses its codes."""
+class CodeOptions(Spec):
+    """The settings that every family has. The functions of this module apply them."""
 
     codes: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
     """The codes that the block uses, or globs of them. Only `*` and `?` are special, and case
@@ -64,85 +64,102 @@ class CodeSelection(Spec):
             idle["descendants"] = idle["concept_ids"] = "`hierarchy`"
         return idle
 
-    @property
-    def dictionaries(self) -> list[Dictionary]:
-        """The tables among its hierarchies."""
-        return [table for table in self.hierarchy if isinstance(table, Dictionary)]
 
-    def chosen(self, codes: pl.Series) -> pl.Series:
-        """Say which codes get columns of their own.
+def hierarchy_tables(options: CodeOptions) -> list[Dictionary]:
+    """List the hierarchies that are given as tables.
 
-        With `groups`, a code does so only if `codes` names it.
+    Args:
+        options: The block's options.
 
-        Args:
-            codes: Any codes.
+    Returns:
+        Those tables, in the order given.
+    """
+    return [table for table in options.hierarchy if isinstance(table, Dictionary)]
 
-        Returns:
-            A boolean for each.
-        """
-        has_only_groups = self.groups and self.codes == ("*",)
-        named = matches(codes, () if has_only_groups else self.codes)
-        return named & ~matches(codes, self.exclude) if self.exclude else named
 
-    def common(self, counts: pl.DataFrame, rows: int) -> pl.DataFrame:
-        """Apply `min_prevalence` and `max_codes`.
+def chosen_codes(options: CodeOptions, codes: pl.Series) -> pl.Series:
+    """Say which codes get columns of their own.
 
-        Args:
-            counts: Each `code`, with the number of training `rows` that see it.
-            rows: The number of training rows.
+    With `groups`, a code does so only if `codes` names it.
 
-        Returns:
-            The rows of `counts` that the block keeps, sorted by code.
-        """
-        # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
-        kept = counts.filter(
-            pl.col("rows") >= self.min_prevalence * rows - 1e-6, pl.col("rows") > 0
+    Args:
+        options: The block's options.
+        codes: Any codes.
+
+    Returns:
+        A boolean for each.
+    """
+    has_only_groups = options.groups and options.codes == ("*",)
+    named = matches(codes, () if has_only_groups else options.codes)
+    return named & ~matches(codes, options.exclude) if options.exclude else named
+
+
+def common_codes(options: CodeOptions, counts: pl.DataFrame, rows: int) -> pl.DataFrame:
+    """Apply `min_prevalence` and `max_codes`.
+
+    Args:
+        options: The block's options.
+        counts: Each `code`, with the number of training `rows` that see it.
+        rows: The number of training rows.
+
+    Returns:
+        The rows of `counts` that the block keeps, sorted by code.
+    """
+    # The slack keeps a limit as typed: 0.07 * 100 is a little over 7.
+    kept = counts.filter(pl.col("rows") >= options.min_prevalence * rows - 1e-6, pl.col("rows") > 0)
+    return (
+        kept.sort("rows", "code", descending=[True, False])
+        .head(options.max_codes or len(kept))
+        .sort("code")
+    )
+
+
+def known_codes(
+    options: CodeOptions, stored: pl.DataFrame, state: Mapping[str, pl.DataFrame]
+) -> pl.DataFrame:
+    """List all the codes that the block can give, but for the levels of texts.
+
+    Args:
+        options: The block's options.
+        stored: The `code` and `description` of the events' codes.
+        state: The block's tables, of which `ancestry` names its ancestors.
+
+    Returns:
+        `code` and `description`, with a row for each stored code, group and ancestor.
+    """
+    groups = pl.DataFrame({"code": list(options.groups), "description": None}, stored.schema)
+    known = [stored, groups]
+    if "ancestry" in state:
+        known.append(state["ancestry"].select(code="parent", description="description"))
+    return pl.concat(known).sort("description", nulls_last=True).unique("code", keep="first")
+
+
+def refuse_unmatched_globs(options: CodeOptions, codes: pl.Series, place: str) -> None:
+    """Refuse a glob that matches nothing, since it is most likely a slip.
+
+    Args:
+        options: The block's options.
+        codes: The events' codes, and their ancestors.
+        place: The block's place in the pipeline, for the message.
+    """
+    require_matches(codes, options.codes, f"{place}.codes", "codes")
+    require_matches(codes, options.exclude, f"{place}.exclude", "codes")
+    for name, globs in options.groups.items():
+        require_matches(codes, globs, f"{place}.groups.{name}", "codes")
+
+
+def refuse_ambiguous_icd(options: CodeOptions, codes: pl.Series, place: str) -> None:
+    """Refuse `hierarchy: icd` on a code that both ICD-9 and ICD-10 have.
+
+    Args:
+        options: The block's options.
+        codes: The events' codes.
+        place: The block's place in the pipeline, for the message.
+    """
+    if "icd" not in options.hierarchy:
+        return
+    if code := next(filter(fits_both_versions, codes.filter(chosen_codes(options, codes))), None):
+        raise SpecError(
+            f"{place}.hierarchy: '{code}' could be ICD-9 or ICD-10. Name `icd9` or `icd10`, "
+            "or put the version into the codes, as in DX//ICD//9//V58."
         )
-        return (
-            kept.sort("rows", "code", descending=[True, False])
-            .head(self.max_codes or len(kept))
-            .sort("code")
-        )
-
-    def known_codes(self, stored: pl.DataFrame, state: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
-        """List all the codes that the block can give, but for the levels of texts.
-
-        Args:
-            stored: The `code` and `description` of the events' codes.
-            state: The block's tables, of which `ancestry` names its ancestors.
-
-        Returns:
-            `code` and `description`, with a row for each stored code, group and ancestor.
-        """
-        groups = pl.DataFrame({"code": list(self.groups), "description": None}, stored.schema)
-        known = [stored, groups]
-        if "ancestry" in state:
-            known.append(state["ancestry"].select(code="parent", description="description"))
-        return pl.concat(known).sort("description", nulls_last=True).unique("code", keep="first")
-
-    def check_codes(self, codes: pl.Series, place: str) -> None:
-        """Refuse a glob that matches nothing, since it is most likely a slip.
-
-        Args:
-            codes: The events' codes, and their ancestors.
-            place: The block's place in the pipeline, for the message.
-        """
-        require_matches(codes, self.codes, f"{place}.codes", "codes")
-        require_matches(codes, self.exclude, f"{place}.exclude", "codes")
-        for name, globs in self.groups.items():
-            require_matches(codes, globs, f"{place}.groups.{name}", "codes")
-
-    def check_icd_versions(self, codes: pl.Series, place: str) -> None:
-        """Refuse `hierarchy: icd` on a code that both ICD-9 and ICD-10 have.
-
-        Args:
-            codes: The events' codes.
-            place: The block's place in the pipeline, for the message.
-        """
-        if "icd" not in self.hierarchy:
-            return
-        if code := next(filter(fits_both_versions, codes.filter(self.chosen(codes))), None):
-            raise SpecError(
-                f"{place}.hierarchy: '{code}' could be ICD-9 or ICD-10. Name `icd9` or `icd10`, "
-                "or put the version into the codes, as in DX//ICD//9//V58."
-            )

@@ -14,6 +14,7 @@ from ehrscale.features.compatibility import load_block
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
 from ehrscale.features.hierarchy import structural_pairs
 from ehrscale.features.matrix import FeatureBatch
+from ehrscale.features.selection import hierarchy_tables
 from ehrscale.query.given_events import GivenEvents
 from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.zones import mark_utc
@@ -131,4 +132,4 @@ class OnlineFeatures:
 
 def _reads_tables(block: FittedBlock) -> bool:
     """The structure of ICD and ATC codes is read as cells are computed, and needs no table."""
-    return bool(block.family.dictionaries) or "source" in block.family.hierarchy
+    return bool(hierarchy_tables(block.family)) or "source" in block.family.hierarchy

@@ -11,7 +11,8 @@ from ehrscale.core.errors import SpecError
 from ehrscale.core.locations import absolute
 from ehrscale.core.schema import TIME
 from ehrscale.query.tables import as_frame, as_series
-from ehrscale.sources.base import Piece, RowBatch
+from ehrscale.sources.base import Piece
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.mapping.layout import Layout

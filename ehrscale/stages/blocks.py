@@ -14,6 +14,11 @@ from ehrscale.features.ancestry import extend_ancestry, find_ancestry
 from ehrscale.features.fitted import FittedBlock
 from ehrscale.features.hierarchy import look_like_concept_ids
 from ehrscale.features.hindsight import hindsight_codes
+from ehrscale.features.selection import (
+    chosen_codes,
+    hierarchy_tables,
+    refuse_ambiguous_icd,
+)
 from ehrscale.sources.base import Source
 from ehrscale.sources.mapping.units import (
     refuse_code_with_several_units,
@@ -87,7 +92,7 @@ def prepare_blocks(
     blocks = {}
     for name, family in families.items():
         place = f"features.{name}"
-        family.check_icd_versions(codes, place)
+        refuse_ambiguous_icd(family, codes, place)
         if not family.hierarchy:  # With one, its globs may name ancestors, and are checked later.
             family.check_codes(codes, place)
         _refuse_mixed_units(family, events, codes, place)
@@ -149,7 +154,7 @@ def _store_ancestry(
             ancestry = extend_ancestry(parts.read_frame(fitted), ancestry)
         return _Ancestry(part=parts.write_frame("state", ancestry))
 
-    tables = stamp([url for table in family.dictionaries for url in table.files()])
+    tables = stamp([url for table in hierarchy_tables(family) for url in table.files()])
     # The key of the events covers the source's own vocabulary.
     key = reuse_key(find_ancestry, family, tables, events.request, fitted)
     return backend.receipts.once(key, _Ancestry, look_up).part
@@ -170,7 +175,7 @@ def _with_defaults(family: Family, source: Source, codes: pl.Series) -> Family:
 def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, place: str) -> None:
     if not family.needs_values:
         return
-    used = codes.filter(family.chosen(codes))
+    used = codes.filter(chosen_codes(family, codes))
     if family.reads_only_facts:
         static = {code for source in events.sources for code in source.static_codes}
         used = used.filter(used.is_in(static))
@@ -184,7 +189,7 @@ def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, 
 def _refuse_conflicting_facts(family: Family, events: EventsRecord, place: str) -> None:
     conflicting = {code for partition in events.partitions for code in partition.torn_facts}
     codes = pl.Series(sorted(conflicting), dtype=pl.String)
-    if family.reads_only_facts and len(used := codes.filter(family.chosen(codes))):
+    if family.reads_only_facts and len(used := codes.filter(chosen_codes(family, codes))):
         raise DataError(
             f"{place}: a subject has several values for the static fact '{used[0]}'. A fact that "
             "changes needs a time. Give it one in the source, or leave it out with `exclude`."

@@ -13,6 +13,7 @@ from ehrscale.features.expansion import expanded
 from ehrscale.features.fitted import event_columns
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
+from ehrscale.features.selection import chosen_codes
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.models.targets import has_risk_labels
@@ -123,7 +124,7 @@ def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -
     times = to_numpy_filled(rows["prediction_time"], 0).copy()
     keys = subject_hashes(rows["subject_id"]) ^ hash_integers(times)
     if rows.is_empty():
-        yield Sample(replace(history, chosen=family.chosen(history.codes)), labels, keys)
+        yield Sample(replace(history, chosen=chosen_codes(family, history.codes)), labels, keys)
         return
     for first, seen in expanded(family, history, block.load(parts).state.get("ancestry")):
         run = slice(first, first + len(seen.rows.time))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.stages.inputs import Input
 from ehrscale.store.manifest import Part, SourceFile, Votes

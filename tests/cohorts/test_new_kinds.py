@@ -59,7 +59,8 @@ import polars as pl
 
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.spec import Location
-from ehrscale.sources.base import Piece, Reader, RowBatch, Source, SourceTable
+from ehrscale.sources.base import Piece, Reader, Source, SourceTable
+from ehrscale.sources.batches import RowBatch
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ KILLS = int(os.environ.get("EHRSCALE_KILLS", 2))
 # Announces a stage as it begins and as the work after it would, and then lingers.
 VICTIM = """
 import sys, time, xgboost, ehrscale
-from ehrscale import api
+from ehrscale.api import store as api
 from ehrscale.pipeline import run
 
 stage, pipeline, url = sys.argv[1:]

@@ -68,9 +68,9 @@ class Intervals(Itemised):
         for row, pattern, duration in self._visit(history, state, tree, no_labels, no_counts):
             yield Cells.of(row, pattern, duration, codes, self.window_names)
 
-    def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
-        words = _pattern_names(state, super().known_codes(stored, state))
-        return pl.DataFrame({"code": _pattern_names(state), "description": words}, stored.schema)
+    def column_codes(self, known: pl.DataFrame, state: State) -> pl.DataFrame:
+        words = _pattern_names(state, known)
+        return pl.DataFrame({"code": _pattern_names(state), "description": words}, known.schema)
 
     def facts(self, state: State) -> dict[str, float]:
         return {"frequent_patterns": len(state["patterns"])}

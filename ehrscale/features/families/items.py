@@ -28,6 +28,7 @@ from ehrscale.features.families.discretisers import (
 from ehrscale.features.families.series import positions_among
 from ehrscale.features.families.steps import Stepped
 from ehrscale.features.history import History
+from ehrscale.features.selection import common_codes
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.cells import count_rows
 from ehrscale.kernels.jit import Array
@@ -131,7 +132,7 @@ class Itemised(Stepped):
         is_frequent = (negatives >= min_negatives) | (positives >= min_positives)
         items = (
             counts.filter(pl.col("level") != _ANY_LEVEL, is_frequent)
-            .join(self.common(by_code, training.rows), on="code", how="semi")
+            .join(common_codes(self, by_code, training.rows), on="code", how="semi")
             .join(cuts, on="code", how="left")
             .sort("code", "level")
         )

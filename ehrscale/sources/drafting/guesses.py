@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from ehrscale.sources.base import WIDE, Piece
+from ehrscale.sources.base import Piece
+from ehrscale.sources.batches import WIDE
 from ehrscale.sources.mapping.labels import are_booleans
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES

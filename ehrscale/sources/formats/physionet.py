@@ -17,7 +17,8 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.schema import EVENT_COLUMNS, TIME, Split, conform
 from ehrscale.core.spec import Location, OneOrMore, Shorthand
 from ehrscale.core.subjects import typed_ids
-from ehrscale.sources.base import Piece, Reader, RowBatch, Source, SourceTable, Withheld
+from ehrscale.sources.base import Piece, Reader, Source, SourceTable, Withheld
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import is_debris
 from ehrscale.sources.mapping.labels import LABEL_ROW, LabelReader
 from ehrscale.sources.mapping.layout import Layout

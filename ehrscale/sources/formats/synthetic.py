@@ -16,7 +16,8 @@ from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels import scenarios, simulation
 from ehrscale.kernels.hashing import integers_hashed_to
 from ehrscale.kernels.jit import Array
-from ehrscale.sources.base import Piece, Reader, RowBatch, Source, SourceTable, Withheld
+from ehrscale.sources.base import Piece, Reader, Source, SourceTable, Withheld
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.labels import LABEL_ROW
 from ehrscale.store.manifest import Reading
 

@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches_expression
 from ehrscale.core.spec import OneOrMore, Spec, Text
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.dates import parse_times
 from ehrscale.sources.parsing.numbers import read_by_either_decimal_mark, split_bound
 from ehrscale.sources.parsing.spelling import Spelling

@@ -6,7 +6,7 @@ import polars as pl
 
 from ehrscale.core import durations
 from ehrscale.core.schema import BIRTH_CODE, TIME
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.time_columns import PERIOD_START, TimeReader
 
 TIME_ROLES = ("time", "known_time")

@@ -13,7 +13,8 @@ import polars as pl
 from ehrscale.core.globs import matches_expression
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.threads import read_ahead
-from ehrscale.sources.base import WIDE, Piece, Reader, RowBatch
+from ehrscale.sources.base import Piece, Reader
+from ehrscale.sources.batches import WIDE, RowBatch
 from ehrscale.sources.endings import is_text
 from ehrscale.sources.mapping.event_times import TIME_ROLES, add_event_times
 from ehrscale.sources.mapping.event_values import event_values

@@ -14,7 +14,7 @@ import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.core.schema import TIME
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.rules import Join, RowOptions
 from ehrscale.sources.mapping.templates import key_of

@@ -8,7 +8,8 @@ import polars as pl
 
 from ehrscale.core import durations
 from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, Split, conform
-from ehrscale.sources.base import Piece, Reader, RowBatch
+from ehrscale.sources.base import Piece, Reader
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.time_columns import TimeReader, sample_of_times

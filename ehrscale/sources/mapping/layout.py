@@ -14,7 +14,8 @@ from typing import NamedTuple
 import polars as pl
 
 from ehrscale.core.errors import DataError
-from ehrscale.sources.base import WIDE, Piece, RowBatch
+from ehrscale.sources.base import Piece
+from ehrscale.sources.batches import WIDE, RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from ehrscale.core.globs import matches
-from ehrscale.sources.base import NAMED, WIDE, RowBatch
+from ehrscale.sources.batches import NAMED, WIDE, RowBatch
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import ColumnSources
 from ehrscale.sources.mapping.conditions import Condition

@@ -14,7 +14,7 @@ import polars as pl
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ehrscale.core.spec import OneOrMore
-from ehrscale.sources.base import NAMED
+from ehrscale.sources.batches import NAMED
 from ehrscale.sources.parsing.values import (
     MIXED,
     Markers,

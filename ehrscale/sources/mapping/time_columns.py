@@ -7,7 +7,7 @@ import polars as pl
 
 from ehrscale.core import durations
 from ehrscale.core.schema import TIME
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.format_inference import CellSample
 from ehrscale.sources.mapping.layout import Layout

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import polars as pl
 
 from ehrscale.core.globs import matches
-from ehrscale.sources.base import WIDE
+from ehrscale.sources.batches import WIDE
 from ehrscale.sources.mapping.templates import key_of
 from ehrscale.sources.parsing.values import Markers, as_text
 from ehrscale.sources.readers.headers import plain_name

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ehrscale.core.errors import DataError
 from ehrscale.core.threads import read_ahead
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import COMPRESSIONS, is_parquet, is_workbook, other_format
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import trimmed

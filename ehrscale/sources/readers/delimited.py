@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ehrscale.core.errors import DataError
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import tidy_text
 from ehrscale.sources.readers.files import encoding_of, opened

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrscale.core.errors import DataError
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.readers.files import opened
 from ehrscale.sources.readers.headers import Column, find_columns, require_readable
 

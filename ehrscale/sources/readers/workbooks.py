@@ -14,7 +14,7 @@ lazy import openpyxl
 lazy from python_calamine import CalamineError, CalamineWorkbook
 
 from ehrscale.core.errors import DataError, unknown_name_message
-from ehrscale.sources.base import RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import mixed, tidy_text
 from ehrscale.sources.readers.files import opened, stamp

@@ -114,8 +114,8 @@ class Patterns(Itemised, PatternSelection):
                 )
                 yield Cells.of(row, code, np.ones(len(row), np.float32), codes, self.window_names)
 
-    def known_codes(self, stored: pl.DataFrame, state: State) -> pl.DataFrame:
-        patterns = kept_patterns(state, super().known_codes(stored, state))
+    def column_codes(self, known: pl.DataFrame, state: State) -> pl.DataFrame:
+        patterns = kept_patterns(state, known)
         return patterns.select("code", "description")
 
     def facts(self, state: State) -> dict[str, float]:

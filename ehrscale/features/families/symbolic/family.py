@@ -24,6 +24,7 @@ from ehrscale.features.families.series import OfSeries
 from ehrscale.features.families.symbolic import search
 from ehrscale.features.families.windowed import Window
 from ehrscale.features.history import History
+from ehrscale.features.selection import common_codes
 from ehrscale.features.training import Sample, Training
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
@@ -134,7 +135,7 @@ class Symbolic(OfSeries):
         codes, pieces = training.reduce(partial(self._draw_pieces, state), self._merge_pieces)
         codes = codes.with_columns(sparsity=1 - pl.col("rows") / training.rows)
         dense_enough = codes.filter(pl.col("sparsity") <= self.max_sparsity + 1e-9)
-        state["codes"] = self.common(dense_enough, training.rows)
+        state["codes"] = common_codes(self, dense_enough, training.rows)
         if self.needs_labels:
             candidates = (
                 pieces.drop("arrival")
