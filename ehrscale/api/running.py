@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import polars as pl
 lazy from distributed import Client
 
-from ehrscale.api.store import PathLike, Store
+from ehrscale.api.store import Store
 from ehrscale.cluster.base import Cluster, Threads
 from ehrscale.cluster.progress import Bars, Progress
 from ehrscale.core.errors import SpecError
-from ehrscale.core.locations import absolute
+from ehrscale.core.locations import PathLike, absolute
 from ehrscale.pipeline.file import load_pipeline, load_spec
 from ehrscale.pipeline.run import PublishedRun, run_pipeline
 from ehrscale.pipeline.spec import Pipeline, Stage
@@ -33,7 +34,7 @@ lazy from ehrscale.studies.run import run_study
 lazy from ehrscale.studies.spec import Study
 
 # The pipeline file that `ehrscale demo` runs.
-DEMO = os.path.join(os.path.dirname(os.path.dirname(__file__)), "demo.yaml")
+DEMO = str(resources.files("ehrscale") / "demo.yaml")
 
 
 @dataclass(frozen=True, repr=False)

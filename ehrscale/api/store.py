@@ -1,12 +1,11 @@
 """`Store`: reading, browsing and looking after the versions that runs have published."""
 
-import os
 from collections.abc import Mapping
 
 import polars as pl
 
 from ehrscale.core.errors import SpecError, unknown_name_message
-from ehrscale.core.locations import store_url
+from ehrscale.core.locations import PathLike, store_url
 from ehrscale.pipeline.summary import Summary, lineage, summarise
 from ehrscale.query.diff import Difference, diff
 from ehrscale.query.events import EventSet
@@ -23,8 +22,6 @@ from ehrscale.store.upkeep import GcResult, VerifyResult, collect_garbage, holds
 from ehrscale.store.versions import Versions
 lazy from ehrscale.report.page import render
 lazy from ehrscale.studies.results import StudyResults
-
-PathLike = str | os.PathLike[str]
 
 
 class Store:

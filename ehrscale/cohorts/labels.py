@@ -62,7 +62,7 @@ class Labels(Cohort, RowOptions):
     false}`. Any other cell is an unknown label."""
     per: Literal["row", "stay"] = "row"
     """Make one prediction for each `row` of the table, or one for each `stay`, at its first
-    time."""
+    time. A stay's attribute is its first value in the rows up to the prediction."""
     stay: Templates | None = None
     """With `per: stay`, the column that tells a subject's stays apart. By default a subject has
     one stay."""
@@ -259,6 +259,7 @@ class Labels(Cohort, RowOptions):
         else:
             onset = pl.col("onset")
         rows = rows.sort(ROW_KEYS, maintain_order=True)
+        # Where no column tells stays apart, a long pause between rows does.
         rows = rows.with_columns(spell=spell_numbers(rows))
         # A table may give the onset on just one of a stay's rows.
         onset_of_stay = onset.min().over("subject_id", "stay", "stay_start", "spell")
@@ -272,7 +273,10 @@ class Labels(Cohort, RowOptions):
         return rows
 
     def _one_row_per_stay(self, rows: pl.DataFrame) -> pl.DataFrame:
-        """Each stay's first row, with its label, its latest end and its `first_true` time."""
+        """Make one row of each stay, with its label, its latest end and its `first_true` time.
+
+        Every other column takes its first value that is not null.
+        """
         keys = ["subject_id", "stay"]
         label = pl.col("label")
         if self.combine == "same":
@@ -282,11 +286,17 @@ class Labels(Cohort, RowOptions):
                     f"{first_place(conflicting)}: this stay's rows differ in their label. Set "
                     "`per: row`, or `combine: any` if the first true row is the onset."
                 )
-        ordered = rows.sort("prediction_time", *_attribute_columns(rows), "file", "line")
+        attributes = _attribute_columns(rows)
+        # A score that is first filled in on a later row was not there at the prediction.
+        first_time = pl.col("prediction_time").min().over(keys)
+        predicted = pl.max_horizontal(first_time, first_time + _duration(self.offset or "0"))
+        is_in_time = pl.col("prediction_time") <= predicted
+        rows = rows.with_columns(pl.when(is_in_time).then(name).alias(name) for name in attributes)
+        ordered = rows.sort("prediction_time", *attributes, "file", "line")
         is_true = label if _has_boolean_labels(rows) else pl.lit(False)
         return ordered.group_by(keys).agg(
             pl.exclude(*keys, "label", "stay_end").drop_nulls().first(),
-            label.max() if self.label_type or rows["label"].count() else label.first(),
+            label.max(),  # The rows agree, or with `any` a true one wins.
             pl.col("stay_end").max(),
             first_true=pl.when(is_true).then("prediction_time").min(),
         )

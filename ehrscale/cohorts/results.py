@@ -30,6 +30,7 @@ def possible_values(values: Array, texts: pl.Series) -> tuple[Array, Array]:
     """
     if not texts.count():
         return values, values
+    # Its columns are `operator`, `number`, `low`, `high` and `plus`.
     parts = split_bound(texts).hstack(texts.str.extract_groups(_RESULT).struct.unnest())
     operator = pl.col("operator")
     value = pl.lit(pl.Series(values, nan_to_null=True))

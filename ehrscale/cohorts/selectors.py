@@ -12,8 +12,8 @@ from ehrscale.kernels.jit import Array
 
 
 class Bounds(Spec):
-    """Limits on a value. They hold as typed. A result such as `>10` meets them only if every value
-    that it allows does."""
+    """Limits on a value. A stored 5.1 meets `max: 5.1`, despite rounding. A result such as `>10`
+    meets them only if every value that it allows does."""
 
     min: float | None = None
     """The value must be at least this."""

@@ -10,6 +10,8 @@ from fsspec import AbstractFileSystem
 
 from ehrscale.core.errors import SpecError
 
+PathLike = str | os.PathLike[str]
+
 _CREDENTIALS = re.compile(
     r"://[^/@]*:[^/@]*@|[?&][\w-]*(sig|signature|token|key|secret|password)=", re.IGNORECASE
 )

@@ -50,7 +50,8 @@ def find_ancestry(
     Returns:
         A row for each `code` and each `parent`, with the parent's `description`.
     """
-    tables: list[Source | Dictionary] = [*hierarchy_tables(family)]
+    dictionaries = hierarchy_tables(family)
+    tables: list[Source | Dictionary] = [*dictionaries]
     if "source" in family.hierarchy:
         tables.append(source)
     codes_and_ancestors = [codes]
@@ -63,7 +64,7 @@ def find_ancestry(
     pairs = counted_pairs(family, codes, ancestors_of)
     if place:
         family.check_codes(pl.concat(codes_and_ancestors).unique().sort(), place)
-    described = _describe(pairs["parent"].unique().sort(), hierarchy_tables(family), source)
+    described = _describe(pairs["parent"].unique().sort(), dictionaries, source)
     return pairs.join(described, on="parent", how="left").select(list(ANCESTRY)).sort(pl.all())
 
 

@@ -9,9 +9,10 @@ import polars as pl
 from pydantic import SerializeAsAny, model_validator
 
 from ehrscale.core.cells import Cells
+from ehrscale.core.globs import require_matches
 from ehrscale.core.spec import STORED, is_built_in, one_of, stored_kind
 from ehrscale.features.history import History
-from ehrscale.features.selection import CodeOptions, refuse_unmatched_globs
+from ehrscale.features.selection import CodeOptions
 from ehrscale.features.training import Training
 
 # The tables that a block needs besides the events, by name.
@@ -69,6 +70,18 @@ class Family(CodeOptions):
                 "and are not row, code or window."
             )
         return self
+
+    def check_codes(self, codes: pl.Series, place: str) -> None:
+        """Refuse a glob in its settings that matches nothing, since it is most likely a slip.
+
+        Args:
+            codes: The events' codes, and their ancestors.
+            place: The block's place in the pipeline, for the message.
+        """
+        require_matches(codes, self.codes, f"{place}.codes", "codes")
+        require_matches(codes, self.exclude, f"{place}.exclude", "codes")
+        for name, globs in self.groups.items():
+            require_matches(codes, globs, f"{place}.groups.{name}", "codes")
 
     # What every family gives.
 
@@ -147,15 +160,6 @@ class Family(CodeOptions):
     def needs_stays(self) -> bool:
         """Whether it reads the start of each row's stay."""
         return False
-
-    def check_codes(self, codes: pl.Series, place: str) -> None:
-        """Refuse a glob in its settings that matches nothing.
-
-        Args:
-            codes: The events' codes, and their ancestors.
-            place: The block's place in the pipeline, for the message.
-        """
-        refuse_unmatched_globs(self, codes, place)
 
     # Its columns.
 

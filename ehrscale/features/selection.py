@@ -7,7 +7,7 @@ import polars as pl
 from pydantic import BeforeValidator, Field, ValidationInfo
 
 from ehrscale.core.errors import SpecError, unknown_name_message
-from ehrscale.core.globs import matches, require_matches
+from ehrscale.core.globs import matches
 from ehrscale.core.spec import STORED, Count, OneOrMore, Spec
 from ehrscale.core.vocabularies import System, fits_both_versions
 from ehrscale.sources.mapping.dictionaries import Dictionary
@@ -32,7 +32,7 @@ Hierarchy = Annotated[System | Literal["source"] | Dictionary, BeforeValidator(_
 
 
 class CodeOptions(Spec):
-    """The settings that every family has. The functions of this module apply them."""
+    """The settings by which every family chooses and groups its codes."""
 
     codes: Annotated[OneOrMore[str], Field(min_length=1)] = ("*",)
     """The codes that the block uses, or globs of them. Only `*` and `?` are special, and case
@@ -132,20 +132,6 @@ def known_codes(
     if "ancestry" in state:
         known.append(state["ancestry"].select(code="parent", description="description"))
     return pl.concat(known).sort("description", nulls_last=True).unique("code", keep="first")
-
-
-def refuse_unmatched_globs(options: CodeOptions, codes: pl.Series, place: str) -> None:
-    """Refuse a glob that matches nothing, since it is most likely a slip.
-
-    Args:
-        options: The block's options.
-        codes: The events' codes, and their ancestors.
-        place: The block's place in the pipeline, for the message.
-    """
-    require_matches(codes, options.codes, f"{place}.codes", "codes")
-    require_matches(codes, options.exclude, f"{place}.exclude", "codes")
-    for name, globs in options.groups.items():
-        require_matches(codes, globs, f"{place}.groups.{name}", "codes")
 
 
 def refuse_ambiguous_icd(options: CodeOptions, codes: pl.Series, place: str) -> None:

@@ -39,11 +39,22 @@ CODES = (
     *("DIAGNOSIS//I95.2", "DIAGNOSIS//I95.0", "DIAGNOSIS//I95.1", "DIAGNOSIS//I95.9"),
     "PROCEDURE//implant",
 )
-(
-    OBSERVED_FROM, OBSERVED_TO, ADMISSION, DISCHARGE, PULSE, SYSTOLIC, TEMPERATURE,
-    CREATININE, UREA, PH, LACTATE, TARGET, FIRST_SIBLING,
-) = range(FIRST_LAB + PANELS * PANEL_SIZE, FIRST_LAB + PANELS * PANEL_SIZE + 13)  # fmt: skip
-IMPLANTED = FIRST_SIBLING + 3
+_FIRST_CODE = FIRST_LAB + PANELS * PANEL_SIZE
+OBSERVED_FROM = _FIRST_CODE + CODES.index("OBSERVATION_START")
+OBSERVED_TO = _FIRST_CODE + CODES.index("OBSERVATION_END")
+ADMISSION = _FIRST_CODE + CODES.index("HOSPITAL_ADMISSION")
+DISCHARGE = _FIRST_CODE + CODES.index("HOSPITAL_DISCHARGE")
+PULSE = _FIRST_CODE + CODES.index("VITAL//pulse")
+SYSTOLIC = _FIRST_CODE + CODES.index("VITAL//systolic")
+TEMPERATURE = _FIRST_CODE + CODES.index("VITAL//temperature")
+CREATININE = _FIRST_CODE + CODES.index("LAB//creatinine")
+UREA = _FIRST_CODE + CODES.index("LAB//urea")
+PH = _FIRST_CODE + CODES.index("LAB//pH")
+LACTATE = _FIRST_CODE + CODES.index("LAB//lactate")
+# I95.2 is hypotension due to drugs. Its three siblings, which follow it, are other hypotension.
+DRUG_HYPOTENSION = _FIRST_CODE + CODES.index("DIAGNOSIS//I95.2")
+FIRST_SIBLING = _FIRST_CODE + CODES.index("DIAGNOSIS//I95.0")
+IMPLANTED = _FIRST_CODE + CODES.index("PROCEDURE//implant")
 
 # The codes of `simulation` in which a signal is planted.
 CULPRIT_DRUG = FIRST_DRUG + 5
@@ -122,7 +133,7 @@ def _hospital_subject(
         is_soon = _happens(stream, -1.8 + signal * 0.9 * frailty)
         days_away = 1 + 28 * uniform(stream) if is_soon else 31 + 1500 * uniform(stream)
         now += int(days_away * 24) * HOUR
-        if now + 15 * DAY > last_day:
+        if now + 15 * DAY > last_day:  # The longest stay is under 15 days.
             break
     return record(records, n, last_day, OBSERVED_TO, np.nan)
 
@@ -146,7 +157,7 @@ def _monitor_stay(
     climb = normal(stream)
     dips = uniform(stream) < 0.3
     is_injured = _happens(stream, -1.6 + signal * (1.2 * climb + 1.8 * dips - 0.5))
-    onset = (50 + 30 * uniform(stream)) if uniform(stream) < 0.9 else 40 * uniform(stream)
+    onset_hour = (50 + 30 * uniform(stream)) if uniform(stream) < 0.9 else 40 * uniform(stream)
     creatinine = 0.6 + 0.6 * uniform(stream)
     urea = 25 + 6 * normal(stream)
     pressure = normal(stream)
@@ -162,10 +173,11 @@ def _monitor_stay(
             early, late = 6 <= hour < 18, 30 <= hour < 42
             ph_is_low = (has_acidosis and early) or (is_reversed and late)
             lactate_is_high = (has_acidosis and late) or (is_reversed and early)
-            rise = min(max(hour - onset, 0) / 12, 1) * 0.8 if is_injured else 0.0
+            rise = min(max(hour - onset_hour, 0) / 12, 1) * 0.8 if is_injured else 0.0
             for code, value in (
                 (TEMPERATURE, 37 + 0.4 * normal(stream)),
                 (CREATININE, creatinine * (1 + rise) + 0.03 * normal(stream)),
+                # It reaches `urea` at hour 48, so its last level does not show the climb.
                 (UREA, max(urea + climb * (min(hour, 48) - 48) / 8 + 1.5 * normal(stream), 2)),
                 (PH, 7.4 - 0.15 * ph_is_low + 0.025 * normal(stream)),
                 (LACTATE, np.exp(0.2 + 1.1 * lactate_is_high + 0.2 * normal(stream))),
@@ -194,6 +206,7 @@ def _adverse_event_subject(
             n = record(records, n, clock, diagnosis, np.nan)
             drug = FIRST_DRUG + draw_rank(stream, frequencies.drugs)
             n = record(records, n, clock, drug, np.nan)
+        # Any panel but the first, which holds PEAKING_LAB.
         panel = FIRST_LAB + PANEL_SIZE * (1 + draw_rank(stream, frequencies.panels) % (PANELS - 1))
         for code in range(panel, panel + PANEL_SIZE):
             n = record(records, n, clock, code, lab_result(code, normal(stream)))
@@ -216,7 +229,7 @@ def _adverse_event_subject(
         )
     for visit in range(1 + int(5 * uniform(stream))):
         is_target = is_adverse and (visit == 0 or uniform(stream) < 0.7)
-        code = TARGET if is_target else FIRST_SIBLING + int(3 * uniform(stream))
+        code = DRUG_HYPOTENSION if is_target else FIRST_SIBLING + int(3 * uniform(stream))
         n = record(records, n, index, OUTPATIENT, np.nan)
         n = record(records, n, index, code, np.nan)
         index += int(5 + 30 * uniform(stream)) * DAY

@@ -21,6 +21,7 @@ FIRST_LAB = FIRST_DRUG + DRUGS
 # What the outcome depends on, besides age and the time since the last emergency.
 COUNTED_DIAGNOSIS = FIRST_DIAGNOSIS + 2
 DRIFTING_LAB = FIRST_LAB
+# Of these two drugs, the one that is given last raises or lowers the risk.
 RISKY_IF_LATER, SAFE_IF_LATER = FIRST_DRUG + 1, FIRST_DRUG + 2
 
 MINUTE = 60_000_000
@@ -29,7 +30,7 @@ YEAR = 365 * DAY
 NO_TIME = np.iinfo(np.int64).min
 MAX_VISITS = 400
 MAX_EVENTS_PER_VISIT = 64
-MAX_EVENTS = MAX_VISITS * MAX_EVENTS_PER_VISIT + 3
+MAX_EVENTS = MAX_VISITS * MAX_EVENTS_PER_VISIT + 3  # The three are sex, birth and death.
 
 
 class Frequencies(NamedTuple):
@@ -230,7 +231,8 @@ def lab_result(code: int, score: float) -> float:
     Returns:
         A positive number, rounded as a laboratory would.
     """
-    return float(np.rint(100 * (2 + code * 37 % 140) * np.exp(0.15 * score)) / 100)
+    usual = 2 + code * 37 % 140  # An arbitrary level for each test.
+    return float(np.rint(100 * usual * np.exp(0.15 * score)) / 100)
 
 
 @kernel

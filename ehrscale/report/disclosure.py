@@ -227,6 +227,7 @@ def share_in_words(count: int, total: int, least: int) -> str:
         "12%"; a bound such as "under 3%" or "over 97%"; or "hidden" if a bound would tell too.
     """
     is_mixed = 0 < count < total
+    # Under twice the minimum, a bound can leave too few possible counts.
     if total < least or (is_mixed and total < 2 * least):
         return HIDDEN
     bound = math.ceil(100 * least / total)

@@ -29,7 +29,7 @@ _MEANINGS = {
     "calibration_slope": "Ideally 1. Below it, risks are too extreme.",
     "observed_over_expected": "Ideally 1. Above it, risks are too low.",
     "rmse": "The root of the mean squared error.",
-    "mae": "The mean error.",
+    "mae": "The mean absolute error.",
     "r2": "The share of the variance that is explained.",
 }
 
@@ -51,6 +51,7 @@ def performance_items(
     comparators = {
         name: comparator
         for name, comparator in evaluation.comparators.items()
+        # Elapsed time is a built-in comparator, and no column of the rows.
         if name == ELAPSED or disclosure.has_enough(held_out.rows.drop_nulls(name))
     }
     if held_out.target.predicts_risk:

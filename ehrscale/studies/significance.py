@@ -19,8 +19,8 @@ class Tests:
 
     Attributes:
         metric: The one that was tested.
-        blocks: How many data sets or folds have a value for every candidate. It is 0 if there
-            is no test.
+        blocks: How many data sets or folds have a value for every candidate. Statisticians
+            call them blocks, and they have nothing to do with features. 0 if there is no test.
         over: What the blocks are: "data sets" if there are several, and otherwise "folds".
         ranks: Each candidate's mean rank over the blocks, best first.
         test: "Corrected t", "Wilcoxon" or "Friedman". None with under two blocks or candidates.
@@ -79,7 +79,7 @@ def run_tests(study: StudyRecord, folds: pl.DataFrame, metric: str) -> Tests:
     ordered = table.sort("block", pl.col("candidate").cast(pl.Enum(names)))
     scores = as_higher_is_better(metric, ordered["score"].to_numpy().reshape(blocks, len(names)))
     ranks = statistics.mean_ranks(scores)
-    overlap = 1.0
+    overlap = 1.0  # Folds share training rows, which inflates F. Data sets do not.
     if over == _FOLDS:
         test = "Corrected t"
         correction = "Holm" if len(names) > 2 else None

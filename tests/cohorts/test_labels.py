@@ -215,3 +215,14 @@ def test_an_attribute_may_be_called_drawn(project):
     content = "subject_id,prediction_time,blood\n1,2024-01-03,at home\n"
     rows = cohort(project, content, attributes={"drawn": "blood"})
     assert rows["drawn"].to_list() == ["at home"]
+
+
+@pytest.mark.parametrize(("offset", "scores"), [("0", ["3", None]), ("24h", ["3", "9"])])
+def test_a_stays_attribute_comes_from_no_row_after_the_prediction(project, offset, scores):
+    project.events((1, day(1), "A"), (2, day(1), "A"))
+    rows = [(1, day(2), 3), (1, day(3), 4), (2, day(2), ""), (2, day(3), 9)]
+    lines = "".join(f"{subject},{time},1,{score}\n" for subject, time, score in rows)
+    project.write("labels.csv", f"subject_id,prediction_time,boolean_value,news\n{lines}")
+    options = {"per": "stay", "offset": offset, "attributes": {"news": "news"}}
+    result = project.run(cohort=options | {"splits": {"train": 1}})
+    assert result.features.rows()["news"].to_list() == scores

@@ -18,11 +18,11 @@ KILLS = int(os.environ.get("EHRSCALE_KILLS", 2))
 # Announces a stage as it begins and as the work after it would, and then lingers.
 VICTIM = """
 import sys, time, xgboost, ehrscale
-from ehrscale.api import store as api
+from ehrscale.api import store as store_module
 from ehrscale.pipeline import run
 
 stage, pipeline, url = sys.argv[1:]
-module = api if stage == "collect_garbage" else run
+module = store_module if stage == "collect_garbage" else run
 real = getattr(module, stage)
 
 def announced(*arguments, **options):

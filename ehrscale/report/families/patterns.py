@@ -9,7 +9,7 @@ from ehrscale.features.families.patterns import Patterns
 from ehrscale.features.families.patterns.family import kept_patterns
 from ehrscale.features.families.patterns.odds import Odds
 from ehrscale.features.panels import Panel, ReportedBlock
-from ehrscale.report.disclosure import share_in_words
+from ehrscale.report.disclosure import HIDDEN, share_in_words
 
 _PATTERNS_SHOWN = 15
 _HEADER = ["Pattern", "With / without", "Odds ratio", "Held out", "Held-out odds ratio"]
@@ -41,6 +41,7 @@ def pattern_panels(family: Patterns, block: ReportedBlock) -> Iterator[Panel]:
     rows = []
     for pattern in shown.to_dicts():
         name = pattern["name"]
+        # The minimums differ: a subject may have many training rows, but has one held-out row.
         in_training = _evidence(
             pattern["positives"], pattern["negatives"], class_sizes, block.min_rows
         )
@@ -69,6 +70,6 @@ def _evidence(
     shares = f"{of_cases} / {of_controls}"
     two_by_two = in_cases, in_controls, cases - in_cases, controls - in_controls
     if min(class_sizes) < least or any(0 < count < least for count in two_by_two):
-        return shares, "hidden"
+        return shares, HIDDEN
     odds = Odds.of(np.array([in_cases]), np.array([in_controls]), cases, controls, "woolf")
     return shares, f"{odds.ratio[0]:.2f} ({odds.low[0]:.2f} to {odds.high[0]:.2f})"
