@@ -61,8 +61,8 @@ def resampled_sums(
                 negatives += tied_negatives
                 precision += tied_positives * positives / max(positives + negatives, 1.0)
                 tied_positives = tied_negatives = 0.0
-        out[0] = area / (positives * negatives)
-        out[1] = precision / positives if negatives else np.nan
+        out[0] = area / (positives * negatives) if positives and negatives else np.nan
+        out[1] = precision / positives if positives and negatives else np.nan
     return sums
 
 
