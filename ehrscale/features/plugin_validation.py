@@ -58,6 +58,8 @@ def validated_cells(family: Family, history: History, state: State) -> Iterator[
     Raises:
         SpecError: If it breaks the contract, or if a few rows' values depend on their future.
     """
+    if not len(history.rows.time):
+        return iter(())
     with_future, without_future = _with_and_without_the_future(history)
     if _by_name(family, with_future, state) != _by_name(family, without_future, state):
         raise _breach(
