@@ -109,7 +109,7 @@ def refuse_oversize(rows: int, columns: int) -> None:
     if needed > _SMALL_ARRAY_BYTES:
         from distributed.system import MEMORY_LIMIT  # A container's or a SLURM job's, if lower.
 
-        free = min(free, MEMORY_LIMIT - psutil.Process().memory_info().rss)
+        free = min(free, max(MEMORY_LIMIT - psutil.Process().memory_info().rss, 0))
     if needed > _MAX_SHARE_OF_MEMORY * free:
         raise SpecError(
             f"{rows:,} rows by {columns:,} columns take {needed / 1e9:,.1f} GB when dense, and "

@@ -63,7 +63,7 @@ class Model:
 
     @property
     def metrics(self) -> dict[str, float | None]:
-        """Its metrics on the held-out rows. None is undefined. Empty if no such row has a label."""
+        """Its metrics on the held-out rows. None is undefined. Empty if no row has a label."""
         return self.manifest.held_out.metrics if self.manifest.held_out else {}
 
     @property
@@ -217,7 +217,7 @@ class Model:
             SpecError: If a feature is unknown.
         """
         cohort = self.manifest.cohort
-        if not (cohort and self.manifest.held_out and self._target.predicts_risk):
+        if not (cohort and cohort.splits["held_out"].labelled and self._target.predicts_risk):
             raise StoreError("Relative risks need held-out rows whose labels are true or false.")
         if by not in ("contrast", "element"):
             raise SpecError(unknown_name_message("explanation", by, ["contrast", "element"]))
