@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, get_args
 
 import polars as pl
-from pydantic import Field, SerializeAsAny, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.schema import LabelType
@@ -19,9 +26,20 @@ from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Threshold = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion
+_Threshold = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion
 
 CATEGORICAL_LABELS: tuple[LabelType, ...] = ("boolean", "class")
+
+
+def _as_threshold(given: Any) -> Any:
+    """One message in place of a fault for each branch of the union."""
+    try:
+        return TypeAdapter(_Threshold).validate_python(given)
+    except ValidationError:
+        raise ValueError("give a risk above 0 and below 1, or youden, f1 or gini.") from None
+
+
+Threshold = Annotated[_Threshold, BeforeValidator(_as_threshold)]
 
 
 class Learner(Spec):

@@ -67,8 +67,6 @@ class C45(RuleLearner):
             below, above = _divide(data, tree.test, rows)
             errors_below = self._expected_errors(data, tree.below, below)
             return errors_below + self._expected_errors(data, tree.above, above)
-        if not len(rows):
-            return 0
         errors = _leaf_errors(data, rows)
         return float(len(rows) * betaincinv(errors + 1, len(rows) - errors, 1 - self.confidence))
 
