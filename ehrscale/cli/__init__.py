@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import sys
 from typing import Annotated
 
@@ -65,5 +64,3 @@ def main() -> None:
     except EhrscaleError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
