@@ -35,7 +35,7 @@ def pathway_items(model: Model, support: Support) -> Iterator[Item]:
     """Show an autoencoder's explanation.
 
     Args:
-        model: An autoencoder that has been evaluated.
+        model: An autoencoder that was trained and evaluated in this version.
         support: A cell is shown only if enough subjects with each outcome fill it.
 
     Yields:
@@ -44,15 +44,9 @@ def pathway_items(model: Model, support: Support) -> Iterator[Item]:
     common = support.common_columns(support.common_columns(model.columns, label=True), label=False)
     is_common = pl.col("name").is_in(common["name"].implode())
     cells = model.explanation().with_columns(pl.when(is_common).then(_MEANS), words=_WORDS)
-    risks = model.relative_risks().with_columns(words=_WORDS)
-    # A version that only applies a fit cannot test what stands out from chance.
-    if cells["stands_out"].has_nulls():
-        text = "The report of the version that was fitted has this, since it has the training rows."
-        yield Item(_TITLE, text)
-    else:
-        yield from _heat_map_items(cells)
-        risks = risks.filter("stands_out")
+    yield from _heat_map_items(cells)
 
+    risks = model.relative_risks().filter("stands_out").with_columns(words=_WORDS)
     last_window = _far_edge(cells["window"][0])
     periods = {
         "recurrent": f"before the last {last_window}",

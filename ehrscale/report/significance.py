@@ -23,7 +23,7 @@ def significance_items(tests: Tests) -> Iterator[Item]:
     Yields:
         The rank diagram, and any tables of pairs and of factors. Nothing if no test was possible.
     """
-    if not tests.test:
+    if tests.p is None:
         return
     text = f"{tests.test} test over {tests.blocks} {tests.over}: {p_in_words(tests.p)}. "
     text += "Rank 1 is best, and a bar joins candidates that cannot be told apart at the 5% level."

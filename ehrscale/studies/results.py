@@ -247,17 +247,15 @@ class StudyResults:
                     yield "", f"{'':<{width}}  {alerts_in_words(evaluation['alerts'])}"
 
 
-def p_in_words(p: float | None) -> str:
+def p_in_words(p: float) -> str:
     """Write a p value as a paper would.
 
     Args:
-        p: None if it is undefined.
+        p: From 0 to 1.
 
     Returns:
         Text such as `p = 0.021` or `p < 0.001`.
     """
-    if p is None:
-        return "p undefined"
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
@@ -270,7 +268,7 @@ def _after_name(dataset: str, text: str) -> str:
 
 
 def _test_lines(tests: Tests) -> Iterator[tuple[str, str]]:
-    if not tests.test:
+    if tests.p is None:
         return
     yield "tests", f"{tests.test} over {tests.blocks} {tests.over}: {p_in_words(tests.p)}"
     if tests.correction:  # Only three or more candidates are ranked, and compared in pairs.

@@ -30,8 +30,6 @@ def shapelet_panels(family: Symbolic, block: ReportedBlock) -> Iterator[Panel]:
         return
     best = block.state["shapelets"].filter(rank=0).join(block.columns, on="code", how="semi")
     leading = best.sort("gain", "code", descending=[True, False]).head(_SHAPELETS_SHOWN)
-    if leading.is_empty():
-        return
     plots_down = math.ceil(len(leading) / _PLOTS_ACROSS)
     yield Panel(
         "The most telling shapes",
