@@ -34,7 +34,16 @@ lazy from ehrscale.models import (
 )
 lazy from ehrscale.pipeline.spec import Pipeline
 lazy from ehrscale.serving.transformer import FeatureTransformer
-lazy from ehrscale.sources import Meds, Mimic, Omop, PhysioNet2012, Synthetic, TableMap, Tables
+lazy from ehrscale.sources import (
+    Meds,
+    Mimic,
+    Omop,
+    PhysioNet2012,
+    Stored,
+    Synthetic,
+    TableMap,
+    Tables,
+)
 lazy from ehrscale.studies.spec import Study
 
 __all__ = [
@@ -67,6 +76,7 @@ __all__ = [
     "Result",
     "Ripper",
     "Store",
+    "Stored",
     "Study",
     "Svm",
     "Symbolic",

@@ -11,6 +11,8 @@ from pathlib import Path
 import polars as pl
 
 import ehrscale
+from ehrscale.store.backend import Backend
+from ehrscale.store.rows import read_all_rows
 
 REPOSITORY = Path(__file__).parent.parent
 EVENT_TYPES = {
@@ -49,8 +51,8 @@ def cells_of(features):
 
 
 def cohort_of(project, result):
-    paths = [f"{project.store.url}/{part.path}" for part in result.manifest.cohort.parts]
-    rows = pl.read_parquet(paths).drop("outcome_time", strict=False)
+    rows = read_all_rows(Backend(project.store.url).parts, result.manifest.cohort)
+    rows = rows.drop("outcome_time", strict=False)
     return rows.sort("subject_id", "prediction_time")
 
 
@@ -127,8 +129,11 @@ class Project:
         return self.write("pipeline.yaml", json.dumps(pipeline))
 
     def stored_events(self, result):
-        paths = [f"{self.store.url}/{p.events.path}" for p in result.manifest.events.partitions]
-        return pl.read_parquet(paths).sort(pl.all())
+        """The events as they are stored, with no mark of a zone."""
+        events = pl.concat(self.store.events(result.name, result.version).batches())
+        return events.with_columns(pl.col("time", "known_time").dt.replace_time_zone(None)).sort(
+            pl.all()
+        )
 
     def parts(self, kind="*"):
         return set((self.folder / "store/parts").glob(f"{kind}/*"))

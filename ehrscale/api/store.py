@@ -13,10 +13,11 @@ from ehrscale.query.export import replacing
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.query.protection import refuse_overwriting
+from ehrscale.query.search import search
 from ehrscale.sources.batches import SET_ASIDE
 from ehrscale.store.backend import Backend
+from ehrscale.store.cells import read_state
 from ehrscale.store.jobs import Job
-from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.upkeep import GcResult, VerifyResult, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
@@ -225,6 +226,23 @@ class Store:
                 if subject is None or holds_subject(self._backend.parts, manifest, subject):
                     summaries.append(_summary_with_tags(manifest, tags))
         return summaries
+
+    def search(self, text: str) -> pl.DataFrame:
+        """Find codes and features in the latest version of every pipeline and study.
+
+        Args:
+            text: Words that must all occur in the name or the description, in any letter case.
+
+        Returns:
+            Each match's `version`, `kind` (`code` or `feature`), `name` and `description`. A code
+            has its number of stored `events`, and a feature its `prevalence`. Codes come first,
+            and the most common of each kind.
+
+        Example:
+            >>> ehrscale.Store().search("visit emergency")["name"][0]
+            'VISIT//emergency'
+        """
+        return search(self._backend.parts, self._versions.latest_of_each(), text)
 
     def describe(self, name: str, version: int | str | None = None) -> Summary:
         """Say what a version holds and how it was made.

@@ -30,6 +30,7 @@ _COMMANDS = (
     read.report,
     read.export,
     browse.ls,
+    browse.search,
     browse.describe,
     diff.diff,
     upkeep.tag,

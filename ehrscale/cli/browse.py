@@ -34,6 +34,20 @@ def ls(
         print(f"There are no {which} in {store.url}.", file=sys.stderr)
 
 
+def search(
+    text: Annotated[list[str], Argument(help="Words to find in names and descriptions.")],
+    store_url: StoreUrl = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find codes and features in the latest version of every pipeline."""
+    store = ehrscale.Store(store_url)
+    matches = store.search(" ".join(text))
+    if matches.is_empty() and not as_json:
+        print(f"No code or feature in {store.url} has these words.", file=sys.stderr)
+        return
+    output_tables(iter([matches]), None, as_json)
+
+
 def describe(
     reference: Reference,
     columns: Annotated[bool, Option("--columns", help="List the feature columns.")] = False,
@@ -127,6 +141,8 @@ def _lineage_lines(lineage: dict[str, Any]) -> list[str]:
     for name in ("cohort", "events"):
         if step := lineage[name]:
             lines += [f"{name} {step['content']}", *_file_lines(step["files"])]
+    if stored_by := lineage["events"]["stored_by"]:
+        lines.append(f"  as stored by {stored_by}")
     if fitted := lineage["fitted"]:
         lines += [f"fitted by {fitted['version']}", *_file_lines(fitted["files"])]
     return lines

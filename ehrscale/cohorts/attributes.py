@@ -160,7 +160,7 @@ def attribute_from_events(selector: Selector, rows: pl.DataFrame, timeline: Time
         For each row, as text: the event's number, else its text, else the rest of its code after
         the selector's first glob. Null where no such event is known.
     """
-    events = timeline.select(selector, static=True)
+    events = timeline.as_recorded(selector, static=True)
     number = pl.Series(timeline.value[events.position], nan_to_null=True)
     code = timeline.codes.gather(timeline.code[events.position])
     by_event = pl.select(

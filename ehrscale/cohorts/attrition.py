@@ -66,25 +66,6 @@ class Candidates:
         self.steps.append(AttritionStep(rule=rule, rows=len(self.rows), subjects=subjects))
 
 
-def total_attrition(partitions: Sequence[Sequence[AttritionStep]]) -> list[AttritionStep]:
-    """Add up the counts of all partitions.
-
-    Args:
-        partitions: Each partition's steps, with the same rules in the same order.
-
-    Returns:
-        The steps of the whole cohort.
-    """
-    return [
-        AttritionStep(
-            rule=steps[0].rule,
-            rows=sum(step.rows for step in steps),
-            subjects=sum(step.subjects for step in steps),
-        )
-        for steps in zip(*partitions, strict=True)
-    ]
-
-
 def rows_lost(steps: Sequence[AttritionStep], rule: str) -> int:
     """Count the rows that one rule left out.
 

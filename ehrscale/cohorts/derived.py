@@ -200,7 +200,10 @@ def _meets(rule: Rule, candidates: Candidates, timeline: Timeline) -> Array:
         after = np.full(len(time), ALWAYS - 1)
     else:
         after = time - durations.microseconds(rule.within)
-    events = timeline.clinical if rule.counts_any_event else timeline.select(rule, static=True)
+    if rule.counts_any_event:
+        events = timeline.clinical_as_recorded
+    else:
+        events = timeline.as_recorded(rule, static=True)
     return events.has_known(subject, after, time, rule.events or rule.count)
 
 

@@ -174,10 +174,14 @@ class AcuteKidneyInjury(StayBased):
 
     def _end_stage_diagnoses(self, timeline: Timeline) -> Moments:
         if self.end_stage:
-            return timeline.select(self.end_stage)
+            return timeline.as_recorded(self.end_stage)
         likely = timeline.codes.filter(timeline.codes.str.contains(r"(?i)(N18\.?6|585\.?6)$"))
         codes = [code for code in likely if icd_of(code, any_prefix=False) in _END_STAGE_DIAGNOSES]
-        return timeline.with_codes(timeline.codes.is_in(codes))
+        return (
+            timeline.as_recorded(Selector(codes=codes))
+            if codes
+            else timeline.at(np.empty(0, np.int64))
+        )
 
     def _readings(self, timeline: Timeline) -> tuple[Moments, Array]:
         """The readings and their values.

@@ -5,7 +5,7 @@ in microseconds, with ALWAYS before every real time and NEVER after. A question 
 and a time for each of its rows, and gets an answer for each.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,9 +15,10 @@ import polars as pl
 from ehrscale.cohorts.results import possible_values
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.core import durations
-from ehrscale.core.arrays import to_numpy_filled
+from ehrscale.core.arrays import read_only
 from ehrscale.core.events import SortedEvents
 from ehrscale.core.globs import matches, matches_expression
+from ehrscale.core.revisions import REPLACED_AT, latest_revisions
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, positions_of
@@ -81,6 +82,7 @@ class Moments:
         subject: Its subject.
         time: When it happened, or ALWAYS for a static fact.
         known: When it was known, which is never before its time.
+        replaced: When a revision replaced it, or NEVER.
         edges: Subject s has the indices from `edges[s]` up to `edges[s + 1]` in these arrays. One
             more subject, with no events, stands for any that the partition lacks.
     """
@@ -89,6 +91,7 @@ class Moments:
     subject: Array
     time: Array
     known: Array
+    replaced: Array
     edges: Array
 
     def after(self, subject: Array, moment: Array) -> Array:
@@ -177,7 +180,7 @@ class Moments:
         return np.asarray(self.after(subject, until) - self.edges[subject])
 
     def has_known(self, subject: Array, after: Array, until: Array, needed: int) -> Array:
-        """Test whether enough events lie in a window and are known by its end.
+        """Test whether enough events lie in a window and stand as known at its end.
 
         Args:
             subject: Each row's subject.
@@ -189,7 +192,7 @@ class Moments:
             A boolean for each row.
         """
         first, stop = self.after(subject, after), self.after(subject, until)
-        return enough_known(self.known, first, stop, until, needed)
+        return enough_known(self.known, self.replaced, first, stop, until, needed)
 
     def latest_known(self, subject: Array, moment: Array) -> Array:
         """Find each subject's latest event among those that are known by a moment.
@@ -203,10 +206,12 @@ class Moments:
         """
         index = self.after(subject, moment) - 1
         first = self.edges[subject]
-        # A row steps back through its subject's events for as long as they are not yet known.
+        # A row steps back through its subject's events for as long as they are not yet known, or
+        # already replaced.
         searching = np.flatnonzero(index >= first)
         while len(searching):
-            searching = searching[self.known[index[searching]] > moment[searching]]
+            event, now = index[searching], moment[searching]
+            searching = searching[(self.known[event] > now) | (self.replaced[event] <= now)]
             index[searching] -= 1
             searching = searching[index[searching] >= first[searching]]
         return index
@@ -226,19 +231,23 @@ class Moments:
             subject=self.subject[kept],
             time=self.time[kept],
             known=self.known[kept],
+            replaced=self.replaced[kept],
             edges=np.searchsorted(kept, self.edges),
         )
 
 
 class Timeline:
-    """One partition's events. Values and texts are read only if a question needs them.
+    """One partition's events.
 
-    No selection takes an event from before its subject's birth.
+    No selection takes an event from before its subject's birth. Selections go by the latest
+    revision of each event, which is what truly happened. Only those that are called "as recorded"
+    have the earlier ones too, for questions about what was known at a time.
 
     Attributes:
         ids: The ids of the subjects that have events, in order.
         codes: The partition's distinct codes.
         code: For each event, its code's position in `codes`.
+        value: For each event, its number or NaN.
         partial_codes: The codes for which some times are only a month or a year.
 
     Example:
@@ -248,31 +257,33 @@ class Timeline:
 
     def __init__(
         self,
-        read: Callable[[list[str]], SortedEvents],
+        events: SortedEvents,
         descendants: Mapping[Selector, list[str]],
         partial_codes: Sequence[str] = (),
     ) -> None:
-        """Read the events' times and codes.
+        """Prepare for questions.
 
         Args:
-            read: Reads the named columns of the partition's events.
+            events: The partition's events.
             descendants: The further codes of each selector that asks for its descendants.
             partial_codes: The codes for which some times are only a month or a year.
         """
-        events = read(["time", "code", "known_time"])
-        code = events.table["code"].combine_chunks()
-        self.ids = events.subjects["subject_id"]
-        self.codes = pl.Series(code.dictionary)
-        self.code = pl.Series(code.indices).to_numpy()
+        self.ids = events.ids
+        self.codes = events.codes
+        self.code = read_only(events["code"])
+        self.value = events["numeric_value"]
         self.partial_codes = partial_codes
-        self._read = read
-        self._table = events.table
         self._descendants = descendants
         self._selected: dict[tuple[Selector, bool], Moments] = {}
-        self._edges = np.append(0, events.subjects["events"]).cumsum()
-        self._time = to_numpy_filled(events.table["time"], NO_TIME)
+        self._edges = events.edges
+        self._time = events["time"]
+        self._known_time = events["known_time"]
+        self._replaced_at = events.columns.get(REPLACED_AT)
+        self._texts = events.text
+        before_birth = latest_revisions(events).before_birth
+        if self._replaced_at is not None:
+            before_birth = np.flatnonzero(self._replaced_at == NEVER)[before_birth]
         # An enrolment "since 1900" is the exception: it still holds from the birth on.
-        before_birth = events.before_birth()
         is_enrolment = (self.codes == OBSERVATION_START).to_numpy()[self.code[before_birth]]
         self._before_birth = before_birth[~is_enrolment]
 
@@ -290,7 +301,7 @@ class Timeline:
         return np.where(has_events, position, len(self.ids))
 
     def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
-        """Choose events by code, text and value. Asking again costs nothing.
+        """Choose events by code, text and value. Asking again costs little.
 
         Args:
             selector: A selector, or a code or glob.
@@ -298,6 +309,18 @@ class Timeline:
 
         Returns:
             The events that certainly meet the selector.
+        """
+        return _latest(self.as_recorded(selector, static=static))
+
+    def as_recorded(self, selector: Selector | str, *, static: bool = False) -> Moments:
+        """Choose events as `select` does, with the revisions that were later replaced.
+
+        Args:
+            selector: A selector, or a code or glob.
+            static: Whether to take static facts too.
+
+        Returns:
+            Events for `has_known` and `latest_known`.
         """
         selector = Selector(codes=selector) if isinstance(selector, str) else selector
         if (selector, static) not in self._selected:
@@ -321,7 +344,7 @@ class Timeline:
         position = self._matching_code_and_text(selector, static=False)
         least, greatest = self.possible_values(position)
         is_open = selector.may_hold(least, greatest) & ~selector.must_hold(least, greatest)
-        return self.at(position[is_open])
+        return _latest(self.at(position[is_open]))
 
     def with_codes(self, is_chosen: pl.Series) -> Moments:
         """Choose events by their code alone.
@@ -332,14 +355,18 @@ class Timeline:
         Returns:
             The events with those codes, static facts aside.
         """
-        return self.at(self._positions(is_chosen, static=False))
+        return _latest(self.at(self._positions(is_chosen, static=False)))
 
     @cached_property
     def clinical(self) -> Moments:
         """All events but static facts, the birth, and the starts and ends of observation."""
-        return self.with_codes(
-            ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
-        )
+        return _latest(self.clinical_as_recorded)
+
+    @cached_property
+    def clinical_as_recorded(self) -> Moments:
+        """The same, with the revisions that were later replaced."""
+        is_clinical = ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
+        return self.at(self._positions(is_clinical, static=False))
 
     def at(self, position: Array) -> Moments:
         """Choose events by their position.
@@ -352,10 +379,13 @@ class Timeline:
         """
         edges = np.append(np.searchsorted(position, self._edges), len(position))
         subject = np.repeat(np.arange(len(self.ids)), np.diff(edges[:-1]))
-        known = time = np.maximum(self._time[position], ALWAYS)
-        if "known_time" in self._table.column_names:
-            known = np.maximum(time, self._known_time[position])
-        return Moments(position, subject, time, known, edges)
+        time = np.maximum(self._time[position], ALWAYS)
+        known = np.maximum(time, self._known_time[position])
+        if self._replaced_at is None:
+            replaced = np.full(len(position), NEVER)
+        else:
+            replaced = self._replaced_at[position]
+        return Moments(position, subject, time, known, replaced, edges)
 
     def straddles(self, selector: Selector | str, subject: Array, moment: Array) -> Array:
         """Test whether an event with only a month or a year may lie on either side of a moment.
@@ -381,11 +411,6 @@ class Timeline:
             first_days.count_until(subject, moment) > last_days.count_until(subject, moment)
         )
 
-    @cached_property
-    def value(self) -> Array:
-        """Each event's number, or NaN."""
-        return pl.Series(self._read(["numeric_value"]).table[0]).to_numpy()
-
     def texts(self, position: Array) -> pl.Series:
         """Look up the text values of some events.
 
@@ -410,17 +435,6 @@ class Timeline:
         """
         return possible_values(self.value[position], self.texts(position))
 
-    @cached_property
-    def _texts(self) -> pl.Series | None:
-        table = self._read(["text_value"]).table
-        return pl.Series(table[0]) if table.num_columns else None
-
-    @cached_property
-    def _known_time(self) -> Array:
-        if "known_time" not in self._table.column_names:
-            return np.full(len(self._time), NO_TIME)
-        return to_numpy_filled(self._table["known_time"], NO_TIME)
-
     def _matching_code_and_text(self, selector: Selector, static: bool) -> Array:
         is_chosen = matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])
         position = self._positions(is_chosen, static)
@@ -437,3 +451,14 @@ class Timeline:
         if len(self._before_birth):
             position = np.setdiff1d(position, self._before_birth, assume_unique=True)
         return position if static else position[self._time[position] != NO_TIME]
+
+
+def _latest(events: Moments) -> Moments:
+    """Leave out the replaced revisions. An event is known since its first one with this time."""
+    is_latest = events.replaced == NEVER
+    if is_latest.all():
+        return events
+    is_first = (np.diff(events.subject, prepend=-1) != 0) | (np.diff(events.time, prepend=0) != 0)
+    of_replaced = np.where(is_latest, NEVER, events.known)
+    first_known = np.minimum.reduceat(of_replaced, np.flatnonzero(is_first))[is_first.cumsum() - 1]
+    return replace(events, known=np.minimum(events.known, first_known)).where(is_latest)

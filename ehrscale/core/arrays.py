@@ -39,3 +39,31 @@ def arrow_view(numbers: Array) -> pa.Array:
     """
     dtype = pa.from_numpy_dtype(numbers.dtype)
     return pa.Array.from_buffers(dtype, len(numbers), [None, pa.py_buffer(numbers)])
+
+
+def read_only(numbers: Array) -> Array:
+    """View an array as read-only. Numba compiles a kernel again for each mix of the two sorts.
+
+    Args:
+        numbers: Any array. It stays as it is.
+
+    Returns:
+        A view that shares its memory.
+    """
+    view = numbers.view()
+    view.setflags(write=False)
+    return view
+
+
+def numpy_view(numbers: pa.ChunkedArray | pa.Array) -> Array:
+    """Wrap an Arrow array as a NumPy array. Only one of several chunks is copied.
+
+    Args:
+        numbers: Integers or floats, with no nulls.
+
+    Returns:
+        A read-only array.
+    """
+    if isinstance(numbers, pa.ChunkedArray):
+        numbers = numbers.chunk(0) if numbers.num_chunks == 1 else numbers.combine_chunks()
+    return read_only(np.from_dlpack(numbers))

@@ -1,22 +1,41 @@
-"""Whole subjects' events in canonical order, as a partition holds them."""
+"""Whole subjects' events in canonical order, as plain arrays.
 
-from dataclasses import dataclass
+Events are ordered by all their fields, so that no sum depends on the order of a source.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from ehrscale.core import durations
-from ehrscale.core.arrays import arrow_view, to_numpy_filled
+from ehrscale.core.arrays import read_only, to_numpy_filled
 from ehrscale.core.globs import matches
-from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS
+from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
+from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.ordering import order_by_subject
+from ehrscale.kernels.ordering import SortKeys, sort_subjects
+from ehrscale.kernels.revisions import NO_KEY
+from ehrscale.kernels.runs import group_runs, take
 from ehrscale.kernels.windows import NO_TIME
 
 # Where only the year of a birth or an age is known, real events can precede it by up to a year.
 _GRACE_BEFORE_BIRTH = durations.microseconds("366d")
-_COLUMNS_BUT_CODE = ["subject_id", *(name for name in EVENT_COLUMNS if name != "code")]
+
+# The columns of numbers besides `code`, each with what stands for "none".
+EMPTY_VALUES: dict[str, np.generic] = {
+    "time": np.int64(NO_TIME),
+    "numeric_value": np.float32(np.nan),
+    "known_time": np.int64(NO_TIME),
+    "key": np.int64(NO_KEY),
+    "line": np.int64(0),
+    "revised_at": np.int64(NO_TIME),
+    "is_deletion": np.uint8(0),
+    "origin": np.int32(0),
+    "file_number": np.uint16(0),
+}
+_ALWAYS_PRESENT = ("time", "numeric_value")
 
 
 @dataclass(frozen=True)
@@ -24,36 +43,137 @@ class SortedEvents:
     """Events by subject and time, with each subject's static facts first.
 
     Attributes:
-        table: The events. `code` is dictionary-encoded.
-        subjects: Each `subject_id` and its number of `events`, in the table's order.
+        ids: The subjects.
+        edges: Subject s has the events from `edges[s]` up to `edges[s + 1]`.
+        codes: The names that the column `code` points at, sorted. Some may have no event.
+        columns: `time`, `code` and `numeric_value`, and those others of `EMPTY_VALUES` that some
+            event fills. `origin` and `file_number` say which input and file an event came from.
+        text: Each event's text value. None if no event has one, or they were not read.
     """
 
-    table: pa.Table
-    subjects: pl.DataFrame
+    ids: pl.Series
+    edges: Array
+    codes: pl.Series
+    columns: dict[str, Array]
+    text: pl.Series | None = None
 
-    def before_birth(self) -> Array:
-        """Find the events that lie over a year before their subject's birth.
+    def __len__(self) -> int:
+        return int(self.edges[-1])
 
-        They have placeholder dates, such as 1900-01-01, and are not part of any history.
+    def __getitem__(self, name: str) -> Array:
+        """A column. One that no event fills is made up, and takes no memory."""
+        if name in self.columns:
+            return self.columns[name]
+        return np.broadcast_to(EMPTY_VALUES[name], len(self))
+
+    def subject_at(self, positions: Array) -> Array:
+        """Find whose some events are.
+
+        Args:
+            positions: Among the events.
 
         Returns:
-            Their positions in `table`, in rising order.
+            For each, a position in `ids`.
         """
-        code = self.table["code"].combine_chunks()
-        is_birth = matches(pl.Series(code.dictionary).cast(pl.String), [BIRTH_CODE]).to_numpy()
-        if not is_birth.any():
+        return np.searchsorted(self.edges, positions, "right") - 1
+
+    def positions_of(self, glob: str) -> Array:
+        """Find the events of some codes.
+
+        Args:
+            glob: A code, or a glob of codes.
+
+        Returns:
+            Their positions, ascending.
+        """
+        is_chosen = matches(self.codes, [glob]).to_numpy()
+        if not is_chosen.any():
             return np.empty(0, np.int64)
-        time = to_numpy_filled(self.table["time"], NO_TIME)
-        births = np.flatnonzero(is_birth[pl.Series(code.indices).to_numpy()] & (time != NO_TIME))
-        edges = np.append(0, self.subjects["events"]).cumsum()
-        subject_of_birth = np.searchsorted(edges, births, "right") - 1
-        subject, first_birth = np.unique(subject_of_birth, return_index=True)
+        return np.flatnonzero(take(read_only(is_chosen), read_only(self["code"].view(np.uint32))))
+
+    def taken(self, positions: Array) -> SortedEvents:
+        """Gather every column. The caller sets `ids` and `edges`, unless they still hold.
+
+        Args:
+            positions: Among the events.
+
+        Returns:
+            The events at those positions.
+        """
+        positions = read_only(positions.astype(np.uint32, copy=False))
+        columns = {name: take(read_only(each), positions) for name, each in self.columns.items()}
+        text = None if self.text is None else self.text.gather(positions)
+        return replace(self, columns=columns, text=text)
+
+    def where(self, is_kept: Array) -> SortedEvents:
+        """Keep some events. A subject stays, even with none.
+
+        Args:
+            is_kept: A boolean for each event.
+
+        Returns:
+            Those for which it is true.
+        """
+        kept = np.flatnonzero(is_kept)
+        return replace(self.taken(kept), edges=np.searchsorted(kept, self.edges))
+
+    def without(self, positions: Array) -> SortedEvents:
+        """Leave out some events. A subject stays, even with none.
+
+        Args:
+            positions: Among the events. There may be none.
+
+        Returns:
+            The others.
+        """
+        if not len(positions):
+            return self
+        is_kept = np.ones(len(self), bool)
+        is_kept[positions] = False
+        return self.where(is_kept)
+
+    def to_frame(self, positions: Array | None = None) -> pl.DataFrame:
+        """Give events as a table, with nulls where they have no value.
+
+        Args:
+            positions: Those to give. None gives all.
+
+        Returns:
+            `subject_id` and the `EVENT_COLUMNS`, with `code` as text.
+        """
+        if positions is None:
+            events = self
+            subject = np.repeat(np.arange(len(self.ids)), np.diff(self.edges))
+        else:
+            events = self.taken(positions)
+            subject = self.subject_at(positions)
+        columns = {
+            "subject_id": self.ids.gather(subject),
+            "code": self.codes.gather(events["code"]),
+            "numeric_value": pl.Series(events["numeric_value"], nan_to_null=True),
+        }
+        for name in {"time", "known_time"} & events.columns.keys():
+            columns[name] = pl.Series(events[name]).replace(NO_TIME, None).cast(TIME)
+        if events.text is not None:
+            columns["text_value"] = events.text
+        return conform(pl.DataFrame(columns), EVENT_COLUMNS | {"code": pl.String()})
+
+    @cached_property
+    def before_birth(self) -> Array:
+        """The positions of the events that lie over a year before their subject's birth.
+
+        They have placeholder dates, such as 1900-01-01, and are not part of any history.
+        """
+        time = self["time"]
+        births = self.positions_of(BIRTH_CODE)
+        births = births[time[births] != NO_TIME]
+        subject, first_birth = np.unique(self.subject_at(births), return_index=True)
         births = births[first_birth]
 
         # Most births begin their subject's events or follow a static fact, and need no search.
-        follows_timed_event = (births > edges[subject]) & (time[births - 1] != NO_TIME)
+        follows_timed_event = (births > self.edges[subject]) & (time[births - 1] != NO_TIME)
         births = births[follows_timed_event]
-        counts = births - edges[subject[follows_timed_event]]
+        counts = births - self.edges[subject[follows_timed_event]]
 
         # These are the positions from each subject's first event up to its birth, end to end.
         earlier = np.repeat(births - counts.cumsum(), counts) + np.arange(counts.sum())
@@ -61,105 +181,74 @@ class SortedEvents:
         return np.asarray(earlier[(time[earlier] != NO_TIME) & (time[earlier] < cutoff)])
 
 
-class EventSorter:
-    """Orders events by all their fields, so that no sum depends on the order of a source.
+def sort_events(events: pl.DataFrame, *, by_hash: bool = False) -> SortedEvents:
+    """Put a table of events in order. Each subject's rows move as one, if they stand together.
 
     Args:
-        events: `subject_id` and the `EVENT_COLUMNS`, in any order of rows.
+        events: `subject_id` and the `EVENT_COLUMNS`, and perhaps others of `EMPTY_VALUES`.
+        by_hash: Order the subjects by their hash, as the store does, and not by their id.
+
+    Returns:
+        The same events.
     """
-
-    def __init__(self, events: pl.DataFrame) -> None:
-        self._events = events
-        self._subjects, self._subject_rank = _ranks(events["subject_id"])
-        self._codes, self._code_rank = _ranks(events["code"])
-        time = to_numpy_filled(events["time"], NO_TIME)
-        value_bits = events["numeric_value"].to_numpy().view(np.uint32)
-        tiebreak = np.empty(0, np.int64)
-        if events["text_value"].count() or events["known_time"].count():
-            _, text_rank = _ranks(events["text_value"])
-            _, known_time_rank = _ranks(events["known_time"])
-            tiebreak = (text_rank.astype(np.int64) << 32) + known_time_rank
-        for column in (time, value_bits):  # Numba compiles again for a writable array.
-            column.setflags(write=False)
-        self._order, self._equals_previous = order_by_subject(
-            self._subject_rank, len(self._subjects), time, self._code_rank, value_bits, tiebreak
-        )
-
-    def repeats_across(self, origin: Array) -> Array:
-        """Find the events that an earlier file has too.
-
-        An event may rightly repeat within one file. So its second copy in a file matches only a
-        second copy in another.
-
-        Args:
-            origin: The number of each event's file.
-
-        Returns:
-            The positions of the later files' copies, among the events as they were given.
-        """
-        if not len(origin) or origin.min() == origin.max():
-            return np.empty(0, np.int64)
-        equals_next = np.append(self._equals_previous[1:], False)
-        has_copy = self._equals_previous | equals_next
-        rows = self._order[has_copy]
-        group = np.cumsum(~self._equals_previous[has_copy])  # Equal events share a number.
-        rows = rows[np.lexsort((origin[rows], group))]
-        copies = pl.DataFrame({"group": group, "origin": origin[rows]})
-        copy_in_file = pl.int_range(pl.len()).over("group", "origin")
-        is_first = copies.select(pl.struct("group", copy=copy_in_file).is_first_distinct())
-        repeated: Array = rows[~is_first.to_series().to_numpy()]
-        return repeated
-
-    def sorted(self, without: Array | None = None) -> SortedEvents:
-        """Put the events in order.
-
-        Args:
-            without: The positions of events to leave out, as `repeats_across` gives them.
-
-        Returns:
-            The events, as a partition stores them.
-        """
-        if without is None:
-            order = self._order
-            subject_rank = self._subject_rank
-        else:
-            order = self._order[~np.isin(self._order, without)]
-            subject_rank = self._subject_rank[order]
-        table = _take(self._events.select(_COLUMNS_BUT_CODE), order)
-        code = pa.DictionaryArray.from_arrays(
-            arrow_view(self._code_rank[order]), self._codes.to_arrow(), safe=False
-        )
-        counts = np.bincount(subject_rank, minlength=len(self._subjects))
-        subjects = pl.DataFrame({"subject_id": self._subjects, "events": counts})
-        return SortedEvents(table.add_column(2, "code", code), subjects)
+    runs = events["subject_id"].rle().struct.unnest()
+    ids, subject = _ranks(runs["value"].alias("subject_id"))
+    if by_hash:
+        hash_order = np.argsort(subject_hashes(ids), kind="stable")
+        ids = ids.gather(hash_order)
+        subject = np.argsort(hash_order).astype(np.int32)[subject]
+    order, edges = group_runs(subject, len(ids), runs["len"].cast(pl.Int64).to_numpy(writable=True))
+    codes, code = _ranks(events["code"])
+    columns = {"code": code}
+    for name, empty in EMPTY_VALUES.items():
+        if name in _ALWAYS_PRESENT or (name in events and events[name].count()):
+            columns[name] = to_numpy_filled(events[name], empty.item())
+    text = events["text_value"].rechunk() if events["text_value"].count() else None
+    unsorted = SortedEvents(ids, edges, codes, columns, text)
+    return _sorted(unsorted, order, np.arange(len(ids)))
 
 
-def _take(events: pl.DataFrame, order: Array) -> pa.Table:
-    """Many sources have no text or no known time, and a column of nulls needs no reordering."""
-    to_reorder = [column.name for column in events if column.count() or column.name == "subject_id"]
-    reordered = events.select(to_reorder).rechunk()[order].to_arrow()
-    columns = {}
-    for field in events.clear().to_arrow().schema:
-        if field.name in to_reorder:
-            columns[field.name] = reordered[field.name]
-        else:
-            columns[field.name] = pa.nulls(len(order), field.type)
-    return pa.table(columns)
+def sort_within(events: SortedEvents, subjects: Array) -> SortedEvents:
+    """Restore the order of subjects whose events were put together from several places.
+
+    Args:
+        events: Grouped by subject. All but those of `subjects` are in order already.
+        subjects: Positions in `events.ids`.
+
+    Returns:
+        The same events.
+    """
+    if not len(subjects):
+        return events
+    return _sorted(events, np.arange(len(events), dtype=np.uint32), subjects)
+
+
+def _sorted(events: SortedEvents, order: Array, subjects: Array) -> SortedEvents:
+    keys = (
+        events["time"],
+        events["code"],
+        events["numeric_value"].view(np.uint32),
+        np.empty(0, np.int32) if events.text is None else _ranks(events.text)[1],
+        events.columns.get("known_time", np.empty(0, np.int64)),
+    )
+    sort_subjects(order, events.edges.copy(), subjects, SortKeys(*map(read_only, keys)))
+    return events.taken(order)
 
 
 def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
     """The distinct values in order, and each value's position among them. Null is -1."""
     if values.null_count() == len(values):
         dtype = pl.String if values.dtype == pl.Categorical else values.dtype
-        return pl.Series(dtype=dtype), np.full(len(values), -1, np.int32)
+        return pl.Series(values.name, dtype=dtype), np.full(len(values), -1, np.int32)
     if values.dtype == pl.Categorical:
         distinct = values.unique().sort()
         numbers = distinct.to_physical().to_numpy()
         rank_of = np.empty(numbers.max() + 1, np.int32)
         rank_of[numbers] = np.arange(len(distinct))
-        return distinct.cast(pl.String), rank_of[values.to_physical().to_numpy()]
+        ranks = take(read_only(rank_of), read_only(values.to_physical().to_numpy()))
+        return distinct.cast(pl.String), ranks
     encoded = values.to_arrow().dictionary_encode()
-    distinct = pl.Series(encoded.dictionary)
+    distinct = pl.Series(values.name, encoded.dictionary)
     order = distinct.arg_sort().to_numpy()
     rank_of = np.full(len(distinct) + 1, -1, np.int32)  # The last entry serves nulls.
     rank_of[order] = np.arange(len(distinct))

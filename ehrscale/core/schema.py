@@ -26,6 +26,14 @@ EVENT_COLUMNS: dict[str, pl.DataType] = {
     "known_time": TIME,
 }
 
+# Events have these too, where they come from a table with a `key`. `core/revisions.py` uses them.
+REVISION_COLUMNS: dict[str, pl.DataType] = {
+    "key": pl.Int64(),
+    "line": pl.Int64(),
+    "revised_at": TIME,
+    "is_deletion": pl.UInt8(),
+}
+
 # The column that holds each type of label in a MEDS label file and in predictions.
 LABEL_COLUMNS: dict[LabelType, str] = {
     "boolean": "boolean_value",

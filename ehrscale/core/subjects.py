@@ -3,11 +3,15 @@
 An integer is canonical if it is written as Python would print it: `7` is, and `007` is not.
 """
 
+import math
+from dataclasses import dataclass
+
 import numpy as np
 import polars as pl
 
 from ehrscale.kernels.hashing import hash_integers, hash_texts, top_bits_of_hashes
 from ehrscale.kernels.jit import Array
+from ehrscale.kernels.runs import run_positions
 
 # A bucket is the top bits of the hash, and a partition is a run of buckets.
 BUCKET_BITS = 16
@@ -72,13 +76,27 @@ def subject_hashes(ids: pl.Series, seed: int | None = None) -> Array:
         loose = loose_ids(ids)
         numbers = _as_integers(loose)
         hashes = hash_integers(numbers.fill_null(0).to_numpy(writable=True))
-        texts = loose.filter(numbers.is_null())
-        utf8 = np.frombuffer(texts.str.join("").item().encode(), np.uint8)
-        ends = np.cumsum(texts.str.len_bytes().to_numpy(), dtype=np.int64)
-        hashes[numbers.is_null().to_numpy()] = hash_texts(utf8, ends)
+        hashes[numbers.is_null().to_numpy()] = _hashes_of_texts(loose.filter(numbers.is_null()))
     if seed is None:
         return hashes
     return hash_integers((hashes ^ hash_integers(np.array([seed]))).view(np.int64))
+
+
+def exact_hashes(ids: pl.Series) -> Array:
+    """Turn ids of any kind into numbers, so that `007` and `7` stay apart.
+
+    Args:
+        ids: Integers or text.
+
+    Returns:
+        A uint64 for each: a canonical integer as it is, and any other id's hash. A null gives 0.
+    """
+    numbers = _as_integers(ids)
+    hashes: Array = numbers.fill_null(0).to_numpy(writable=True).view(np.uint64)
+    is_text = numbers.is_null() & ids.is_not_null()
+    if is_text.any():
+        hashes[is_text.to_numpy()] = _hashes_of_texts(ids.filter(is_text).cast(pl.String))
+    return hashes
 
 
 def subject_draws(ids: pl.Series, seed: int) -> Array:
@@ -123,7 +141,19 @@ def subject_buckets(ids: pl.Series) -> Array:
         numbers = ids.to_numpy()
         numbers.setflags(write=False)  # It may be so already. One sort means one compilation.
         return top_bits_of_hashes(numbers, BUCKET_BITS)
-    return (subject_hashes(ids) >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
+    return buckets_of_hashes(subject_hashes(ids))
+
+
+def buckets_of_hashes(hashes: Array) -> Array:
+    """Find the bucket that each hash falls in.
+
+    Args:
+        hashes: From `subject_hashes`.
+
+    Returns:
+        A uint16 for each.
+    """
+    return (hashes >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
 
 
 def subject_partitions(ids: pl.Series, partitions: int) -> Array:
@@ -151,6 +181,91 @@ def partition_buckets(partition: int, partitions: int) -> range:
     """
     width = BUCKETS // partitions
     return range(partition * width, (partition + 1) * width)
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """A choice of subjects by their hash, such as those of one task.
+
+    Attributes:
+        buckets: Theirs.
+        hashes: If given, only these are chosen. They ascend, and lie in `buckets`.
+    """
+
+    buckets: range
+    hashes: Array | None = None
+
+    @classmethod
+    def shared_out(cls, count: int) -> list[Subjects]:
+        """Divide all subjects into partitions.
+
+        Args:
+            count: How many: a power of two.
+
+        Returns:
+            The subjects of each.
+        """
+        return [cls(partition_buckets(number, count)) for number in range(count)]
+
+    @classmethod
+    def single(cls, subject_hash: np.uint64) -> Subjects:
+        """Choose one subject.
+
+        Args:
+            subject_hash: From `subject_hashes`.
+
+        Returns:
+            The choice.
+        """
+        hashes = np.array([subject_hash])
+        bucket = int(buckets_of_hashes(hashes)[0])
+        return cls(range(bucket, bucket + 1), hashes)
+
+    def only(self, hashes: Array) -> Subjects:
+        """Choose single subjects among those of these buckets.
+
+        Args:
+            hashes: In any order, and perhaps repeated.
+
+        Returns:
+            The narrower choice.
+        """
+        distinct = np.unique(hashes)
+        return Subjects(self.buckets, distinct[Subjects(self.buckets).among(distinct)])
+
+    def among(self, hashes: Array) -> Array:
+        """Find the chosen subjects in a sorted list.
+
+        Args:
+            hashes: Ascending. One may be repeated, as for each of a subject's rows.
+
+        Returns:
+            The positions of those that are chosen, ascending.
+        """
+        if self.hashes is None:
+            lowest = np.uint64(self.buckets.start << (64 - BUCKET_BITS))
+            highest = np.uint64((self.buckets.stop << (64 - BUCKET_BITS)) - 1)
+            return np.arange(hashes.searchsorted(lowest), hashes.searchsorted(highest, "right"))
+        starts = hashes.searchsorted(self.hashes)
+        lengths = hashes.searchsorted(self.hashes, "right") - starts
+        return run_positions(starts, lengths).astype(np.int64)
+
+
+def power_of_two(at_least: float) -> int:
+    """Round a number of partitions up to a power of two, but not past the number of buckets.
+
+    Args:
+        at_least: Any number.
+
+    Returns:
+        At least 1.
+    """
+    return min(1 << (max(math.ceil(at_least), 1) - 1).bit_length(), BUCKETS)
+
+
+def _hashes_of_texts(texts: pl.Series) -> Array:
+    utf8 = np.frombuffer(texts.str.join("").item().encode(), np.uint8)
+    return hash_texts(utf8, np.cumsum(texts.str.len_bytes().to_numpy(), dtype=np.int64))
 
 
 def _as_integers(ids: pl.Series) -> pl.Series:

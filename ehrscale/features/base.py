@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 import polars as pl
 from pydantic import SerializeAsAny, model_validator
 
-from ehrscale.core.cells import Cells
+from ehrscale.core.cells import Cells, PackedCells
 from ehrscale.core.globs import require_matches
 from ehrscale.core.spec import STORED, is_built_in, one_of, stored_kind
 from ehrscale.features.history import History
@@ -106,6 +106,17 @@ class Family(CodeOptions):
         Yields:
             Batches of whole rows, in order. Each is valid only until the next is asked for.
         """
+
+    def extract_packed(self, history: History) -> Iterator[PackedCells] | None:
+        """Compute the cells of `extract` already packed, if a built-in family has a way to.
+
+        Args:
+            history: As for `extract`.
+
+        Returns:
+            Batches that together have every row, or None.
+        """
+        return None
 
     # What a family that learns adds.
 

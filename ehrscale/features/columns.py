@@ -31,7 +31,6 @@ def choose_columns(
     Returns:
         A row for each column, ordered by code, window and aggregation.
     """
-    usage = Usage.merge([usage])  # One partition's usage may list a code twice.
     known = family.column_codes(known_codes(family, stored, state), state)
     codes = _described(usage.codes, known)
     if family.columns_are_codes:

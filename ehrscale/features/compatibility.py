@@ -8,18 +8,19 @@ own rows for a plugin, which made-up codes might not touch.
 import polars as pl
 
 from ehrscale.core.errors import StoreError
-from ehrscale.core.events import EventSorter
+from ehrscale.core.events import SortedEvents, sort_events
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.core.spec import is_built_in
 from ehrscale.features.base import Family, family_of
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
-from ehrscale.features.history import History
 from ehrscale.features.matrix import StoredMatrix, read_rows
+from ehrscale.store.cells import read_state
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import plugin_key, reuse_key
-from ehrscale.store.layout import read_events, read_state
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partitions
 
 _HOUR = 3_600_000_000
 
@@ -50,9 +51,11 @@ def behaviour_fingerprint(family: Family) -> str:
     if not is_built_in(type(family)):
         return plugin_key(type(family))
     every_code = family.model_copy(update={"codes": ("*",), "exclude": (), "groups": {}})
+    block = FittedBlock(every_code, family.made_up_state())
     entries = [
         (int(row), cells.codes[code].as_py(), cells.windows[window].as_py(), str(values.tolist()))
-        for cells in FittedBlock(every_code, family.made_up_state()).cells(_made_up_history())
+        for history in block.histories(*_made_up_history())
+        for cells in every_code.extract(history, block.state)
         for row, code, window, values in zip(
             cells.row, cells.code, cells.window, cells.values.T, strict=True
         )
@@ -106,11 +109,12 @@ def _gives_stored_values(
         return False
     features = FittedFeatures({name: block}, columns)
     stored = StoredMatrix(parts, manifest.features, columns)
-    for number, partition in enumerate(manifest.events.partitions):
-        rows = read_rows(parts, manifest.cohort.parts[number])
+    events = StoredEvents.of(parts, manifest.events)
+    for number, partition in enumerate(row_partitions(manifest.cohort)):
+        rows = read_rows(parts, partition)
         if rows.is_empty():
             continue
-        now = features.transform(read_events(parts, partition, features.event_columns), rows)
+        now = features.transform(events.of_subjects(partition.subjects).read(), rows)
         then = stored.read((number, rows)).values
         # A measured 0 differs from an empty cell, which only the counts of entries show.
         if now.nnz != then.nnz or (now != then).nnz:
@@ -118,7 +122,7 @@ def _gives_stored_values(
     return True
 
 
-def _made_up_history() -> History:
+def _made_up_history() -> tuple[SortedEvents, pl.DataFrame]:
     """Stored versions hold the fingerprints of this history's values, so it must never change."""
     hours = [0, 0, 1, 2, 3, 6, 12, *(24 * days for days in (1, 1, 2, 7, 30, 90, 365, 730, 4000))]
     events = [(-h * _HOUR, "value", (i * 37 % 11) / 4 - 1, None, None) for i, h in enumerate(hours)]
@@ -131,6 +135,6 @@ def _made_up_history() -> History:
         (None, "level", None, "high", None),
     ]
     frame = pl.DataFrame(rows, list(EVENT_COLUMNS), orient="row").with_columns(subject_id=0)
-    history = EventSorter(conform(frame, EVENT_COLUMNS)).sorted()
+    history = sort_events(conform(frame, EVENT_COLUMNS))
     times = pl.DataFrame({"prediction_time": [-1, 0, _HOUR], "stay_start": -48 * _HOUR}).cast(TIME)
-    return History.of(history, times.with_columns(subject_id=0))
+    return history, times.with_columns(subject_id=0)

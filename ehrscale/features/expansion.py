@@ -22,9 +22,7 @@ _LONGEST_LEVEL = 80  # Longer text is a note.
 _NO_LEVELS = np.empty(0, np.int64), pl.Series(dtype=pl.String)
 
 
-def expanded(
-    family: Family, history: History, ancestry: pl.DataFrame | None
-) -> Iterator[tuple[int, History]]:
+def expanded(family: Family, history: History, ancestry: pl.DataFrame | None) -> Iterator[History]:
     """Show a history as a block sees it, with each event repeated for all that it counts as.
 
     An OMOP drug has hundreds of ancestors, so a whole partition at once would not fit.
@@ -35,12 +33,12 @@ def expanded(
         ancestry: Each `code` with each `parent` that a table gives it, if the block has tables.
 
     Yields:
-        The position of the first of a run of rows, and the history of that run.
+        The history of one run of the rows after another.
     """
     chosen = chosen_codes(family, history.codes)
     with_level, level_codes = _levels(history, chosen) if family.levels else _NO_LEVELS
     if not (family.hierarchy or family.groups or len(level_codes)):
-        yield 0, replace(history, chosen=chosen)
+        yield replace(history, chosen=chosen)
         return
     events, rows = history.events, history.rows
     counted_as = _counted_as(family, history.codes, chosen, ancestry)
@@ -67,7 +65,7 @@ def expanded(
             text = history.text.take(arrow_view(original))
         run_events = EventArrays(events.time[original], known_time, code, value)
         run_rows = RowArrays(rows.time[run], rows.stay_start[run], start, stop)
-        yield first, History(run_events, run_rows, codes, text, codes.is_not_null())
+        yield History(run_events, run_rows, codes, text, codes.is_not_null())
         first = run.stop
 
 

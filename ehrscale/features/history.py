@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ehrscale.core.arrays import arrow_view, to_numpy_filled
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
@@ -42,34 +42,21 @@ class History:
         """Find each row's events. Those that lie long before a birth are left out.
 
         Args:
-            events: Whole subjects' events.
+            events: Whole subjects' events, of which none is replaced. See `core/revisions.py`.
             rows: `subject_id`, `prediction_time` and perhaps `stay_start`.
 
         Returns:
             The history, with every code chosen.
         """
-        table = events.table
-        edges = np.append(0, events.subjects["events"]).cumsum()
-        if len(before_birth := events.before_birth()):
-            table = table.take(arrow_view(np.delete(np.arange(len(table)), before_birth)))
-            edges -= np.searchsorted(before_birth, edges)
-        code = table["code"].combine_chunks()
-        present = table.column_names
-        known_time = (
-            to_numpy_filled(table["known_time"], NO_TIME) if "known_time" in present else _NO_TIMES
-        )
-        if "numeric_value" in present:
-            value = to_numpy_filled(table["numeric_value"], np.nan)
-        else:
-            value = np.full(len(table), np.nan, np.float32)
+        events = events.without(events.before_birth)
         event_arrays = EventArrays(
-            time=to_numpy_filled(table["time"], NO_TIME),
-            known_time=known_time,
-            code=pl.Series(code.indices).to_numpy(),
-            value=value,
+            time=events["time"],
+            known_time=events.columns.get("known_time", _NO_TIMES),
+            code=events["code"],
+            value=events["numeric_value"],
         )
         # Subjects are sorted. One with no events has the same place from both sides.
-        ids = events.subjects["subject_id"]
+        ids, edges = events.ids, events.edges
         first = ids.search_sorted(rows["subject_id"], "left")
         after = ids.search_sorted(rows["subject_id"], "right")
         row_arrays = RowArrays(
@@ -80,9 +67,8 @@ class History:
             start=edges[first.to_numpy()],
             stop=edges[after.to_numpy()],
         )
-        text = table["text_value"] if "text_value" in present else None
-        codes = pl.Series(code.dictionary).cast(pl.String)
-        return cls(event_arrays, row_arrays, codes, text, codes.is_not_null())
+        text = None if events.text is None else pa.chunked_array([events.text.to_arrow()])
+        return cls(event_arrays, row_arrays, events.codes, text, events.codes.is_not_null())
 
 
 def select[ArraysT: (EventArrays, RowArrays)](arrays: ArraysT, positions: Array) -> ArraysT:

@@ -10,14 +10,17 @@ import polars as pl
 from scipy import sparse
 
 from ehrscale.core.arrays import to_numpy_filled
+from ehrscale.core.cells import PackedCells
 from ehrscale.core.schema import Split
 from ehrscale.core.subjects import subject_hashes
 from ehrscale.features.projection import ColumnPicker
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
-from ehrscale.store.layout import read_cells
-from ehrscale.store.manifest import BlockRecord, CohortRecord, Part
+from ehrscale.store import format_1
+from ehrscale.store.cells import locate
+from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import StoredRows, row_partitions
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.
 Chosen = tuple[int, pl.DataFrame]
@@ -48,9 +51,8 @@ class StoredMatrix:
     def __init__(
         self, parts: Parts, blocks: Mapping[str, BlockRecord], columns: pl.DataFrame
     ) -> None:
-        self._parts = parts
         self._blocks = [
-            (ColumnPicker(of_block), blocks[of_block["block"][0]].parts)
+            _StoredBlock(parts, blocks[of_block["block"][0]], of_block)
             for of_block in columns.partition_by("block", maintain_order=True)
         ]
 
@@ -79,21 +81,52 @@ class StoredMatrix:
         for_rows, *for_blocks = tee(chosen, len(self._blocks) + 1)
         rows = _Rebatcher((frame.drop("row") for _, frame in for_rows), pl.concat)
         blocks = [
-            _Rebatcher(self._read_block(picker, parts, for_block), stacked)
-            for (picker, parts), for_block in zip(self._blocks, for_blocks, strict=True)
+            _Rebatcher(block.read(for_block), stacked)
+            for block, for_block in zip(self._blocks, for_blocks, strict=True)
         ]
         while (taken := rows.take(size)) is not None:
             values = [block.take(len(taken)) for block in blocks]
             yield FeatureBatch(taken, side_by_side(values, len(taken)))
 
-    def _read_block(
-        self, picker: ColumnPicker, parts: Sequence[Part], chosen: Iterable[Chosen]
-    ) -> Iterator[sparse.csr_matrix]:
-        for partition, frame in chosen:
-            rows = frame["row"].to_numpy()
-            if len(rows):
-                cells = read_cells(self._parts, parts[partition], picker.measures, rows)
-                yield from picker.pick(cells, rows)
+
+class _StoredBlock:
+    """Some columns of one block."""
+
+    def __init__(self, parts: Parts, record: BlockRecord, columns: pl.DataFrame) -> None:
+        self._parts = parts
+        self._record = record
+        if record.parts:  # Format 1 can read only the measures that are wanted.
+            self._measures = columns["aggregation"].unique(maintain_order=True).to_list()
+        else:
+            self._measures = record.measures
+        self._picker = ColumnPicker(columns, self._measures)
+
+    def read(self, chosen: Iterable[Chosen]) -> Iterator[sparse.csr_matrix]:
+        for partition, rows in chosen:
+            if rows.is_empty():
+                continue
+            if self._record.parts:
+                yield from self._read_by_position(partition, rows["row"].to_numpy())
+            else:
+                yield from self._read_by_key(rows)
+
+    def _read_by_key(self, rows: pl.DataFrame) -> Iterator[sparse.csr_matrix]:
+        for _, located in locate(self._parts, self._record.layers, rows).in_batches():
+            positions, matrices = [], []
+            for of_file, cells, offsets in located.read(self._parts):
+                positions.append(of_file)
+                matrices.append(self._picker.pick(cells, offsets))
+            order = np.concatenate(positions)
+            is_in_order = (np.diff(order) > 0).all()
+            yield stacked(matrices) if is_in_order else stacked(matrices)[np.argsort(order)]
+
+    def _read_by_position(self, partition: int, rows: Array) -> Iterator[sparse.csr_matrix]:
+        part = self._record.parts[partition]
+        for cells in format_1.read_cells(self._parts, part, self._measures, rows):
+            stop = int(cells.row[-1]) + 1
+            wanted, rows = np.split(rows, [np.searchsorted(rows, stop)])
+            yield self._picker.pick(PackedCells.of(cells, range(stop)), wanted)
+        yield sparse.csr_matrix((len(rows), self._picker.width), dtype=np.float32)
 
 
 class _Rebatcher[RowsT: (pl.DataFrame, sparse.csr_matrix)]:
@@ -125,18 +158,18 @@ class _Rebatcher[RowsT: (pl.DataFrame, sparse.csr_matrix)]:
         return self._join(taken) if taken else None
 
 
-def read_rows(parts: Parts, cohort: Part, *, outcomes: bool = False) -> pl.DataFrame:
+def read_rows(parts: Parts, partition: StoredRows, *, outcomes: bool = False) -> pl.DataFrame:
     """Read one partition of a cohort.
 
     Args:
         parts: The store's parts.
-        cohort: The partition's part.
+        partition: One of `row_partitions`.
         outcomes: Keep `outcome_time`. That lies in the future, so it never stands beside features.
 
     Returns:
         The rows, with their positions in a column `row`.
     """
-    rows = parts.read_frame(cohort).with_row_index("row")
+    rows = partition.read(parts).with_row_index("row")
     return rows if outcomes else rows.drop("outcome_time", strict=False)
 
 
@@ -151,8 +184,8 @@ def labelled_rows(parts: Parts, cohort: CohortRecord, split: Split) -> list[Chos
     Returns:
         Each partition's number with those of its rows, for `StoredMatrix.batches`.
     """
-    rows = (read_rows(parts, part).filter(split=split).drop_nulls("label") for part in cohort.parts)
-    return list(enumerate(rows))
+    frames = (read_rows(parts, partition) for partition in row_partitions(cohort))
+    return list(enumerate(rows.filter(split=split).drop_nulls("label") for rows in frames))
 
 
 def one_row_each(rows: pl.DataFrame) -> pl.DataFrame:

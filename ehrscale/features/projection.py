@@ -1,6 +1,6 @@
 """Applying a choice of columns to cells, stored or fresh."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_matrix
 
 from ehrscale.core.arrays import to_numpy_filled
-from ehrscale.core.cells import Cells
+from ehrscale.core.cells import PackedCells
 from ehrscale.kernels.cells import pick_columns
 from ehrscale.kernels.jit import Array
 
@@ -19,49 +19,55 @@ class ColumnPicker:
 
     Args:
         columns: The `code`, `window` and `aggregation` of each column wanted, in order.
-        measures: Those that the cells will hold. By default, just those that the columns use.
+        measures: Those that the cells will hold, in their order.
     """
 
-    def __init__(self, columns: pl.DataFrame, measures: Sequence[str] | None = None) -> None:
+    def __init__(self, columns: pl.DataFrame, measures: Sequence[str]) -> None:
         self.width = len(columns)
-        self.measures = list(measures or columns["aggregation"].unique(maintain_order=True))
         codes, windows = columns["code"].to_arrow(), columns["window"].to_arrow()
         self._codes = codes.unique()
         self._windows = windows.unique()
         code = _positions(codes, self._codes)
         window = _positions(windows, self._windows)
-        measure = _positions(columns["aggregation"].to_arrow(), pl.Series(self.measures).to_arrow())
-        # By code, window and measure: the position of its column, or -1.
-        shape = len(self._codes), len(self._windows), len(self.measures)
+        measure = _positions(columns["aggregation"].to_arrow(), pl.Series(measures).to_arrow())
+        # By code, window and measure: the position of its column, or -1. The last window is for
+        # those that have no column.
+        shape = len(self._codes), len(self._windows) + 1, len(measures)
         self._column_of = np.full(shape, -1, np.int32)
         self._column_of[code, window, measure] = np.arange(self.width)
+        self._last: tuple[pa.Array, pa.Array, Array, Array] | None = None
 
-    def pick(self, batches: Iterable[Cells], rows: Array) -> Iterator[csr_matrix]:
-        """Pick some rows, and the columns, out of a partition's cells.
+    def pick(self, cells: PackedCells, rows: Array) -> csr_matrix:
+        """Pick some rows, and the columns, out of a batch.
 
         Args:
-            batches: The cells, in order of row.
-            rows: The positions of the rows wanted, ascending.
+            cells: The batch.
+            rows: Positions in it, in any order.
 
-        Yields:
-            Matrices that together hold just those rows, whether they have cells or not.
+        Returns:
+            Those rows, whether they have cells or not.
         """
-        done = 0
-        for cells in batches:
-            stop = np.searchsorted(rows, cells.row[-1], side="right") if len(cells.row) else done
-            ends, columns, values = pick_columns(
-                cells.row,
-                _positions(cells.codes, self._codes)[cells.code],
-                _positions(cells.windows, self._windows)[cells.window],
-                np.ascontiguousarray(cells.values),
-                self._column_of,
-                self.width,
-                rows[done:stop].astype(np.int64),
-            )
-            yield csr_matrix((values, columns, ends), shape=(stop - done, self.width))
-            done = int(stop)
-        if done < len(rows):
-            yield csr_matrix((len(rows) - done, self.width), dtype=np.float32)
+        code_of, column_of = self._lookups(cells)
+        ends, columns, values = pick_columns(
+            cells.full,
+            cells.single,
+            cells.of_single,
+            code_of,
+            column_of,
+            self.width,
+            rows.astype(np.int64),
+        )
+        return csr_matrix((values, columns, ends), shape=(len(rows), self.width))
+
+    def _lookups(self, cells: PackedCells) -> tuple[Array, Array]:
+        """The tables for a batch's own numbering, which is mostly that of the batch before."""
+        last = self._last  # Another thread may replace it.
+        if last and last[0].equals(cells.codes) and last[1].equals(cells.windows):
+            return last[2], last[3]
+        code_of = _positions(cells.codes, self._codes).copy()
+        column_of = self._column_of.take(_positions(cells.windows, self._windows), axis=1)
+        self._last = cells.codes, cells.windows, code_of, column_of
+        return code_of, column_of
 
 
 def _positions(texts: pa.Array, among: pa.Array) -> Array:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from ehrscale.core.cells import Cells
+from ehrscale.core.cells import PackedCells
 from ehrscale.features.base import Family
-from ehrscale.kernels.cells import count_codes, count_surplus
+from ehrscale.kernels.cells import EMPTY, ONE, count_usage
 from ehrscale.kernels.jit import Array
 
 
@@ -32,93 +33,104 @@ class Usage:
             usages: Those of different rows.
 
         Returns:
-            Their sum, in which each code and window stands once.
+            Their sum, in which each code and window stands once, unless its counts are 0.
         """
-        return Usage(
-            pl.concat(usage.codes for usage in usages).group_by("code").sum(),
-            pl.concat(usage.cells for usage in usages).group_by("code", "window").sum(),
-        )
+        codes = pl.concat(usage.codes for usage in usages).group_by("code").sum()
+        cells = pl.concat(usage.cells for usage in usages).group_by("code", "window").sum()
+        is_filled = pl.any_horizontal(pl.exclude("code", "window") != 0)
+        return Usage(codes.filter(pl.col("rows") != 0), cells.filter(is_filled))
 
+    def tables(self) -> dict[str, pl.DataFrame]:
+        """Give the counts as they are stored. `Usage(**tables)` gives them back.
 
-@dataclass(frozen=True)
-class _CodeCounts:
-    """The counts of batches that number their codes and windows alike, as nearly all do."""
-
-    codes: pl.Series
-    windows: pl.Series
-    rows_by_code: Array
-    # By measure, code and window: how many more rows fill it than fill the measure before. Most
-    # measures are filled together, so this takes far fewer writes than a count of each.
-    surplus: Array
+        Returns:
+            Both tables by name, sorted.
+        """
+        return {"codes": self.codes.sort("code"), "cells": self.cells.sort("code", "window")}
 
 
 class UsageCounter:
-    """Counts the usage of one partition's cells as they pass by.
+    """Counts the usage of some cells, batch by batch.
 
     Args:
         family: The family that gives the cells.
-        is_training: For each row of the partition, whether it counts.
     """
 
-    def __init__(self, family: Family, is_training: Array) -> None:
+    def __init__(self, family: Family) -> None:
         self._measures = [measure.name for measure in family.measures]
-        self._is_training = is_training
+        no_names = pl.Series(dtype=pl.String).to_arrow()
         # An empty tally gives `usage` its columns where no cell comes.
-        self._tallies = [self._new_tally(pl.Series(dtype=pl.String), pl.Series(dtype=pl.String))]
+        self._tally = _Tally.of(no_names, no_names, np.zeros(len(self._measures), np.int8))
+        self._finished: list[Usage] = []
 
-    def counting(self, batches: Iterable[Cells]) -> Iterator[Cells]:
+    def add(self, cells: PackedCells, weights: Array) -> None:
+        """Count a batch.
+
+        Args:
+            cells: The batch.
+            weights: What each of its rows counts as. -1 takes back a row that was counted before.
+        """
+        if not (
+            self._tally.codes.equals(cells.codes) and self._tally.windows.equals(cells.windows)
+        ):
+            self._finished.append(self._tally.usage(self._measures))
+            self._tally = _Tally.of(cells.codes, cells.windows, cells.of_single)
+        weights = np.require(weights, np.int32, ["C", "W"])
+        count_usage(
+            cells.full, cells.single, weights, self._tally.rows_by_code, self._tally.changes
+        )
+
+    def counting(self, batches: Iterable[PackedCells], weights: Array) -> Iterator[PackedCells]:
         """Count batches on their way to somewhere else.
 
         Args:
-            batches: The partition's cells.
+            batches: Those of consecutive rows.
+            weights: What each of all those rows counts as.
 
         Yields:
             The same batches.
         """
-        previous = None
         for cells in batches:
-            if not previous or previous.codes != cells.codes or previous.windows != cells.windows:
-                self._tallies.append(
-                    self._new_tally(pl.Series(cells.codes), pl.Series(cells.windows))
-                )
-            self._add(cells, self._tallies[-1])
-            previous = cells
+            self.add(cells, weights[: len(cells)])
+            weights = weights[len(cells) :]
             yield cells
 
-    def count(self, batches: Iterable[Cells]) -> None:
-        """Count batches that go nowhere else.
-
-        Args:
-            batches: The partition's cells.
-        """
-        for _ in self.counting(batches):
-            pass
-
     def usage(self) -> Usage:
-        """Sum up what has passed.
+        """Sum up what has been counted.
 
         Returns:
-            The counts that are not 0.
+            The counts, in which a code may stand more than once.
         """
-        by_code, by_cell = [], []
-        for tally in self._tallies:
-            seen = pl.DataFrame({"code": tally.codes, "rows": tally.rows_by_code})
-            by_code.append(seen.filter(tally.rows_by_code > 0))
-            code, window = np.nonzero(tally.surplus.any(axis=0))
-            filled = tally.surplus[:, code, window].cumsum(axis=0, dtype=np.uint32)
-            counts = dict(zip(self._measures, filled, strict=True))
-            keys = {"code": tally.codes.gather(code), "window": tally.windows.gather(window)}
-            by_cell.append(pl.DataFrame(keys | counts))
-        return Usage(pl.concat(by_code), pl.concat(by_cell))
+        usages = [*self._finished, self._tally.usage(self._measures)]
+        return Usage(
+            pl.concat(each.codes for each in usages), pl.concat(each.cells for each in usages)
+        )
 
-    def _add(self, cells: Cells, tally: _CodeCounts) -> None:
-        count_codes(cells.row, cells.code, self._is_training, tally.rows_by_code)
-        entries = cells.row, cells.code, cells.window
-        measure_before = cells.values[0, :0]  # The first has none.
-        for values, surplus in zip(cells.values, tally.surplus, strict=True):
-            count_surplus(*entries, values, measure_before, self._is_training, surplus)
-            measure_before = values
 
-    def _new_tally(self, codes: pl.Series, windows: pl.Series) -> _CodeCounts:
-        surplus = np.zeros((len(self._measures), len(codes), len(windows)), np.int32)
-        return _CodeCounts(codes, windows, np.zeros(len(codes), np.int64), surplus)
+@dataclass(frozen=True)
+class _Tally:
+    """The counts of batches that number their codes and windows alike, as nearly all do."""
+
+    codes: pa.Array
+    windows: pa.Array
+    of_single: Array
+    rows_by_code: Array
+    changes: Array  # As `count_usage` describes them.
+
+    @classmethod
+    def of(cls, codes: pa.Array, windows: pa.Array, of_single: Array) -> _Tally:
+        changes = np.zeros((len(codes), len(windows) + 1, len(of_single) + 2), np.int32)
+        return cls(codes, windows, of_single, np.zeros(len(codes), np.int64), changes)
+
+    def usage(self, measures: Sequence[str]) -> Usage:
+        codes, windows = pl.Series(self.codes), pl.Series(self.windows)
+        seen = np.flatnonzero(self.changes.any(axis=(1, 2)))
+        counts = self.changes[seen, :-1].cumsum(axis=1, dtype=np.int64)
+        code, window = np.nonzero(counts.any(axis=2))
+        with_value, without_value, *by_measure = counts[code, window].T
+        cells = {"code": codes.gather(seen[code]), "window": windows.gather(window)}
+        for name, rule, filled in zip(measures, self.of_single, by_measure, strict=True):
+            singles = with_value * (rule != EMPTY) + without_value * (rule == ONE)
+            cells[name] = pl.Series(filled + singles)
+        by_code = pl.DataFrame({"code": codes, "rows": self.rows_by_code})
+        return Usage(by_code.filter(self.rows_by_code != 0), pl.DataFrame(cells))

@@ -1,66 +1,67 @@
 """The canonical order of events, which makes results independent of the order of a source."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ehrscale.kernels.jit import Array, inlined, kernel
 
 # The columns of one subject's sort keys. The last is not compared.
-_TIME, _CODE_AND_VALUE, _TIEBREAK, _ROW = range(4)
+_TIME, _CODE_AND_VALUE, _TEXT, _KNOWN_TIME, _EVENT = range(5)
+_MOST_STEPS_BACK = 3
+
+
+class SortKeys(NamedTuple):
+    """What a subject's events are sorted by, in this order.
+
+    Attributes:
+        time: Microseconds.
+        code: As a rank.
+        value: Its 32 bits, as an unsigned integer.
+        text: As a rank. The array is empty if no event has a text.
+        known_time: The array is empty if no event has one.
+    """
+
+    time: Array
+    code: Array
+    value: Array
+    text: Array
+    known_time: Array
 
 
 @kernel
-def order_by_subject(
-    subject: Array, subjects: int, time: Array, code: Array, value: Array, tiebreak: Array
-) -> tuple[Array, Array]:
-    """Sort rows stably by subject, time, code, value and tiebreak.
-
-    A counting sort first groups the rows by subject, so each of the many small sorts that follow
-    runs within the cache.
+def sort_subjects(order: Array, edges: Array, subjects: Array, events: SortKeys) -> None:
+    """Sort some subjects' events, stably. Each of these many small sorts runs within the cache.
 
     Args:
-        subject: Each row's subject, as a rank from 0.
-        subjects: The number of those ranks.
-        time: Each row's time.
-        code: Its code, as a rank.
-        value: Its value's 32 bits, as an unsigned integer.
-        tiebreak: A last integer to sort by, or an empty array.
-
-    Returns:
-        The rows in order, and for each of those whether all its keys equal the one's before it.
+        order: The events' positions, subject by subject. It is sorted in place.
+        edges: Those of each subject's stretch of `order`.
+        subjects: The subjects to sort, as positions in `edges`.
+        events: The keys.
     """
-    n = len(subject)
-    ends = np.zeros(subjects + 1, np.int64)
-    for row in range(n):
-        ends[np.uint32(subject[row]) + 1] += 1
-    longest = ends.max()
-    ends = np.cumsum(ends)  # Each subject's start, which moves on to its end as rows are placed.
-    order = np.empty(n, np.uint32)
-    repeats = np.zeros(n, np.bool_)
-    for row in range(n):
-        rank = np.uint32(subject[row])
-        order[np.uint64(ends[rank])] = row
-        ends[rank] += 1
-
-    keys = np.zeros((longest, 4), np.int64)
+    longest = 0
+    for subject in subjects:
+        longest = max(longest, edges[subject + 1] - edges[subject])
+    keys = np.zeros((longest, 5), np.int64)
     ranked, spare = np.empty(longest, np.uint64), np.empty(longest, np.uint64)
-    start = 0
-    for stop in ends[:subjects]:
-        size = stop - start
-        times_ascend = True
+    for subject in subjects:
+        start = edges[subject]
+        size = edges[subject + 1] - start
+        steps_back = 0
         for i in range(size):
-            event = order[start + i]
-            keys[i, _TIME], keys[i, _CODE_AND_VALUE], keys[i, _ROW] = (
-                time[event],
-                np.int64(code[event]) << 32 | value[event],
-                event,
-            )
-            if len(tiebreak):
-                keys[i, _TIEBREAK] = tiebreak[event]
+            event = order[np.uint64(start + i)]
+            keys[i, _TIME] = events.time[event]
+            keys[i, _CODE_AND_VALUE] = np.int64(events.code[event]) << 32 | events.value[event]
+            keys[i, _EVENT] = event
+            if len(events.text):
+                keys[i, _TEXT] = events.text[event]
+            if len(events.known_time):
+                keys[i, _KNOWN_TIME] = events.known_time[event]
             ranked[i] = i
-            times_ascend &= i == 0 or keys[i - 1, _TIME] <= keys[i, _TIME]
-        # Where the times ascend, only each instant's few events need sorting. Otherwise it takes
-        # a merge sort.
-        if not (times_ascend and _try_insertion_sort(keys, ranked, size)):
+            steps_back += keys[max(i - 1, 0), _TIME] > keys[i, _TIME]
+        # Where the times nearly ascend, only each instant's events and a few late ones move.
+        # Otherwise it takes a merge sort.
+        if steps_back > _MOST_STEPS_BACK or not _try_insertion_sort(keys, ranked, size):
             width = 1
             while width < size:
                 for low in range(0, size, 2 * width):
@@ -69,10 +70,7 @@ def order_by_subject(
                 ranked, spare = spare, ranked
                 width *= 2
         for i in range(size):
-            order[start + i] = keys[ranked[i], _ROW]
-            repeats[start + i] = i > 0 and not _before(keys, ranked[i - 1], ranked[i])
-        start = stop
-    return order, repeats
+            order[np.uint64(start + i)] = keys[ranked[i], _EVENT]
 
 
 @inlined
@@ -109,7 +107,8 @@ def _merge(keys: Array, source: Array, target: Array, low: int, middle: int, hig
 
 @inlined
 def _before(keys: Array, a: int, b: int) -> bool:
-    return bool(
-        (keys[a, _TIME], keys[a, _CODE_AND_VALUE], keys[a, _TIEBREAK])
-        < (keys[b, _TIME], keys[b, _CODE_AND_VALUE], keys[b, _TIEBREAK])
-    )
+    if (keys[a, _TIME] == keys[b, _TIME]) & (keys[a, _CODE_AND_VALUE] == keys[b, _CODE_AND_VALUE]):
+        return bool((keys[a, _TEXT], keys[a, _KNOWN_TIME]) < (keys[b, _TEXT], keys[b, _KNOWN_TIME]))
+    # Equal times are common and follow no pattern, so this has no branch to mispredict.
+    has_lower_code = keys[a, _CODE_AND_VALUE] < keys[b, _CODE_AND_VALUE]
+    return bool(keys[a, _TIME] < keys[b, _TIME] + has_lower_code)

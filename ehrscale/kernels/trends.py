@@ -16,9 +16,9 @@ squares that it explains. Each solver returns that sum and the shape's a, b and 
 
 import numpy as np
 
+from ehrscale.kernels.cells import FLOAT32_MAX
 from ehrscale.kernels.jit import Array, inlined, kernel
 from ehrscale.kernels.series import Series
-from ehrscale.kernels.windows import FLOAT32_MAX
 from ehrscale.kernels.words import ROUNDING
 
 SHAPES = ("constant", "linear", "exponential", "sinusoidal", "triangular", "trapezoidal")

@@ -4,12 +4,16 @@ Each row walks back from its prediction time and adds events to one running stat
 code. Nested windows keep that state from one edge to the next, so an event is read once
 per row. Over a long history, `all` and `stay` instead carry their state on from the row before.
 Nothing is ever subtracted, so a wild value cannot spoil a window that it has left.
+
+Most codes have one event in a window, and often the same as in the window before. Packed output
+writes such an entry once, with only that event's value.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ehrscale.kernels.cells import FLOAT32_MAX, Entries
 from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
 
 # The order matters. Those from VALUE_COUNT on need a value, and those from STD on need moments.
@@ -24,14 +28,14 @@ STAY = -2
 
 NO_TIME = np.iinfo(np.int64).min
 DAY = 86_400e6
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LONG_HISTORY = 1024  # Past this many events, `all` and `stay` carry their state on.
 
 # The running state of one code. `count` counts its events, and `n` those with a value. `x` is a
 # time in days and `y` a value, so `xy` is the sum of their products. `first_sum` and `first_n` are
 # of the values at the earliest instant. `cursor` is the end of its values, for the median.
+# `written` is its count when its last entry was written, and `entry` where that is.
 _STATE = np.dtype(
-    [(name, np.int64) for name in ("code", "count", "latest", "n", "cursor")]
+    [(name, np.int64) for name in ("code", "count", "written", "entry", "latest", "n", "cursor")]
     + [(name, np.float64) for name in ("sum", "squares", "min", "max")]
     # Moments about one of the values and its time stay exact where raw moments would cancel.
     + [(name, np.float64) for name in ("origin", "y", "yy", "x", "xx", "xy")]
@@ -41,6 +45,7 @@ _STATE = np.dtype(
 
 # The entries of a tally's `extent`: the slots in use, and the range of events that it carries.
 _USED, _FIRST_EVENT, _NEXT_EVENT = range(3)
+_FULL, _SINGLE = range(2)
 
 
 class EventArrays(NamedTuple):
@@ -83,28 +88,29 @@ class WindowPlan(NamedTuple):
         lengths: The windows' lengths in microseconds, ascending, with `ALL` and then `STAY` last.
         disjoint: Whether each window leaves out the shorter ones.
         aggregations: Constants such as `MEAN`.
+        is_packed: Whether an entry may hold for several windows, and one of a single event have
+            only its value. Otherwise all are full, and in order of window.
     """
 
     chosen: Array
     lengths: Array
     disjoint: bool
     aggregations: Array
+    is_packed: bool
 
 
 class Output(NamedTuple):
-    """Room for entries: one for each row, code and window that has an event.
+    """Room for entries. Their windows are positions in the plan's `lengths`.
 
     Attributes:
-        row: A position among the rows.
-        code: The events' code.
-        window: A position in the plan's `lengths`.
-        values: Aggregations by entries. NaN stands for an empty cell.
+        full: For those with every aggregation.
+        single: For those of a single event.
+        sizes: How many of each have been written.
     """
 
-    row: Array
-    code: Array
-    window: Array
-    values: Array
+    full: Entries
+    single: Entries
+    sizes: Array
 
 
 class _Tally(NamedTuple):
@@ -118,7 +124,7 @@ class _Tally(NamedTuple):
 @kernel
 def aggregate_windows(
     events: EventArrays, rows: RowArrays, plan: WindowPlan, out: Output, row: int, enough: int
-) -> tuple[int, int]:
+) -> int:
     """Aggregate a batch of rows.
 
     Args:
@@ -130,7 +136,7 @@ def aggregate_windows(
         enough: The size of a batch, in entries.
 
     Returns:
-        The next batch's first row, and the number of entries.
+        The next batch's first row.
     """
     time = events.time
     codes = len(plan.chosen)
@@ -138,9 +144,11 @@ def aggregate_windows(
     needs_moments = plan.aggregations.max() >= STD
     needs_median = MEDIAN in plan.aggregations
     grouped = np.empty(len(time) if needs_median else 0, np.float32)
-    order = np.empty(codes, np.uint32)
-    entries = 0
-    while row < len(rows.time) and entries < enough:
+    order = np.empty((3, codes + 1), np.uint32)
+    last_nested = len(plan.lengths) - 1 - (plan.lengths[-1] == STAY)
+    first_row = row
+    out.sizes[:] = out.full.ends[0] = out.single.ends[0] = 0
+    while row < len(rows.time) and out.sizes[_FULL] + out.sizes[_SINGLE] < enough:
         now, start = rows.time[row], rows.start[row]
         end = _first_after(time, start, rows.stop[row], now)
         # A window holds the events from `oldest` to `newest`. The tally has those from `cursor`.
@@ -158,6 +166,13 @@ def aggregate_windows(
             if length < 0 and newest - oldest > _LONG_HISTORY:
                 carried = of_all if length == ALL else of_stay
                 _carry(events, plan.chosen, oldest, newest, now, needs_moments, carried, tally)
+                # Every code is written afresh, so the row's entries so far end here.
+                for entries, size in (
+                    (out.full, out.sizes[_FULL]),
+                    (out.single, out.sizes[_SINGLE]),
+                ):
+                    for entry in range(entries.ends[row - first_row], size):
+                        entries.last_window[entry] = min(entries.last_window[entry], window - 1)
             else:
                 _add_events(
                     events, plan.chosen, cursor - 1, oldest - 1, -1, now, needs_moments, tally
@@ -165,11 +180,13 @@ def aggregate_windows(
             cursor = oldest
             if needs_median:
                 _group_values(events, oldest, newest, now, tally, grouped)
-            entries = _write_entries(
-                tally, plan.aggregations, row, window, now, grouped, order, out, entries
-            )
+            is_nested = plan.is_packed and not plan.disjoint and length != STAY
+            last_window = last_nested if is_nested else window
+            _write_entries(tally, plan, window, last_window, now, grouped, order, out)
         row += 1
-    return row, entries
+        out.full.ends[row - first_row] = out.sizes[_FULL]
+        out.single.ends[row - first_row] = out.sizes[_SINGLE]
+    return row
 
 
 @inlined
@@ -264,7 +281,7 @@ def _add_events(
 @inlined
 def _start_state(state: Any, code: Any) -> None:
     state.code, state.latest = code, NO_TIME
-    state.count = state.n = 0
+    state.count = state.written = state.n = 0
     state.sum = state.squares = 0.0
     state.min, state.max = np.inf, -np.inf
 
@@ -304,35 +321,65 @@ def _add_moments(state: Any, time: int, value: float) -> None:
 @borrowing
 def _write_entries(
     tally: _Tally,
-    aggregations: Array,
-    row: int,
+    plan: WindowPlan,
     window: int,
+    last_window: int,
     now: int,
     grouped: Array,
     order: Array,
     out: Output,
-    first: int,
-) -> int:
-    """Write a tally's entries from the position `first` on, and return the position after them.
+) -> None:
+    """Write an entry for each code of a tally, or if packed for each that has changed."""
+    states = tally.states
+    singles, valued, unvalued = order[0], order[1], order[2]
+    n_singles = n_valued = n_unvalued = 0
+    # How long ago an event was does not follow from its value.
+    has_singles = plan.is_packed
+    for operation in plan.aggregations:
+        has_singles &= operation != RECENCY
+    for slot in range(tally.extent[_USED]):
+        state = states[np.uint64(slot)]
+        is_new = (state.count != state.written) | (not plan.is_packed)
+        is_single = (state.count == 1) & has_singles
+        # With no branch: the slot is written to each list, and stays only where it is counted.
+        singles[np.uint64(n_singles)] = slot
+        valued[np.uint64(n_valued)] = unvalued[np.uint64(n_unvalued)] = slot
+        n_singles += is_new & is_single
+        n_valued += is_new & (not is_single) & (state.n > 0)
+        n_unvalued += is_new & (not is_single) & (state.n == 0)
 
-    Codes with values go first, because long runs of empty cells are quick to write and to pack.
-    """
-    states, slots = tally.states, tally.extent[_USED]
-    valued = 0
-    for slot in range(slots):
-        # With no branch: the slot is written to both free ends, and one copy is overwritten later.
-        order[np.uint64(valued)] = order[np.uint64(slots - 1 - slot + valued)] = slot
-        valued += states[np.uint64(slot)].n > 0
-    rows, codes, windows = out.row[first:], out.code[first:], out.window[first:]
-    for i in range(slots):
-        rows[i], codes[i], windows[i] = row, states[order[i]].code, window
-    for measure in range(len(aggregations) if slots else 0):
-        operation, cells = aggregations[measure], out.values[measure][first : first + slots]
-        filled = slots if operation < VALUE_COUNT else valued
-        _write_aggregation(states, order[:filled], operation, now, grouped, cells)
-        for i in range(filled, slots):
+    first = out.sizes[_SINGLE]
+    single = out.single
+    for i in range(n_singles):
+        state, entry = states[singles[i]], np.uint64(first + i)
+        single.code[entry], single.window[entry] = state.code, window
+        single.last_window[entry] = last_window
+        single.values[0, entry] = state.min if state.n else np.nan
+        state.written, state.entry = 1, entry
+    out.sizes[_SINGLE] += n_singles
+
+    # Codes with values go first, because long runs of empty cells are quick to write and to pack.
+    count = n_valued + n_unvalued
+    for i in range(n_unvalued):
+        valued[n_valued + i] = unvalued[i]
+    first = out.sizes[_FULL]
+    full = out.full
+    for i in range(count):
+        state, entry = states[valued[i]], np.uint64(first + i)
+        if state.written and plan.is_packed:  # Its entry for the shorter windows ends here.
+            was_single = state.written == 1 and has_singles
+            ends = single.last_window if was_single else full.last_window
+            ends[np.uint64(state.entry)] = window - 1
+        full.code[entry], full.window[entry] = state.code, window
+        full.last_window[entry] = last_window
+        state.written, state.entry = state.count, entry
+    for measure in range(len(plan.aggregations) if count else 0):
+        operation, cells = plan.aggregations[measure], full.values[measure][first : first + count]
+        filled = count if operation < VALUE_COUNT else n_valued
+        _write_aggregation(states, valued[:filled], operation, now, grouped, cells)
+        for i in range(filled, count):
             cells[np.uint64(i)] = np.nan
-    return int(first + slots)
+    out.sizes[_FULL] += count
 
 
 @inlined

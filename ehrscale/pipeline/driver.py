@@ -51,7 +51,7 @@ def submit(pipeline: Pipeline, backend: Backend, client: Client) -> Job:
     """
     # These two raise for a store of a newer format, and for mistakes in the pipeline.
     backend.exists()
-    make_plan(pipeline, backend.files, Remote(Progress(), client))
+    make_plan(pipeline, backend, Remote(Progress(), client))
     backend.create()
     fields = pipeline.model_dump(mode="json", exclude_unset=True)
     submission = Submission(name=pipeline.name, pipeline=fields, submitted=datetime.now(UTC))

@@ -1,16 +1,17 @@
 """Applying a version's fitted features and model to other data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ehrscale.core.errors import DataError, StoreError
 from ehrscale.features.compatibility import load_block
 from ehrscale.features.matrix import read_columns
-from ehrscale.pipeline.spec import Fitted, Pipeline
-from ehrscale.sources.base import Piece, Source, SourceTable
-from ehrscale.sources.mapping.labels import LabelReader
-from ehrscale.sources.mapping.layout import Layout
+from ehrscale.pipeline.spec import Fitted
+from ehrscale.sources.base import Source, SourceTable
+from ehrscale.sources.mapping.labels import split_table
 from ehrscale.sources.mapping.units import FittedUnits, units_by_code
 from ehrscale.stages.blocks import Block, store_ancestry
+from ehrscale.stages.cohort_update import without_deltas
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import materialise
 from ehrscale.store.backend import Backend
@@ -19,24 +20,9 @@ from ehrscale.store.manifest import (
     CohortRecord,
     EventsRecord,
     Origin,
+    PipelineContents,
     PipelineManifest,
 )
-
-
-def read_as_fitted(pipeline: Pipeline, backend: Backend) -> Pipeline:
-    """Have the source name its codes as it did for the version that a pipeline applies.
-
-    Args:
-        pipeline: Any pipeline.
-        backend: The store that holds the version that it applies.
-
-    Returns:
-        The pipeline, with any option of `events` set that the fit needs.
-    """
-    if not pipeline.fitted:
-        return pipeline
-    manifest = backend.versions.get(pipeline.fitted.version).as_pipeline()
-    return pipeline.model_copy(update={"events": pipeline.events.as_fitted(manifest)})
 
 
 @dataclass(frozen=True)
@@ -54,17 +40,17 @@ class StoredFit:
     origin: Origin
 
     @classmethod
-    def of(cls, backend: Backend, spec: Fitted) -> StoredFit:
+    def of(cls, context: RunContext, spec: Fitted) -> StoredFit:
         """Find the version that a pipeline names.
 
         Args:
-            backend: The store.
+            context: The store and the cluster.
             spec: The pipeline's `fitted`.
 
         Returns:
             The fit.
         """
-        manifest = backend.versions.get(spec.version).as_pipeline()
+        manifest = context.backend.versions.get(spec.version).as_pipeline()
         if manifest.cohort is None or not manifest.features:
             raise StoreError(f"fitted: {manifest.reference} has no features. Name another version.")
         origin = manifest.origin or Origin(
@@ -73,7 +59,7 @@ class StoredFit:
             sources=[
                 file.model_copy(update={"set_aside_parts": []}) for file in manifest.source_files
             ],
-            cohort=manifest.cohort.parts,
+            cohort=without_deltas(context, manifest.cohort).parts,
         )
         return cls(spec, manifest, origin)
 
@@ -90,12 +76,16 @@ class StoredFit:
             return []
         for part in self.origin.cohort:
             backend.parts.verify(part)
-        reader = LabelReader(Layout.of(subject="subject_id", split="split"))
-        pieces = [Piece.file(backend.files.url_of(part.path)) for part in self.origin.cohort]
-        return [SourceTable(Origin.TABLE, pieces, reader)]
+        urls = [backend.files.url_of(part.path) for part in self.origin.cohort]
+        return [split_table(Origin.TABLE, urls)]
 
     def materialise(
-        self, context: RunContext, source: Source, events: EventsRecord, cohort: CohortRecord
+        self,
+        context: RunContext,
+        source: Source,
+        events: EventsRecord,
+        cohort: CohortRecord,
+        earlier: Iterable[PipelineContents],
     ) -> dict[str, BlockRecord]:
         """Compute and store the fitted blocks for other rows.
 
@@ -104,6 +94,7 @@ class StoredFit:
             source: Where the other events came from.
             events: Those events.
             cohort: The other rows.
+            earlier: Versions whose cells may be built on.
 
         Returns:
             Each block's record, with the columns of the fit.
@@ -126,7 +117,7 @@ class StoredFit:
         units = units_by_code(events.sources)
         pairs = [(code, unit) for code in units for unit in units[code]]
         FittedUnits(self.manifest, used).check(pairs)
-        blocks = materialise(context, wanted, events, cohort)
+        blocks = materialise(context, wanted, events, cohort, earlier)
         if all(len(block.absent_codes) == block.codes for block in blocks.values()):
             examples = [code for block in blocks.values() for code in block.absent_codes[:3]]
             raise DataError(

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from ehrscale.cluster.base import Cluster
-from ehrscale.pipeline.fitted import StoredFit, read_as_fitted
+from ehrscale.core.errors import StoreError
+from ehrscale.pipeline.fitted import StoredFit
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
@@ -16,7 +17,7 @@ from ehrscale.stages.cohort import build_cohort
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.evaluate import evaluate_held_out
 from ehrscale.stages.features import materialise
-from ehrscale.stages.ingest import Partitioning, ingest
+from ehrscale.stages.ingest import ingest
 from ehrscale.stages.train import require_labels, train
 from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import CohortRecord, EventsRecord, PipelineContents, PipelineManifest
@@ -67,12 +68,12 @@ def run_pipeline(pipeline: Pipeline, backend: Backend, cluster: Cluster) -> Publ
     Returns:
         The version, which is the latest one if nothing has changed.
     """
-    pipeline = read_as_fitted(pipeline, backend)
-    plan = make_plan(pipeline, backend.files, cluster)
+    plan = make_plan(pipeline, backend, cluster)
     timer = _Timer(pipeline.name)
     with backend.running(pipeline.name) as lease:
         context = RunContext(backend, cluster, pipeline.name, lease)
-        contents = _run_stages(context, pipeline, plan, timer)
+        run_stages = _train_only if pipeline.features_from else _run_stages
+        contents = run_stages(context, plan, timer)
         # If this process slept, a collector may have taken its lease for expired.
         lease.wait_for_gc()
         cluster.progress.check(now=True)
@@ -81,48 +82,61 @@ def run_pipeline(pipeline: Pipeline, backend: Backend, cluster: Cluster) -> Publ
     return PublishedRun(manifest.as_pipeline(), is_new, timer.seconds, backend.files.url)
 
 
-def ingest_pipeline_events(
-    context: RunContext, pipeline: Pipeline, plan: Plan, *, is_only_source: bool = True
-) -> EventsRecord:
-    """Run the first stage: store a pipeline's events.
+def ingest_pipeline_events(context: RunContext, plan: Plan) -> EventsRecord:
+    """Run the first stage: store a pipeline's events, or take those that it names.
 
     Args:
         context: The store, the cluster and the run's name.
-        pipeline: The pipeline.
-        plan: Its files.
-        is_only_source: Whether the name has no other source, as a study may have. Only then can
-            it build on the events of its latest version.
+        plan: The pipeline and its files.
 
     Returns:
         The stored events.
     """
-    latest = context.backend.versions.latest(context.name) if is_only_source else None
-    previous = latest.as_pipeline().events if latest else None
-    partitioning = Partitioning.of(pipeline.partitions, plan.label_rows)
-    source = pipeline.events
+    if plan.stored:
+        return plan.stored.events
+    source = plan.pipeline.events
+    earlier = (version.events for version in _latest_versions(context))
     with source.advising():
         return ingest(
-            context, source, plan.events, plan.vocabulary, plan.omissions, partitioning, previous
+            context, source, plan.events, plan.vocabulary, plan.split_file, plan.omissions, earlier
         )
 
 
-def build_pipeline_cohort(
-    context: RunContext, pipeline: Pipeline, plan: Plan, events: EventsRecord
-) -> CohortRecord:
+def build_pipeline_cohort(context: RunContext, plan: Plan, events: EventsRecord) -> CohortRecord:
     """Run the second stage: store the rows of a pipeline's cohort.
 
     Args:
         context: The store, the cluster and the run's name.
-        pipeline: A pipeline that has a cohort.
-        plan: Its files.
+        plan: A pipeline that has a cohort, and its files.
         events: Its stored events.
 
     Returns:
         The stored cohort.
     """
     assert plan.cohort
-    by_subject = plan.splits + plan.attributes
-    return build_cohort(context, plan.cohort, plan.labels, by_subject, pipeline.events, events)
+    return build_cohort(
+        context,
+        plan.cohort,
+        label_tables=plan.labels,
+        other_tables=plan.splits + plan.attributes,
+        source=plan.pipeline.events,
+        events=events,
+        partitions=plan.partitions(events),
+        previous=_own_latest_version(context),
+    )
+
+
+def _own_latest_version(context: RunContext) -> PipelineManifest | None:
+    latest = context.backend.versions.latest(context.name)
+    return latest.as_pipeline() if latest else None
+
+
+def _latest_versions(context: RunContext) -> Iterator[PipelineManifest]:
+    """What a run may build on: its own name's latest version, and then those of the others."""
+    if own := _own_latest_version(context):
+        yield own
+    for version in context.backend.versions.latest_of_each(but=context.name):
+        yield version.as_pipeline()
 
 
 @dataclass
@@ -139,51 +153,86 @@ class _Timer:
         _log.info("%s: the %s stage took %.1f s.", self.name, stage, self.seconds[stage])
 
 
-def _run_stages(
-    context: RunContext, pipeline: Pipeline, plan: Plan, timer: _Timer
-) -> PipelineContents:
-    spec = pipeline.model_dump(mode="json", exclude_unset=True)
-    stored_fit = StoredFit.of(context.backend, pipeline.fitted) if pipeline.fitted else None
+def _run_stages(context: RunContext, plan: Plan, timer: _Timer) -> PipelineContents:
+    pipeline = plan.pipeline
+    stored_fit = StoredFit.of(context, pipeline.fitted) if pipeline.fitted else None
 
     with timer.stage("events"):
-        events = ingest_pipeline_events(context, pipeline, plan)
+        events = ingest_pipeline_events(context, plan)
         # A slip in a block's codes should stop the run before the cohort is built.
         wanted = prepare_blocks(context, pipeline.features, pipeline.events, plan.cohort, events)
+    contents = PipelineContents(
+        spec=pipeline.model_dump(mode="json", exclude_unset=True),
+        events=events,
+        built_on=plan.stored.reference if plan.stored else None,
+    )
     if not plan.cohort:
-        return PipelineContents(spec=spec, events=events)
+        return contents
 
     with timer.stage("cohort"):
         if stored_fit:
             plan = replace(plan, splits=stored_fit.split_tables(context.backend))
-        cohort = build_pipeline_cohort(context, pipeline, plan, events)
-        pipeline.check_comparators(cohort.label_type)
-        if pipeline.model:
-            require_labels(cohort, pipeline.model)
+        cohort = build_pipeline_cohort(context, plan, events)
+        _check_labels(pipeline, cohort)
+    contents = contents.model_copy(update={"cohort": cohort})
     if not (wanted or stored_fit):
-        return PipelineContents(spec=spec, events=events, cohort=cohort)
+        return contents
 
     with timer.stage("features"):
+        earlier = _latest_versions(context)
         if stored_fit:
-            blocks = stored_fit.materialise(context, pipeline.events, events, cohort)
+            blocks = stored_fit.materialise(context, pipeline.events, events, cohort, earlier)
+            fit = {"model": stored_fit.manifest.model, "origin": stored_fit.origin}
+            contents = contents.model_copy(update=fit)
         else:
-            blocks = materialise(context, wanted, events, cohort)
+            blocks = materialise(context, wanted, events, cohort, earlier)
+    return _with_model(context, pipeline, contents.model_copy(update={"features": blocks}), timer)
 
-    model = stored_fit.manifest.model if stored_fit else None
-    held_out = None
-    if cohort.label_type and (model or pipeline.model):
-        with timer.stage("model"):
-            if pipeline.model:
-                model = train(context, pipeline.model, cohort, blocks)
-            assert model
-            held_out = evaluate_held_out(
-                context, model, events, cohort, blocks, pipeline.comparators
-            )
-    return PipelineContents(
-        spec=spec,
-        events=events,
-        cohort=cohort,
-        features=blocks,
-        model=model,
-        held_out=held_out,
-        origin=stored_fit.origin if stored_fit else None,
+
+def _train_only(context: RunContext, plan: Plan, timer: _Timer) -> PipelineContents:
+    """Run a pipeline that takes its events, cohort and features from another version."""
+    pipeline, stored = plan.pipeline, plan.stored
+    assert stored
+    if not (stored.cohort and stored.features):
+        raise StoreError(
+            f"features_from: {stored.reference} has no features. Name another version."
+        )
+    if stored.origin:
+        raise StoreError(
+            f"features_from: {stored.reference} only applies the fit of {stored.origin.reference}, "
+            "so it has no training rows of its own. Name that version."
+        )
+    pipeline.check_comparator_names(stored.cohort.attributes)
+    _check_labels(pipeline, stored.cohort)
+    own_spec = pipeline.model_dump(mode="json", exclude_unset=True, exclude={"features_from"})
+    contents = PipelineContents(
+        spec={key: stored.spec[key] for key in ("cohort", "features")} | own_spec,
+        events=stored.events,
+        cohort=stored.cohort,
+        features=stored.features,
+        built_on=stored.reference,
     )
+    return _with_model(context, pipeline, contents, timer)
+
+
+def _check_labels(pipeline: Pipeline, cohort: CohortRecord) -> None:
+    pipeline.check_comparators(cohort.label_type)
+    if pipeline.model:
+        require_labels(cohort, pipeline.model)
+
+
+def _with_model(
+    context: RunContext, pipeline: Pipeline, contents: PipelineContents, timer: _Timer
+) -> PipelineContents:
+    """Train the pipeline's model, or keep that of a fit, and evaluate it if there are labels."""
+    cohort, blocks, model = contents.cohort, contents.features, contents.model
+    if not (cohort and cohort.label_type and (model or pipeline.model)):
+        return contents
+    with timer.stage("model"):
+        if pipeline.model:
+            model = train(context, pipeline.model, cohort, blocks)
+        assert model
+        held_out = evaluate_held_out(
+            context, model, contents.events, cohort, blocks, pipeline.comparators
+        )
+    return contents.model_copy(update={"model": model, "held_out": held_out})

@@ -1,6 +1,7 @@
 """The spec of a whole pipeline."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Container
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -14,6 +15,7 @@ from ehrscale.core.subjects import BUCKETS
 from ehrscale.features.base import AnyFamily
 from ehrscale.models.spec import AnyLearner
 from ehrscale.models.targets import has_risk_labels
+from ehrscale.sources import Stored
 from ehrscale.sources.base import AnySource
 
 Stage = Literal["events", "cohort", "features", "model"]
@@ -64,12 +66,32 @@ class Pipeline(Spec):
     """Attributes of the cohort that hold existing scores, to set the model against."""
     fitted: Annotated[Fitted | None, short_for("version", str)] = None
     """In place of `features` and `model`: a stored version to apply to this data."""
+    features_from: str | None = None
+    """In place of `events`, `cohort` and `features`: a stored version whose rows and features the
+    `model` is trained on, as `NAME`, `NAME@N` or `NAME@TAG`."""
     partitions: Annotated[int, Field(ge=1, le=BUCKETS), AfterValidator(_power_of_two)] | None = None
-    """How many partitions to divide the subjects into: a power of two. By default a partition holds
+    """How many partitions to divide the cohort into: a power of two. By default a partition holds
     up to about 3M events and 1M prediction rows. No result depends on it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_events_with_features(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("features_from") and "events" not in given:
+            return given | {"events": {"format": "stored", "version": given["features_from"]}}
+        return given
 
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
+        if self.features_from:
+            others = self.cohort or self.features or self.fitted or self.partitions
+            if others or self.events != Stored(format="stored", version=self.features_from):
+                raise ValueError(
+                    "`features_from` brings its own events, cohort and features. Give only `model` "
+                    "and `comparators` beside it."
+                )
+            if not self.model:
+                raise ValueError("`features_from` needs a `model` to train on them.")
+            return self
         if self.fitted and (self.features or self.model):
             raise ValueError("`fitted` brings its own features and model. Remove these.")
         if self.fitted and self.cohort and self.cohort.makes_splits:
@@ -81,12 +103,20 @@ class Pipeline(Spec):
             raise ValueError(f"`{key}` needs a `cohort`, which says who is predicted when.")
         if self.model and not self.features:
             raise ValueError("`model` needs at least one block under `features`.")
+        self.check_comparator_names(self.cohort.attributes if self.cohort else ())
+        return self
+
+    def check_comparator_names(self, attributes: Container[str]) -> None:
+        """Refuse a comparator that the cohort does not have.
+
+        Args:
+            attributes: The names of the cohort's attributes.
+        """
         for name in self.comparators:
-            if not self.cohort or name not in self.cohort.attributes:
-                raise ValueError(
+            if name not in attributes:
+                raise SpecError(
                     f"`comparators` names '{name}', which `cohort.attributes` does not."
                 )
-        return self
 
     def check_comparators(self, label_type: LabelType | None) -> None:
         """Refuse comparators beside labels that an existing score cannot be judged by.
@@ -112,5 +142,5 @@ class Pipeline(Spec):
         if "features" in later:
             later.add("fitted")
         if "model" in later:
-            later.add("comparators")
+            later |= {"comparators", "features_from"}
         return Pipeline(**{key: getattr(self, key) for key in self.model_fields_set - later})

@@ -1,16 +1,18 @@
 """What differs between two versions."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from ehrscale.core.schema import ROW_KEYS
+from ehrscale.core.subjects import Subjects
 from ehrscale.query.drift import DRIFT_COLUMNS, find_drift
 from ehrscale.query.features import FeatureSet
-from ehrscale.store.manifest import Part, PipelineManifest, content_of
+from ehrscale.store.manifest import PipelineManifest, content_of
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import StoredRows
 
 
 @dataclass(frozen=True)
@@ -92,11 +94,11 @@ def diff(parts: Parts, a: PipelineManifest, b: PipelineManifest) -> Difference:
 
 def _content_by_step(manifest: PipelineManifest) -> dict[str, Any]:
     """The checksums of what each step stored."""
-    steps: dict[str, Any] = {"events": manifest.events.partitions}
+    steps: dict[str, Any] = {"events": manifest.events.segments}
     if cohort := manifest.cohort:
-        steps["cohort"] = cohort.parts
+        steps["cohort"] = [cohort.parts, cohort.deltas]
         for name, block in manifest.features.items():
-            steps[f"block {name}"] = [cohort.parts, block.columns, block.parts]
+            steps[f"block {name}"] = [steps["cohort"], block.columns, block.layers, block.parts]
     if manifest.model:
         steps["model"] = [manifest.model.columns, manifest.model.weights]
     return {step: content_of(stored) for step, stored in steps.items()}
@@ -152,10 +154,9 @@ def _row_changes(parts: Parts, a: PipelineManifest, b: PipelineManifest) -> dict
         return counts
     # Partitions nest, so each of the coarser version's can be compared by itself.
     count = min(len(a.cohort.parts), len(b.cohort.parts))
-    groups = zip(_grouped(a.cohort.parts, count), _grouped(b.cohort.parts, count), strict=True)
-    for group_a, group_b in groups:
-        old = _comparable_rows(parts, group_a)
-        new = _comparable_rows(parts, group_b)
+    for subjects in Subjects.shared_out(count):
+        old = _comparable_rows(StoredRows.of(a.cohort, subjects).read(parts))
+        new = _comparable_rows(StoredRows.of(b.cohort, subjects).read(parts))
         both = old.join(new, on=[*ROW_KEYS, "copy"], suffix="_new")
         counts["added"] += len(new) - len(both)
         counts["removed"] += len(old) - len(both)
@@ -164,14 +165,8 @@ def _row_changes(parts: Parts, a: PipelineManifest, b: PipelineManifest) -> dict
     return counts
 
 
-def _grouped(partitions: Sequence[Part], count: int) -> list[Sequence[Part]]:
-    width = len(partitions) // count
-    return [partitions[start : start + width] for start in range(0, len(partitions), width)]
-
-
-def _comparable_rows(parts: Parts, partitions: Iterable[Part]) -> pl.DataFrame:
+def _comparable_rows(rows: pl.DataFrame) -> pl.DataFrame:
     """Ids and labels become text, since their types can differ. `copy` numbers equal keys."""
-    rows = pl.concat(map(parts.read_frame, partitions))
     label = pl.col("label") if "label" in rows else pl.lit(None)
     return rows.select(
         pl.col("subject_id").cast(pl.String),

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ehrscale.core.arrays import arrow_view
-from ehrscale.core.schema import EVENT_COLUMNS, conform
+from ehrscale.core.revisions import latest_revisions
 from ehrscale.core.threads import in_threads
 from ehrscale.query.meds_export import MedsExport
 from ehrscale.query.zones import mark_utc
 from ehrscale.sources.mapping.units import mixed_units, units_by_code
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import AnyManifest, EventPartition
+from ehrscale.store.events import StoredEvents, partitions_for
+from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.parts import Parts
 
 # The totals of this many partitions are merged at a time, so that memory does not grow with them.
@@ -38,6 +37,9 @@ class EventSet:
         self.manifest = manifest
         self._parts = parts
         self._record = manifest.as_pipeline().events
+        self._partitions = StoredEvents.of(parts, self._record).partitions(
+            partitions_for(self._record.rows)
+        )
 
     def __repr__(self) -> str:
         return f"<EventSet {self.manifest.reference}: {self._record.rows:,} events>"
@@ -48,9 +50,10 @@ class EventSet:
         Yields:
             Tables of `subject_id`, `time`, `code`, `numeric_value`, `text_value` and `known_time`.
             Each holds whole subjects, in order of time. Static facts have no time and come first.
+            Of an event with revisions, they have the latest.
         """
         manifest = self.manifest.as_pipeline()
-        return (mark_utc(self._read(partition), manifest) for partition in self._record.partitions)
+        return (mark_utc(self._read(partition), manifest) for partition in self._partitions)
 
     def tables(self) -> pl.DataFrame:
         """Account for every row of the source.
@@ -90,7 +93,9 @@ class EventSet:
         sources = self._record.sources
         units = {code: ", ".join(sorted(names)) for code, names in units_by_code(sources).items()}
         has_one_unit = ~pl.col("code").is_in(list(mixed_units(sources)))
-        profile = self._parts.read_frame(self._record.codes).join(self._totals(), on="code")
+        profile = self._parts.read_frame(self._record.codes, ["code", "description"]).join(
+            self._totals(), on="code"
+        )
         profile = profile.with_columns(pl.when(has_one_unit).then(pl.col("min", "max", "sum")))
         return profile.select(
             "code",
@@ -121,16 +126,14 @@ class EventSet:
         Raises:
             SpecError: If the folder holds a data set already, or a pipeline would read it.
         """
-        MedsExport(self._parts, self.manifest, folder).write(self._read)
-        return self._record.rows
+        return MedsExport(self._parts, self.manifest, folder).write(self._partitions, self._read)
 
-    def _read(self, partition: EventPartition) -> pl.DataFrame:
-        table = read_events(self._parts, partition, ["subject_id", *EVENT_COLUMNS]).table
-        return conform(pl.DataFrame(table), EVENT_COLUMNS | {"code": pl.String()})
+    def _read(self, partition: StoredEvents) -> pl.DataFrame:
+        return latest_revisions(partition.read()).to_frame()
 
     def _totals(self) -> pl.DataFrame:
         """Counts of subjects add up, because no subject is in two partitions."""
-        partitions = self._record.partitions
+        partitions = self._partitions
         merge = [pl.exclude("min", "max").sum(), pl.col("min").min(), pl.col("max").max()]
         totals: list[pl.DataFrame] = []
         for start in range(0, len(partitions), _PARTITIONS_AT_ONCE):
@@ -138,21 +141,27 @@ class EventSet:
             totals = [pl.concat(totals).group_by("code").agg(merge)]
         return totals[0]
 
-    def _totals_of(self, partition: EventPartition) -> pl.DataFrame:
-        events = read_events(self._parts, partition, ["code", "numeric_value", "text_value"])
-        # Numbering the subjects from their counts saves reading the column of ids.
-        counts = events.subjects["events"].to_numpy()
-        subject = arrow_view(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
-        rows = pl.DataFrame(events.table.append_column("subject", subject))
-        value = pl.col("numeric_value")
+    def _totals_of(self, partition: StoredEvents) -> pl.DataFrame:
+        events = latest_revisions(partition.read())
+        rows = pl.DataFrame(
+            {
+                "code": events["code"],
+                "subject": np.repeat(
+                    np.arange(len(events.ids), dtype=np.int32), np.diff(events.edges)
+                ),
+                "value": pl.Series(events["numeric_value"], nan_to_null=True),
+                "has_text": False if events.text is None else events.text.is_not_null(),
+            }
+        )
+        value = pl.col("value")
         totals = rows.group_by("code").agg(
+            events=pl.len(),
             subjects=pl.col("subject").n_unique(),
             values=value.count(),
             sum=value.cast(pl.Float64).sum(),
-            texts=pl.col("text_value").count() if "text_value" in rows else pl.lit(0),
+            texts=pl.sum("has_text"),
             min=value.min(),
             max=value.max(),
         )
-        return totals.with_columns(
-            pl.col("subjects", "values", "texts").cast(pl.Int64), pl.col("code").cast(pl.String)
-        )
+        counts = pl.col("events", "subjects", "values", "texts").cast(pl.Int64)
+        return totals.with_columns(counts, code=events.codes.gather(totals["code"]))

@@ -40,6 +40,7 @@ from ehrscale.query.tables import as_series
 from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import CohortRecord, PipelineManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partition
 
 _BATCH_ROWS = 8192
 _MAX_DENSE_BATCH_ROWS = 8 * _BATCH_ROWS
@@ -480,7 +481,7 @@ class FeatureSet:
         return narrowed._where(pl.col("subject_id").is_in(ids.implode()))
 
     def _selected_rows(self, partition: int) -> Chosen:
-        rows = read_rows(self._parts, self._cohort.parts[partition])
+        rows = read_rows(self._parts, row_partition(self._cohort, partition))
         if self._conditions:
             rows = rows.filter(self._conditions)
         return partition, mark_utc(rows, self.manifest)
@@ -512,7 +513,7 @@ class FeatureSet:
         return conversion.by_subject(FeatureBatch(rows, values))
 
     def _empty_batch(self) -> FeatureBatch:
-        rows = read_rows(self._parts, self._cohort.parts[0]).drop("row").clear()
+        rows = read_rows(self._parts, row_partition(self._cohort, 0)).drop("row").clear()
         rows = mark_utc(rows, self.manifest)
         return FeatureBatch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
 

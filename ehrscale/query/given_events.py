@@ -88,7 +88,7 @@ class GivenEvents:
             raise SpecError("Give every table of events its subject column, or none of them.")
         if not tables:
             return pl.DataFrame(schema={"subject_id": pl.Int64, **EVENT_COLUMNS})
-        return pl.concat(map(self._read_table, tables), how="vertical_relaxed")
+        return pl.concat(map(self._read_table, tables), how="diagonal_relaxed")
 
     def _read_table(self, table: _GivenTable) -> pl.DataFrame:
         frame, reader, reading, place = table
@@ -109,7 +109,11 @@ class GivenEvents:
         self._units.check(batch.units)
         self._units.check_units_in_codes(batch.units)
         rows = self._requests.accepted(batch)
-        return self._within_ranges(rows) if is_meds else rows
+        return (
+            self._within_ranges(rows)
+            if is_meds
+            else pl.concat([rows, *batch.deletions], how="diagonal_relaxed")
+        )
 
     def _within_ranges(self, events: pl.DataFrame) -> pl.DataFrame:
         """Apply the `ranges` of all the source's tables to events that came from no one table."""

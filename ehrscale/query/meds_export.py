@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
 import polars as pl
@@ -19,8 +19,10 @@ from ehrscale.query.protection import refuse_overwriting
 from ehrscale.sources import source_of
 from ehrscale.sources.mapping.dictionaries import parents_in
 from ehrscale.sources.readers.files import exists
-from ehrscale.store.manifest import AnyManifest, CohortRecord, EventPartition
+from ehrscale.store.events import StoredEvents
+from ehrscale.store.manifest import AnyManifest, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import read_all_rows
 
 _MEDS_VERSION = "0.4.1"
 # The columns whose type in MEDS is not the one that Polars would give them.
@@ -53,28 +55,39 @@ class MedsExport:
         self._task = f"tasks/{manifest.name}"
         self._numbered_ids: pl.DataFrame | None = None
 
-    def write(self, read_partition: Callable[[EventPartition], pl.DataFrame]) -> None:
+    def write(
+        self,
+        partitions: Sequence[StoredEvents],
+        read_partition: Callable[[StoredEvents], pl.DataFrame],
+    ) -> int:
         """Write all the files, with one shard of events for each partition that has any.
 
         Args:
-            read_partition: Gives the events of one of the version's partitions.
+            partitions: The version's events.
+            read_partition: Gives those of one as a table.
+
+        Returns:
+            The number of events written.
         """
         events = self._dataset.events
         self._make_folders()
         if events.id_type == "text":
-            self._numbered_ids = self._number_subjects()
+            self._numbered_ids = self._number_subjects(partitions)
             write_tables([self._numbered_ids], f"{self._url}/metadata/subject_ids.parquet")
 
-        def write_shard(number: int) -> None:
-            self._write_table(read_partition(events.partitions[number]), f"data/{number}")
+        def write_shard(number: int) -> int:
+            shard = read_partition(partitions[number])
+            if len(shard):
+                self._write_table(shard, f"data/{number}")
+            return len(shard)
 
-        shards = [i for i, partition in enumerate(events.partitions) if partition.events.rows]
-        in_threads(write_shard, shards)
+        written = sum(in_threads(write_shard, range(len(partitions))))
         self._write_table(self._codes(), "metadata/codes")
         if self._dataset.cohort:
             self._write_cohort(self._dataset.cohort)
         # This comes last, so that a folder without it is known to be unfinished.
         self._write_dataset_json()
+        return written
 
     def _make_folders(self) -> None:
         if exists(f"{self._url}/data"):
@@ -86,12 +99,12 @@ class MedsExport:
         if self._dataset.cohort:
             make_folder(f"{self._url}/{self._task}")
 
-    def _number_subjects(self) -> pl.DataFrame:
+    def _number_subjects(self, partitions: Sequence[StoredEvents]) -> pl.DataFrame:
         """MEDS has only integer ids, so each text `source_id` gets a `subject_id` from 0."""
-        tables = [partition.subjects for partition in self._dataset.events.partitions]
+        tables = [partition.ids().to_frame() for partition in partitions]
         if self._dataset.cohort:
-            tables += self._dataset.cohort.parts
-        ids = pl.concat(self._parts.read_frame(part, ["subject_id"]) for part in tables)
+            tables.append(read_all_rows(self._parts, self._dataset.cohort).select("subject_id"))
+        ids = pl.concat(tables)
         ids = ids.unique().sort("subject_id").rename({"subject_id": "source_id"})
         return ids.with_columns(subject_id=pl.int_range(pl.len()))
 
@@ -107,7 +120,7 @@ class MedsExport:
         return codes.join(parents, on="code", how="left", maintain_order="left")
 
     def _write_cohort(self, cohort: CohortRecord) -> None:
-        rows = pl.concat(map(self._parts.read_frame, cohort.parts))
+        rows = read_all_rows(self._parts, cohort)
         splits = rows.select("subject_id", "split").unique(maintain_order=True)
         self._write_table(splits, "metadata/subject_splits")
         labels = rows.select(ROW_KEYS)

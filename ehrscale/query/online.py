@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.events import EventSorter
+from ehrscale.core.events import sort_events
+from ehrscale.core.revisions import resolve_revisions
 from ehrscale.features.ancestry import extend_ancestry, find_ancestry
 from ehrscale.features.compatibility import load_block
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
@@ -61,15 +63,15 @@ class OnlineFeatures:
         Returns:
             The rows, by subject and time, and their values.
         """
-        history = EventSorter(self._events.read(events)).sorted()
-        codes = set(history.table["code"].combine_chunks().dictionary.to_pylist())
+        history = resolve_revisions(sort_events(self._events.read(events)))
+        codes = set(history.codes.gather(np.unique(history["code"])))
         features = self._with_ancestors_of(codes - self._stored_codes)
         if codes and not self._knows_any(codes, features):
             raise DataError(
                 "None of these events has a code that the version knows. Give codes as they are "
                 f"stored, such as '{min(self._known_codes)}'."
             )
-        subjects = history.subjects.select("subject_id")
+        subjects = history.ids.to_frame()
         if subjects.is_empty():  # A patient with no events is still scored.
             subjects = pl.DataFrame({"subject_id": [0]})
         rows = subjects.join(self._times(at, stay_start), how="cross", maintain_order="left_right")

@@ -3,7 +3,6 @@
 import fnmatch
 import os
 import posixpath
-from collections.abc import Iterator
 from contextlib import suppress
 
 from ehrscale.core.errors import EhrscaleError, SpecError
@@ -38,18 +37,10 @@ def refuse_overwriting(output: str | os.PathLike[str], files: Files, manifest: A
     if target.lower().endswith((".yaml", ".yml")):
         raise SpecError(f"{output} has the name of a pipeline file. Name another file.")
     target_exists = exists(target)
-    for version in (manifest, *_latest_versions(files)):
+    for version in (manifest, *Versions(files, Parts(files)).latest_of_each()):
         if _would_read(version, target) or (target_exists and _has_read(version, target)):
             harm = "replace a source file" if target_exists else "be read as a source"
             raise SpecError(f"{output} would {harm} of {version.reference}. Name another file.")
-
-
-def _latest_versions(files: Files) -> Iterator[AnyManifest]:
-    versions = Versions(files, Parts(files))
-    for name in versions.names():
-        with suppress(EhrscaleError):  # Another pipeline's damaged manifest is no reason to stop.
-            if latest := versions.latest(name):
-                yield latest
 
 
 def _would_read(manifest: AnyManifest, target: str) -> bool:

@@ -19,6 +19,7 @@ from ehrscale.report.pathways import pathway_items
 from ehrscale.report.support import Support
 from ehrscale.stages.examples import LabelledRows
 from ehrscale.store.manifest import LearnedRule
+from ehrscale.store.rows import row_partitions
 
 _EXPLAINED_ROWS = 3000
 
@@ -49,7 +50,9 @@ def importance_items(model: Model, support: Support) -> Iterator[Item]:
         yield from pathway_items(model, support)
         return
     # Features are picked on training rows, so that held-out ones can check them.
-    training = LabelledRows(support.parts, support.cohort.parts).sample("train", _EXPLAINED_ROWS)
+    training = LabelledRows(support.parts, row_partitions(support.cohort)).sample(
+        "train", _EXPLAINED_ROWS
+    )
     matrix = StoredMatrix(support.parts, manifest.features, model.columns)
     sample = next(matrix.batches(training, _EXPLAINED_ROWS))
     yield from leading_feature_items(model, sample, Disclosure(support.min_count))

@@ -15,7 +15,7 @@ from ehrscale.report import figures
 from ehrscale.report.content import Item, ReportTable
 from ehrscale.report.families import family_panels
 from ehrscale.report.support import Support
-from ehrscale.store.layout import read_state
+from ehrscale.store.cells import read_state
 
 _FIGURE_WIDTH = 9  # Inches.
 # A cell that is aligned as a number: a number, what stands for a hidden one, or nothing.

@@ -1,7 +1,5 @@
 """A sample of a cohort's rows, with the age and sex of each."""
 
-from functools import partial
-
 import polars as pl
 
 from ehrscale.cohorts.attributes import attribute_from_events
@@ -10,9 +8,10 @@ from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.features.matrix import read_rows
-from ehrscale.store.layout import read_events
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.manifest import CohortRecord, EventsRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partitions
 
 # The trailing space keeps these columns apart from the cohort's attributes, whose names have none.
 AGE = "age "
@@ -40,15 +39,17 @@ def sample_rows(
     rows_left = _MAX_HELD_OUT_ROWS if held_out else MAX_SAMPLE_ROWS
     sex_codes = _sex_codes(parts, events)
     frames = []
-    for number, (partition, part) in enumerate(zip(events.partitions, cohort.parts, strict=True)):
+    for number, partition in enumerate(row_partitions(cohort)):
         if rows_left == 0:
             break
-        rows = read_rows(parts, part)
+        rows = read_rows(parts, partition)
         if held_out:
             rows = rows.filter(split="held_out").drop_nulls("label")
         rows = rows.head(rows_left)
         rows_left -= len(rows)
-        timeline = Timeline(partial(read_events, parts, partition), {})
+        timeline = Timeline(
+            StoredEvents.of(parts, events).of_subjects(partition.subjects).read(), {}
+        )
         frames.append(
             rows.with_columns(
                 _ages(rows, timeline).alias(AGE),

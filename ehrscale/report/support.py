@@ -11,6 +11,7 @@ from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.kernels.jit import Array
 from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partitions
 
 _SAMPLED_SUBJECTS = 20_000
 _BATCH_ROWS = 4096
@@ -56,8 +57,8 @@ class Support:
         if all(counts.rows == counts.subjects for counts in self.cohort.splits.values()):
             return self.min_count
         most_rows_of_a_subject = 1
-        for part in self.cohort.parts:
-            subject_ids = self.parts.read_frame(part, ["subject_id"]).to_series()
+        for partition in row_partitions(self.cohort):
+            subject_ids = partition.read(self.parts)["subject_id"]
             row_counts = subject_ids.unique_counts().to_numpy()
             most_rows_of_a_subject = int(row_counts.max(initial=most_rows_of_a_subject))
         return self.min_count * most_rows_of_a_subject
@@ -69,10 +70,10 @@ class Support:
         # A subject's rows stand together, so a column need only recall who filled it last.
         last_subject = np.full(len(columns), -1)
         subjects_seen = 0
-        for partition, part in enumerate(self.cohort.parts):
+        for partition, stored in enumerate(row_partitions(self.cohort)):
             if subjects_seen >= _SAMPLED_SUBJECTS:
                 break
-            rows = read_rows(self.parts, part).filter(split="train")
+            rows = read_rows(self.parts, stored).filter(split="train")
             if label is not None:
                 rows = rows.filter(label=label)
             subject_number = pl.col("subject_id").rle_id().cast(pl.Int64) + subjects_seen

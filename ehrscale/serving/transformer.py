@@ -28,12 +28,12 @@ from ehrscale.query import conversion
 from ehrscale.query.requests import RequestReader
 from ehrscale.query.tables import as_frame, as_series
 from ehrscale.stages.blocks import prepare_blocks
-from ehrscale.stages.cohort import count_splits
+from ehrscale.stages.cohort_rows import count_splits
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import fit_features
 from ehrscale.store.backend import Backend
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, EventPartition, EventsRecord, PipelineContents
+from ehrscale.store.events import StoredEvents, partitions_for
+from ehrscale.store.manifest import CohortRecord, EventsRecord, PipelineContents
 from ehrscale.store.parts import Parts
 
 
@@ -86,10 +86,9 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         with self._running() as context:
             parts = context.backend.parts
             self.events_ = events = self._ingest(context)
-            blocks = prepare_blocks(context, spec.features, spec.events, spec.cohort, events)
+            blocks = prepare_blocks(context, spec.features, self.source_, spec.cohort, events)
             cohort = _as_cohort(parts, self._rows_by_partition(parts, X), _boolean_labels(y))
             self.features_ = fit_features(context, blocks, events, cohort)
-        assert self.features_.columns is not None
         self.columns_ = self.features_.columns
         return self
 
@@ -111,11 +110,9 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             if not parts.intact(list(self.events_.stored_parts())):
                 self.events_ = self._ingest(context)
             rows = self._rows_by_partition(parts, X)
-            partitions = zip(self.events_.partitions, rows, strict=True)
+            partitions = zip(self._partitions(parts), rows, strict=True)
             with_rows = [partition for partition in partitions if len(partition[1])]
-            matrices = context.cluster.map(
-                None, partial(_transform, parts, self.features_), with_rows
-            )
+            matrices = context.cluster.map(None, partial(_transform, self.features_), with_rows)
         values = stacked(matrices)[np.argsort(pl.concat(rows)["line"].to_numpy())]
         return values if self.sparse else conversion.dense(values, self.columns_)
 
@@ -139,12 +136,17 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             yield RunContext(backend, Threads(Progress()), self.spec_.name, lease)
 
     def _ingest(self, context: RunContext) -> EventsRecord:
-        plan = make_plan(self.spec_, context.backend.files, context.cluster)
-        return ingest_pipeline_events(context, self.spec_, plan)
+        plan = make_plan(self.spec_, context.backend, context.cluster)
+        self.source_ = plan.pipeline.events
+        return ingest_pipeline_events(context, plan)
+
+    def _partitions(self, parts: Parts) -> list[StoredEvents]:
+        count = self.spec_.partitions or partitions_for(self.events_.rows)
+        return StoredEvents.of(parts, self.events_).partitions(count)
 
     def _rows_by_partition(self, parts: Parts, table: Any) -> list[pl.DataFrame]:
         """The rows as a cohort holds them, with `line` for the order in which they came."""
-        source = {"events": self.spec_.events.model_dump(mode="json")}
+        source = {"events": self.source_.model_dump(mode="json")}
         requests = RequestReader(PipelineContents(spec=source, events=self.events_))
         frame = as_frame(table)
         rows = requests.keys(frame)
@@ -154,11 +156,12 @@ class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
             starts = requests.times(frame["stay_start"], "stay_start", "earliest")
             rows = rows.with_columns(stay_start=starts)
         rows = rows.sort(pl.Series(subject_hashes(rows["subject_id"])), *ROW_KEYS, "line")
-        numbers = subject_partitions(rows["subject_id"], len(self.events_.partitions))
+        partitions = self._partitions(parts)
+        numbers = subject_partitions(rows["subject_id"], len(partitions))
         by_partition = []
         has_known_subject = False
-        for number, partition in enumerate(self.events_.partitions):
-            subjects = parts.read_frame(partition.subjects)["subject_id"]
+        for number, partition in enumerate(partitions):
+            subjects = partition.ids()
             in_partition = rows.filter(numbers == number)
             ids = matched_ids(in_partition, subjects)
             has_known_subject |= ids.is_in(subjects.implode()).any()
@@ -199,7 +202,7 @@ def _as_cohort(parts: Parts, rows: list[pl.DataFrame], labels: pl.Series | None)
 
 
 def _transform(
-    parts: Parts, features: FittedFeatures, partition: tuple[EventPartition, pl.DataFrame]
+    features: FittedFeatures, partition: tuple[StoredEvents, pl.DataFrame]
 ) -> csr_matrix:
     events, rows = partition
-    return features.transform(read_events(parts, events, features.event_columns), rows)
+    return features.transform(events.read(text=features.reads_text), rows)

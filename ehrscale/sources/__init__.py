@@ -4,6 +4,7 @@ from ehrscale.sources.base import Source, source_of
 from ehrscale.sources.formats.meds import Meds
 from ehrscale.sources.formats.physionet import PhysioNet2012
 from ehrscale.sources.formats.schemas import Mimic, Omop
+from ehrscale.sources.formats.stored import Stored
 from ehrscale.sources.formats.synthetic import Synthetic
 from ehrscale.sources.formats.tables import TableMap, Tables
 
@@ -13,6 +14,7 @@ __all__ = [
     "Omop",
     "PhysioNet2012",
     "Source",
+    "Stored",
     "Synthetic",
     "TableMap",
     "Tables",

@@ -16,7 +16,7 @@ from pydantic import Field, SerializeAsAny, TypeAdapter
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.spec import Spec, one_of
 from ehrscale.sources.batches import RowBatch
-from ehrscale.store.manifest import Omissions, PipelineManifest, Reading
+from ehrscale.store.manifest import Omissions, PipelineManifest, Reading, SourceFile
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,7 @@ class Source(Spec):
     repeated_rows: Literal["keep", "drop"] | None = None
     """What to do with a row that another file has too: `drop` it if the files are overlapping
     exports, or `keep` it if both are real events. Unset, such rows stop the run."""
+    _copy_of_splits: str | None = None
 
     @abstractmethod
     def event_tables(self, withheld: Withheld) -> list[SourceTable]:
@@ -174,6 +175,38 @@ class Source(Spec):
             Tables whose readers give `subject_id` and `split`. There may be none.
         """
         return []
+
+    def split_file(self) -> str | None:
+        """Name the file that `split_tables` reads, if it is Parquet with `subject_id` and `split`.
+
+        Returns:
+            Its URL. The store keeps a copy, for pipelines that start from the stored events.
+        """
+        return None
+
+    def with_split_file(self, url: str) -> Self:
+        """Have the source read a copy of its `split_file`.
+
+        Args:
+            url: The copy.
+
+        Returns:
+            A source that differs only in that.
+        """
+        source = self.model_copy()
+        source._copy_of_splits = url
+        return source
+
+    def refuse_stored_labels(
+        self, withheld: Withheld, files: Sequence[SourceFile], codes: pl.Series
+    ) -> None:
+        """Refuse stored events that were made from the columns that a later cohort reads.
+
+        Args:
+            withheld: Those columns.
+            files: The files that the events were read from.
+            codes: All the codes of the events.
+        """
 
     def omissions(self) -> Omissions:
         """Compare the files with the schema that the source expects.

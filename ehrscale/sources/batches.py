@@ -36,6 +36,8 @@ class RowBatch:
 
     Attributes:
         rows: The rows that are kept. Each step of reading replaces them.
+        deletions: Rows in the form of events, each of which only deletes the event with its key.
+            They count as left out.
         set_aside: The rows with a fault, in frames with the columns of `SET_ASIDE`.
         left_out: How many rows each rule has left out.
         zoned: Holds True if some times had a known zone, and False if some had none.
@@ -65,6 +67,7 @@ class RowBatch:
     extra: int = 0
     encodings: set[str] = field(default_factory=set)
     joined: dict[str, str] = field(default_factory=dict)
+    deletions: list[pl.DataFrame] = field(default_factory=list)
 
     @staticmethod
     def concat(batches: Sequence[RowBatch]) -> RowBatch:

@@ -27,8 +27,8 @@ from ehrscale.sources.mapping.units import (
 from ehrscale.sources.readers.files import stamp
 from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
+from ehrscale.store.cells import read_state
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.layout import read_state
 from ehrscale.store.manifest import EventsRecord, Part, Record
 from ehrscale.store.parts import Parts
 
@@ -187,8 +187,7 @@ def _refuse_mixed_units(family: Family, events: EventsRecord, codes: pl.Series, 
 
 
 def _refuse_conflicting_facts(family: Family, events: EventsRecord, place: str) -> None:
-    conflicting = {code for partition in events.partitions for code in partition.torn_facts}
-    codes = pl.Series(sorted(conflicting), dtype=pl.String)
+    codes = pl.Series(sorted(events.conflicting_facts), dtype=pl.String)
     if family.reads_only_facts and len(used := codes.filter(chosen_codes(family, codes))):
         raise DataError(
             f"{place}: a subject has several values for the static fact '{used[0]}'. A fact that "

@@ -25,6 +25,7 @@ from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
 from ehrscale.stages.shortcuts import shortcuts_held_out
 from ehrscale.stages.train import training_inputs
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import (
     BlockRecord,
@@ -33,6 +34,7 @@ from ehrscale.store.manifest import (
     EventsRecord,
     ModelRecord,
 )
+from ehrscale.store.rows import row_partitions
 
 # A sample of features has about so many cells, within these numbers of rows.
 _SAMPLED_CELLS = 2_000_000
@@ -59,7 +61,7 @@ def examples_for(
     columns = parts.read_frame(model.columns)
     target = target_for(model.label_type, model.classes)
     matrix = StoredMatrix(parts, blocks, columns)
-    return Examples(LabelledRows(parts, cohort.parts), matrix, columns, target)
+    return Examples(LabelledRows(parts, row_partitions(cohort)), matrix, columns, target)
 
 
 def evaluate_held_out(
@@ -92,7 +94,7 @@ def evaluate_held_out(
         shortcuts = shortcuts_held_out(context, events, cohort, examples.target, replicates)
         return evaluation.model_copy(update={"shortcuts": shortcuts})
 
-    data = events.partitions, training_inputs(cohort, blocks)
+    data = StoredEvents.of(context.backend.parts, events).content, training_inputs(cohort, blocks)
     learners = learner_of(model.spec["kind"]).loading_classes(model.spec)
     key = reuse_key(evaluate_held_out, model, learners, comparators, data)
     return context.backend.receipts.once(key, Evaluation, compute)

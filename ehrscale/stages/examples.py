@@ -15,8 +15,9 @@ from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stac
 from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import Target
-from ehrscale.store.manifest import ModelRecord, Part
+from ehrscale.store.manifest import ModelRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import StoredRows
 
 # XGBoost's bins depend on where batches end, so that must not depend on the partitions.
 _BATCH_ROWS = 16_384
@@ -37,7 +38,7 @@ class LabelledRows:
 
     Attributes:
         parts: The store's files.
-        cohort: The cohort's rows, a part for each partition.
+        cohort: The cohort's rows, partition by partition.
         seed: Of those draws.
         group_by: The attribute whose groups draw together. With None, each subject draws alone.
         stand_in_range: Training rows that draw from its start up to its end are stand-ins.
@@ -45,7 +46,7 @@ class LabelledRows:
     """
 
     parts: Parts
-    cohort: Sequence[Part]
+    cohort: Sequence[StoredRows]
     seed: int = 0
     group_by: str | None = None
     stand_in_range: tuple[float, float] = (0, 0)

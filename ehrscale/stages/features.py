@@ -1,77 +1,88 @@
-"""The features stage: every block's cells, in one pass over each partition's events.
+"""The features stage: every block's cells, in one pass over the events of the rows that need any.
 
-As a task writes its cells, it counts what the training rows see. Those counts are merged, and
-choose the block's columns. So the choice of columns needs no second pass, and changes no cell.
+As a task writes its cells (`cell_update.py`), it counts what the training rows see. Those counts
+are merged, and choose the block's columns. So the choice of columns needs no second pass, and
+changes no cell.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import polars as pl
 
 from ehrscale.core.errors import SpecError
+from ehrscale.core.subjects import Subjects, power_of_two
 from ehrscale.features.columns import choose_columns, count_unfilled
 from ehrscale.features.compatibility import behaviour_fingerprint, extraction_key
-from ehrscale.features.fitted import FittedFeatures, require_stays
+from ehrscale.features.fitted import FittedFeatures, reads_text, require_stays
 from ehrscale.features.usage import Usage, UsageCounter
 from ehrscale.stages.blocks import Block
+from ehrscale.stages.cell_update import CellUpdate, NewCells, key_columns, weighted_keys
 from ehrscale.stages.context import Context
 from ehrscale.stages.fit_families import fit_families
-from ehrscale.store.backend import Backend
+from ehrscale.store.cell_merging import merge_layers
+from ehrscale.store.cells import read_state
+from ehrscale.store.changes import are_comparable
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.layout import read_cells, read_events, read_state, write_cells
-from ehrscale.store.manifest import BlockRecord, CohortRecord, EventPartition, EventsRecord, Part
+from ehrscale.store.layers import first_layer_to_merge
+from ehrscale.store.manifest import (
+    BlockRecord,
+    CellFile,
+    CohortRecord,
+    EventsRecord,
+    Part,
+    PipelineContents,
+    content_of,
+)
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import StoredRows
+from ehrscale.store.streams import read_index, write_index
 
-# One partition's events, and its rows of the cohort.
-_Partition = tuple[EventPartition, Part]
 _Usages = dict[str, Usage]  # By block.
-_WHO_AND_WHEN = ("subject_id", "prediction_time", "stay_start")
+_Layers = list[list[CellFile]]
 
 
 def materialise(
-    context: Context, blocks: Mapping[str, Block], events: EventsRecord, cohort: CohortRecord
+    context: Context,
+    blocks: Mapping[str, Block],
+    events: EventsRecord,
+    cohort: CohortRecord,
+    earlier: Iterable[PipelineContents] = (),
 ) -> dict[str, BlockRecord]:
-    """Compute and store the blocks that the store does not hold yet.
+    """Compute and store the cells that the store does not hold yet.
 
     Args:
         context: The store and the cluster.
         blocks: The blocks by name. Any that was not fitted elsewhere is fitted here.
         events: The stored events.
         cohort: The stored rows.
+        earlier: Other versions. Each block builds on the first that has cells of its kind.
 
     Returns:
         Each block's record.
     """
-    receipts = context.backend.receipts
+    parts, receipts = context.backend.parts, context.backend.receipts
     blocks = _fit(context, blocks, events, cohort)
-    partitions = list(zip(events.partitions, cohort.parts, strict=True))
-    # A block's record has one receipt, and each partition's cells have another. So new labels
-    # make a new record from the same cells.
-    record_keys = {
-        name: reuse_key(materialise, name, block, events.codes, partitions)
-        for name, block in blocks.items()
-    }
+    data = StoredEvents.of(parts, events).content, events.codes, cohort.parts, cohort.deltas
+    record_keys = {name: reuse_key(materialise, name, blocks[name], data) for name in blocks}
     records = {}
     for name, key in record_keys.items():
         if record := receipts.find(key, BlockRecord):
             records[name] = record
-    if missing := {name: block for name, block in blocks.items() if name not in records}:
-        extraction_keys = {
-            name: reuse_key(_store_cells, extraction_key(block.family), block.state)
-            for name, block in missing.items()
-        }
-        parts_by_partition, new_records = context.cluster.map_and_merge(
-            "computing features",
-            partial(_store_cells, context.backend, missing, extraction_keys),
-            partitions,
-            _merge_usages,
-            partial(_choose_columns_and_record, context.backend.parts, missing, events, cohort),
-        )
-        for name, record in new_records.items():
-            cell_parts = [parts[name] for parts in parts_by_partition]
-            whole = record.model_copy(update={"parts": cell_parts})
-            records[name] = receipts.record(record_keys[name], whole)
+
+    def compute(names: Iterable[str], base: PipelineContents | None) -> None:
+        some = {name: blocks[name] for name in names}
+        for name, record in _compute(context, some, events, cohort, base).items():
+            records[name] = receipts.record(record_keys[name], record)
+
+    versions = iter(earlier)  # They are read only for as long as some block is missing.
+    while len(records) < len(blocks) and (version := next(versions, None)):
+        missing = {name: block for name, block in blocks.items() if name not in records}
+        if bases := _bases_in(parts, version, missing, events, cohort):
+            compute(bases, version.model_copy(update={"features": bases}))
+    if len(records) < len(blocks):
+        compute([name for name in blocks if name not in records], base=None)
     return {name: records[name] for name in blocks}
 
 
@@ -93,10 +104,10 @@ def fit_features(
     blocks = _fit(context, blocks, events, cohort)
     _, records = context.cluster.map_and_merge(
         "choosing columns",
-        partial(_count_cells, parts, blocks),
-        list(zip(events.partitions, cohort.parts, strict=True)),
+        partial(_count_cells, StoredEvents.of(parts, events), cohort, blocks),
+        Subjects.shared_out(len(cohort.parts)),
         _merge_usages,
-        partial(_choose_columns_and_record, parts, blocks, events, cohort),
+        partial(_choose_columns_and_record, parts, blocks, events, cohort, {}),
     )
     columns = pl.concat(parts.read_frame(record.columns) for record in records.values())
     return FittedFeatures({name: block.load(parts) for name, block in blocks.items()}, columns)
@@ -115,62 +126,118 @@ def _fit(
     return fit_families(context, blocks, events, cohort)
 
 
-def _store_cells(
-    backend: Backend,
+def _patch_key(block: Block, cohort: CohortRecord) -> str:
+    """The key of all that decides a block's cells and usage, but for its state and the data."""
+    keys = key_columns(block.family, cohort)
+    return reuse_key(CellUpdate, extraction_key(block.family), keys, block.is_fitted_elsewhere)
+
+
+def _bases_in(
+    parts: Parts,
+    version: PipelineContents,
     blocks: Mapping[str, Block],
-    extraction_keys: Mapping[str, str],
-    partition: _Partition,
-) -> tuple[dict[str, Part], _Usages]:
-    """The task for one partition. Cells that the store holds are only counted again."""
-    parts = backend.parts
-    receipts = backend.receipts
-    events, cohort_part = partition
-    rows = parts.read_frame(cohort_part)
-    # Cells depend on who is predicted when. Labels and splits can change at no cost.
-    when = rows.select(name for name in _WHO_AND_WHEN if name in rows)
-    inputs_key = reuse_key(_store_cells, events.events, when)
-    cell_keys = {
-        name: reuse_key(_store_cells, extraction_keys[name], inputs_key) for name in blocks
-    }
-    stored = {name: receipts.find(key, Part) for name, key in cell_keys.items()}
-    missing = {name: block.load(parts) for name, block in blocks.items() if not stored[name]}
-    features = FittedFeatures(missing)
-    computed = {}
-    if features.blocks:
-        computed = features.cells(read_events(parts, events, features.event_columns), rows)
-    written, usages = {}, {}
+    events: EventsRecord,
+    cohort: CohortRecord,
+) -> dict[str, BlockRecord]:
+    """For each block that can build on one of a version's, whatever its name there, that one."""
+    if not (version.cohort and are_comparable(version.events, events)):
+        return {}
+    bases = {}
     for name, block in blocks.items():
-        measures = [measure.name for measure in block.family.measures]
-        counter = _counter(block, rows)
-        if part := stored[name]:
-            counter.count(read_cells(parts, part, measures))
-        else:
-            part = write_cells(parts, measures, counter.counting(computed[name]))
-            part = receipts.record(cell_keys[name], part)
-        written[name] = part
-        usages[name] = counter.usage()
-    return written, usages
+        key = _patch_key(block, cohort)
+        for record in version.features.values():
+            if record.patch_key == key and _has_same_state(
+                parts, record.state, block.state, version.events
+            ):
+                bases[name] = record
+    needed = [version.events, version.cohort, *bases.values()]
+    if bases and parts.intact([part for record in needed for part in record.stored_parts()]):
+        return bases
+    return {}
+
+
+def _has_same_state(
+    parts: Parts, old: Mapping[str, Part], new: Mapping[str, Part], old_events: EventsRecord
+) -> bool:
+    """Whether two states give the old events the same cells. New codes' ancestors do not count."""
+    differing = {
+        name for name in {*old, *new} if content_of(old.get(name)) != content_of(new.get(name))
+    }
+    if differing != {"ancestry"}:
+        return not differing
+    codes = parts.read_frame(old_events.codes, ["code"])
+    before, now = (
+        parts.read_frame(state["ancestry"], ["code", "parent"]).join(codes, "code").sort(pl.all())
+        for state in (old, new)
+    )
+    return before.equals(now)
+
+
+def _compute(
+    context: Context,
+    blocks: Mapping[str, Block],
+    events: EventsRecord,
+    cohort: CohortRecord,
+    base: PipelineContents | None,
+) -> dict[str, BlockRecord]:
+    keys = {
+        name: reuse_key(CellUpdate, extraction_key(block.family), block.state)
+        for name, block in blocks.items()
+    }
+    update = CellUpdate(context.backend, blocks, keys, events, cohort, base)
+    old = base.features if base else {}
+    by_task, records = context.cluster.map_and_merge(
+        "computing features",
+        update.run,
+        update.tasks(),
+        _merge_usages,
+        partial(_choose_columns_and_record, context.backend.parts, blocks, events, cohort, old),
+    )
+    whole = {}
+    for name, record in records.items():
+        added = [new_cells[name] for new_cells in by_task]
+        layers = _layers(context, blocks[name], cohort, old[name].layers if base else [], added)
+        whole[name] = record.model_copy(update={"layers": layers})
+    return whole
+
+
+def _layers(
+    context: Context, block: Block, cohort: CohortRecord, old: _Layers, added: Sequence[NewCells]
+) -> _Layers:
+    """Lay new cells over the old, and merge the newest layers if that is due."""
+    new_layer = [file for new_cells in added for file in new_cells.files]
+    layers = [*old, new_layer] if new_layer else old
+    sizes = [sum(file.cells.rows for file in layer) for layer in layers]
+    if new_layer and sizes[-1] == cohort.rows:
+        return [new_layer]
+    due = [first_layer_to_merge(sizes), *(new_cells.outdated_layer for new_cells in added)]
+    first = min((position for position in due if position is not None), default=None)
+    if first is None:
+        return layers
+    share = min(sum(sizes[first:]) / cohort.rows, 1)
+    tasks = Subjects.shared_out(min(power_of_two(2 * share * len(cohort.parts)), len(cohort.parts)))
+    keys = key_columns(block.family, cohort)
+    merge = partial(merge_layers, context.backend.parts, layers[first:], cohort, keys)
+    merged = [
+        file for files in context.cluster.map("merging features", merge, tasks) for file in files
+    ]
+    return [*layers[:first], merged] if merged else layers[:first]
 
 
 def _count_cells(
-    parts: Parts, blocks: Mapping[str, Block], partition: _Partition
+    events: StoredEvents, cohort: CohortRecord, blocks: Mapping[str, Block], subjects: Subjects
 ) -> tuple[None, _Usages]:
-    events, cohort_part = partition
-    rows = parts.read_frame(cohort_part)
-    features = FittedFeatures({name: block.load(parts) for name, block in blocks.items()})
-    computed = features.cells(read_events(parts, events, features.event_columns), rows)
+    rows = StoredRows.of(cohort, subjects).read(events.parts)
+    history = events.of_subjects(subjects).read(text=reads_text(b.family for b in blocks.values()))
     usages = {}
     for name, block in blocks.items():
-        counter = _counter(block, rows)
-        counter.count(computed[name])
+        keys = weighted_keys(rows, key_columns(block.family, cohort), counts_all=False)
+        counter = UsageCounter(block.family)
+        cells = block.load(events.parts).cells(history, keys)
+        for _ in counter.counting(cells, keys["weight"].to_numpy()):
+            pass
         usages[name] = counter.usage()
     return None, usages
-
-
-def _counter(block: Block, rows: pl.DataFrame) -> UsageCounter:
-    """A block that was fitted elsewhere counts every row, to say which columns stay empty."""
-    is_counted = rows["split"].eq_missing("train") | block.is_fitted_elsewhere
-    return UsageCounter(block.family, is_counted.to_numpy(writable=True))
 
 
 def _merge_usages(partitions: list[_Usages]) -> _Usages:
@@ -182,15 +249,19 @@ def _choose_columns_and_record(
     blocks: Mapping[str, Block],
     events: EventsRecord,
     cohort: CohortRecord,
+    bases: Mapping[str, BlockRecord],
     usages: _Usages,
 ) -> dict[str, BlockRecord]:
-    """Choose each block's columns, and make its record, still without the parts of its cells."""
+    """Choose each block's columns, and make its record, still without its cells."""
     codes = parts.read_frame(events.codes, ["code", "description"])
     training_rows = cohort.splits["train"].rows
     records = {}
     for name, block in blocks.items():
         family = block.family
-        usage = usages[name]
+        counts = [usages[name]]
+        if name in bases and (stored := bases[name].usage):
+            counts.append(Usage(**read_index(parts, stored)))
+        usage = Usage.merge(counts)
         state = read_state(parts, block.state)
         if part := block.columns:
             columns = parts.read_frame(part)
@@ -211,6 +282,8 @@ def _choose_columns_and_record(
             codes=len(used),
             absent_codes=used.filter(~used.is_in(present.implode())).to_list(),
             unfilled_columns=count_unfilled(columns, usage) if block.is_fitted_elsewhere else 0,
-            parts=[],
+            measures=[measure.name for measure in family.measures],
+            usage=write_index(parts, usage.tables()),
+            patch_key=_patch_key(block, cohort),
         )
     return records

@@ -8,9 +8,9 @@ import polars as pl
 
 from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.errors import DataError, SpecError
+from ehrscale.core.revisions import latest_revisions
 from ehrscale.core.subjects import subject_hashes
-from ehrscale.features.expansion import expanded
-from ehrscale.features.fitted import event_columns
+from ehrscale.features.fitted import reads_text
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
 from ehrscale.features.selection import chosen_codes
@@ -19,10 +19,10 @@ from ehrscale.kernels.hashing import hash_integers
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, EventPartition, EventsRecord, Part, Record
-from ehrscale.store.parts import Parts
+from ehrscale.store.manifest import CohortRecord, EventsRecord, Part, Record
+from ehrscale.store.rows import StoredRows, row_partitions
 
 
 class _Learned(Record):
@@ -43,7 +43,7 @@ def fit_families(
     Returns:
         The blocks, with what they have learned added to their state.
     """
-    partitions = list(zip(events.partitions, cohort.parts, strict=True))
+    stored = StoredEvents.of(context.backend.parts, events)
     counts = cohort.splits["train"]
     has_boolean_labels = has_risk_labels(cohort.label_type) and counts.labelled > 0
     fitted = dict(blocks)
@@ -57,8 +57,8 @@ def fit_families(
                 "remove the block."
             )
         rows = counts.labelled if block.family.needs_labels else counts.rows
-        training = _StoredTraining(context, f"fitting {name}", block, partitions, rows)
-        key = reuse_key(fit_families, block, partitions)
+        training = _StoredTraining(context, f"fitting {name}", block, stored, cohort, rows)
+        key = reuse_key(fit_families, block, stored.content, cohort.parts, cohort.deltas)
         learned = context.backend.receipts.once(key, _Learned, training.fit)
         fitted[name] = replace(block, state=block.state | learned.parts)
     return fitted
@@ -69,7 +69,8 @@ class _StoredTraining(Training):
     context: Context
     label: str
     block: Block
-    partitions: list[tuple[EventPartition, Part]]
+    events: StoredEvents
+    cohort: CohortRecord
     rows: int
 
     def fit(self) -> _Learned:
@@ -88,10 +89,10 @@ class _StoredTraining(Training):
     def reduce[SummaryT](
         self, summarise: Callable[[Sample], SummaryT], merge: Callable[[list[SummaryT]], SummaryT]
     ) -> SummaryT:
-        task = partial(_summarise, self.context.backend.parts, self.block, summarise, merge)
+        task = partial(_summarise, self.events, self.block, summarise, merge)
         summary: SummaryT
         _, summary = self.context.cluster.map_and_merge(
-            self.label, task, self.partitions, merge, _unchanged
+            self.label, task, row_partitions(self.cohort), merge, _unchanged
         )
         return summary
 
@@ -102,33 +103,36 @@ class _StoredTraining(Training):
 
 
 def _summarise[SummaryT](
-    parts: Parts,
+    events: StoredEvents,
     block: Block,
     summarise: Callable[[Sample], SummaryT],
     merge: Callable[[list[SummaryT]], SummaryT],
-    partition: tuple[EventPartition, Part],
+    partition: StoredRows,
 ) -> tuple[None, SummaryT]:
-    return None, merge([summarise(sample) for sample in _samples(parts, block, *partition)])
+    return None, merge([summarise(sample) for sample in _samples(events, block, partition)])
 
 
-def _samples(parts: Parts, block: Block, events: EventPartition, cohort: Part) -> Iterator[Sample]:
+def _samples(stored: StoredEvents, block: Block, partition: StoredRows) -> Iterator[Sample]:
     """One partition's training rows. With none, it gives one empty sample."""
     family = block.family
-    rows = parts.read_frame(cohort).filter(split="train")
+    rows = partition.read(stored.parts).filter(split="train")
     if family.needs_labels:
         rows = rows.drop_nulls("label")
     else:
         rows = rows.with_columns(label=pl.lit(False))
-    history = History.of(read_events(parts, events, event_columns([family])), rows)
+    events = stored.of_subjects(partition.subjects).read(text=reads_text([family]))
     labels = rows["label"].to_numpy(writable=True)
     times = to_numpy_filled(rows["prediction_time"], 0).copy()
     keys = subject_hashes(rows["subject_id"]) ^ hash_integers(times)
     if rows.is_empty():
+        history = History.of(latest_revisions(events), rows)
         yield Sample(replace(history, chosen=chosen_codes(family, history.codes)), labels, keys)
         return
-    for first, seen in expanded(family, history, block.load(parts).state.get("ancestry")):
-        run = slice(first, first + len(seen.rows.time))
-        yield Sample(seen, labels[run], keys[run])
+    first = 0
+    for history in block.load(stored.parts).histories(events, rows):
+        run = slice(first, first + len(history.rows.time))
+        yield Sample(history, labels[run], keys[run])
+        first = run.stop
 
 
 def _unchanged[SummaryT](summary: SummaryT) -> SummaryT:

@@ -7,11 +7,12 @@ import polars as pl
 
 from ehrscale.core.schema import Split
 from ehrscale.evaluation.folds import Folds, assign_folds, takes_part
-from ehrscale.stages.cohort import count_splits, total_splits
+from ehrscale.stages.cohort_rows import count_splits, total_splits
 from ehrscale.stages.context import Context
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partition, row_partitions
 
 
 class FoldAssignment(Record):
@@ -44,18 +45,19 @@ def store_folds(context: Context, spec: Folds, cohort: CohortRecord) -> FoldAssi
     def compute() -> FoldAssignment:
         return context.cluster.call(None, partial(_assign, context.backend.parts, spec, cohort))
 
-    key = reuse_key(store_folds, spec, cohort.group_by, cohort.parts)
+    key = reuse_key(store_folds, spec, cohort.group_by, cohort.parts, cohort.deltas)
     return context.backend.receipts.once(key, FoldAssignment, compute)
 
 
 def _assign(parts: Parts, spec: Folds, cohort: CohortRecord) -> FoldAssignment:
-    rows = pl.concat(map(parts.read_frame, cohort.parts))
+    partitions = [partition.read(parts) for partition in row_partitions(cohort)]
+    rows = pl.concat(partitions)
     folds = assign_folds(spec, rows, cohort.group_by)
     fold_parts = []
     start = 0
-    for part in cohort.parts:
-        fold_parts.append(parts.write_frame("folds", folds.slice(start, part.rows)))
-        start += part.rows
+    for partition in partitions:
+        fold_parts.append(parts.write_frame("folds", folds.slice(start, len(partition))))
+        start += len(partition)
     eligible = int(takes_part(spec, rows).sum())
     fewest_assigned = min(repeat.count() for repeat in folds)
     return FoldAssignment(parts=fold_parts, rows=eligible, left_out=eligible - fewest_assigned)
@@ -92,7 +94,12 @@ class Fold:
         write = partial(self._write_partition, context.backend.parts)
         written = context.cluster.map(None, write, range(len(self.cohort.parts)))
         parts, counts = zip(*written, strict=True)
-        changes = {"parts": list(parts), "splits": total_splits(counts), "group_by": self.group_by}
+        changes = {
+            "parts": list(parts),
+            "deltas": [],
+            "splits": total_splits(counts),
+            "group_by": self.group_by,
+        }
         return self.cohort.model_copy(update=changes)
 
     def _write_partition(
@@ -105,5 +112,5 @@ class Fold:
             .when(fold.is_not_null())
             .then(pl.lit("train"))
         )
-        rows = parts.read_frame(self.cohort.parts[partition]).with_columns(split=split)
+        rows = row_partition(self.cohort, partition).read(parts).with_columns(split=split)
         return parts.write_frame("cohort", rows), count_splits(rows)

@@ -1,92 +1,40 @@
-"""The events stage: from a source's files to the partitioned event store.
+"""The events stage: from a source's files to the stored events.
 
-New files are read into spills (`staging.py`). Once their rows are counted, the number of
-partitions is chosen, and one task builds each (`event_partitions.py`).
+A run starts from the events of an earlier version, if one has some of the same files. It reads
+only the other files (`staging.py`, `event_writing.py`), takes out those that have gone, checks the
+subjects that this touches (`findings.py`), and merges segments where that is due (`compaction.py`).
 """
 
 import logging
-import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 
 import polars as pl
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.schema import IdType
-from ehrscale.core.subjects import BUCKETS
+from ehrscale.core.subjects import Subjects
 from ehrscale.sources.base import Piece, Source, SourceTable
 from ehrscale.sources.mapping.units import mixed_units
+from ehrscale.sources.readers.files import opened
+from ehrscale.sources.readers.parquet import count_rows
+from ehrscale.stages.compaction import compact, without_inputs
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.event_partitions import (
-    SPILLED_COLUMNS,
-    BuiltEventPartition,
-    EventPartitionBuilder,
-)
+from ehrscale.stages.event_writing import SPILLED_COLUMNS, EventWriter, Written, store_spilled
+from ehrscale.stages.findings import with_findings
 from ehrscale.stages.inputs import Input, InputIdentity, checksum_pieces
-from ehrscale.stages.source_checks import (
-    InputName,
-    refuse_bad_rows,
-    refuse_mixed_zones,
-    refuse_repeats,
-)
-from ehrscale.stages.staging import (
-    StagedInput,
-    StagingArea,
-    infer_readings,
-    list_inputs,
-    stage_inputs,
-)
-from ehrscale.store.backend import Backend
+from ehrscale.stages.source_checks import refuse_bad_rows, refuse_mixed_zones, refuse_repeats
+from ehrscale.stages.staging import StagingArea, infer_readings, list_inputs, stage_inputs
+from ehrscale.store.events import partitions_for
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, SourceFile
+from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
+from ehrscale.store.parts import Parts
+from ehrscale.store.segments import index_of
 
 _log = logging.getLogger(__name__)
 
-_MOST_EVENTS_PER_PARTITION = 3_000_000
-_MOST_ROWS_PER_PARTITION = 1_000_000
-_FEWEST_EVENTS_PER_PARTITION = 500_000
-_PARTITIONS_FOR_ONE_MACHINE = 8
-
-
-@dataclass(frozen=True)
-class Partitioning:
-    """How the number of partitions is chosen, once the events have been counted.
-
-    Attributes:
-        fixed: The number that the user asked for. None leaves the choice to `count`.
-        fewest: The least that keeps each partition's share of the cohort small enough.
-    """
-
-    fixed: int | None
-    fewest: int
-
-    @classmethod
-    def of(cls, fixed: int | None, cohort_rows: int) -> Partitioning:
-        """Make the rule for a pipeline.
-
-        Args:
-            fixed: The pipeline's `partitions`, if it sets them.
-            cohort_rows: An estimate of its number of prediction rows.
-
-        Returns:
-            A rule that is equal for similar estimates, so that they share a reuse key.
-        """
-        return cls(fixed, _power_of_two(math.ceil(cohort_rows / _MOST_ROWS_PER_PARTITION)))
-
-    def count(self, events: int) -> int:
-        """Choose the number of partitions.
-
-        Args:
-            events: How many are to be stored in all.
-
-        Returns:
-            A power of two that keeps a task's memory small, and a machine's cores busy.
-        """
-        for_cores = min(events // _FEWEST_EVENTS_PER_PARTITION, _PARTITIONS_FOR_ONE_MACHINE)
-        for_memory = math.ceil(events / _MOST_EVENTS_PER_PARTITION)
-        return self.fixed or _power_of_two(max(for_memory, for_cores, self.fewest))
+_INDEXES_PER_TASK = 32
 
 
 def ingest(
@@ -94,9 +42,9 @@ def ingest(
     source: Source,
     tables: Sequence[SourceTable],
     vocabulary: Sequence[str],
+    split_file: str | None,
     omissions: Omissions,
-    partitioning: Partitioning,
-    previous: EventsRecord | None,
+    earlier: Iterable[EventsRecord],
 ) -> EventsRecord:
     """Store a source's events, reading only the files that are not stored yet.
 
@@ -105,10 +53,9 @@ def ingest(
         source: The pipeline's `events`.
         tables: The source's tables, with their files listed.
         vocabulary: The URLs of the files that describe its codes.
+        split_file: The URL of its own splits, which are kept for other pipelines' cohorts.
         omissions: The tables and files that the source did not find or use, for the record.
-        partitioning: How to choose the number of partitions.
-        previous: The events of the latest version. They are added to if none of their files has
-            changed or gone. None reads every file, unless a receipt has the whole result.
+        earlier: Other versions' events. The first that has any of these files is built on.
 
     Returns:
         The stored events.
@@ -117,15 +64,14 @@ def ingest(
         DataError: If the files have no events, too many bad rows, or rows that conflict.
     """
     inputs = list_inputs(context, tables, ingest)
-    run = _IngestRun(context, source, tables, inputs, omissions, partitioning)
+    run = _IngestRun(context, source, tables, inputs, split_file, omissions)
     key = run.request_key(vocabulary)
-    events = run.reusable_events(key, previous)
+    events = context.backend.receipts.find(key, EventsRecord)
     if events:
         _log.info("All %d inputs of events are already stored.", len(inputs))
-    elif previous and run.can_extend(previous):
-        events = run.store(key, base=previous)
     else:
-        events = run.store(key, base=None)
+        base = next(filter(run.can_build_on, earlier), None)
+        events = base if base and base.request == key else run.store(key, base)
     # Limits such as `max_bad_rows` are no part of the key, so reused events are checked too.
     run.check(events.sources)
     source.check_codes(context.backend.parts.read_frame(events.codes, ["code"]).to_series())
@@ -142,8 +88,8 @@ class _IngestRun:
     source: Source
     tables: Sequence[SourceTable]
     inputs: Sequence[Input]
+    split_file: str | None
     omissions: Omissions
-    partitioning: Partitioning
 
     @property
     def drops_repeats(self) -> bool:
@@ -151,27 +97,17 @@ class _IngestRun:
 
     def request_key(self, vocabulary: Sequence[str]) -> str:
         identities = [item.identity for item in self.inputs]
-        contents = checksum_pieces(self.context, [Piece.file(url) for url in vocabulary])
+        urls = [*vocabulary, self.split_file] if self.split_file else vocabulary
+        contents = checksum_pieces(self.context, [Piece.file(url) for url in urls])
         checksums = [content.checksum for content in contents]
-        dictionary = [type(self.source), self.source.dictionary_settings(), checksums]
-        return reuse_key(
-            ingest, identities, self.drops_repeats, self.partitioning, dictionary, self.omissions
-        )
+        metadata = [type(self.source), self.source.dictionary_settings(), checksums]
+        return reuse_key(ingest, identities, self.drops_repeats, metadata, self.omissions)
 
-    def reusable_events(self, key: str, previous: EventsRecord | None) -> EventsRecord | None:
-        """Find stored events that answer this very request: the latest version's, or any."""
-        if previous and previous.request == key and self.can_extend(previous):
-            return previous
-        return self.context.backend.receipts.find(key, EventsRecord)
-
-    def can_extend(self, previous: EventsRecord) -> bool:
-        """Whether all of these stored events are still wanted, as they are."""
-        stored = {InputIdentity.of(source) for source in previous.sources}
-        if not stored <= {item.identity for item in self.inputs}:
+    def can_build_on(self, events: EventsRecord) -> bool:
+        wanted = {item.identity for item in self.inputs}
+        if wanted.isdisjoint(map(InputIdentity.of, events.sources)):
             return False
-        if previous.repeats and previous.drops_repeats != self.drops_repeats:
-            return False
-        return self.context.backend.parts.intact(list(previous.stored_parts()))
+        return self.context.backend.parts.intact(list(events.stored_parts()))
 
     def check(self, sources: Sequence[SourceFile]) -> None:
         """Refuse files that give no events, or events that cannot be trusted."""
@@ -189,85 +125,76 @@ class _IngestRun:
             )
 
     def store(self, key: str, base: EventsRecord | None) -> EventsRecord:
-        """Read the inputs that `base` lacks, store them with its events, and record the result."""
+        """Read the inputs that `base` lacks, add them to the rest of it, and record the result."""
+        context = self.context
         old_sources = base.sources if base else []
-        old_readings = base.readings if base else {}
-        stored = {InputIdentity.of(source) for source in old_sources}
-        new_inputs = [item for item in self.inputs if item.identity not in stored]
-        readings = infer_readings(self.context, new_inputs, old_readings)
-        if any(_reads_differently(old, readings[table]) for table, old in old_readings.items()):
-            _log.info("New files change how dates or numbers are read, so all are read again.")
-            return self.store(key, base=None)
-
+        readings = infer_readings(context, self.inputs, old_sources, base.readings if base else {})
+        by_id = {item.id_under(readings[item.table]): item for item in self.inputs}
+        stored = {source.id: source for source in old_sources if source.id in by_id}
+        new_inputs = [item for name, item in by_id.items() if name not in stored]
         _log.info("Reading %d inputs of events; %d are stored.", len(new_inputs), len(stored))
-        with stage_inputs(self.context, "reading events", key, new_inputs, readings) as area:
-            sources = [*old_sources, *(staged.source for staged in area.inputs)]
-            self.check(sources)
-            event_count = sum(source.kept for source in sources)
-            count = self.partitioning.count(event_count)
-            _log.info("Storing %d events in %d partitions.", event_count, count)
-            builder = EventPartitionBuilder(
-                backend=self.context.backend,
-                key=reuse_key(EventPartitionBuilder, key, sorted(stored), readings),
-                count=count,
-                id_type=_id_type(base, area.inputs),
-                drops_repeats=self.drops_repeats,
-                is_mapped=self.source.is_mapped(),
-                base=base,
-                origins=[InputName(item.table, item.piece.url) for item in new_inputs],
-                spills=area.regrouped_spills(count, SPILLED_COLUMNS),
-            )
-            built, codes = self.context.cluster.map_and_merge(
-                "storing events",
-                builder.build_once,
-                range(count),
-                _merge_code_counts,
-                partial(_write_codes, self.context.backend, self.source),
-            )
-            events = EventsRecord(
-                request=key,
-                sources=self._in_input_order([*old_sources, *_with_repeats(area, built)]),
-                readings=_with_date_columns(readings, sources),
-                read_by_first_release=False,
-                omissions=self.omissions,
-                id_type=builder.id_type,
-                subjects=sum(partition.stored.subjects.rows for partition in built),
-                drops_repeats=self.drops_repeats,
-                codes=codes,
-                partitions=[partition.stored for partition in built],
-            )
-            return self.context.backend.receipts.record(key, events)
+        area = stage_inputs(context, "reading events", key, new_inputs, readings, EventWriter)
+        read = stored | {staged.source.id: staged.source for staged in area.inputs}
+        sources = [read[name] for name in by_id]
+        self.check(sources)
 
-    def _in_input_order(self, sources: Sequence[SourceFile]) -> list[SourceFile]:
-        by_identity = {InputIdentity.of(source): source for source in sources}
-        return [by_identity[item.identity] for item in self.inputs]
+        segments = without_inputs(area, key, base, set(stored)) if base else []
+        segments += _new_segments(area, key)
+        events = EventsRecord(
+            request=key,
+            sources=sources,
+            readings=_with_date_columns(readings, sources),
+            read_by_first_release=False,
+            omissions=self.omissions,
+            # One id that is no integer makes all of them text.
+            id_type="text" if any(source.has_text_ids for source in sources) else "integer",
+            subjects=0,
+            drops_repeats=self.drops_repeats,
+            codes=self._store_codes(segments),
+            segments=segments,
+            splits=self._store_splits(base),
+        )
+        if base and (base.id_type, base.drops_repeats) != (events.id_type, events.drops_repeats):
+            base = None  # Its findings do not carry over.
+        events = with_findings(context, events, base, is_mapped=self.source.is_mapped())
+        events = context.backend.receipts.record(key, compact(area, events))
+        area.discard(events)
+        return events
 
+    def _store_codes(self, segments: Sequence[Segment]) -> Part:
+        parts = self.context.backend.parts
+        groups = list(batched(segments, _INDEXES_PER_TASK, strict=False))
+        count = partial(_count_codes, parts)
+        write = partial(_write_codes, parts, self.source)
+        _, part = self.context.cluster.map_and_merge(None, count, groups, _add_code_counts, write)
+        assert isinstance(part, Part)
+        return part
 
-def _power_of_two(at_least: int) -> int:
-    """Round up to a power of two, but not past the number of buckets."""
-    return min(1 << (max(at_least, 1) - 1).bit_length(), BUCKETS)
+    def _store_splits(self, base: EventsRecord | None) -> Part | None:
+        if not self.split_file:
+            return None
+        copy = partial(
+            _copy_splits, self.context.backend.parts, self.split_file, base.splits if base else None
+        )
+        return self.context.cluster.call(None, copy)
 
 
-def _reads_differently(old: Reading, new: Reading) -> bool:
-    """Whether stored files would now be read in another way."""
-    return old.day_first != new.day_first or (old.decimal or ".") != (new.decimal or ".")
-
-
-def _id_type(base: EventsRecord | None, new: Sequence[StagedInput]) -> IdType:
-    """One id that is no integer, old or new, makes all of them text."""
-    was_text = base is not None and base.id_type == "text"
-    return "text" if was_text or any(staged.text_ids for staged in new) else "integer"
-
-
-def _with_repeats(area: StagingArea, built: Sequence[BuiltEventPartition]) -> list[SourceFile]:
-    """Give each new input's record its number of repeated rows, over all partitions."""
-    repeats: Counter[int] = Counter()
-    for partition in built:
-        repeats.update(partition.repeats)
-    return [
-        staged.source.model_copy(update={"repeats": repeats[origin]})
-        for origin, staged in enumerate(area.inputs)
-    ]
+def _new_segments(area: StagingArea, key: str) -> list[Segment]:
+    """The segments of the staged inputs, and new ones for whatever they have spilled."""
+    segments = [segment for staged in area.inputs for segment in staged.segments]
+    by_input = [staged.spills for staged in area.inputs]
+    if spilled := sum(spill.part.rows for spills in by_input for spill in spills):
+        count = partitions_for(spilled)
+        spills = area.regrouped(by_input, count, SPILLED_COLUMNS)
+        ids = [staged.source.id for staged in area.inputs]
+        store = partial(store_spilled, area.context.backend.parts, spills, ids)
+        tasks = {
+            reuse_key(store_spilled, area.context.name, key, ids, number, count): subjects
+            for number, subjects in enumerate(Subjects.shared_out(count))
+        }
+        for written in area.map("storing events", store, Written, tasks):
+            segments += written.segments
+    return segments
 
 
 def _with_date_columns(
@@ -288,11 +215,23 @@ def _with_date_columns(
     }
 
 
-def _merge_code_counts(counts: list[pl.DataFrame]) -> pl.DataFrame:
-    return pl.concat(counts).group_by("code").sum()
+def _count_codes(parts: Parts, segments: Sequence[Segment]) -> tuple[None, pl.DataFrame]:
+    return None, _add_code_counts([index_of(parts, segment).codes for segment in segments])
 
 
-def _write_codes(backend: Backend, source: Source, counts: pl.DataFrame) -> Part:
+def _add_code_counts(counts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat(counts).drop_nulls().group_by("code").sum()
+
+
+def _write_codes(parts: Parts, source: Source, counts: pl.DataFrame) -> Part:
     """Store the table of all codes, with their numbers of events and their descriptions."""
     codes = counts.join(source.describe(counts["code"]), on="code", how="left").sort("code")
-    return backend.parts.write_frame("codes", codes)
+    return parts.write_frame("codes", codes)
+
+
+def _copy_splits(parts: Parts, url: str, earlier: Part | None) -> Part:
+    with opened(url) as file:
+        content = file.read()
+    if earlier and parts.open(earlier).read() == content:
+        return earlier
+    return parts.write_bytes("splits", "parquet", content, count_rows(url))

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from ehrscale.core.fingerprints import fingerprint
 from ehrscale.sources.base import Piece, Reader
 from ehrscale.sources.readers import files
 from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import Record, SourceFile
+from ehrscale.store.manifest import Reading, Record, SourceFile
 
 
 class InputIdentity(NamedTuple):
@@ -71,6 +72,17 @@ class Input:
     def identity(self) -> InputIdentity:
         """What to compare with stored inputs, and to put into reuse keys."""
         return InputIdentity(self.table, self.piece.url, self.reader_key, self.content.checksum)
+
+    def id_under(self, reading: Reading) -> str:
+        """Give the `id` of the rows that it yields.
+
+        Args:
+            reading: How its table writes dates and numbers.
+
+        Returns:
+            A short hash.
+        """
+        return fingerprint(self.identity, reading.day_first, reading.decimal or ".")[:16]
 
 
 def checksum_pieces(context: Context, pieces: Sequence[Piece]) -> list[FileContent]:

@@ -14,17 +14,18 @@ import polars as pl
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.schema import LabelType
-from ehrscale.core.subjects import subject_draws
+from ehrscale.core.subjects import Subjects, subject_draws
 from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, bootstrap_shortcut
 from ehrscale.kernels.timeline import count_known
 from ehrscale.models.targets import Target, target_for
 from ehrscale.stages.context import Context
 from ehrscale.stages.folds import FoldAssignment
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.layout import read_events
-from ehrscale.store.manifest import CohortRecord, Evaluation, EventPartition, EventsRecord, Record
+from ehrscale.store.manifest import CohortRecord, Evaluation, EventsRecord, Record
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partition
 
 _MOST_TRAINING_ROWS = 500_000
 _SEED = 2**41  # No split, fold or resample takes it.
@@ -88,7 +89,8 @@ def shortcuts_in_folds(
         _, shortcuts = context.cluster.map_and_merge(None, measure, partitions, pl.concat, evaluate)
         return _ShortcutsReceipt(shortcuts=shortcuts)
 
-    key = reuse_key(shortcuts_in_folds, events.partitions, cohort.parts, folds.parts)
+    content = StoredEvents.of(context.backend.parts, events).content
+    key = reuse_key(shortcuts_in_folds, content, cohort.parts, cohort.deltas, folds.parts)
     return context.backend.receipts.once(key, _ShortcutsReceipt, compute).shortcuts
 
 
@@ -96,28 +98,36 @@ def _measure_splits(
     parts: Parts, events: EventsRecord, cohort: CohortRecord, training_share: float, partition: int
 ) -> tuple[None, pl.DataFrame]:
     """Measure the held-out rows, and those of a share of the training subjects."""
-    rows = parts.read_frame(cohort.parts[partition], [*_COLUMNS, "split"])
+    stored = row_partition(cohort, partition)
+    rows = stored.read(parts).select(*_COLUMNS, "split")
     is_drawn = pl.Series(subject_draws(rows["subject_id"], _SEED) < training_share)
     rows = rows.filter((rows["split"] == "held_out") | ((rows["split"] == "train") & is_drawn))
-    return None, _with_shortcuts(parts, events.partitions[partition], rows.drop_nulls("label"))
+    return None, _with_shortcuts(parts, events, stored.subjects, rows.drop_nulls("label"))
 
 
 def _measure_folds(
     parts: Parts, events: EventsRecord, cohort: CohortRecord, folds: FoldAssignment, partition: int
 ) -> tuple[None, pl.DataFrame]:
     """Measure the rows that are in a fold of the first repeat."""
-    rows = parts.read_frame(cohort.parts[partition], _COLUMNS)
+    stored = row_partition(cohort, partition)
+    rows = stored.read(parts).select(_COLUMNS)
     rows = rows.with_columns(fold=parts.read_frame(folds.parts[partition]).to_series(0))
-    return None, _with_shortcuts(parts, events.partitions[partition], rows.drop_nulls("fold"))
+    return None, _with_shortcuts(parts, events, stored.subjects, rows.drop_nulls("fold"))
 
 
-def _with_shortcuts(parts: Parts, partition: EventPartition, rows: pl.DataFrame) -> pl.DataFrame:
+def _with_shortcuts(
+    parts: Parts, record: EventsRecord, of_partition: Subjects, rows: pl.DataFrame
+) -> pl.DataFrame:
     """The rows with a column for each shortcut, in place of `prediction_time`."""
-    timeline = Timeline(partial(read_events, parts, partition), {})
-    events = timeline.clinical
+    timeline = Timeline(
+        StoredEvents.of(parts, record).of_subjects(of_partition).read(text=False), {}
+    )
+    events = timeline.clinical_as_recorded
     times = to_numpy_filled(rows["prediction_time"], 0).copy()
     subjects = timeline.subjects_of(rows["subject_id"])
-    counts, first_times = count_known(events.edges, events.time, events.known, subjects, times)
+    counts, first_times = count_known(
+        events.edges, events.time, events.known, events.replaced, subjects, times
+    )
     shortcuts = {CALENDAR: times, HISTORY: np.maximum(times - first_times, 0), EVENTS: counts}
     return rows.drop("prediction_time").with_columns(
         pl.Series(name, values, pl.Float64) for name, values in shortcuts.items()

@@ -4,15 +4,11 @@ Each `refuse_` function raises a `DataError` that says where the fault is, and h
 """
 
 from collections.abc import Sequence
-from datetime import timedelta
-from typing import NamedTuple
 
 import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches
-from ehrscale.core.schema import BIRTH_CODE
-from ehrscale.core.subjects import loose_ids
 from ehrscale.sources.base import SourceTable
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.store.backend import Backend
@@ -20,19 +16,6 @@ from ehrscale.store.manifest import EventsRecord, SourceFile
 
 _BAD_ROWS_SHOWN = 5
 _PLACE = ["file", "line", "reason"]  # The columns of a set-aside row that a message may show.
-_ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"
-# A code that holds its own value: any fact with a usual answer, or a sex with any value.
-_ANSWER_IN_CODE = (
-    rf"(?is)^(?:(?<fact>.+)//(?<answer>{_ANSWERS})|(?<sex_fact>sex|gender)//(?<sex>.+))$"
-)
-_SAME_BIRTH = timedelta(days=731)  # Two births that were worked out from ages may differ so much.
-
-
-class InputName(NamedTuple):
-    """The table and the URL of an input, by which an error can name the file behind a row."""
-
-    table: str
-    url: str
 
 
 def refuse_bad_rows(
@@ -96,29 +79,6 @@ def _first_lines(bad_rows: pl.DataFrame) -> list[str]:
     return [f"  {file}, line {line}: {reason}" for file, line, reason in first]
 
 
-def refuse_near_ids(events: pl.DataFrame, origins: Sequence[InputName]) -> None:
-    """Refuse ids such as `007` in one table and `7` in another: one patient would become two.
-
-    Args:
-        events: The `subject_id` and `origin` of one partition's events.
-        origins: The new inputs, by `origin`. Events that were stored before are not compared.
-    """
-    names = pl.DataFrame([tuple(name) for name in origins], ["table", "url"], orient="row")
-    names = names.with_row_index("origin").cast({"origin": pl.Int32})
-    ids = events.unique().cast({"subject_id": pl.String}).join(names, "origin")
-    ids = ids.with_columns(loose=loose_ids(ids["subject_id"]))
-    spellings = pl.col("subject_id").n_unique()
-    # A table that has both spellings shows them to be two subjects.
-    most_in_one_table = spellings.over("loose", "table").max().over("loose")
-    near = ids.filter(spellings.over("loose") > most_in_one_table).sort("loose", "url")
-    urls = near.unique("subject_id", keep="first", maintain_order=True)["url"]
-    if len(urls):
-        raise DataError(
-            f"{urls[0]} and {urls[1]} have subject ids that differ only by leading "
-            "zeros. Write them alike, with `recode` or a template if need be."
-        )
-
-
 def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
     """Refuse times with a UTC offset beside times without one.
 
@@ -156,60 +116,4 @@ def refuse_repeats(events: EventsRecord) -> None:
     raise DataError(
         f"{events.repeats:,} rows of {', '.join(names[:3])} are already stored from other files. "
         f"{fix}"
-    )
-
-
-def find_conflicting_facts(events: pl.DataFrame) -> pl.DataFrame:
-    """Find static facts for which a subject has several values, and births that lie years apart.
-
-    Every prediction sees a static fact, so it would see a later answer beside the earlier.
-
-    Args:
-        events: One partition's events, with their `origin`.
-
-    Returns:
-        The distinct pairs of `origin` and `code` that take part in a conflict, sorted.
-    """
-    facts = events.filter(pl.col("time").is_null()) if events["time"].has_nulls() else events[:0]
-    facts = facts.cast({"code": pl.String})
-    # `SMOKER//yes` and `SMOKER//no` are one fact, and two allergies are not.
-    groups = pl.col("code").str.extract_groups(_ANSWER_IN_CODE).struct
-    answers = facts.with_columns(
-        fact=pl.coalesce(groups["fact"], groups["sex_fact"], "code"),
-        text_value=pl.coalesce(groups["answer"], groups["sex"], "text_value").str.to_lowercase(),
-    )
-    value = ["numeric_value", "text_value"]
-    answers = answers.filter(pl.any_horizontal(pl.col(value).is_not_null()))
-    # A value counts under the last input that has it, so an error names a file that is new.
-    answers = answers.sort("origin", descending=True).unique(
-        ["subject_id", "fact", *value], keep="first"
-    )
-    conflicts = answers.filter(pl.struct("subject_id", "fact").is_duplicated())
-    births = events.filter(pl.col("code") == BIRTH_CODE).cast({"code": pl.String})
-    span = (pl.max("time") - pl.min("time")).over("subject_id")
-    far_births = births.filter(span > _SAME_BIRTH)
-    both = pl.concat([conflicts.select("origin", "code"), far_births.select("origin", "code")])
-    return both.unique().sort("origin", "code")
-
-
-def refuse_conflicting_facts(conflicts: pl.DataFrame, origins: Sequence[InputName]) -> None:
-    """Refuse events in which a subject has several values for one static fact, or several births.
-
-    Args:
-        conflicts: What `find_conflicting_facts` gave. The error names the last.
-        origins: The new inputs, by `origin`.
-    """
-    if not len(conflicts):
-        return
-    origin, code = conflicts.row(-1)
-    url = origins[origin].url
-    if code == BIRTH_CODE:
-        raise DataError(
-            f"{url}: a subject has several births, years apart. Correct them, or keep one row "
-            "with `where`. Check too that no two people share an id."
-        )
-    raise DataError(
-        f"{url}: a subject has several values for the static fact '{code}'. A fact that changes "
-        "needs a time: give its table a `time` column, or keep one row with `where`. For answers "
-        "that hold together, put each into the code."
     )

@@ -43,7 +43,10 @@ class SourceTally:
         """
         self.kept += len(batch.rows)
         self.set_aside += sum(map(len, batch.set_aside))
-        if len(batch.rows) and batch.rows["subject_id"].dtype == pl.String:
+        if any(
+            len(rows) and rows["subject_id"].dtype == pl.String
+            for rows in (batch.rows, *batch.deletions)
+        ):
             self.has_text_ids = True
         self.extra += batch.extra
         self.left_out += batch.left_out
@@ -57,11 +60,15 @@ class SourceTally:
         self.encodings |= batch.encodings
         self.votes = sum_votes([self.votes, batch.votes])
 
-    def source_file(self, item: Input, set_aside_parts: list[Part]) -> SourceFile:
+    def source_file(
+        self, item: Input, input_id: str, subjects: int, set_aside_parts: list[Part]
+    ) -> SourceFile:
         """Sum up the input, once all its batches are counted.
 
         Args:
             item: The input that was read.
+            input_id: The `id` of its record.
+            subjects: How many it has.
             set_aside_parts: Where its unusable rows are stored.
 
         Returns:
@@ -71,6 +78,9 @@ class SourceTally:
         for column, precision in sorted(self.precisions):
             precisions_by_column[column].append(precision)
         return SourceFile(
+            id=input_id,
+            subjects=subjects,
+            has_text_ids=self.has_text_ids,
             url=item.piece.url,
             table=item.table,
             reader=item.reader_key,

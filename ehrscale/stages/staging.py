@@ -1,40 +1,43 @@
-"""Staging: reading source tables into spills, from which partitions are then built.
+"""Staging: reading the source files that the store does not hold yet.
 
 Events and labels both go through three steps:
 
 1. `list_inputs` lists the inputs, each with a checksum of its files.
 2. `infer_readings` works out how each table writes its dates and numbers.
-3. `stage_inputs` reads each input into spills, and deletes those once they have served.
+3. `stage_inputs` reads each new input, and later deletes whatever has only served as scratch.
 
 Each task records a receipt, so a run that broke off reads no finished input again.
 """
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import polars as pl
 
 from ehrscale.core.errors import DataError
+from ehrscale.core.subjects import Subjects
 from ehrscale.sources.base import Piece, Reader, SourceTable
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.readers import files
 from ehrscale.stages.context import RunContext
-from ehrscale.stages.inputs import FileContent, Input, checksum_pieces
-from ehrscale.stages.shuffle import (
-    ROWS_PER_SPILL,
-    Regrouping,
-    Spill,
-    plan_regroupings,
-    read_spills,
-    write_spill,
-)
+from ehrscale.stages.inputs import FileContent, Input, InputIdentity, checksum_pieces
 from ehrscale.stages.source_tally import SourceTally
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import Part, Reading, Record, SourceFile
+from ehrscale.store.manifest import Part, Reading, Record, Segment, SourceFile, Spill
+from ehrscale.store.parts import Parts
+from ehrscale.store.spills import (
+    ROWS_PER_SPILL,
+    Regrouping,
+    plan_regroupings,
+    read_spills,
+    with_origins,
+    write_spill,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -47,68 +50,125 @@ class StagedInput(Record):
 
     Attributes:
         source: The account of its rows, for the manifest.
-        spills: Its usable rows.
-        text_ids: Whether some subject id in it is not an integer.
+        segments: Those of its usable rows that are stored as events already.
+        spills: The others.
     """
 
     source: SourceFile
+    segments: list[Segment]
     spills: list[Spill]
-    text_ids: bool
+
+
+class RowWriter(Protocol):
+    """Takes one input's usable rows.
+
+    Attributes:
+        segments: What it has stored as events.
+        spills: What it has spilled.
+        subjects: How many those have, each counted by itself.
+    """
+
+    segments: list[Segment]
+    spills: list[Spill]
+    subjects: int
+
+    def add(self, batch: RowBatch) -> None:
+        """Take more rows.
+
+        Args:
+            batch: The next that the reader gave.
+        """
+
+    def finish(self) -> None:
+        """Write what is still held back."""
+
+
+# Makes the writer of an input, given its `id`.
+type OpenWriter = Callable[[Parts, str], RowWriter]
 
 
 class StagingArea:
-    """The spills of some inputs, which last for the length of a `stage_inputs` block.
+    """The work in progress of one step. What its result does not keep is deleted in the end.
 
     Attributes:
-        inputs: The inputs in their given order. A row's `origin` is a position in this list.
-        readings: By table, how its dates and numbers were read.
+        inputs: The inputs that were read, in their given order.
+        context: The run.
     """
 
-    def __init__(
-        self, context: RunContext, by_key: dict[str, StagedInput], readings: dict[str, Reading]
-    ) -> None:
+    def __init__(self, context: RunContext, by_key: dict[str, StagedInput]) -> None:
         self.inputs = list(by_key.values())
-        self.readings = readings
-        self._context = context
-        self._spills_by_receipt = {key: staged.spills for key, staged in by_key.items()}
+        self.context = context
+        self._by_receipt: dict[str, Record] = dict(by_key)
 
-    def regrouped_spills(self, partitions: int, columns: dict[str, pl.DataType]) -> list[Spill]:
-        """Regroup the spills on the cluster, as often as it takes to make them cheap to read.
+    def map[ItemT, ResultT: Record](
+        self,
+        label: str,
+        work: Callable[[ItemT], ResultT],
+        kind: type[ResultT],
+        items: Mapping[str, ItemT],
+    ) -> list[ResultT]:
+        """Run tasks that write parts, each unless a receipt shows that it has run.
 
         Args:
+            label: What progress shows meanwhile.
+            work: The task.
+            kind: The class of its result.
+            items: Each task's argument, by a reuse key that only this step uses.
+
+        Returns:
+            The results, in order.
+        """
+        once = partial(_once, self.context.backend, work, kind)
+        results = self.context.cluster.map(label, once, list(items.items()))
+        self._by_receipt.update(zip(items, results, strict=True))
+        return results
+
+    def regrouped(
+        self, spills: Sequence[Sequence[Spill]], partitions: int, columns: dict[str, pl.DataType]
+    ) -> list[Spill]:
+        """Regroup spills on the cluster, as often as it takes to make them cheap to read.
+
+        Args:
+            spills: Those of each input.
             partitions: How many partitions will read them.
             columns: The type of each column besides `subject_id`.
 
         Returns:
-            Spills that hold each staged row once, with its `origin`.
+            Spills that hold each row once, with its input's position as its `origin`.
         """
-        spills = [
-            spill.model_copy(update={"origin": origin})
-            for origin, staged in enumerate(self.inputs)
-            for spill in staged.spills
-        ]
-        regroup = partial(_regroup_once, self._context.backend, columns)
+        regrouped = with_origins(spills)
+        regroup = partial(_regroup, self.context.backend.parts, columns)
         while True:
-            spills, regroupings = plan_regroupings(spills, partitions)
-            if not regroupings:
-                return spills
-            _log.info("Regrouping spills in %d tasks.", len(regroupings))
-            tasks = [_RegroupTask(_regrouping_key(plan), plan) for plan in regroupings]
-            results = self._context.cluster.map("regrouping", regroup, tasks)
-            for task, result in zip(tasks, results, strict=True):
-                self._spills_by_receipt[task.key] = result.spills
-                spills += result.spills
+            regrouped, plans = plan_regroupings(regrouped, partitions)
+            if not plans:
+                return regrouped
+            _log.info("Regrouping spills in %d tasks.", len(plans))
+            by_key = {self._regrouping_key(plan): plan for plan in plans}
+            for result in self.map("regrouping", regroup, _Regrouped, by_key):
+                regrouped += result.spills
 
-    def discard(self) -> None:
-        """Delete the spills and their receipts, unless another run may be reading them."""
+    def discard(self, result: Record) -> None:
+        """Delete the receipts, and the parts that have served, unless another run may need them.
+
+        Args:
+            result: The step's result, as it is recorded. Its parts stay.
+        """
         # Only a run of the same name shares them. One that starts after this look finds the
-        # recorded result, and needs no spills.
-        if self._context.name in self._context.lease.others("run"):
+        # recorded result, and needs none of them.
+        if self.context.name in self.context.lease.others("run"):
             return
-        backend = self._context.backend
-        for key, spills in self._spills_by_receipt.items():
+        backend = self.context.backend
+        kept = {part.path for part in result.stored_parts()}
+        for key, record in self._by_receipt.items():
             backend.receipts.retire(key)
-            backend.files.delete([spill.part.path for spill in spills])
+            backend.files.delete(
+                [part.path for part in record.stored_parts() if part.path not in kept]
+            )
+
+    def _regrouping_key(self, plan: Regrouping) -> str:
+        # This key goes by the spills' paths and not their content, since each run deletes its own.
+        spills = [(spill.part.path, spill.origin) for spill in plan.spills]
+        return reuse_key(_regroup, self.context.name, spills, plan.buckets.start, plan.buckets.stop)
 
 
 def list_inputs(context: RunContext, tables: Sequence[SourceTable], stage: object) -> list[Input]:
@@ -135,61 +195,80 @@ def list_inputs(context: RunContext, tables: Sequence[SourceTable], stage: objec
 
 
 def infer_readings(
-    context: RunContext, inputs: Sequence[Input], known: Mapping[str, Reading]
+    context: RunContext,
+    inputs: Sequence[Input],
+    stored: Sequence[SourceFile],
+    known: Mapping[str, Reading],
 ) -> dict[str, Reading]:
     """Work out how each table writes its dates and numbers, which all its files must share.
 
     Args:
         context: The run.
-        inputs: The inputs that are about to be read.
-        known: By table, what its files that are already stored have shown.
+        inputs: All of them, stored or not.
+        stored: The files that an earlier version has read.
+        known: By table, what those have shown.
 
     Returns:
-        A reading for each table of `inputs` or `known`.
+        A reading for each table of `inputs`.
     """
+    wanted = {item.identity for item in inputs}
+    identities = set(map(InputIdentity.of, stored))
+    # What a file has shown no longer counts once that file has gone.
+    outdated = {identity.table for identity in identities - wanted}
+    readings = {table: known[table] for table in known.keys() - outdated}
     by_table: dict[str, list[Input]] = defaultdict(list)
     for item in inputs:
-        by_table[item.table].append(item)
+        if item.table in outdated or item.identity not in identities:
+            by_table[item.table].append(item)
     tasks = [
-        _InferenceTask(items[0].reader, [item.piece for item in items], known.get(table, Reading()))
+        _InferenceTask(
+            items[0].reader, [item.piece for item in items], readings.get(table, Reading())
+        )
         for table, items in by_table.items()
     ]
-    readings = context.cluster.map(None, _infer_reading, tasks)
-    return {**known, **dict(zip(by_table, readings, strict=True))}
+    readings.update(zip(by_table, context.cluster.map(None, _infer_reading, tasks), strict=True))
+    return {item.table: readings[item.table] for item in inputs}
 
 
-@contextmanager
 def stage_inputs(
-    context: RunContext, label: str, key: str, inputs: Sequence[Input], readings: dict[str, Reading]
-) -> Iterator[StagingArea]:
-    """Read inputs into spills, one task each.
-
-    The block must record its result, since the spills are deleted when it ends. After an error
-    they stay, for the next run to resume from.
+    context: RunContext,
+    label: str,
+    key: str,
+    inputs: Sequence[Input],
+    readings: dict[str, Reading],
+    open_writer: OpenWriter,
+) -> StagingArea:
+    """Read inputs, one task each.
 
     Args:
         context: The run.
         label: What progress shows meanwhile.
-        key: The reuse key of the result that the block will record.
+        key: The reuse key of the step's result.
         inputs: What to read.
         readings: By table, how to read dates and numbers.
+        open_writer: Makes what stores each input's usable rows.
 
-    Yields:
-        The staged inputs.
+    Returns:
+        The staged inputs. Until they are discarded, a run that broke off resumes from them.
 
     Raises:
         DataError: If a file cannot be read, or changes meanwhile.
     """
-    tasks = []
+    tasks = {}
     for item in inputs:
         reading = readings[item.table]
-        task_key = reuse_key(_stage, context.name, key, item.identity, reading)
-        tasks.append(_StagingTask(task_key, item, reading))
-    results = context.cluster.map(label, partial(_stage_once, context.backend), tasks)
-    by_key = {task.key: staged for task, staged in zip(tasks, results, strict=True)}
-    area = StagingArea(context, by_key, readings)
-    yield area
-    area.discard()
+        tasks[reuse_key(_stage, context.name, key, item.identity, reading)] = item, reading
+    stage = partial(_stage, context.backend.parts, open_writer)
+    once = partial(_once, context.backend, stage, StagedInput)
+    results = context.cluster.map(label, once, list(tasks.items()))
+    return StagingArea(context, dict(zip(tasks, results, strict=True)))
+
+
+def _once[ItemT, ResultT: Record](
+    backend: Backend, work: Callable[[ItemT], ResultT], kind: type[ResultT], task: tuple[str, ItemT]
+) -> ResultT:
+    key, item = task
+    return backend.receipts.once(key, kind, partial(work, item))
 
 
 @dataclass(frozen=True)
@@ -203,39 +282,56 @@ def _infer_reading(task: _InferenceTask) -> Reading:
     return task.reader.infer_reading(task.pieces, task.known)
 
 
-@dataclass(frozen=True)
-class _StagingTask:
-    key: str
-    item: Input
-    reading: Reading
-
-
-def _stage_once(backend: Backend, task: _StagingTask) -> StagedInput:
-    stage = partial(_stage, backend, task.item, task.reading)
-    return backend.receipts.once(task.key, StagedInput, stage)
-
-
-def _stage(backend: Backend, item: Input, reading: Reading) -> StagedInput:
-    """Read one input in batches. Usable rows go to spills, and the rest to set-aside parts."""
+def _stage(parts: Parts, open_writer: OpenWriter, task: tuple[Input, Reading]) -> StagedInput:
+    """Read one input in batches. Usable rows go to its writer, and the rest to set-aside parts."""
 
     def write_set_aside(frames: list[pl.DataFrame]) -> Part:
-        return backend.parts.write_frame("set_aside", pl.concat(frames).sort("file", "line"))
+        return parts.write_frame("set_aside", pl.concat(frames).sort("file", "line"))
 
-    usable = _BufferedWriter(partial(write_spill, backend.parts), ROWS_PER_SPILL)
+    item, reading = task
+    input_id = item.id_under(reading)
+    usable = open_writer(parts, input_id)
     set_aside = _BufferedWriter(write_set_aside, ROWS_PER_SPILL // 8)
     tally = SourceTally()
     for batch in item.reader.read(item.piece, reading):
         tally.add(batch)
-        usable.add([batch.rows])
+        usable.add(batch)
         set_aside.add(batch.set_aside)
-    spills = usable.finish()
+    usable.finish()
     set_aside_parts = set_aside.finish()
     if item.piece.files and files.stamp(item.piece.read) != item.content.stamp:
         raise DataError(
             f"{item.piece.url} changed while it was read. Run again once it is complete."
         )
-    source = tally.source_file(item, set_aside_parts)
-    return StagedInput(source=source, spills=spills, text_ids=tally.has_text_ids)
+    source = tally.source_file(item, input_id, usable.subjects, set_aside_parts)
+    return StagedInput(source=source, segments=usable.segments, spills=usable.spills)
+
+
+class TableWriter:
+    """A `RowWriter` for a cohort's tables, whose spills are kept."""
+
+    def __init__(self, parts: Parts, input_id: str) -> None:
+        self.segments: list[Segment] = []
+        self.spills: list[Spill] = []
+        self.subjects = 0
+        self._parts = parts
+        self._buffer = _BufferedWriter(self._spill, ROWS_PER_SPILL)
+
+    def add(self, batch: RowBatch) -> None:
+        """Take more rows.
+
+        Args:
+            batch: The next that the reader gave.
+        """
+        self._buffer.add([batch.rows])
+
+    def finish(self) -> None:
+        """Write what is still held back."""
+        self.spills = self._buffer.finish()
+
+    def _spill(self, frames: list[pl.DataFrame]) -> Spill:
+        self.subjects += sum(frame["subject_id"].n_unique() for frame in frames)
+        return write_spill(self._parts, frames, durable=True)
 
 
 class _BufferedWriter[WrittenT]:
@@ -263,29 +359,11 @@ class _BufferedWriter[WrittenT]:
             self._waiting = []
 
 
-@dataclass(frozen=True)
-class _RegroupTask:
-    key: str
-    regrouping: Regrouping
-
-
 class _Regrouped(Record):
     spills: list[Spill]  # One, or none if the buckets have no rows.
 
 
-def _regrouping_key(regrouping: Regrouping) -> str:
-    # This key goes by the spills' paths and not their content, since each run deletes its own.
-    paths = [spill.part.path for spill in regrouping.spills]
-    return reuse_key(_regroup_once, paths, regrouping.buckets.start, regrouping.buckets.stop)
-
-
-def _regroup_once(
-    backend: Backend, columns: dict[str, pl.DataType], task: _RegroupTask
-) -> _Regrouped:
-    def regroup() -> _Regrouped:
-        plan = task.regrouping
-        frames = read_spills(backend.parts, plan.spills, plan.buckets, columns)
-        frames = [frame for frame in frames if len(frame)]
-        return _Regrouped(spills=[write_spill(backend.parts, frames)] if frames else [])
-
-    return backend.receipts.once(task.key, _Regrouped, regroup)
+def _regroup(parts: Parts, columns: dict[str, pl.DataType], plan: Regrouping) -> _Regrouped:
+    frames = read_spills(parts, plan.spills, Subjects(plan.buckets), columns)
+    frames = [frame for frame in frames if len(frame)]
+    return _Regrouped(spills=[write_spill(parts, frames)] if frames else [])

@@ -38,6 +38,7 @@ from ehrscale.store.manifest import (
     Record,
 )
 from ehrscale.store.parts import Parts
+from ehrscale.store.rows import row_partitions
 
 _STAND_IN_SHARE = 0.15
 _FEWEST_TUNING_CASES = 5
@@ -108,9 +109,14 @@ def training_inputs(cohort: CohortRecord, blocks: Mapping[str, BlockRecord]) -> 
     Returns:
         The parts that it learns from, and the families that put its rules into words.
     """
-    return cohort.parts, [
-        (block.columns, block.parts, type(family_of(block.spec))) for block in blocks.values()
-    ]
+    return (
+        cohort.parts,
+        cohort.deltas,
+        [
+            (block.columns, block.layers, block.parts, type(family_of(block.spec)))
+            for block in blocks.values()
+        ],
+    )
 
 
 def _train(
@@ -174,7 +180,7 @@ def _split_rows(
     most_tuning_rows = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
     labelled = LabelledRows(
         parts,
-        cohort.parts,
+        row_partitions(cohort),
         seed,
         cohort.group_by,
         stand_in_range=(0, min(_STAND_IN_SHARE, most_tuning_rows / training_rows)),

@@ -77,6 +77,29 @@ class Files:
         with self._explained("read", path):
             return bytes(self._fs.cat_file(self._absolute(path), start=start, end=end))
 
+    def read_ranges(self, path: str, starts: list[int], ends: list[int]) -> list[bytes]:
+        """Read several ranges of one file. Those of a bucket are fetched side by side.
+
+        Args:
+            path: Within the store.
+            starts: The offset of each range's first byte.
+            ends: The offset after its last.
+
+        Returns:
+            The bytes of each, unchecked.
+        """
+        absolute = self._absolute(path)
+        with self._explained("read", path):
+            if not self._is_local:
+                paths = [absolute] * len(starts)
+                return list(self._fs.cat_ranges(paths, starts, ends, on_error="raise"))
+            with open(absolute, "rb") as file:
+                contents = []
+                for start, end in zip(starts, ends, strict=True):
+                    file.seek(start)
+                    contents.append(file.read(end - start))
+                return contents
+
     def names(self, folder: str) -> list[str]:
         """List what lies directly in a folder.
 

@@ -1,9 +1,10 @@
-"""The records of store format 1. A manifest is all that a reader needs to find a version's data.
+"""The records of a store. A manifest is all that a reader needs to find a version's data.
 
 A version is a pipeline's (`PipelineManifest`) or a study's (`StudyManifest`). The names of all
 fields here are keys in stored JSON, so none can be renamed, and a new one needs a default.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,9 +15,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from ehrscale.core.schema import IdType, LabelType, Split
 
 # Raise it for any new key that refers to parts, because an older release's gc would delete them.
-FORMAT = 1
+FORMAT = 2
 PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
-_REUSE_KEY_FIELDS = ("kernels", "request", "reader", "behaviour")
+_REUSE_KEY_FIELDS = ("kernels", "request", "reader", "behaviour", "id", "inputs", "patch_key")
+# Nor does a cohort's copy of its tables count as content: their checksums stand for it.
+_NOT_CONTENT = (*_REUSE_KEY_FIELDS, "tables")
 
 
 class Record(BaseModel):
@@ -113,12 +116,15 @@ class SourceFile(Record):
     """A file that was read, or a folder that was read as one, and where its rows went.
 
     Attributes:
+        id: A key of all that decides its rows, by which stored data refers to it.
         url: Its absolute location.
         table: The source table that it belongs to.
         reader: The reuse key of the settings and code that read it.
         size: In bytes.
         checksum: The XXH3-128 of its bytes.
         rows: All of its rows, used or not.
+        subjects: How many subjects it has. One whose rows lie far apart may count several times.
+        has_text_ids: Whether some subject id in it is not an integer.
         set_aside: How many rows were faulty.
         left_out: How many rows each rule of the pipeline left out.
         extra: Events beyond the first, of rows that hold several.
@@ -134,12 +140,15 @@ class SourceFile(Record):
         set_aside_parts: The faulty rows, with their reasons.
     """
 
+    id: str = ""
     url: str
     table: str
     reader: str
     size: int
     checksum: str
     rows: int
+    subjects: int = 0
+    has_text_ids: bool = False
     set_aside: int
     left_out: dict[str, int]
     extra: int = 0
@@ -160,20 +169,62 @@ class SourceFile(Record):
         return self.rows + self.extra - self.set_aside - sum(self.left_out.values())
 
 
-class EventPartition(Record):
-    """All events of some subjects.
+class Stretch(Record):
+    """Stored data of the subjects of one run of buckets.
 
     Attributes:
-        events: Sorted by subject and time.
-        subjects: Each subject's id and number of events, in the same order.
-        before_birth: How many events precede their subject's birth. No row sees them.
-        torn_facts: Static codes for which some subject has conflicting values.
+        first_bucket: Where the run starts.
+        stop_bucket: The bucket after its last.
+    """
+
+    first_bucket: int
+    stop_bucket: int
+
+    def overlaps(self, buckets: range) -> bool:
+        """Say whether it can hold subjects of some buckets.
+
+        Args:
+            buckets: A run of them.
+
+        Returns:
+            Whether the two runs share a bucket.
+        """
+        return self.first_bucket < buckets.stop and buckets.start < self.stop_bucket
+
+
+class Segment(Stretch):
+    """Events of one or more source files. Other segments may have more of the same subjects.
+
+    Attributes:
+        events: By the subject's hash, and then in canonical order.
+        index: Its subjects, codes and chunks.
+        inputs: The `id` of each file that it came from. A partition of format 1 has none.
     """
 
     events: Part
-    subjects: Part
-    before_birth: int = 0
-    torn_facts: list[str] = []
+    index: Part
+    inputs: list[str]
+
+
+class Spill(Record):
+    """Rows that are sorted by bucket, in blocks that can be read alone.
+
+    Attributes:
+        part: The file, in Arrow's format.
+        first_buckets: For each block, the bucket of its first row.
+        last_buckets: For each block, the bucket of its last row.
+        origin: The input that all its rows came from. None if it has an `origin` column instead.
+    """
+
+    part: Part
+    first_buckets: list[int]
+    last_buckets: list[int]
+    origin: int | None = None
+
+    @property
+    def buckets(self) -> range:
+        """The buckets from that of its first row to that of its last."""
+        return range(self.first_buckets[0], self.last_buckets[-1] + 1)
 
 
 class EventsRecord(Record):
@@ -188,9 +239,13 @@ class EventsRecord(Record):
         omissions: Where the files differ from their known schema.
         id_type: Whether subject ids are integers or text.
         subjects: How many subjects have events.
-        drops_repeats: Whether rows that an earlier file has too were dropped.
-        codes: Each code with its number of events and its description.
-        partitions: In the order of the subjects' hashes. Their number is a power of two.
+        drops_repeats: Whether readers pass over the rows that an earlier file has too.
+        codes: Each code with its description, and its number of stored `events`.
+        segments: All the events.
+        scattered: How many events lie in another segment than most of their subject's.
+        before_birth: How many events precede their subject's birth. No row sees them.
+        conflicting_facts: By static code, how many subjects have conflicting values.
+        splits: The source's own `subject_id` and `split`, if it has any.
     """
 
     request: str
@@ -202,12 +257,17 @@ class EventsRecord(Record):
     subjects: int
     drops_repeats: bool
     codes: Part
-    partitions: list[EventPartition]
+    segments: list[Segment]
+    scattered: int = 0
+    before_birth: int = 0
+    conflicting_facts: dict[str, int] = {}
+    splits: Part | None = None
 
     @property
     def rows(self) -> int:
-        """How many events are stored."""
-        return sum(partition.events.rows for partition in self.partitions)
+        """How many events there are. Each revision counts."""
+        kept = sum(source.kept for source in self.sources)
+        return kept - self.repeats if self.drops_repeats else kept
 
     @property
     def repeats(self) -> int:
@@ -250,6 +310,17 @@ class AttritionStep(Record):
     subjects: int
 
 
+class RowFile(Stretch):
+    """Changes to a cohort's rows.
+
+    Attributes:
+        rows: They replace all earlier rows of their subject and time. One with no `split` only
+            removes those.
+    """
+
+    rows: Part
+
+
 class CohortRecord(Record):
     """A version's rows: a subject and a prediction time each, with a split and perhaps a label.
 
@@ -265,7 +336,11 @@ class CohortRecord(Record):
         rows_without_events: Rows of subjects that have no events.
         subjects_without_rows: Subjects that have events, but no row.
         rows_with_drawn_splits: Rows whose split was drawn at random, and not given.
-        parts: One for each partition of the events.
+        parts: The rows as they were last written in full, with one part for each partition.
+        deltas: The changes since then, oldest first. The files of one share no subject.
+        tables: For each of `sources`, its rows as they were read, so that an update need not
+            read them again.
+        patch_key: A key of all that must stay the same for an update to build on these rows.
     """
 
     sources: list[SourceFile]
@@ -280,11 +355,28 @@ class CohortRecord(Record):
     subjects_without_rows: int
     rows_with_drawn_splits: int
     parts: list[Part]
+    deltas: list[list[RowFile]] = []
+    tables: list[list[Spill]] = []
+    patch_key: str = ""
 
     @property
     def rows(self) -> int:
-        """How many rows there are in all splits."""
+        """How many rows there are."""
+        if self.deltas:
+            return sum(counts.rows for counts in self.splits.values())
         return sum(part.rows for part in self.parts)
+
+
+class CellFile(Stretch):
+    """A block's cells for some rows.
+
+    Attributes:
+        cells: A record for each row.
+        index: The rows' keys, and the names that the cells refer to.
+    """
+
+    cells: Part
+    index: Part
 
 
 class BlockRecord(Record):
@@ -300,7 +392,11 @@ class BlockRecord(Record):
         codes: How many codes the columns cover.
         absent_codes: Codes of a fit made elsewhere that these events lack.
         unfilled_columns: How many columns of a fit made elsewhere are empty in every row.
-        parts: The cells, in one part for each part of the cohort.
+        measures: The names of the values that each entry of `layers` has.
+        layers: The cells, oldest first. A row has those of the last layer that holds its key.
+        usage: How many training rows fill each cell, from which the columns were chosen.
+        patch_key: A key of all that must stay the same for an update to build on these cells.
+        parts: In place of `layers`, the cells of format 1, with a part for each of the cohort's.
     """
 
     spec: dict[str, Any]
@@ -312,7 +408,12 @@ class BlockRecord(Record):
     codes: int
     absent_codes: list[str] = []
     unfilled_columns: int = 0
-    parts: list[Part]
+    measures: list[str] = []
+    layers: list[list[CellFile]] = []
+    usage: Part | None = None
+    patch_key: str = ""
+    # Without this key, a program that reads format 1 by itself fails, and reads nothing wrongly.
+    parts: Annotated[list[Part], Field(exclude_if=operator.not_)] = []
 
 
 class LearnedRule(Record):
@@ -539,6 +640,7 @@ class PipelineContents(Record):
         model: Trained by this run, or taken from `origin`.
         held_out: The model's evaluation, if there are labelled held-out rows.
         origin: Only for a version that applies another's fit.
+        built_on: The version whose events, or whose features too, it took as they were.
     """
 
     spec: dict[str, Any]
@@ -548,6 +650,7 @@ class PipelineContents(Record):
     model: ModelRecord | None = None
     held_out: Evaluation | None = None
     origin: Origin | None = None
+    built_on: str | None = None
 
     @property
     def source_files(self) -> list[SourceFile]:
@@ -633,7 +736,7 @@ class PipelineManifest(Publication, PipelineContents):
         return self
 
     def stored_fields(self) -> dict[str, Any]:
-        """Give the JSON that format 1 holds for this version.
+        """Give the JSON that the store holds for this version.
 
         Returns:
             Plain data without the checksum. Both kinds of version have the same keys.
@@ -658,7 +761,7 @@ class StudyManifest(Publication, StudyContents):
         return contents.published(Publication(**publication))
 
     def stored_fields(self) -> dict[str, Any]:
-        """Give the JSON that format 1 holds for this version.
+        """Give the JSON that the store holds for this version.
 
         The format requires a pipeline's keys of every version, so they repeat the first data set.
 
@@ -700,7 +803,7 @@ def content_of(value: Any) -> Any:
     if isinstance(value, Part):
         return value.checksum
     if isinstance(value, Record):
-        return {name: content_of(field) for name, field in value if name not in _REUSE_KEY_FIELDS}
+        return {name: content_of(field) for name, field in value if name not in _NOT_CONTENT}
     if isinstance(value, dict):
         return {name: content_of(field) for name, field in value.items()}
     if isinstance(value, list | tuple):

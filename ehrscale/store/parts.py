@@ -7,15 +7,18 @@ import io
 import logging
 import math
 import posixpath
+import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from operator import attrgetter
+from typing import IO, Any, NoReturn
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
+from cachetools import LRUCache
 
 from ehrscale.core.errors import StoreError
 from ehrscale.store.files import Files
@@ -25,8 +28,9 @@ _log = logging.getLogger(__name__)
 
 PARTS = "parts"
 DAMAGED = "damaged"  # The folder that has an empty file named after each part that failed.
-_BLOCK_BYTES = 1 << 20  # The bytes that one checksum covers.
+_PAGE_BYTES = 1 << 20  # The bytes that one checksum covers.
 _DIGITS_PER_CHECKSUM = 16
+_CACHED_BYTES = 1 << 28
 
 
 class Parts:
@@ -40,6 +44,29 @@ class Parts:
 
     def __init__(self, files: Files) -> None:
         self.files = files
+        self._decoded = LRUCache[Hashable, Any](_CACHED_BYTES, getsizeof=attrgetter("nbytes"))
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Parts], tuple[Files]]:
+        return Parts, (self.files,)
+
+    def cached[DecodedT](self, key: Hashable, decode: Callable[[], DecodedT]) -> DecodedT:
+        """Decode a small part that many tasks need, such as an index, only once.
+
+        Args:
+            key: Names the result, as the part's path does.
+            decode: Reads it. The result must state its size in `nbytes`, and never be changed.
+
+        Returns:
+            What `decode` gives, or gave earlier.
+        """
+        with self._lock:
+            decoded: DecodedT | None = self._decoded.get(key)
+        if decoded is None:
+            decoded = decode()
+            with self._lock, suppress(ValueError):  # It may be larger than the whole cache.
+                self._decoded[key] = decoded
+        return decoded
 
     @contextmanager
     def writing(self, kind: str, suffix: str, *, durable: bool = True) -> Iterator[PartWriter]:
@@ -122,7 +149,7 @@ class Parts:
         Returns:
             A seekable reader, for one thread. Nothing is fetched until it is read.
         """
-        return PartReader(self.files, part)
+        return PartReader(self, part)
 
     def open_parquet(self, part: Part, dictionaries: Sequence[str] = ()) -> pq.ParquetFile:
         """Open a Parquet part, to read only some of its columns or row groups.
@@ -149,6 +176,38 @@ class Parts:
         """
         return pl.read_parquet(bytes(self.open(part).read()), columns=columns)
 
+    def read_unchecked(self, part: Part, starts: list[int], ends: list[int]) -> list[bytes]:
+        """Fetch ranges of a part, for a caller that has checksums of them.
+
+        Args:
+            part: Its record.
+            starts: The offset of each range's first byte.
+            ends: The offset after its last.
+
+        Returns:
+            The bytes of each, which are too few if the file is truncated.
+        """
+        try:
+            return self.files.read_ranges(part.path, starts, ends)
+        except FileNotFoundError:
+            raise self._damage_error(part, "is missing") from None
+        except StoreError:
+            # Object stores refuse a range that lies past the end of a truncated file.
+            if self.files.sizes([part.path]) != [part.size]:
+                return [b""] * len(starts)
+            raise
+
+    def refuse_damaged(self, part: Part) -> NoReturn:
+        """Mark a part whose checksum has failed, so that no run reuses it, and raise the error.
+
+        Args:
+            part: Its record.
+        """
+        _log.info("%s fails its checksum, so no run will reuse it.", part.path)
+        with suppress(StoreError):  # A reader may have no right to write.
+            self.files.replace(_damage_marker(part), b"")
+        raise self._damage_error(part, "is truncated or altered: its checksum fails")
+
     def verify(self, part: Part) -> None:
         """Check every byte of a part. One that was restored from a backup is trusted again.
 
@@ -159,7 +218,7 @@ class Parts:
             StoreError: If it is missing, truncated or altered.
         """
         reader = self.open(part)
-        while reader.read(16 * _BLOCK_BYTES):
+        while reader.read(16 * _PAGE_BYTES):
             pass
         if posixpath.basename(part.path) in self.files.names(DAMAGED):
             with suppress(StoreError):
@@ -185,6 +244,12 @@ class Parts:
             return False
         return sizes == [part.size for part in parts]
 
+    def _damage_error(self, part: Part, fault: str) -> StoreError:
+        return StoreError(
+            f"{self.files.url_of(part.path)} {fault}. Restore it from a backup, or run "
+            "the pipeline again to rebuild it in a new version."
+        )
+
 
 def _damage_marker(part: Part) -> str:
     return f"{DAMAGED}/{posixpath.basename(part.path)}"
@@ -197,7 +262,7 @@ class PartWriter(io.RawIOBase):
         self._path = path
         self._file = file
         self._size = 0
-        self._hashers: list[xxhash.xxh3_64] = []  # One for each block.
+        self._hashers: list[xxhash.xxh3_64] = []  # One for each page.
 
     def writable(self) -> bool:
         return True
@@ -209,9 +274,9 @@ class PartWriter(io.RawIOBase):
         self._file.write(content)
         rest = memoryview(content)
         while rest:
-            if self._size % _BLOCK_BYTES == 0:
+            if self._size % _PAGE_BYTES == 0:
                 self._hashers.append(xxhash.xxh3_64())
-            room = _BLOCK_BYTES - self._size % _BLOCK_BYTES
+            room = _PAGE_BYTES - self._size % _PAGE_BYTES
             self._hashers[-1].update(rest[:room])
             self._size += min(room, len(rest))
             rest = rest[room:]
@@ -231,13 +296,13 @@ class PartWriter(io.RawIOBase):
 
 
 class PartReader(io.RawIOBase):
-    """A file that fetches whole blocks, and checks them before it gives out any of their bytes."""
+    """A file that fetches whole pages, and checks them before it gives out any of their bytes."""
 
-    def __init__(self, files: Files, part: Part) -> None:
-        self._files = files
+    def __init__(self, parts: Parts, part: Part) -> None:
+        self._parts = parts
         self._part = part
         self._position = 0
-        # The checked blocks that were fetched last, and their offset in the file.
+        # The checked pages that were fetched last, and their offset in the file.
         self._buffer = memoryview(b"")
         self._buffer_start = 0
 
@@ -259,43 +324,22 @@ class PartReader(io.RawIOBase):
         start = self._position
         end = self._part.size if size < 0 else min(start + size, self._part.size)
         if not self._buffer_start <= start <= end <= self._buffer_start + len(self._buffer):
-            self._fetch(start // _BLOCK_BYTES, math.ceil(end / _BLOCK_BYTES))
+            self._fetch(start // _PAGE_BYTES, math.ceil(end / _PAGE_BYTES))
         self._position = end
         return self._buffer[start - self._buffer_start : end - self._buffer_start]
 
     def _fetch(self, first: int, stop: int) -> None:
-        """Read and check the blocks from `first` up to `stop`, and make them the buffer."""
-        start = first * _BLOCK_BYTES
+        """Read and check the pages from `first` up to `stop`, and make them the buffer."""
+        start = first * _PAGE_BYTES
         # Asking for one byte more than there should be shows a file that has grown.
-        end = min(stop * _BLOCK_BYTES, self._part.size + 1)
-        content = memoryview(self._read_unchecked(start, end))
-        blocks = (
-            content[offset : offset + _BLOCK_BYTES]
-            for offset in range(0, len(content), _BLOCK_BYTES)
+        end = min(stop * _PAGE_BYTES, self._part.size + 1)
+        content = memoryview(self._parts.read_unchecked(self._part, [start], [end])[0])
+        pages = (
+            content[offset : offset + _PAGE_BYTES] for offset in range(0, len(content), _PAGE_BYTES)
         )
-        actual = "".join(xxhash.xxh3_64_hexdigest(block) for block in blocks)
+        actual = "".join(xxhash.xxh3_64_hexdigest(page) for page in pages)
         expected = self._part.checksum[first * _DIGITS_PER_CHECKSUM : stop * _DIGITS_PER_CHECKSUM]
         if actual != expected:
-            _log.info("%s fails its checksum, so no run will reuse it.", self._part.path)
-            with suppress(StoreError):  # A reader may have no right to write.
-                self._files.replace(_damage_marker(self._part), b"")
-            raise self._damage_error("is truncated or altered: its checksum fails")
+            self._parts.refuse_damaged(self._part)
         self._buffer = content
         self._buffer_start = start
-
-    def _read_unchecked(self, start: int, end: int) -> bytes:
-        try:
-            return self._files.read(self._part.path, start, end)
-        except FileNotFoundError:
-            raise self._damage_error("is missing") from None
-        except StoreError:
-            # Object stores refuse a range that lies past the end of a truncated file.
-            if self._files.sizes([self._part.path]) != [self._part.size]:
-                return b""
-            raise
-
-    def _damage_error(self, fault: str) -> StoreError:
-        return StoreError(
-            f"{self._files.url_of(self._part.path)} {fault}. Restore it from a backup, or run "
-            "the pipeline again to rebuild it in a new version."
-        )

@@ -11,13 +11,16 @@ from dataclasses import dataclass
 import polars as pl
 
 from ehrscale.core.errors import StoreError
-from ehrscale.core.subjects import loose_ids, subject_partitions
+from ehrscale.core.subjects import Subjects, loose_ids, subject_hashes, subject_partitions
 from ehrscale.core.threads import in_threads
 from ehrscale.store.backend import Backend
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.files import TEMPORARY, Files
 from ehrscale.store.leases import LIFETIME_SECONDS, Lease
 from ehrscale.store.manifest import PART_PATH, AnyManifest, Part
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
+from ehrscale.store.rows import StoredRows
+from ehrscale.store.spills import read_spills
 
 _log = logging.getLogger(__name__)
 
@@ -98,19 +101,24 @@ def holds_subject(parts: Parts, manifest: AnyManifest, subject: int | str) -> bo
         Whether it has the subject's events, labels or rows set aside, or was fitted on them.
     """
     loose = loose_ids(pl.Series([str(subject)]))
+    # The id's hash decides the only places that can hold it.
+    subjects = Subjects.single(subject_hashes(loose)[0])
     all_events = manifest.all_events
-    cohorts = [cohort.parts for cohort in manifest.all_cohorts]
+    ids = [StoredEvents.of(parts, events).of_subjects(subjects).ids() for events in all_events]
+    tables = [events.splits for events in all_events if events.splits]
     if origin := manifest.as_pipeline().origin:
-        cohorts.append(origin.cohort)
-
-    subject_tables = [
-        [partition.subjects for partition in events.partitions] for events in all_events
-    ]
-    for partitions in (*subject_tables, *cohorts):
-        # The id's hash decides the only partition that can hold it.
-        part = partitions[subject_partitions(loose, len(partitions))[0]]
-        if loose[0] in loose_ids(parts.read_frame(part, ["subject_id"]).to_series()):
-            return True
+        tables.append(origin.cohort[subject_partitions(loose, len(origin.cohort))[0]])
+    for cohort in manifest.all_cohorts:
+        # A row that a delta has replaced or removed is still in its file.
+        rows = StoredRows.of(cohort, subjects)
+        tables += [*rows.base, *(file.rows for file in rows.deltas)]
+        spills = [spill for of_file in cohort.tables for spill in of_file]
+        ids += [frame["subject_id"] for frame in read_spills(parts, spills, subjects, {})]
+    for table in tables:
+        frame = parts.read_frame(table)
+        ids += [column for column in frame if column.name.lower() == "subject_id"]
+    if any(loose[0] in loose_ids(some) for some in ids):
+        return True
     sources = [source for events in all_events for source in events.sources]
     set_aside = [part for source in sources for part in source.set_aside_parts]
     return any(_mentions(parts.read_frame(part), loose[0]) for part in set_aside)

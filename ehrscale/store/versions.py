@@ -3,12 +3,14 @@
 import json
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from ehrscale.core.errors import DiskFullError, StoreError, did_you_mean
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.spec import check_name
 from ehrscale.store.files import Files
+from ehrscale.store.format_1 import migrated
 from ehrscale.store.keys import library_versions
 from ehrscale.store.leases import editing
 from ehrscale.store.manifest import (
@@ -25,7 +27,7 @@ from ehrscale.store.parts import Parts
 _VERSIONS = "versions"
 _TAGS = "tags"
 # It takes the place of a dropped manifest, so that the number can never be given out again.
-_TOMBSTONE = {"format": FORMAT, "dropped": True}
+_TOMBSTONE = {"format": 1, "dropped": True}
 
 
 class Versions:
@@ -90,6 +92,22 @@ class Versions:
             None if there is none.
         """
         return next(self.history(name), None)
+
+    def latest_of_each(self, *, but: str | None = None) -> Iterator[AnyManifest]:
+        """Read the newest version under every name.
+
+        Args:
+            but: A name to pass over.
+
+        Yields:
+            One after another. Another pipeline's damaged manifest is no reason to stop.
+        """
+        for name in self.names():
+            latest = None
+            with suppress(StoreError):
+                latest = self.latest(name) if name != but else None
+            if latest:
+                yield latest
 
     def get(self, reference: str) -> AnyManifest:
         """Read the version that a reference stands for.
@@ -157,7 +175,7 @@ class Versions:
             checksum = fields.pop("checksum")
             if checksum != fingerprint(fields):
                 raise ValueError("The checksum differs.")
-            return manifest_from(fields)
+            return manifest_from(migrated(fields) if fields["format"] == 1 else fields)
         except ValueError, KeyError, TypeError, RecursionError:
             raise StoreError(
                 f"{url} is truncated or altered. Restore it from a backup, or give it up with "

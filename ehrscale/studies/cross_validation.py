@@ -13,6 +13,7 @@ import polars as pl
 from ehrscale.cluster.base import Inline
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import Target
+from ehrscale.sources import Source
 from ehrscale.stages.blocks import Block, prepare_blocks
 from ehrscale.stages.context import Context, RunContext
 from ehrscale.stages.evaluate import examples_for, find_comparators, find_facts, find_leakage
@@ -20,6 +21,7 @@ from ehrscale.stages.examples import Examples, Scored
 from ehrscale.stages.features import materialise
 from ehrscale.stages.folds import Fold, FoldAssignment
 from ehrscale.stages.train import train
+from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import CohortRecord, EventsRecord, ModelRecord, Part, Record
 from ehrscale.store.parts import Parts
@@ -38,12 +40,14 @@ class FoldedData:
     """A data set that is ready for cross-validation. Its candidates share this one object.
 
     Attributes:
+        source: Where the events came from.
         events: Stored once for all folds.
         cohort: With its own splits, which each fold replaces.
         target: The type of its labels. Each fold's model has its own classes.
         folds: Which fold each row is in.
     """
 
+    source: Source
     events: EventsRecord
     cohort: CohortRecord
     target: Target
@@ -94,10 +98,9 @@ class PreparedCandidate:
         assert pipeline.model
         pipeline.model.check_labels(data.target.label_type)
         pipeline.check_comparators(data.target.label_type)
-        blocks = prepare_blocks(
-            context, pipeline.features, pipeline.events, pipeline.cohort, events
-        )
-        inputs = events.codes, events.partitions, data.cohort.parts, data.folds.parts
+        blocks = prepare_blocks(context, pipeline.features, data.source, pipeline.cohort, events)
+        content = StoredEvents.of(context.backend.parts, events).content
+        inputs = events.codes, content, data.cohort.parts, data.cohort.deltas, data.folds.parts
         key = reuse_key(cross_validate, blocks, pipeline.model, pipeline.comparators, inputs)
         return cls(candidate, data, blocks, key)
 

@@ -8,7 +8,6 @@ from ehrscale.evaluation.folds import Folds
 from ehrscale.models.targets import Target, target_for
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.run import build_pipeline_cohort, ingest_pipeline_events
-from ehrscale.pipeline.spec import Pipeline
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.folds import store_folds
 from ehrscale.stages.shortcuts import shortcuts_in_folds
@@ -38,18 +37,13 @@ def run_study(study: Study, backend: Backend, cluster: Cluster) -> tuple[AnyMani
     candidates = study.candidates()
     # Candidates that differ only in their features or their model share their data.
     pipelines = {_data_key(candidate): candidate.pipeline for candidate in candidates}
-    plans = {
-        key: make_plan(pipeline, backend.files, cluster) for key, pipeline in pipelines.items()
-    }
+    plans = {key: make_plan(pipeline, backend, cluster) for key, pipeline in pipelines.items()}
     with backend.running(study.name) as lease:
         context = RunContext(backend, cluster, study.name, lease)
-        data = {
-            key: _prepare_data(context, study, pipeline, plans[key], is_only_source=len(plans) == 1)
-            for key, pipeline in pipelines.items()
-        }
+        data = {key: _prepare_data(context, study, plan) for key, plan in plans.items()}
         _require_one_label_type(list(data.values()))
         record = _compare(context, study, candidates, data)
-        first_pipeline = candidates[0].pipeline.until("cohort")
+        first_pipeline = plans[_data_key(candidates[0])].pipeline.until("cohort")
         spec = first_pipeline.model_dump(mode="json", exclude_unset=True)
         lease.wait_for_gc()
         return backend.versions.publish(study.name, StudyContents(spec=spec, study=record))
@@ -61,13 +55,17 @@ def _data_key(candidate: Candidate) -> str:
     return reuse_key(_data_key, pipeline.events, pipeline.cohort, pipeline.partitions)
 
 
-def _prepare_data(
-    context: RunContext, study: Study, pipeline: Pipeline, plan: Plan, *, is_only_source: bool
-) -> FoldedData:
-    events = ingest_pipeline_events(context, pipeline, plan, is_only_source=is_only_source)
-    cohort = build_pipeline_cohort(context, pipeline, plan, events)
+def _prepare_data(context: RunContext, study: Study, plan: Plan) -> FoldedData:
+    events = ingest_pipeline_events(context, plan)
+    cohort = build_pipeline_cohort(context, plan, events)
     target = _checked_target(study, cohort)
-    return FoldedData(events, cohort, target, store_folds(context, study.as_base(Folds), cohort))
+    return FoldedData(
+        plan.pipeline.events,
+        events,
+        cohort,
+        target,
+        store_folds(context, study.as_base(Folds), cohort),
+    )
 
 
 def _checked_target(study: Study, cohort: CohortRecord) -> Target:

@@ -140,7 +140,7 @@ def _candidate(base: dict[str, Any], dataset: _Combination, choice: _Combination
     in_words = ", ".join(f"{factor}: {level}" for factor, level in levels.items())
     place = f"The pipeline with {in_words}" if in_words else None
     pipeline = load_pipeline(with_overrides(base, overrides), place=place)
-    if not pipeline.model or pipeline.fitted:
+    if not (pipeline.model and pipeline.features):
         raise SpecError(f"{in_words or 'The pipeline'}: a study needs features and a model.")
     return Candidate(", ".join(dataset.levels.values()), choice.levels, pipeline)
 

@@ -8,11 +8,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from ehrscale.core import durations
-from ehrscale.core.cells import Cells
+from ehrscale.core.cells import Cells, PackedCells
 from ehrscale.core.errors import unknown_name_message
 from ehrscale.core.spec import Duration, OneOrMore
 from ehrscale.features.base import Family, Measure, State
-from ehrscale.features.families.aggregation import AGGREGATIONS, aggregate
+from ehrscale.features.families.aggregation import AGGREGATIONS, aggregate, aggregate_packed
 from ehrscale.features.history import History
 from ehrscale.kernels.windows import ALL, STAY
 
@@ -149,3 +149,6 @@ class Windowed(Family):
 
     def extract(self, history: History, state: State) -> Iterator[Cells]:
         return aggregate(history, self.lengths, self.aggregations, disjoint=self.is_binned)
+
+    def extract_packed(self, history: History) -> Iterator[PackedCells] | None:
+        return aggregate_packed(history, self.lengths, self.aggregations, disjoint=self.is_binned)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ehrscale.sources.mapping.units import mixed_units
+from ehrscale.store.events import partitions_for
 from ehrscale.store.manifest import (
     AnyManifest,
     BlockRecord,
@@ -32,11 +33,16 @@ def summarise(manifest: AnyManifest) -> Summary:
     """
     is_study = isinstance(manifest, StudyManifest)
     manifest = manifest.as_pipeline()
+    partitions = (
+        len(manifest.cohort.parts) if manifest.cohort else partitions_for(manifest.events.rows)
+    )
     return {
         "name": manifest.name,
         "version": manifest.version,
         "created": manifest.created.isoformat(timespec="seconds"),
-        "events": _events(manifest.events) | {"format": manifest.spec["events"]["format"]},
+        "events": _events(manifest.events)
+        | {"format": manifest.spec["events"]["format"], "partitions": partitions},
+        "built_on": manifest.built_on,
         "cohort": _cohort(manifest.cohort) if manifest.cohort else None,
         "features": {name: _block(block) for name, block in manifest.features.items()},
         "fitted": manifest.origin.reference if manifest.origin else None,
@@ -61,9 +67,9 @@ def _events(events: EventsRecord) -> Summary:
         "text_values": sum(source.filled.get("text_value", 0) for source in sources),
         "subjects": events.subjects,
         "codes": events.codes.rows,
-        "partitions": len(events.partitions),
+        "segments": len(events.segments),
         "repeats_kept": 0 if events.drops_repeats else events.repeats,
-        "before_birth": sum(partition.before_birth for partition in events.partitions),
+        "before_birth": events.before_birth,
         "codes_with_mixed_units": len(mixed_units(sources)),
         "encodings": sorted({name for source in sources for name in source.encodings}),
         "date_columns": _date_columns(events),

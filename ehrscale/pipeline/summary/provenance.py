@@ -26,7 +26,7 @@ def lineage(manifest: AnyManifest) -> Summary:
         steps["model"] = {"content": _content(model.weights), "settings": model.spec}
     steps["features"] = {
         name: {
-            "content": _content(block.parts),
+            "content": _content(block.parts or block.layers),
             "kernels": block.kernels[:_FINGERPRINT_LENGTH],
             "settings": block.spec,
         }
@@ -34,8 +34,12 @@ def lineage(manifest: AnyManifest) -> Summary:
     }
     if cohort := manifest.cohort:
         label_files = manifest.source_files[len(events.sources) :]
-        steps["cohort"] = {"content": _content(cohort.parts), "files": _files(label_files)}
-    steps["events"] = {"content": _content(events.partitions), "files": _files(events.sources)}
+        steps["cohort"] = {
+            "content": _content([*cohort.parts, *cohort.deltas]),
+            "files": _files(label_files),
+        }
+    steps["events"] = {"content": _content(events.segments), "files": _files(events.sources)}
+    steps["events"]["stored_by"] = manifest.built_on
     if origin := manifest.origin:
         steps["fitted"] = {
             "version": origin.reference,

@@ -9,7 +9,7 @@ from ehrscale.core.spec import Location
 from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import PARQUET
 from ehrscale.sources.mapping.events import MEDS_ROLES, EventReader
-from ehrscale.sources.mapping.labels import LabelReader
+from ehrscale.sources.mapping.labels import split_table
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.parsing.clock import Timezone
@@ -57,10 +57,13 @@ class Meds(Source):
         reader.layout.refuse_uneven(headers, "known_time")
         return [SourceTable("events", [Piece.file(url) for url in urls], reader, self.max_bad_rows)]
 
-    def split_tables(self) -> list[SourceTable]:
+    def split_file(self) -> str | None:
         url = f"{self._metadata}/subject_splits.parquet"
-        reader = LabelReader(Layout.of(subject="subject_id", split="split"))
-        return [SourceTable("splits", [Piece.file(url)], reader)] if exists(url) else []
+        return url if exists(url) else None
+
+    def split_tables(self) -> list[SourceTable]:
+        url = self._copy_of_splits or self.split_file()
+        return [split_table("splits", [url])] if url else []
 
     def vocabulary_files(self) -> list[str]:
         url = f"{self._metadata}/codes.parquet"

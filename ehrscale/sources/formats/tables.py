@@ -19,11 +19,13 @@ from ehrscale.sources.mapping.dictionaries import Dictionary, look_up
 from ehrscale.sources.mapping.events import ONE_PER, EventReader
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
-from ehrscale.sources.mapping.rules import RowOptions
+from ehrscale.sources.mapping.revisions import DELETED, KEY, Revisions
+from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.mapping.templates import Templates, braced, fixed, is_arithmetic, placeholders
 from ehrscale.sources.parsing.clock import Precision, Timezone
 from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
+from ehrscale.store.manifest import SourceFile
 
 _PlausibleRange = tuple[float | None, float | None]
 _FEATURE_ROLES = ("code", "value", "value_otherwise", "text")
@@ -72,6 +74,13 @@ class TableMap(RowOptions):
     known_after: Duration | None = None
     """No prediction sees a row until so long after its time, as for results with no time of their
     own. With `known_time`, the later holds."""
+    key: Templates | None = None
+    """The column, or the columns, that identify an event within its subject. Rows with the same key
+    are revisions, in order of `known_time`, path and line. A prediction sees the latest that was
+    known by then."""
+    deleted: Where = Field(default={})
+    """The rows that delete the event with their `key`, written as `where` is: `{status: void}`.
+    They need no time, code or value."""
     bound: Templates | None = None
     """A column of signs or remarks, such as `<` or `<0.5`, that mark the value as a limit and not
     a measurement."""
@@ -113,20 +122,31 @@ class TableMap(RowOptions):
             raise ValueError("a year of birth needs its century: 45 would be read as 2045.")
         if self.one_per and (self.columns or self.split):
             raise ValueError("`one_per` needs one event in a row. Remove `columns` and `split`.")
-        in_subject_or_time = _plain_names(self.subject + self.time + (self.known_time or ()))
+        if self.deleted and not self.key:
+            raise ValueError(
+                "`deleted` needs `key`, which says what a row deletes. To filter, use `where`."
+            )
+        if self.key and self.one_per:
+            raise ValueError("give `key` or `one_per`: both say which rows are one event.")
+        in_subject_or_time = _plain_names(
+            self.subject + self.time + (self.known_time or ()) + (self.key or ())
+        )
         if self.columns and {"cell", "column"} & in_subject_or_time:
-            raise ValueError("{cell} and {column} give codes and values, and no subject or time.")
+            raise ValueError(
+                "{cell} and {column} give codes and values, and no subject, time or key."
+            )
         in_code_or_value = _plain_names(self.code + (self.value or ()))
         for name in self.split:
             if plain_name(name) not in in_code_or_value:
                 raise ValueError(f"`split` names '{name}', which neither `code` nor `value` uses.")
         return self
 
-    def reader(self, timezone: str | None) -> EventReader:
+    def reader(self, timezone: str | None, place: str = "") -> EventReader:
         """Make the reader of this table. No file is opened.
 
         Args:
             timezone: The zone of times that have no offset.
+            place: What the source calls this table, which keeps its keys apart from another's.
 
         Returns:
             A reader for its files, or for rows in memory that have its columns.
@@ -149,6 +169,7 @@ class TableMap(RowOptions):
             known_after=self.known_after,
             split=self.split,
             ranges=self.ranges,
+            revisions=Revisions(place, self.deleted) if self.key else None,
         )
 
     def _templates_by_role(self) -> dict[str, tuple[str, ...]]:
@@ -170,6 +191,8 @@ class TableMap(RowOptions):
         if self.columns and "value" not in given and "{cell}" not in code:
             roles["value"] = ("{cell}",)
         roles["code"] = (code, *(self.code_otherwise or ()))
+        roles |= {f"{KEY}{name}": (name,) for name in self.key or ()}
+        roles |= {f"{DELETED}{name}": (name,) for name in self.deleted}
         return roles | {f"{ONE_PER}{name}": (name,) for name in self.one_per or ()}
 
 
@@ -229,7 +252,7 @@ class Mapped(Source):
     def _event_table(self, place: str, table: TableMap, withheld: Withheld) -> SourceTable:
         """List one table's files, and check their headers."""
         _refuse_arithmetic(place, table)
-        reader = table.reader(self.timezone)
+        reader = table.reader(self.timezone, place)
         pieces = reader.layout.pieces(table.path, f"{place}.path", together=bool(table.one_per))
         layout = _without_labels(place, reader.layout, pieces, withheld)
         headers = {url: layout.header(url) for piece in pieces for url in piece.files}
@@ -246,6 +269,14 @@ class Mapped(Source):
             layout.require(url, header, required)
             layout.refuse_lookalikes(url, header, lookalikes)
         layout.refuse_uneven(headers, "known_time")
+        # A cohort changes how a table is read only if the table has one of its columns.
+        present = {plain_name(name) for header in headers.values() for name in header}
+        not_wide = [
+            name
+            for name in layout.not_wide
+            if name in table.skip_columns or plain_name(name) in present
+        ]
+        layout = replace(layout, not_wide=tuple(not_wide))
         reader = replace(reader, layout=layout.spelt_alike(headers.values()))
         return SourceTable(place, pieces, reader, self.max_bad_rows)
 
@@ -266,6 +297,23 @@ class Tables(Mapped):
     def plausible_ranges(self) -> list[Ranges]:
         return [table.ranges for table in self.tables]
 
+    def refuse_stored_labels(
+        self, withheld: Withheld, files: Sequence[SourceFile], codes: pl.Series
+    ) -> None:
+        for place, table in _by_place(self.tables).items():
+            pieces = [Piece.file(file.url) for file in files if file.table == place]
+            layout = _without_labels(place, table.reader(self.timezone).layout, pieces, withheld)
+            hidden = set(map(plain_name, layout.not_wide)) - set(
+                map(plain_name, table.skip_columns)
+            )
+            for code in codes if hidden else ():
+                if names := [name for name in code.split("//") if plain_name(name) in hidden]:
+                    raise SpecError(
+                        f"The stored code '{code}' was made from the column '{names[0]}', which "
+                        "this cohort reads, so a model would be shown its answer. Store the events "
+                        f"again with that column under `skip_columns` of {place}."
+                    )
+
     def dictionary_settings(self) -> object:
         return self.dictionaries
 
@@ -275,7 +323,7 @@ class Tables(Mapped):
 
     def event_readers(self) -> dict[str, EventReader]:
         tables = _by_place(self.tables)
-        return {place: table.reader(self.timezone) for place, table in tables.items()}
+        return {place: table.reader(self.timezone, place) for place, table in tables.items()}
 
 
 def _plain_names(templates: Templates) -> set[str]:
@@ -326,7 +374,8 @@ def _refuse_overlap(tables: Sequence[SourceTable]) -> None:
     """Two tables may share a file only if they read it differently."""
     first_table: dict[tuple[str, str], str] = {}
     for table in tables:
-        reader = fingerprint(table.reader)
+        assert isinstance(table.reader, EventReader)
+        reader = fingerprint(replace(table.reader, revisions=None))
         urls = [url for piece in table.pieces for url in piece.files]
         for url in urls:
             first = first_table.setdefault((url, reader), table.name)

@@ -17,6 +17,8 @@ def add_event_times(
 ) -> dict[str, pl.Expr]:
     """Parse a batch's times into the new columns `read_time` and `read_known_time`.
 
+    The column `recorded_at` keeps the recording time as the table gives it.
+
     Args:
         batch: Rows with their roles filled in. A role that they lack gives nulls.
         reader: The table's reader of times.
@@ -39,6 +41,7 @@ def add_event_times(
             is_unread = pl.col(role).is_not_null() & pl.col(parsed).is_null()
             faults[f"its {role} {reader.unreadable_reason}"] = is_unread
         batch.rows = batch.rows.hstack([times.alias(parsed)])
+    batch.rows = batch.rows.with_columns(recorded_at="read_known_time")
     if known_after:
         delay = pl.duration(microseconds=durations.microseconds(known_after))
         known = pl.max_horizontal("read_known_time", pl.col("read_time") + delay)

@@ -11,7 +11,7 @@ from functools import cache, partial
 import polars as pl
 
 from ehrscale.core.globs import matches_expression
-from ehrscale.core.schema import EVENT_COLUMNS, conform
+from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, conform
 from ehrscale.core.threads import read_ahead
 from ehrscale.sources.base import Piece, Reader
 from ehrscale.sources.batches import WIDE, RowBatch
@@ -20,6 +20,13 @@ from ehrscale.sources.mapping.event_times import TIME_ROLES, add_event_times
 from ehrscale.sources.mapping.event_values import event_values
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
+from ehrscale.sources.mapping.revisions import (
+    IS_DELETED,
+    KEY,
+    Revisions,
+    deletions,
+    revision_columns,
+)
 from ehrscale.sources.mapping.templates import optional
 from ehrscale.sources.mapping.time_columns import (
     PERIOD_START,
@@ -65,6 +72,7 @@ class EventReader(Reader):
         known_after: The least delay from an event until it is known.
         split: By column, the separator between the several codes of one cell.
         ranges: By glob of codes, the least and the greatest value to keep.
+        revisions: How its rows revise each other, if they have a key.
     """
 
     layout: Layout
@@ -77,6 +85,7 @@ class EventReader(Reader):
     known_after: str | None = None
     split: Mapping[str, str] = field(default_factory=dict)
     ranges: Mapping[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    revisions: Revisions | None = None
 
     def infer_reading(self, pieces: Sequence[Piece], known: Reading) -> Reading:
         return infer_format(pieces, self._samples, self.layout.rules, known)
@@ -114,9 +123,19 @@ class EventReader(Reader):
         time_reader = TimeReader(self.layout, clock, reading, self.precision, find_dates)
 
         self._add_roles(batch)
+        if self.revisions:
+            self.revisions.mark(batch, self.layout.rules)
         self._leave_out_empty(batch)
         faults = self._empty_role_faults(batch)
         faults |= add_event_times(batch, time_reader, self.known_after)
+        if self.revisions:
+            # A row with no event still says whose event is gone, and since when.
+            has_event = ~pl.any_horizontal(
+                rule for _, rule in self._eventless_rules(batch)
+            ).fill_null(False)
+            for reason in faults:
+                if not reason.startswith(("its subject", "its known_time")):
+                    faults[reason] &= has_event
         batch.put_aside(faults, self._codes_of_rows)
         for cells in batch.rows:
             if cells.name.startswith(WIDE):
@@ -127,6 +146,9 @@ class EventReader(Reader):
             number = pl.col("file").cast(pl.String).cast(pl.Enum(files)).to_physical()
             batch.rows = batch.rows.with_columns(file_number=number)
 
+        revising_rows = batch.rows
+        if self.revisions:
+            self._leave_out_eventless(batch)
         frames = [batch.rows]
         if self._has_several_per_row:
             frames = self._one_row_per_event(batch.rows.with_row_index("row"))
@@ -135,6 +157,8 @@ class EventReader(Reader):
             batch.extra += sum(map(len, frames)) - rows_used
         events = [self._events(batch, frame, notation) for frame in frames]
         batch.rows = events[0] if len(events) == 1 else pl.concat(events, how="vertical_relaxed")
+        if self.revisions:
+            _add_deletions(batch, revising_rows)
         return batch
 
     @property
@@ -166,6 +190,7 @@ class EventReader(Reader):
     def _add_roles(self, batch: RowBatch) -> None:
         """Fill the roles that hold for a whole row."""
         roles = ["subject", *TIME_ROLES, *self._one_per_roles]
+        roles += [role for role in self.layout.roles if role.startswith(KEY)]
         if not self._has_several_per_row:
             roles += _PER_EVENT_ROLES
         batch.rows = self.layout.with_roles(batch.rows, roles)
@@ -176,27 +201,44 @@ class EventReader(Reader):
             batch.rows = batch.rows.with_columns(pl.col("code").cast(pl.Categorical))
 
     def _leave_out_empty(self, batch: RowBatch) -> None:
-        """Leave out the rows that are empty in a way that the pipeline provides for."""
-        if self.layout.rules.missing:
-            # If a marker only emptied the recording time, or made the row static, the row would
-            # be seen too early.
-            roles = ["value", "code", "known_time"]
-            if self.untimed_are_static:
-                roles.append("time")
-            for role in roles:
-                if role in batch.rows:
-                    is_marked = self.layout.has_declared_marker(batch.rows, role)
-                    batch.leave_out("missing marker", is_marked)
-        if self.skip_empty:
-            for role in ("time", "code"):
-                if role in batch.rows:
-                    batch.leave_out(f"no {role}", pl.col(role).is_null())
+        """Leave out the rows that are empty in a way that the pipeline provides for.
+
+        Where rows are revisions, those that only lack their event stay for now.
+        """
+        if self.layout.rules.missing and "known_time" in batch.rows:
+            # If a marker only emptied the recording time, the row would be seen too early.
+            batch.leave_out(
+                "missing marker", self.layout.has_declared_marker(batch.rows, "known_time")
+            )
+        if not self.revisions:
+            self._leave_out_eventless(batch)
         # A joined time may not have come yet, as for a diagnosis that counts from the discharge.
         for role in ("known_time",) if self.untimed_are_static else TIME_ROLES:
             matched = self._join_matches(batch, role)
             if matched and role in batch.rows:
                 is_pending = pl.all_horizontal(matched) & pl.col(role).is_null()
                 batch.leave_out(f"the joined table has no {role} for it yet", is_pending)
+
+    def _leave_out_eventless(self, batch: RowBatch) -> None:
+        for rule, applies in self._eventless_rules(batch):
+            batch.leave_out(rule, applies)
+
+    def _eventless_rules(self, batch: RowBatch) -> list[tuple[str, pl.Expr]]:
+        """The rules by which a row gives no event, and is no fault."""
+        rules = [("a deletion", pl.col(IS_DELETED))] if self.revisions else []
+        if self.layout.rules.missing:
+            # If a marker only made the row static, it would be seen too early.
+            roles = ["value", "code", "time"] if self.untimed_are_static else ["value", "code"]
+            for role in roles:
+                if role in batch.rows:
+                    rules.append(
+                        ("missing marker", self.layout.has_declared_marker(batch.rows, role))
+                    )
+        if self.skip_empty:
+            for role in ("time", "code"):
+                if role in batch.rows:
+                    rules.append((f"no {role}", pl.col(role).is_null()))
+        return rules
 
     def _join_matches(self, batch: RowBatch, role: str) -> list[pl.Expr]:
         """For each joined column that a role reads, whether a row has a match in its table."""
@@ -278,6 +320,7 @@ class EventReader(Reader):
             text_value=text,
             known_time="read_known_time",
             **{name: name for name in file_number},
+            **(revision_columns() if self.revisions else {}),
         )
         if "unit" in rows:
             is_static = events["time"].is_null().alias("is_static")
@@ -288,7 +331,8 @@ class EventReader(Reader):
         if PERIOD_START in rows:
             is_partial = rows[PERIOD_START].is_not_null()
             batch.partial_codes |= set(events["code"].filter(is_partial).unique())
-        return conform(self._without_unwanted_values(batch, events), EVENT_COLUMNS | file_number)
+        columns = EVENT_COLUMNS | file_number | (REVISION_COLUMNS if self.revisions else {})
+        return conform(self._without_unwanted_values(batch, events), columns)
 
     def _without_unwanted_values(self, batch: RowBatch, events: pl.DataFrame) -> pl.DataFrame:
         """Drop the events whose number is a marker or implausible, and count them in the batch."""
@@ -300,6 +344,17 @@ class EventReader(Reader):
         if self.ranges:
             kept.leave_out("outside its plausible range", is_implausible(self.ranges))
         return kept.rows
+
+
+def _add_deletions(batch: RowBatch, rows: pl.DataFrame) -> None:
+    """Of the rows that a batch's events were made from, those that gave none delete their key's."""
+    file_number = FILE_NUMBER if "file_number" in rows else {}
+    if batch.extra or len(batch.rows) != len(rows):
+        place = [*file_number, "line"]
+        eventless = rows.join(
+            batch.rows.select(place).cast(rows.select(place).schema), place, "anti"
+        )
+        batch.deletions.append(deletions(eventless, file_number))
 
 
 def is_implausible(ranges: Mapping[str, tuple[float | None, float | None]]) -> pl.Expr:

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrscale.core import durations
 from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, Split, conform
-from ehrscale.sources.base import Piece, Reader
+from ehrscale.sources.base import Piece, Reader, SourceTable
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
@@ -269,3 +269,17 @@ def _booleans(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Boolean:
         return cells
     return _words(cells).replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
+
+
+def split_table(name: str, urls: Sequence[str]) -> SourceTable:
+    """Make a table of files that have the columns `subject_id` and `split`.
+
+    Args:
+        name: What manifests and messages call it.
+        urls: The files.
+
+    Returns:
+        The table, for a cohort to read.
+    """
+    reader = LabelReader(Layout.of(subject="subject_id", split="split"))
+    return SourceTable(name, [Piece.file(url) for url in urls], reader)

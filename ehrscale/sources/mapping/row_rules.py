@@ -29,7 +29,7 @@ def apply_rules(batch: RowBatch, rules: RowOptions, sources: ColumnSources) -> R
     for table, columns in sources.joined:
         is_wanted = pl.repeat(not table.join.for_rows, len(batch.rows), eager=True)
         for where in table.join.for_rows:
-            is_wanted |= _meets_all(batch, rules, where)
+            is_wanted |= meets_all(batch, rules, where)
         table.add_to(batch, columns, is_wanted)
         _recode(batch, rules, [column.role for column in columns])
     for name, condition in rules.where.items():
@@ -69,10 +69,19 @@ def _meets(batch: RowBatch, rules: RowOptions, name: str, condition: Condition) 
     return condition.holds(cells, rules, rules.time_format or (), batch)
 
 
-def _meets_all(batch: RowBatch, rules: RowOptions, where: Where) -> pl.Series:
-    """Which rows meet every condition. None does if they lack one of the columns."""
-    meets_all = pl.repeat(True, len(batch.rows), eager=True)
+def meets_all(batch: RowBatch, rules: RowOptions, where: Where) -> pl.Series:
+    """Test a batch's rows against a filter.
+
+    Args:
+        batch: Rows with their named columns.
+        rules: The table's options.
+        where: The conditions, by column.
+
+    Returns:
+        Which rows meet every condition. None does if they lack one of the columns.
+    """
+    is_met = pl.repeat(True, len(batch.rows), eager=True)
     for name, condition in where.items():
         meets = _meets(batch, rules, name, condition)
-        meets_all &= False if meets is None else meets
-    return meets_all
+        is_met &= False if meets is None else meets
+    return is_met

@@ -1,7 +1,7 @@
 """Getting each subject's rows into one partition, through the store and out of core.
 
 A subject's bucket is the top bits of its id's hash, and a partition is a run of buckets.
-A reader writes spills: scratch files of rows that are sorted by bucket, in small blocks.
+A reader writes spills: files of rows that are sorted by bucket, in small blocks.
 A partition then reads only the blocks that overlap its buckets. So the number of
 partitions can wait until the rows have been counted.
 
@@ -20,9 +20,16 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ehrscale.core.arrays import arrow_view, numpy_view
 from ehrscale.core.schema import conform
-from ehrscale.core.subjects import BUCKETS, subject_buckets
-from ehrscale.store.manifest import Part, Record
+from ehrscale.core.subjects import (
+    BUCKETS,
+    Subjects,
+    buckets_of_hashes,
+    subject_buckets,
+    subject_hashes,
+)
+from ehrscale.store.manifest import Spill
 from ehrscale.store.parts import Parts
 
 ROWS_PER_SPILL = 1 << 21
@@ -34,27 +41,6 @@ _FEWEST_ROWS_PER_BLOCK = 1024
 _FAN_OUT = 32
 _MOST_PARTITIONS_PER_SPILL = 64
 _FEWEST_SPILLS_TO_REGROUP = 4
-
-
-class Spill(Record):
-    """A scratch file of rows that are sorted by bucket, in blocks that can be read alone.
-
-    Attributes:
-        part: The file, in Arrow's format.
-        first_buckets: For each block, the bucket of its first row.
-        last_buckets: For each block, the bucket of its last row.
-        origin: The input that all its rows came from. None if it has an `origin` column instead.
-    """
-
-    part: Part
-    first_buckets: list[int]
-    last_buckets: list[int]
-    origin: int | None = None
-
-    @property
-    def buckets(self) -> range:
-        """The buckets from that of its first row to that of its last."""
-        return range(self.first_buckets[0], self.last_buckets[-1] + 1)
 
 
 @dataclass(frozen=True)
@@ -70,17 +56,18 @@ class Regrouping:
     buckets: range
 
 
-def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
+def write_spill(parts: Parts, frames: list[pl.DataFrame], *, durable: bool = False) -> Spill:
     """Sort rows by their subject's bucket, and store them as a spill.
 
     Args:
         parts: Where to write.
         frames: Tables with the same columns, among them `subject_id`, and at least one row in all.
+        durable: Whether a version is to keep it.
 
     Returns:
         The new spill. Within a bucket, its rows keep their order.
     """
-    rows = pl.concat(frames, how="vertical_relaxed", rechunk=False)
+    rows = pl.concat(frames, how="diagonal_relaxed", rechunk=False)
     # Columns that have no value are left out, and reading puts them back.
     rows = rows.select(column.name for column in rows if column.count()).rechunk()
     buckets = subject_buckets(rows["subject_id"])
@@ -90,7 +77,7 @@ def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
     block_rows = max(math.ceil(len(rows) / _BLOCKS_PER_SPILL), _FEWEST_ROWS_PER_BLOCK)
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with (
-        parts.writing("spills", "arrow", durable=False) as sink,
+        parts.writing("tables" if durable else "spills", "arrow", durable=durable) as sink,
         pa.ipc.new_file(sink, table.schema, options=options) as writer,
     ):
         writer.write_table(table, max_chunksize=block_rows)
@@ -102,14 +89,14 @@ def write_spill(parts: Parts, frames: list[pl.DataFrame]) -> Spill:
 
 
 def read_spills(
-    parts: Parts, spills: Iterable[Spill], buckets: range, columns: dict[str, pl.DataType]
+    parts: Parts, spills: Iterable[Spill], subjects: Subjects, columns: dict[str, pl.DataType]
 ) -> list[pl.DataFrame]:
-    """Read the rows of some buckets, and fetch only the blocks that hold them.
+    """Read the rows of some subjects, and fetch only the blocks that hold them.
 
     Args:
         parts: Where to read.
         spills: Any that may have such rows.
-        buckets: Those of a partition, or of a regrouping.
+        subjects: Those of a partition or a regrouping, or single ones.
         columns: The type of each column besides `subject_id` and `origin`.
 
     Returns:
@@ -118,14 +105,20 @@ def read_spills(
     frames = []
     # Converting each of many small spills would take longer than reading them, so neighbours
     # with the same columns are converted together.
-    for _, tables in groupby(_slices(parts, spills, buckets), key=lambda rows: rows.schema):
+    for _, tables in groupby(_slices(parts, spills, subjects), key=lambda rows: rows.schema):
         rows = pl.DataFrame(pa.concat_tables(tables).combine_chunks())
+        if subjects.hashes is not None:
+            rows = rows.filter(np.isin(subject_hashes(rows["subject_id"]), subjects.hashes))
         frames.append(conform(rows, columns | ORIGIN))
     return frames
 
 
-def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[pa.Table]:
-    """Read each spill's rows in these buckets, with their `origin`."""
+def _slices(parts: Parts, spills: Iterable[Spill], subjects: Subjects) -> Iterator[pa.Table]:
+    """Read each spill's rows in these subjects' buckets, with their `origin`."""
+    buckets = subjects.buckets
+    is_wanted = np.zeros(BUCKETS, bool)
+    if subjects.hashes is not None:
+        is_wanted[buckets_of_hashes(subjects.hashes)] = True
     options = pa.ipc.IpcReadOptions(use_threads=False)
     for spill in spills:
         first = bisect_left(spill.last_buckets, buckets.start)
@@ -134,12 +127,30 @@ def _slices(parts: Parts, spills: Iterable[Spill], buckets: range) -> Iterator[p
             continue
         file = pa.ipc.open_file(parts.open(spill.part), options=options)
         rows = pa.Table.from_batches([file.get_batch(i) for i in range(first, stop)])
-        start, end = np.searchsorted(rows["bucket"].to_numpy(), [buckets.start, buckets.stop])
+        start, end = np.searchsorted(numpy_view(rows["bucket"]), [buckets.start, buckets.stop])
         rows = rows.slice(start, end - start)
+        if subjects.hashes is not None and len(rows):
+            rows = rows.take(arrow_view(np.flatnonzero(is_wanted[numpy_view(rows["bucket"])])))
         if spill.origin is not None:
             origin = np.full(len(rows), spill.origin, np.int32)
-            rows = rows.append_column("origin", pa.array(origin))
+            rows = rows.append_column("origin", arrow_view(origin))
         yield rows
+
+
+def with_origins(spills: Sequence[Sequence[Spill]]) -> list[Spill]:
+    """Number spills by their input.
+
+    Args:
+        spills: Those of each input.
+
+    Returns:
+        All of them, each with its input's position as its `origin`.
+    """
+    return [
+        spill.model_copy(update={"origin": origin})
+        for origin, of_input in enumerate(spills)
+        for spill in of_input
+    ]
 
 
 def concat_spilled(frames: list[pl.DataFrame], columns: dict[str, pl.DataType]) -> pl.DataFrame:

@@ -1,0 +1,104 @@
+"""Moving runs: stretches of an array, such as one subject's events, that stay together."""
+
+import numpy as np
+
+from ehrscale.kernels.jit import Array, kernel
+
+
+@kernel
+def run_positions(starts: Array, lengths: Array) -> Array:
+    """List the positions that some runs cover.
+
+    Args:
+        starts: Each run's first position.
+        lengths: Its length.
+
+    Returns:
+        The positions of each run in turn, as uint32.
+    """
+    positions = np.empty(lengths.sum(), np.uint32)
+    filled = 0
+    for run in range(len(starts)):
+        for step in range(lengths[run]):
+            positions[np.uint64(filled + step)] = starts[run] + step
+        filled += lengths[run]
+    return positions
+
+
+@kernel
+def take(values: Array, positions: Array) -> Array:
+    """Gather values. NumPy would first widen the positions, and then check each.
+
+    Args:
+        values: One dimension.
+        positions: Unsigned, and within `values`.
+
+    Returns:
+        The value at each position.
+    """
+    taken = np.empty(len(positions), values.dtype)
+    for i in range(len(positions)):
+        taken[i] = values[positions[i]]
+    return taken
+
+
+@kernel
+def copy_runs(source: Array, starts: Array, lengths: Array, target: Array, places: Array) -> None:
+    """Copy runs from one array into another.
+
+    Args:
+        source: Where they are.
+        starts: Each run's first position there.
+        lengths: Its length.
+        target: Where they go.
+        places: Each run's first position there.
+    """
+    for run in range(len(starts)):
+        start, place = starts[run], places[run]
+        for step in range(lengths[run]):
+            target[np.uint64(place + step)] = source[np.uint64(start + step)]
+
+
+@kernel
+def group_runs(group: Array, groups: int, lengths: Array) -> tuple[Array, Array]:
+    """Bring together the runs of each group, by a counting sort.
+
+    Args:
+        group: The group of each of an array's runs, from 0. The runs lie end to end.
+        groups: How many there are.
+        lengths: Each run's length.
+
+    Returns:
+        The array's positions, group by group, as uint32; and the edges of the groups among them.
+    """
+    edges = np.zeros(groups + 1, np.int64)
+    for run in range(len(group)):
+        edges[np.uint32(group[run]) + 1] += lengths[run]
+    edges = np.cumsum(edges)
+    cursor = edges.copy()
+    order = np.empty(edges[-1], np.uint32)
+    position = 0
+    for run in range(len(group)):
+        place = cursor[np.uint32(group[run])]
+        for step in range(lengths[run]):
+            order[np.uint64(place + step)] = position + step
+        position += lengths[run]
+        cursor[np.uint32(group[run])] = place + lengths[run]
+    return order, edges
+
+
+@kernel
+def count_each(numbers: Array, count: int) -> Array:
+    """Count how often each number occurs. NumPy would first widen them all.
+
+    Args:
+        numbers: From 0 up to `count`.
+        count: How many different ones there can be.
+
+    Returns:
+        A count for each.
+    """
+    counts = np.zeros(count, np.int64)
+    for number in numbers:
+        counts[np.uint32(number)] += 1
+    return counts

@@ -1,0 +1,102 @@
+"""Reading a table whose rows have a `key`. `core/revisions.py` says what is done with it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
+from ehrscale.core.subjects import exact_hashes
+from ehrscale.kernels.windows import NO_TIME
+from ehrscale.sources.batches import RowBatch
+from ehrscale.sources.mapping.row_rules import meets_all
+from ehrscale.sources.mapping.rules import RowOptions, Where
+from ehrscale.sources.parsing.values import id_texts, locator, subject_ids
+
+# These start the roles of the columns that the options `key` and `deleted` name.
+KEY = "key "
+DELETED = "deleted "
+IS_DELETED = "is_deleted"
+# The `revised_at` of a row that has no recording time, and has still been given a `known_time`.
+_NEVER_RECORDED = NO_TIME + 1
+
+
+@dataclass(frozen=True)
+class Revisions:
+    """How a table's rows revise each other.
+
+    Attributes:
+        table: Its name. Equal keys of two tables are different events.
+        deleted: The conditions that a deletion meets. With none, no row is one.
+    """
+
+    table: str
+    deleted: Where
+
+    def mark(self, batch: RowBatch, rules: RowOptions) -> None:
+        """Give a batch's rows the columns `key` and `IS_DELETED`.
+
+        Args:
+            batch: With the roles of the key filled in.
+            rules: The table's options.
+        """
+        is_deleted = meets_all(batch, rules, self.deleted) if self.deleted else pl.lit(False)
+        batch.rows = batch.rows.with_columns(
+            is_deleted.alias(IS_DELETED), key=self._keys(batch.rows)
+        )
+
+    def _keys(self, rows: pl.DataFrame) -> pl.Series:
+        """A number for each key, or null if all its cells are empty.
+
+        Integers only move by a constant, so that they stay quick to read and small to store.
+        """
+        cells = [column for column in rows if column.name.startswith(KEY)]
+        if len(cells) == 1 and cells[0].dtype.is_signed_integer():
+            keys = cells[0]
+        else:
+            texts = [id_texts(column, "key", locator(rows)) for column in cells]
+            joined = pl.concat_str([text.fill_null("") for text in texts], separator="\x1f")
+            keys = pl.select(
+                pl.when(pl.any_horizontal(text.is_not_null() for text in texts)).then(joined)
+            ).to_series()
+        offset = np.uint64(xxhash.xxh3_64_intdigest(self.table.encode()))
+        numbers = pl.Series((exact_hashes(keys) + offset).view(np.int64))
+        return numbers.set(keys.is_null(), None) if keys.has_nulls() else numbers
+
+
+def revision_columns() -> dict[str, pl.Expr]:
+    """Say how an event gets its `REVISION_COLUMNS`, from a row that `mark` and the times have seen.
+
+    Returns:
+        An expression for each but `is_deletion`.
+    """
+    recorded = pl.col("recorded_at")
+    # A delay, or the start of a month, may have been put into the known time.
+    differs = recorded.ne_missing(pl.col("read_known_time"))
+    revised_at = pl.when(differs).then(recorded.to_physical().fill_null(_NEVER_RECORDED)).cast(TIME)
+    return {"key": pl.col("key"), "line": pl.col("line"), "revised_at": revised_at}
+
+
+def deletions(rows: pl.DataFrame, other_columns: dict[str, pl.DataType]) -> pl.DataFrame:
+    """Make deletions of rows that gave no event. A correction to "no result" must hide the result.
+
+    Args:
+        rows: With a subject, and with their key and their times read.
+        other_columns: Further columns of theirs that events have.
+
+    Returns:
+        Rows in the form of events, for those that have a key.
+    """
+    rows = rows.drop_nulls("key")
+    events = rows.select(
+        *other_columns,
+        subject_id=subject_ids(rows),
+        time="recorded_at",
+        code=pl.lit("deleted"),  # Sorting needs a code. It is not stored.
+        known_time="recorded_at",
+        key="key",
+        line="line",
+        is_deletion=pl.lit(1),
+    )
+    return conform(events, EVENT_COLUMNS | REVISION_COLUMNS | other_columns)
