@@ -32,14 +32,21 @@ class Measured:
     output: str
 
 
-def measure(*arguments: object, python: object = sys.executable, quiet: bool = False) -> Measured:
-    """Run Python with these arguments, from start-up to exit."""
+def measure(
+    *arguments: object,
+    python: object = sys.executable,
+    quiet: bool = False,
+    until_on_disk: bool = False,
+) -> Measured:
+    """Run Python with these arguments, from start-up to exit. ehrscale flushes its own output."""
     os.sync()  # Or an earlier run's writing would be charged to this one.
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
         command = [str(python), *map(str, arguments)]
         process = subprocess.Popen(command, stdout=output, stderr=output if quiet else None)
         _, status, usage = os.wait4(process.pid, 0)
+        if until_on_disk:
+            os.sync()
         seconds = time.perf_counter() - started
         output.seek(0)
         if status:
@@ -69,15 +76,17 @@ def write_meds(folder: Path, subjects: int, predictions: str, shard_subjects: in
         "events": {"format": "synthetic", "subjects": subjects, "predictions": predictions},
         "cohort": {"kind": "labels"},
     }
-    manifest = ehrscale.run(pipeline, store=store, progress=False).manifest
-    assert manifest.cohort
-    events = pl.scan_parquet([store / each.events.path for each in manifest.events.partitions])
+    result = ehrscale.run(pipeline, store=store, progress=False)
+    for number, batch in enumerate(result.events.batches()):
+        batch.drop("text_value", "known_time").write_parquet(store / f"events-{number}.parquet")
+    events = pl.scan_parquet(store / "events-*.parquet")
     (folder / "data").mkdir()
     for first in range(0, subjects, shard_subjects):
         shard = events.filter(pl.col("subject_id").is_between(first, first + shard_subjects - 1))
-        shard = shard.drop("text_value", "known_time").sort("subject_id", maintain_order=True)
+        shard = shard.sort("subject_id", maintain_order=True)
         shard.collect().write_parquet(folder / "data" / f"{first // shard_subjects:04}.parquet")
-    labels = pl.read_parquet([store / part.path for part in manifest.cohort.parts])
+    assert result.manifest.cohort
+    labels = pl.read_parquet([store / part.path for part in result.manifest.cohort.parts])
     labels = labels.select("subject_id", "prediction_time", boolean_value="label")
     labels.sort("subject_id", "prediction_time").write_parquet(folder / "labels.parquet")
     (folder / "metadata").mkdir()

@@ -1,12 +1,13 @@
-"""Windowed features, from stored events to a published version, beside a peer.
+"""Windowed features beside a peer, as whole processes, each until its output is on disk.
+
+ehrscale is timed twice: from the MEDS files, and from stored events.
 
 A peer is a script that takes MEDS_DIR LABELS.parquet OUT_DIR, writes `SHARD-WINDOW.parquet`
-files of `row`, `code` and the aggregations, and prints its seconds.
+files of `row`, `code` and the aggregations.
 """
 
 import argparse
 import json
-import os
 import shutil
 import statistics
 import tempfile
@@ -23,53 +24,68 @@ import ehrscale
 
 PEERS = ("polars", "duckdb", "femr", "temporian", "meds_tab")
 COUNTS_IN_BINS = {"kind": "windowed", "bins": WINDOWED["windows"], "aggregations": "count"}
-# A tiny job first loads the compiled kernels, which is start-up as the imports are.
-OURS = """
-import sys, time
-from ehrscale import run
-run(f"{sys.argv[1]}/tiny/pipeline.yaml", store=f"{sys.argv[1]}/tiny/store", progress=False)
-started = time.perf_counter()
-run(f"{sys.argv[1]}/pipeline.yaml", store=f"{sys.argv[1]}/store", progress=False)
-print(time.perf_counter() - started)
-"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
     parser.add_argument("--script", type=Path, help="Your own, to run in that peer's environment.")
-    parser.add_argument("--subjects", type=int, default=400_000)
+    parser.add_argument("--subjects", type=int, default=800_000)
     parser.add_argument("--predictions", choices=["subject", "visit"], default="subject")
     parser.add_argument("--shard-subjects", type=int, default=12_500)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", type=Path, help="Keep the generated data here.")
     options = parser.parse_args()
     script = options.script or Path(__file__).parent / f"peers/windows_{options.peer}.py"
     block = COUNTS_IN_BINS if options.peer == "femr" else WINDOWED
 
     with tempfile.TemporaryDirectory() as name:
-        folder, ours, theirs = Path(name), [], []
-        for own, subjects in ((folder, options.subjects), (folder / "tiny", 5)):
-            in_a_child(prepare, own, block, subjects, options.predictions, options.shard_subjects)
+        folder = (options.folder or Path(name)).absolute()
+        if not (folder / "data").exists():
+            folder.mkdir(exist_ok=True)
+            in_a_child(
+                write_meds, folder, options.subjects, options.predictions, options.shard_subjects
+            )
+        write_pipeline(folder, block)
+        run = partial(
+            measure,
+            "-m",
+            "ehrscale",
+            "run",
+            folder / "pipeline.yaml",
+            "--store",
+            folder / "store",
+            quiet=True,
+        )
+        measure("-m", "ehrscale", "demo", "--store", Path(name) / "demo", quiet=True)  # Compiles.
+        runs: dict[str, list[Measured]] = {"from_files": [], "from_stored": [], options.peer: []}
         for _ in range(options.repeats):
-            for own in (folder, folder / "tiny"):
-                shutil.rmtree(own / "store", ignore_errors=True)
-                shutil.copytree(own / "ingested", own / "store", copy_function=os.link)
-            ours.append(measure("-c", OURS, folder))
+            shutil.rmtree(folder / "store", ignore_errors=True)
+            runs["from_files"].append(run())
+            store = ehrscale.Store(folder / "store")
+            run("--until", "events")
+            store.drop("windowed@1")
+            store.gc()
+            runs["from_stored"].append(run())
             shutil.rmtree(folder / "peer", ignore_errors=True)
             (folder / "peer").mkdir()
             places = folder, folder / "labels.parquet", folder / "peer"
-            theirs.append(measure(script, *places, python=program(options.peer)))
+            runs[options.peer].append(
+                measure(script, *places, python=program(options.peer), until_on_disk=True)
+            )
 
-        store = ehrscale.Store(folder / "store")
-        summary, ours, theirs = store.describe("windowed"), medians(ours), medians(theirs)
+        summary = store.describe("windowed")
+        figures = {who: medians(measured) for who, measured in runs.items()}
         report = {
             "data": "synthetic",
             "machine": machine(),
             "events": summary["events"]["stored"],
             "rows": summary["cohort"]["rows"],
-            "ehrscale": ours,
-            options.peer: theirs,
-            "times_as_fast": {c: round(theirs[c] / ours[c], 2) for c in ("job", "process")},
+            **figures,
+            "times_as_fast": {
+                start: round(figures[options.peer]["seconds"] / figures[start]["seconds"], 2)
+                for start in ("from_files", "from_stored")
+            },
         }
         # MEDS-Tab's windows end at the last event, and not at the prediction time.
         if options.peer == "femr":
@@ -81,8 +97,7 @@ def main() -> None:
     print(json.dumps(report))
 
 
-def prepare(folder: Path, block: dict, subjects: int, predictions: str, per_shard: int) -> None:
-    write_meds(folder, subjects, predictions, per_shard)
+def write_pipeline(folder: Path, block: dict) -> None:
     pipeline = {
         "name": "windowed",
         "events": {"format": "meds", "path": "."},
@@ -91,16 +106,11 @@ def prepare(folder: Path, block: dict, subjects: int, predictions: str, per_shar
         "features": {"all": block},
     }
     (folder / "pipeline.yaml").write_text(json.dumps(pipeline))
-    run = partial(ehrscale.run, folder / "pipeline.yaml", progress=False)
-    run(store=folder / "ingested", until="events")
-    if subjects < 10:
-        run(store=folder / "store")  # This compiles the kernels, if nothing has yet.
 
 
 def medians(runs: list[Measured]) -> dict[str, float]:
     figures = {
-        "job": [float(run.output.split()[-1]) for run in runs],
-        "process": [run.seconds for run in runs],
+        "seconds": [run.seconds for run in runs],
         "peak_gb": [run.peak_gb for run in runs],
     }
     return {name: round(statistics.median(values), 3) for name, values in figures.items()}

@@ -17,7 +17,7 @@ from ehrscale.core.subjects import subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ordering import SortKeys, sort_subjects
 from ehrscale.kernels.revisions import NO_KEY
-from ehrscale.kernels.runs import group_runs, take
+from ehrscale.kernels.runs import count_each, group_runs, take
 from ehrscale.kernels.windows import NO_TIME
 
 # Where only the year of a birth or an age is known, real events can precede it by up to a year.
@@ -197,7 +197,8 @@ def sort_events(events: pl.DataFrame, *, by_hash: bool = False) -> SortedEvents:
         hash_order = np.argsort(subject_hashes(ids), kind="stable")
         ids = ids.gather(hash_order)
         subject = np.argsort(hash_order).astype(np.int32)[subject]
-    order, edges = group_runs(subject, len(ids), runs["len"].cast(pl.Int64).to_numpy(writable=True))
+    order = np.empty(len(events), np.uint32)
+    edges = group_runs(subject, len(ids), runs["len"].cast(pl.Int64).to_numpy(writable=True), order)
     codes, code = _ranks(events["code"])
     columns = {"code": code}
     for name, empty in EMPTY_VALUES.items():
@@ -241,12 +242,12 @@ def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
         dtype = pl.String if values.dtype == pl.Categorical else values.dtype
         return pl.Series(values.name, dtype=dtype), np.full(len(values), -1, np.int32)
     if values.dtype == pl.Categorical:
-        distinct = values.unique().sort()
-        numbers = distinct.to_physical().to_numpy()
-        rank_of = np.empty(numbers.max() + 1, np.int32)
-        rank_of[numbers] = np.arange(len(distinct))
-        ranks = take(read_only(rank_of), read_only(values.to_physical().to_numpy()))
-        return distinct.cast(pl.String), ranks
+        physical = read_only(values.to_physical().to_numpy())
+        counts = count_each(physical, int(physical.max()) + 1)
+        distinct = pl.Series(np.flatnonzero(counts), dtype=pl.UInt32).cat.to(values.dtype).sort()
+        rank_of = np.empty(len(counts), np.int32)
+        rank_of[distinct.to_physical().to_numpy()] = np.arange(len(distinct))
+        return distinct.cast(pl.String), take(read_only(rank_of), physical)
     encoded = values.to_arrow().dictionary_encode()
     distinct = pl.Series(values.name, encoded.dictionary)
     order = distinct.arg_sort().to_numpy()

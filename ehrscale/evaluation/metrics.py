@@ -144,8 +144,13 @@ def mean_over_folds(folds: Sequence[Replicates]) -> Replicates:
     Returns:
         The means over the folds in which each value is defined.
     """
-    with warnings.catch_warnings(action="ignore"):  # NumPy warns of a metric that no fold has.
-        return {name: np.nanmean([fold[name] for fold in folds], axis=0) for name in folds[0]}
+    means = {}
+    for name in folds[0]:
+        values = np.array([fold[name] for fold in folds])
+        # `np.nanmean` warns of a metric that no fold has, and threads cannot safely hide that.
+        with np.errstate(invalid="ignore"):
+            means[name] = np.nansum(values, axis=0) / (~np.isnan(values)).sum(axis=0)
+    return means
 
 
 def to_evaluation(replicates: Mapping[str, Array], rows: int, counts: dict[str, int]) -> Evaluation:

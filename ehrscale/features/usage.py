@@ -60,7 +60,7 @@ class UsageCounter:
         self._measures = [measure.name for measure in family.measures]
         no_names = pl.Series(dtype=pl.String).to_arrow()
         # An empty tally gives `usage` its columns where no cell comes.
-        self._tally = _Tally.of(no_names, no_names, np.zeros(len(self._measures), np.int8))
+        self._tally = _CodeCounts.of(no_names, no_names, np.zeros(len(self._measures), np.int8))
         self._finished: list[Usage] = []
 
     def add(self, cells: PackedCells, weights: Array) -> None:
@@ -74,7 +74,7 @@ class UsageCounter:
             self._tally.codes.equals(cells.codes) and self._tally.windows.equals(cells.windows)
         ):
             self._finished.append(self._tally.usage(self._measures))
-            self._tally = _Tally.of(cells.codes, cells.windows, cells.of_single)
+            self._tally = _CodeCounts.of(cells.codes, cells.windows, cells.of_single)
         weights = np.require(weights, np.int32, ["C", "W"])
         count_usage(
             cells.full, cells.single, weights, self._tally.rows_by_code, self._tally.changes
@@ -108,7 +108,7 @@ class UsageCounter:
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _CodeCounts:
     """The counts of batches that number their codes and windows alike, as nearly all do."""
 
     codes: pa.Array
@@ -118,7 +118,7 @@ class _Tally:
     changes: Array  # As `count_usage` describes them.
 
     @classmethod
-    def of(cls, codes: pa.Array, windows: pa.Array, of_single: Array) -> _Tally:
+    def of(cls, codes: pa.Array, windows: pa.Array, of_single: Array) -> _CodeCounts:
         changes = np.zeros((len(codes), len(windows) + 1, len(of_single) + 2), np.int32)
         return cls(codes, windows, of_single, np.zeros(len(codes), np.int64), changes)
 

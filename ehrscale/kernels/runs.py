@@ -25,7 +25,6 @@ def run_positions(starts: Array, lengths: Array) -> Array:
     return positions
 
 
-@kernel
 def take(values: Array, positions: Array) -> Array:
     """Gather values. NumPy would first widen the positions, and then check each.
 
@@ -36,10 +35,16 @@ def take(values: Array, positions: Array) -> Array:
     Returns:
         The value at each position.
     """
+    # NumPy asks for huge pages and numba does not, which makes fresh memory several times slower.
     taken = np.empty(len(positions), values.dtype)
+    _take_into(values, positions, taken)
+    return taken
+
+
+@kernel
+def _take_into(values: Array, positions: Array, taken: Array) -> None:
     for i in range(len(positions)):
         taken[i] = values[positions[i]]
-    return taken
 
 
 @kernel
@@ -60,23 +65,23 @@ def copy_runs(source: Array, starts: Array, lengths: Array, target: Array, place
 
 
 @kernel
-def group_runs(group: Array, groups: int, lengths: Array) -> tuple[Array, Array]:
+def group_runs(group: Array, groups: int, lengths: Array, order: Array) -> Array:
     """Bring together the runs of each group, by a counting sort.
 
     Args:
         group: The group of each of an array's runs, from 0. The runs lie end to end.
         groups: How many there are.
         lengths: Each run's length.
+        order: It is filled with the array's positions, group by group.
 
     Returns:
-        The array's positions, group by group, as uint32; and the edges of the groups among them.
+        The edges of the groups in `order`.
     """
     edges = np.zeros(groups + 1, np.int64)
     for run in range(len(group)):
         edges[np.uint32(group[run]) + 1] += lengths[run]
     edges = np.cumsum(edges)
     cursor = edges.copy()
-    order = np.empty(edges[-1], np.uint32)
     position = 0
     for run in range(len(group)):
         place = cursor[np.uint32(group[run])]
@@ -84,7 +89,7 @@ def group_runs(group: Array, groups: int, lengths: Array) -> tuple[Array, Array]
             order[np.uint64(place + step)] = position + step
         position += lengths[run]
         cursor[np.uint32(group[run])] = place + lengths[run]
-    return order, edges
+    return edges
 
 
 @kernel

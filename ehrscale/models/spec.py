@@ -26,7 +26,7 @@ from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Threshold = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion
+_RiskOrCriterion = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion
 
 CATEGORICAL_LABELS: tuple[LabelType, ...] = ("boolean", "class")
 
@@ -34,12 +34,12 @@ CATEGORICAL_LABELS: tuple[LabelType, ...] = ("boolean", "class")
 def _as_threshold(given: Any) -> Any:
     """One message in place of a fault for each branch of the union."""
     try:
-        return TypeAdapter(_Threshold).validate_python(given)
+        return TypeAdapter(_RiskOrCriterion).validate_python(given)
     except ValidationError:
         raise ValueError("give a risk above 0 and below 1, or youden, f1 or gini.") from None
 
 
-Threshold = Annotated[_Threshold, BeforeValidator(_as_threshold)]
+Threshold = Annotated[_RiskOrCriterion, BeforeValidator(_as_threshold)]
 
 
 class Learner(Spec):

@@ -35,7 +35,7 @@ from ehrscale.store.manifest import (
 from ehrscale.store.rows import StoredRows, in_stored_order
 
 
-class _Written(Record):
+class _StoredCells(Record):
     files: list[CellFile]
 
 
@@ -190,7 +190,7 @@ class CellUpdate:
         # Cells depend on who is predicted when. Labels and splits can change at no cost.
         keys = rows.drop("weight")
         key = reuse_key(CellUpdate, self.keys[name], events_content, keys)
-        if written := receipts.find(key, _Written):
+        if written := receipts.find(key, _StoredCells):
             self._count([written.files], rows, counter)
             return written.files
         block = self.blocks[name]
@@ -198,7 +198,7 @@ class CellUpdate:
             block.load(parts).cells(read_events(), keys), rows["weight"].to_numpy()
         )
         files = write_cells(parts, keys, [measure.name for measure in block.family.measures], cells)
-        return receipts.record(key, _Written(files=files)).files
+        return receipts.record(key, _StoredCells(files=files)).files
 
     def _count(
         self, layers: list[list[CellFile]], rows: pl.DataFrame, counter: UsageCounter

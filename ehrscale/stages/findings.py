@@ -154,7 +154,9 @@ def _find(parts: Parts, record: EventsRecord, subjects: Subjects, is_mapped: boo
     needs_a_look = pl.col("is_suspect") | pl.col("subject").is_in(runs.overlapping)
     if record.id_type == "text":  # Ids that differ only by leading zeros have one hash.
         needs_a_look |= pl.col("subject").n_unique().over("hash") > 1
-    looked_at = runs.table.filter(needs_a_look.any().over("subject"))
+    looked_at = runs.table.with_columns(is_suspect=needs_a_look).filter(
+        pl.col("is_suspect").any().over("subject")
+    )
     if looked_at.is_empty():
         return findings
     renumbered = looked_at.with_columns(pl.col("subject").rle_id().cast(pl.Int64))

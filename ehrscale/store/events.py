@@ -191,7 +191,7 @@ class StoredEvents:
             return np.concatenate([np.empty(0, dtype), *arrays])
 
         dtype = ID_DTYPES[self.id_type]
-        ids = [index.ids.gather(runs).cast(dtype) for index, runs in found]
+        ids = [_ids_at(index, runs, dtype) for index, runs in found]
         starts = column([index.edges[runs] for index, runs in found])
         table = pl.DataFrame(
             {
@@ -259,6 +259,13 @@ class StoredEvents:
 
     def _read_codes(self) -> _Codes:
         return _Codes(self.parts.read_frame(self.codes, ["code"]).to_series())
+
+
+def _ids_at(index: SegmentIndex, runs: Array, dtype: pl.DataType) -> pl.Series:
+    """A partition's subjects stand together, and slicing is far quicker than gathering."""
+    are_together = runs[-1] - runs[0] + 1 == len(runs)
+    ids = index.ids.slice(int(runs[0]), len(runs)) if are_together else index.ids.gather(runs)
+    return ids if ids.dtype == dtype else ids.cast(dtype)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Parquet files, with the types that Spark, Hive and databases write."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import polars as pl
@@ -68,7 +68,8 @@ def read_parquet(url: str, columns: Sequence[Column]) -> Iterator[RowBatch]:
         )
         names = sorted({field.name for field in fields.values()})
         line = 1
-        for block in parquet.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
+        batches = parquet.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
+        for block in _gathered(batches):
             cells = pl.DataFrame(
                 {
                     role: _series(url, field.name, block[field.name])
@@ -80,6 +81,18 @@ def read_parquet(url: str, columns: Sequence[Column]) -> Iterator[RowBatch]:
             lines = pl.int_range(line, line + len(block))
             yield RowBatch(cells.with_columns(file=pl.lit(url, pl.Categorical), line=lines))
             line += len(block)
+
+
+def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A dictionary ends a batch with each row group, and each batch has a fixed cost later on."""
+    waiting = []
+    for batch in batches:
+        waiting.append(batch)
+        if sum(map(len, waiting)) >= _BATCH_ROWS:
+            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
+            waiting = []
+    if waiting:
+        yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
 
 
 def _series(url: str, name: str, cells: pa.Array) -> pl.Series:

@@ -1,0 +1,111 @@
+"""Tables with a `key`: corrections and deletions, as files really give them."""
+
+import polars as pl
+import pytest
+
+from ehrscale.core.errors import SpecError
+from tests.support import cohort_of, day, windowed
+
+HEADER = "subject_id,id,time,code,numeric_value,known_time,status\n"
+KEYED = {"key": "id", "deleted": {"status": "void"}}
+TAKEN = day(1)
+BLOCK = windowed("all", ["count", "mean"])
+
+
+def row(value, known, key="r1", status="final", time=TAKEN, code="K"):
+    cells = 1, key, time, code, value, day(known) if known else None, status
+    return ",".join("" if cell is None else str(cell) for cell in cells) + "\n"
+
+
+def means(project, *files, header=HEADER, **options):
+    """The mean of K on days 2, 4 and 6."""
+    for number, rows in enumerate(files):
+        project.write(f"events/{number}.csv", header + "".join(rows))
+    project.labels(*[(1, day(number)) for number in (2, 4, 6)])
+    return project.table(BLOCK, table=KEYED | options)["w/K/all/mean"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([[row(9, 1), row(4, 3)]], [9, 4, 4]),
+        ([[row(4, 3)], [row(9, 1)]], [9, 4, 4]),
+        ([[row(9, 1)], [row(4, 3)], [row(4, 5, status="void")]], [9, 4, None]),
+        ([[row(9, 1)], [row(None, 3, status="void", time=None, code=None)]], [9, None, None]),
+        ([[row(9, 1), row(9, 3, status="void"), row(5, 5)]], [9, None, 5]),
+        ([[row(9, 1), row(4, 1)]], [4, 4, 4]),
+        ([[row(9, None)], [row(4, None)]], [4, 4, 4]),
+        ([[row(9, 1), row(9, 3, code="NA+")]], [9, None, None]),
+        ([[row(9, 1), row(9, 3, time=day(5))]], [9, None, 9]),
+        ([[row(9, 1)], [row(9, 1)]], [9, 9, 9]),
+        ([[row(9, 1, key="7"), row(4, 3, key="007")]], [9, 6.5, 6.5]),
+        ([[row(9, 1, key="7")], [row(4, 3, key="7.0")]], [9, 4, 4]),
+        ([[row(9, 1, key=None), row(4, 3, key=None)]], [9, 6.5, 6.5]),
+    ],
+)
+def test_a_prediction_sees_the_latest_revision_that_was_known(project, files, expected):
+    assert means(project, *files) == expected
+
+
+@pytest.mark.parametrize(
+    ("value", "options"), [(99, {"ranges": {"K": [1, 10]}}), (-1, {"missing": "-1"})]
+)
+def test_a_correction_that_gives_no_event_still_hides_the_old_value(project, value, options):
+    assert means(project, [row(9, 1), row(value, 3)], **options) == [9, None, None]
+
+
+def test_a_delay_does_not_reorder_revisions(project):
+    rows = [row(9, None, time=day(1, 5)), row(4, None, time=day(1))]
+    assert means(project, rows, known_after="1h") == [4, 4, 4]
+
+
+def test_a_row_of_a_wide_table_replaces_all_the_events_of_the_last(project):
+    header = "subject_id,id,time,K,NA+,known_time,status\n"
+    rows = [f"1,a,{day(1)},9,140,{day(1)},final\n", f"1,a,{day(1)},,141,{day(3)},final\n"]
+    assert means(project, rows, header=header, columns="*") == [9, None, None]
+    assert set(project.store.features("p").columns["code"]) == {"K", "NA+"}
+
+
+def test_equal_keys_of_two_tables_or_two_subjects_are_different_events(project):
+    project.write("a.csv", HEADER + row(9, 1) + "2" + row(1, 3)[1:])
+    project.write("b.csv", HEADER + row(4, 3))
+    project.labels((1, day(6)))
+    tables = [{"path": str(project.folder / name), "key": "id"} for name in ("a.csv", "b.csv")]
+    assert project.table(BLOCK, table={}, events={"tables": tables})["w/K/all/mean"] == [6.5]
+
+
+def test_rows_are_accounted_for_and_fresh_events_are_read_alike(project):
+    rows = [row(9, 1), row(4, 3), row(7, 1, key="r2"), row(None, 5, key="r2", status="void")]
+    stored = means(project, rows)
+    summary = project.store.describe("p")["events"]
+    assert (summary["stored"], summary["left_out"]) == (3, {"a deletion": 1})
+    assert pl.concat(project.store.events("p").batches())["numeric_value"].to_list() == [4]
+    fresh = pl.read_csv(project.folder / "events/0.csv", infer_schema=False)
+    computed = project.store.features("p").compute(fresh, [day(2), day(4), day(6)])
+    assert computed["w/K/all/mean"].to_list() == stored == [8, 5.5, 4]
+
+
+def test_labels_go_by_the_truth_and_rules_by_what_was_known(project):
+    def rows(subject, *revisions):
+        visit = row(None, 2, key="v", time=day(2), code="VISIT")
+        return "".join(f"{subject}{line[1:]}" for line in (visit, *revisions))
+
+    content = rows(1, row(9, 3, time=day(3)), row(4, 4, time=day(3)))  # A false alarm.
+    content += rows(2, row(4, 3, time=day(3)), row(9, 9, time=day(3)))  # A missed outcome.
+    content += rows(3, row(1, 1), row(4, 5))  # It looked too low at the visit.
+    content += rows(4, row(None, 8, key="v", time=day(2), code="VISIT"))  # The visit was resent.
+    project.write("events/0.csv", HEADER + content)
+    cohort = {"kind": "outcome", "index": "VISIT", "outcome": {"codes": "K", "above": 6}}
+    cohort |= {"horizon": "3d", "follow_up": "complete", "exclude": {"codes": "K", "below": 2}}
+    result = project.run_spec(project.pipeline(table=KEYED) | {"cohort": cohort})
+    found = cohort_of(project, result).select("subject_id", "prediction_time", "label").rows()
+    assert found == [(1, day(2), False), (2, day(2), True), (4, day(2), False)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"key": None}, "`deleted` needs `key`"), ({"one_per": "id"}, "`key` or `one_per`")],
+)
+def test_options_that_do_not_go_together(project, options, message):
+    with pytest.raises(SpecError, match=message):
+        means(project, [row(9, 1)], **options)

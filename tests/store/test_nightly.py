@@ -1,0 +1,192 @@
+"""Appends, revisions and deletions: the result is a clean store's, at the cost of the change."""
+
+import polars as pl
+import pytest
+
+from ehrscale.core.errors import StoreError
+from ehrscale.core.locations import resolve
+from tests.reference.revisions import seen_at
+from tests.store.nights import OUTCOME, Hospital, merge_early, outcome_of
+from tests.support import Project, cells_of, day, windowed
+
+SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4)]
+
+
+def clean_run(hospital, **more):
+    hospital.cleans = getattr(hospital, "cleans", 0) + 1
+    return hospital.run(Project(hospital.project.folder / f"clean-{hospital.cleans}"), **more)
+
+
+def stored_rows(result):
+    return sum(file.cells.rows for layer in result.manifest.features["w"].layers for file in layer)
+
+
+@pytest.mark.parametrize("seed", [0, *SLOW])
+@pytest.mark.parametrize("cohort", [None, OUTCOME], ids=["labels", "outcome"])
+def test_any_history_of_files_gives_what_a_clean_store_does(project, monkeypatch, seed, cohort):
+    merge_early(monkeypatch)
+    hospital = Hospital(project, seed, cohort=cohort)
+    hospital.run()
+    steps = [hospital.night] * 7 + [hospital.edit_a_file, hospital.remove_a_file]
+    had_deltas = had_layers = had_merges = False
+    for step in [hospital.night] * 3 + hospital.draw.choices(steps, k=14 if seed else 5):
+        step()
+        result = hospital.run()
+        assert outcome_of(result) == outcome_of(clean_run(hospital))
+        had_deltas |= bool(result.manifest.cohort.deltas)
+        had_layers |= len(result.manifest.features["w"].layers) > 1
+        had_merges |= any(len(segment.inputs) > 1 for segment in result.manifest.events.segments)
+    assert (had_deltas, had_layers, had_merges) == (True, True, True)
+
+
+def test_each_row_sees_the_revisions_that_stood_at_its_time(project):
+    hospital = Hospital(project, subjects=12)
+    for _ in range(25):
+        hospital.night()
+    times = [day(number) for number in range(3, 37, 3)]
+    hospital.write_labels("0", [(who, time, False) for who in range(12) for time in times])
+    features = hospital.run(
+        cohort=hospital.pipeline()["cohort"] | {"splits": {"train": 1}}
+    ).features
+    for row in features.to_polars().iter_rows(named=True):
+        seen = seen_at(hospital.events, row["subject_id"], row["prediction_time"])
+        values = [value for _, code, value in seen if code == "K"]
+        assert row["w/K/all/count"] == len(values)
+        assert row["w/K/all/sum"] == (sum(values) if values else None)
+
+
+def test_a_night_stores_only_what_it_adds(project):
+    hospital = Hospital(project)
+    first = hospital.run()
+    hospital.write_events("n1", hospital.visit(7, 20) + hospital.visit(8, 3))
+    hospital.write_labels("n1", [(7, day(21), True)])
+    second = hospital.run()
+    events, cohort = second.manifest.events, second.manifest.cohort
+    assert events.segments[:-1] == first.manifest.events.segments
+    assert events.segments[-1].events.rows == 6
+    assert cohort.parts == first.manifest.cohort.parts
+    assert [file.rows.rows for delta in cohort.deltas for file in delta] == [1]
+    # One row is new, and one sees a late visit. That of subject 7 on day 8 is as it was.
+    assert stored_rows(second) == stored_rows(first) + 2
+
+
+def test_a_file_that_is_exported_again_costs_only_the_subjects_that_differ(project):
+    hospital = Hospital(project)
+    first = hospital.run()
+    hospital.write_events("0-0", hospital.events["0-0"] + hospital.visit(4, 3))
+    second = hospital.run()
+    assert first.manifest.events.segments[1] in second.manifest.events.segments
+    assert stored_rows(second) == stored_rows(first) + 1
+    assert outcome_of(second) == outcome_of(clean_run(hospital))
+
+
+def test_a_fit_that_is_held_fixed_makes_a_learned_family_incremental(project):
+    hospital = Hospital(project)
+    hospital.run(name="fit", features={"w": {"kind": "symbolic", "codes": "K", "lookback": "all"}})
+    first = hospital.run(features={}, fitted="fit")
+    hospital.night()
+    second = hospital.run(features={}, fitted="fit")
+    assert 0 < stored_rows(second) - stored_rows(first) <= 8
+    cells = cells_of(second.features)
+    project.store.drop("p@1", "p@2")
+    project.store.gc()
+    assert cells_of(hospital.run(features={}, fitted="fit").features) == cells
+
+
+def test_a_new_code_under_a_hierarchy_computes_only_its_rows(project):
+    project.write("parents.csv", "code,parent\nK,SALT\nNA,SALT\nCL,SALT\n")
+    features = {"w": windowed(hierarchy={"path": str(project.folder / "parents.csv")})}
+    hospital = Hospital(project)
+    first = hospital.run(features=features)
+    hospital.write_events("n1", [(3, 10**6, day(1), "CL", 1.0, day(1), "ok")])
+    second = hospital.run(features=features)
+    assert stored_rows(second) == stored_rows(first) + 1
+    assert outcome_of(second) == outcome_of(clean_run(hospital, features=features))
+
+
+@pytest.fixture
+def after_some_nights(anywhere, monkeypatch):
+    merge_early(monkeypatch)
+    hospital = Hospital(anywhere)
+    hospital.run()
+    for _ in range(4):
+        hospital.night()
+        hospital.last = hospital.run()
+    return hospital
+
+
+def ids_in_the_store(project):
+    """Every subject that any file has: an index names all those of its stream."""
+    filesystem, root = resolve(project.store.url)
+    ids = set()
+    for path in filesystem.find(f"{root}/parts"):
+        content = filesystem.cat_file(path)
+        if path.endswith(".arrows"):
+            continue
+        table = pl.read_ipc(content) if path.endswith(".arrow") else pl.read_parquet(content)
+        for name in {"subjects", "rows"} & set(table.columns):
+            table = table[name].explode().struct.unnest()
+        ids |= set(table["subject_id"]) if "subject_id" in table else set()
+    return ids
+
+
+@pytest.mark.slow
+def test_an_erased_patient_is_in_no_delta_or_merged_file(after_some_nights):
+    hospital, store = after_some_nights, after_some_nights.project.store
+    for subject in (hospital.events["n012"][0][0], 201):  # An old patient, and one of a night.
+        hospital.erase(subject)
+        result = hospital.run()
+        holding = [f"p@{version['version']}" for version in store.ls(subject=subject)]
+        assert holding
+        assert result.manifest.reference not in holding
+        store.drop(*holding)
+        store.gc()
+        assert subject not in ids_in_the_store(hospital.project)
+        assert store.verify().faults == []
+    assert outcome_of(result) == outcome_of(clean_run(hospital))
+
+
+@pytest.mark.slow
+def test_damage_to_any_file_of_a_layered_version_is_named_and_rebuilt(after_some_nights):
+    hospital, store = after_some_nights, after_some_nights.project.store
+    filesystem, root = resolve(store.url)
+    expected = outcome_of(hospital.last)
+    for newest_part in (
+        lambda version: version.cohort.deltas[-1][0].rows,
+        lambda version: version.events.segments[-1].events,
+        lambda version: version.events.segments[-1].index,
+        lambda version: version.features["w"].layers[-1][0].cells,
+        lambda version: version.features["w"].layers[-1][0].index,
+        lambda version: version.features["w"].usage,
+        lambda version: version.cohort.tables[-1][0].part,
+    ):
+        part = newest_part(store.manifest("p"))
+        content = bytearray(filesystem.cat_file(f"{root}/{part.path}"))
+        content[len(content) // 2] ^= 1
+        filesystem.pipe_file(f"{root}/{part.path}", bytes(content))
+        assert any(part.path in fault for fault in store.verify("p").faults)
+        assert outcome_of(hospital.run()) == expected
+        hospital.night()
+        expected = outcome_of(hospital.run())
+    assert expected == outcome_of(clean_run(hospital))
+
+
+def test_a_run_that_meets_a_damaged_segment_names_it_and_the_next_rebuilds_it(project):
+    hospital = Hospital(project)
+    path = project.folder / "store" / hospital.run().manifest.events.segments[0].events.path
+    path.write_bytes(path.read_bytes()[::-1])
+    hospital.night()
+    with pytest.raises(StoreError, match=path.name):
+        hospital.run()
+    assert outcome_of(hospital.run()) == outcome_of(clean_run(hospital))
+
+
+def test_a_repeat_that_was_dropped_counts_once_its_first_file_is_gone(project):
+    project.labels((1, day(5)))
+    first = project.events((1, day(1), "K", 4), name="events/a.parquet")
+    project.events((1, day(1), "K", 4), (1, day(2), "K", 5), name="events/b.parquet")
+    options = {"events": {"repeated_rows": "drop"}}
+    assert project.table(**options)["w/K/all/count"] == [2]
+    first.unlink()
+    assert project.table(**options)["w/K/all/count"] == [2]
+    assert project.store.describe("p")["events"]["left_out"] == {}
