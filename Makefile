@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := .tools/uv/bin/uv
 KERNEL_TESTS := tests/features tests/cohorts/test_outcome.py tests/cohorts/test_papers.py \
-	tests/test_kernels.py tests/test_subjects.py tests/sources/test_synthetic.py \
+	tests/test_kernels.py tests/test_subjects.py tests/reading/test_revisions.py tests/sources/test_synthetic.py \
 	tests/evaluation/test_metrics.py::test_against_scikit_learn
 
 .PHONY: install demo test test-slow coverage lint docs

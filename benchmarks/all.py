@@ -15,7 +15,7 @@ SMALL = "--repeats 1 --subjects {} --shard-subjects {}"
 SCRIPTS = {
     "windowed-polars": "windowed.py polars",
     "windowed-polars-visits": "windowed.py polars --predictions visit "
-    + SMALL.format(100000, 1000),
+    + SMALL.format(50000, 12500),
     "windowed-duckdb": "windowed.py duckdb --subjects 100000",
     "windowed-femr": "windowed.py femr " + SMALL.format(20000, 10000),
     "windowed-temporian": "windowed.py temporian " + SMALL.format(4000, 500),

@@ -39,11 +39,11 @@ def study(client: Client, store: str, subjects: int, model: bool) -> dict[str, A
         report = {
             "subjects": subjects,
             "events": manifest.events.rows,
-            "partitions": len(block.parts),
+            "partitions": len(manifest.cohort.parts),
             "columns": len(columns),
             "training_cells": round(columns["prevalence"].sum() * training_rows),
             "events_gb": round(sum(p.size for p in manifest.events.stored_parts()) / 1e9, 2),
-            "features_gb": round(sum(p.size for p in block.parts) / 1e9, 2),
+            "features_gb": round(sum(p.size for p in block.stored_parts()) / 1e9, 2),
             "stages": stages,
         }
         seconds = sum(stages[stage]["seconds"] for stage in ("events", "cohort", "features"))

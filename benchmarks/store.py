@@ -57,7 +57,7 @@ def at_size(folder: Path, subjects: int) -> dict[str, float]:
 def scoring(folder: Path) -> dict[str, float]:
     result = ehrscale.run(ehrscale.DEMO, store=folder, progress=False)
     model = result.model
-    events = pl.read_parquet(folder / result.manifest.events.partitions[0].events.path)
+    events = next(result.events.batches())
     patients = events.partition_by("subject_id")[:500]
     batch = model.predict().rows_by_key("subject_id", unique=True)
 

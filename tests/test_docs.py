@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import ehrscale
+from tests.store.nights import OUTCOME, Hospital
 from tests.support import REPOSITORY, examples
 
 PAGES = sorted(
@@ -69,3 +70,17 @@ def test_every_link_leads_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
+def test_polars_alone_reads_a_version_with_deltas_and_layers(project, monkeypatch):
+    hospital = Hospital(project, cohort=OUTCOME)
+    for _ in range(3):
+        hospital.night()
+        result = hospital.run(name="demo")
+    assert result.manifest.cohort.deltas
+    (snippet,) = examples("docs/format.md", "python")
+    monkeypatch.chdir(project.folder)
+    names = {}
+    exec(snippet.replace("ehrscale-store", "store").replace("1.json", "3.json"), names)
+    expected = result.features.to_polars(long=True)
+    assert names["features"].sort(expected.columns).equals(expected.sort(expected.columns))

@@ -219,7 +219,7 @@ def test_table_maps(folder, suffix, table, changes):
         ({"subject": "{?gone}"}, "none of the columns that `subject` names"),
         ({"time": "{?gone}"}, "none of the columns that `time` names"),
         ({"code": "{?gone}"}, "none of the columns that `code` names"),
-        ({"columns": "number", "time": "{cell}"}, "no subject or time"),
+        ({"columns": "number", "time": "{cell}"}, "no subject, time or key"),
         ({"where": {"{": "*"}}, "stray brace"),
         ({"join": {"path": "t.csv", "on": ""}}, r"join\.0\.on"),
     ],

@@ -55,11 +55,11 @@ def test_a_forest_finds_the_telling_column_among_many():
 def test_a_crowded_instant_in_reverse_is_sorted():
     codes = np.arange(60, dtype=np.uint32)[::-1] // 2
     zeros = np.zeros(60, np.uint32)
-    order, repeats = ordering.order_by_subject(
-        zeros, 1, np.zeros(60, np.int64), codes, zeros, np.empty(0, np.int64)
-    )
+    order = np.arange(60, dtype=np.uint32)
+    none = np.empty(0, np.int64)
+    keys = ordering.SortKeys(np.zeros(60, np.int64), codes, zeros, none, none)
+    ordering.sort_subjects(order, np.array([0, 60]), np.array([0]), keys)
     assert order.tolist() == np.argsort(codes, kind="stable").tolist()
-    assert repeats.tolist() == [False, True] * 30
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,11 @@ def test_a_baseline_of_creatinine_holds_for_a_week(hours, onset):
 def test_an_event_counts_from_when_it_is_known():
     times, known = np.array([1, 2, 3, 4]), np.array([6, 2, 99, 4])
     subject, moment = np.array([0, 0, 0, 1]), np.array([1, 2, 6, 5])
-    counts, firsts = timeline.count_known(np.array([0, 3, 4]), times, known, subject, moment)
-    assert counts.tolist() == [0, 1, 2, 1]
+    replaced = np.array([timeline.NEVER, timeline.NEVER, timeline.NEVER, 5])
+    counts, firsts = timeline.count_known(
+        np.array([0, 3, 4]), times, known, replaced, subject, moment
+    )
+    assert counts.tolist() == [0, 1, 2, 0]
     assert firsts.tolist() == [timeline.NEVER, 2, 1, 4]
 
 

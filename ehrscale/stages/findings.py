@@ -24,7 +24,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.stages.context import Context
 from ehrscale.store.changes import lacking, most_changed_subjects
-from ehrscale.store.events import StoredEvents, partitions_for
+from ehrscale.store.events import Runs, StoredEvents, partitions_for
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.parts import Parts
 from ehrscale.store.segments import index_of
@@ -53,15 +53,17 @@ class _Findings:
         conflicts = Counter(events.conflicting_facts)
         return cls(events.subjects, events.scattered, events.before_birth, conflicts, repeats)
 
-    def add(self, other: _Findings, sign: int = 1) -> None:
-        self.subjects += sign * other.subjects
-        self.scattered += sign * other.scattered
-        self.before_birth += sign * other.before_birth
-        for own, theirs in (
-            (self.conflicting_facts, other.conflicting_facts),
-            (self.repeats, other.repeats),
-        ):
-            own.update({name: sign * count for name, count in theirs.items()})
+    def plus(self, other: _Findings, sign: int = 1) -> _Findings:
+        def summed(own: Counter[str], theirs: Counter[str]) -> Counter[str]:
+            return Counter({name: own[name] + sign * theirs[name] for name in {*own, *theirs}})
+
+        return _Findings(
+            self.subjects + sign * other.subjects,
+            self.scattered + sign * other.scattered,
+            self.before_birth + sign * other.before_birth,
+            summed(self.conflicting_facts, other.conflicting_facts),
+            summed(self.repeats, other.repeats),
+        )
 
 
 def with_findings(
@@ -89,7 +91,7 @@ def with_findings(
     tasks = Subjects.shared_out(partitions_for(share * sum(s.events.rows for s in events.segments)))
     look = partial(_changes, context.backend.parts, events, base, is_mapped)
     for change in context.cluster.map("checking events", look, tasks):
-        total.add(change)
+        total = total.plus(change)
     sources = [
         each.model_copy(update={"repeats": total.repeats[each.id]}) for each in events.sources
     ]
@@ -131,8 +133,29 @@ def _changes(
     subjects: Subjects,
 ) -> _Findings:
     """By how much these subjects' findings differ from those in the base."""
+    stored = StoredEvents.of(parts, events).of_subjects(subjects)
     if base is None:
-        return _find(parts, events, subjects, is_mapped)
+        runs = stored.runs()
+        return _sizes(runs).plus(_look(stored, events, runs, _may_conflict(runs), is_mapped))
+    changed = subjects.only(_subjects_of_differing_files(parts, events, base, subjects))
+    stored = stored.of_subjects(changed)
+    old_stored = StoredEvents.of(parts, base).of_subjects(changed)
+    runs, old_runs = stored.runs(), old_stored.runs()
+    findings = _sizes(runs).plus(_sizes(old_runs), sign=-1)
+    is_looked_at = _may_conflict(runs)
+    if base.before_birth or base.conflicting_facts or base.repeats:
+        before = _look(old_stored, base, old_runs, _may_conflict(old_runs), is_mapped=False)
+        findings = findings.plus(before, sign=-1)
+    elif not lacking(base.sources, events.sources) and events.id_type == "integer":
+        # Nothing was wrong before, so only what is added can be. Most of it simply comes later.
+        is_looked_at &= _disturbs_older_runs(runs, base)
+    return findings.plus(_look(stored, events, runs, is_looked_at, is_mapped))
+
+
+def _subjects_of_differing_files(
+    parts: Parts, events: EventsRecord, base: EventsRecord, subjects: Subjects
+) -> Array:
+    """The hashes of all who share a segment with a file that only one of the two has."""
     hashes = [np.empty(0, np.uint64)]
     for record, other in ((events, base), (base, events)):
         differing = {source.id for source in lacking(record.sources, other.sources)}
@@ -140,23 +163,45 @@ def _changes(
             if segment.overlaps(subjects.buckets) and not differing.isdisjoint(segment.inputs):
                 of_segment = index_of(parts, segment).hashes
                 hashes.append(of_segment[subjects.among(of_segment)])
-    changed = subjects.only(np.concatenate(hashes))
-    findings = _find(parts, events, changed, is_mapped)
-    findings.add(_find(parts, base, changed, is_mapped=False), sign=-1)
-    return findings
+    return np.concatenate(hashes)
 
 
-def _find(parts: Parts, record: EventsRecord, subjects: Subjects, is_mapped: bool) -> _Findings:
-    stored = StoredEvents.of(parts, record).of_subjects(subjects)
-    runs = stored.runs()
+def _sizes(runs: Runs) -> _Findings:
     longest = runs.table.group_by("subject").agg(pl.max("events"))["events"]
-    findings = _Findings(len(longest), int(runs.table["events"].sum()) - int(longest.sum()))
-    needs_a_look = pl.col("is_suspect") | pl.col("subject").is_in(runs.overlapping)
-    if record.id_type == "text":  # Ids that differ only by leading zeros have one hash.
-        needs_a_look |= pl.col("subject").n_unique().over("hash") > 1
-    looked_at = runs.table.with_columns(is_suspect=needs_a_look).filter(
-        pl.col("is_suspect").any().over("subject")
+    return _Findings(len(longest), int(runs.table["events"].sum()) - int(longest.sum()))
+
+
+def _may_conflict(runs: Runs) -> pl.Series:
+    """For each run, whether there may be something to find in its subject's events."""
+    # Ids that differ only by leading zeros have one hash.
+    shares_hash = pl.col("subject").n_unique().over("hash") > 1
+    is_suspect = pl.col("is_suspect") | pl.col("subject").is_in(runs.overlapping) | shares_hash
+    return _of_whole_subjects(runs, is_suspect)
+
+
+def _disturbs_older_runs(runs: Runs, base: EventsRecord) -> pl.Series:
+    """For each run, whether its subject has anything else than one new run after all the old."""
+    old = {segment.events.path for segment in base.segments}
+    is_new = pl.col("segment").is_in(
+        [number for number, each in enumerate(runs.segments) if each.events.path not in old]
     )
+    old_end = pl.when(~is_new).then("last_time").max().over("subject")
+    is_early = (pl.col("first_time") <= old_end).fill_null(False)
+    is_one_of_several = is_new.sum().over("subject") > 1
+    return _of_whole_subjects(runs, is_new & (pl.col("is_suspect") | is_early | is_one_of_several))
+
+
+def _of_whole_subjects(runs: Runs, condition: pl.Expr) -> pl.Series:
+    marked = runs.table.with_columns(is_marked=condition)
+    return marked.select(pl.col("is_marked").any().over("subject")).to_series()
+
+
+def _look(
+    stored: StoredEvents, record: EventsRecord, runs: Runs, is_looked_at: pl.Series, is_mapped: bool
+) -> _Findings:
+    """Read some whole subjects' runs, and count or refuse what they hold."""
+    findings = _Findings()
+    looked_at = runs.table.filter(is_looked_at)
     if looked_at.is_empty():
         return findings
     renumbered = looked_at.with_columns(pl.col("subject").rle_id().cast(pl.Int64))

@@ -9,8 +9,10 @@ from distributed import Client
 
 from ehrscale.cluster.progress import Progress
 from ehrscale.cluster.remote import Remote
-from ehrscale.stages import ingest, shuffle, staging
-from ehrscale.store.manifest import content_of
+from ehrscale.pipeline import plan
+from ehrscale.stages import event_writing, staging
+from ehrscale.store import events as stored_events
+from ehrscale.store import spills
 from tests.support import Project, day, synthetic, windowed
 
 
@@ -24,30 +26,34 @@ def test_regrouped_spills_give_the_same_store(project, tmp_path_factory, monkeyp
         "labels.parquet", pl.DataFrame({"subject_id": range(300), "prediction_time": day(1)})
     )
     pipeline = project.pipeline(events={"repeated_rows": "drop"}, partitions=32)
-    direct = Project(tmp_path_factory.mktemp("direct")).run_spec(pipeline).manifest
+    direct = Project(tmp_path_factory.mktemp("direct")).run_spec(pipeline)
 
     for name, value in (
         ("_FAN_OUT", 2),
         ("_MOST_PARTITIONS_PER_SPILL", 4),
         ("ROWS_PER_SPILL", 4000),
     ):
-        monkeypatch.setattr(shuffle, name, value)
-    planner = Mock(wraps=shuffle.plan_regroupings)
+        monkeypatch.setattr(spills, name, value)
+    monkeypatch.setattr(event_writing, "ROWS_PER_SPILL", 1000)
+    monkeypatch.setattr(stored_events, "MOST_EVENTS_PER_PARTITION", 2000)
+    planner = Mock(wraps=spills.plan_regroupings)
     monkeypatch.setattr(staging, "plan_regroupings", planner)
-    regrouped = project.run_spec(pipeline).manifest
+    regrouped = project.run_spec(pipeline)
     assert planner.call_count > 3
-    assert regrouped.events.repeats > 0
-    assert content_of(regrouped.events) == content_of(direct.events)
+    assert regrouped.manifest.events.repeats == direct.manifest.events.repeats > 0
+    assert project.stored_events(regrouped).equals(
+        pl.concat(direct.events.batches()).sort(pl.all())
+    )
     assert project.parts("spills") == set()
 
 
 def test_many_prediction_rows_make_more_partitions(project, monkeypatch):
-    monkeypatch.setattr(ingest, "_MOST_ROWS_PER_PARTITION", 500)
+    monkeypatch.setattr(plan, "_MOST_ROWS_PER_PARTITION", 500)
     project.events(*[(i, day(1), "A") for i in range(40)])
-    assert len(project.run().manifest.events.partitions) == 1
+    assert project.run().summary()["events"]["partitions"] == 1
     project.labels(*[(i, day(1, hours)) for i in range(40) for hours in range(48)])
     result = project.run(windowed("1d"))
-    assert len(result.manifest.events.partitions) == 4
+    assert len(result.manifest.cohort.parts) == 4
     assert result.features.to_numpy().sum() == 40 * 24
 
 

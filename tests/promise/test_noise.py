@@ -114,7 +114,8 @@ DESIGNS = {
 
 
 def test_every_kind_of_cohort_has_a_design():
-    assert set(DESIGNS) == set(tagged_subclasses(Cohort, "kind"))
+    kinds = tagged_subclasses(Cohort, "kind")
+    assert set(DESIGNS) == {kind for kind in kinds if is_built_in(kinds[kind])}
 
 
 @pytest.mark.parametrize("design", [design for designs in DESIGNS.values() for design in designs])

@@ -40,11 +40,14 @@ EVERY_COHORT = {
 
 
 def test_everything_in_the_registries_is_covered():
-    families = {kind for kind, own in tagged_subclasses(Family, "kind").items() if is_built_in(own)}
-    assert set(EVERY_FAMILY) == families
-    assert set(EVERY_COHORT) == set(tagged_subclasses(Cohort, "kind"))
-    formats = {"synthetic", "meds", "table", "physionet2012", "mimic", "omop"}  # Each has a test.
-    assert formats == set(tagged_subclasses(Source, "format"))
+    def built_in(base, tag):
+        return {name for name, kind in tagged_subclasses(base, tag).items() if is_built_in(kind)}
+
+    assert set(EVERY_FAMILY) == built_in(Family, "kind")
+    assert set(EVERY_COHORT) == built_in(Cohort, "kind")
+    # Each has a test. Stored events are those of one of the others.
+    formats = {"synthetic", "meds", "table", "physionet2012", "mimic", "omop", "stored"}
+    assert formats == built_in(Source, "format")
 
 
 def labels_at(project, moments):

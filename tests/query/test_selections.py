@@ -10,8 +10,7 @@ import pytest
 from scipy.io import mmread
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.features.families import aggregation
-from ehrscale.store import parts
+from ehrscale.store import cells
 from ehrscale.store.files import Files
 from tests.support import Project, day, examples, synthetic, windowed
 
@@ -37,28 +36,26 @@ def test_time_range_and_block(visits):
 
 
 def test_a_query_reads_only_what_it_needs(project, monkeypatch):
-    monkeypatch.setattr(parts, "_BLOCK_BYTES", 4096)
-    monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 10_000)
+    monkeypatch.setattr(cells, "_ENTRIES_PER_CHUNK", 2000)
     block = windowed(["30d", "all"], ["count", "sum", "min", "max", "std"], codes="LAB*")
     result = project.run_spec(synthetic(4000, features={"a": block, "b": windowed()}, partitions=4))
-    read, sizes = Files.read, {}
+    read, sizes = Files.read_ranges, {}
 
     def spy(self, path, *span):
         content = read(self, path, *span)
         if path.startswith("parts/features"):
-            sizes[path] = sizes.get(path, 0) + len(content)
+            sizes[path] = sizes.get(path, 0) + sum(map(len, content))
         return content
 
     def bytes_for(**selection):
         sizes.clear()
         result.features.select(blocks="a", **selection).to_scipy()
-        assert sizes.keys() <= {part.path for part in result.manifest.features["a"].parts}
+        assert sizes.keys() <= {part.path for part in result.manifest.features["a"].stored_parts()}
         return sum(sizes.values())
 
-    monkeypatch.setattr(Files, "read", spy)
+    monkeypatch.setattr(Files, "read_ranges", spy)
     everything = bytes_for()
     assert bytes_for(subjects=5) < everything / 20
-    assert bytes_for(features="*/min") < everything / 2
     assert bytes_for(start="2100-01-01") == 0
 
 

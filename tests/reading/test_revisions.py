@@ -54,6 +54,11 @@ def test_a_correction_that_gives_no_event_still_hides_the_old_value(project, val
     assert means(project, [row(9, 1), row(value, 3)], **options) == [9, None, None]
 
 
+def test_a_filter_never_drops_a_deletion(project):
+    rows = [row(9, 1), row(9, 3, status="void"), row(2, 1, key="r2", status="preliminary")]
+    assert means(project, rows, where={"status": "final"}) == [9, None, None]
+
+
 def test_a_delay_does_not_reorder_revisions(project):
     rows = [row(9, None, time=day(1, 5)), row(4, None, time=day(1))]
     assert means(project, rows, known_after="1h") == [4, 4, 4]

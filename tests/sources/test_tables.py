@@ -6,7 +6,7 @@ import pytest
 
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.sources.readers import delimited
-from ehrscale.stages import staging
+from ehrscale.stages import event_writing
 from tests.support import day, windowed
 
 HEADER = "subject_id,time,code,numeric_value\n"
@@ -158,7 +158,7 @@ def test_no_row_vanishes(project):
 
 def test_a_large_file_streams_through_many_blocks_and_spills(project, monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 20_000)
-    monkeypatch.setattr(staging, "ROWS_PER_SPILL", 3000)
+    monkeypatch.setattr(event_writing, "ROWS_PER_SPILL", 3000)
     lines = [f"{i % 700},{day(i % 50)},C{i % 9},{i}\n" for i in range(10_000)]
     lines[4000], lines[9000], lines[9999] = "1,2\n", "1,never,C,\n", f"x,{day(1)},C,9999\n"
     project.write("events/a.csv.gz", gzip.compress((HEADER + "".join(lines)).encode()))

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import polars as pl
 import pytest
 
 from ehrscale.store.manifest import content_of
@@ -59,7 +60,8 @@ def scene(tmp_path_factory):
             project.first = project.run_spec(project.pipeline_path)
     project.first_cells = cells_of(project.first.features)
     project.store.drop("garbage@1")
-    project.clean = Project(project.folder / "clean").run_spec(project.pipeline_path)
+    clean = Project(project.folder / "clean")
+    project.expected = outcome(clean.store, clean.run_spec(project.pipeline_path).version)
     return project
 
 
@@ -72,8 +74,14 @@ def start(scene, stage, folder):
     return victim
 
 
-def outcome(manifest):
-    return content_of([manifest.events.partitions, manifest.features, manifest.model])
+def outcome(store, version):
+    """A store that has grown has other files than a clean one, and the same values."""
+    events = pl.concat(store.events("p", version).batches()).rows()
+    return (
+        events,
+        cells_of(store.features("p", version)),
+        content_of(store.manifest("p", version).model),
+    )
 
 
 @pytest.mark.parametrize("stage", ["ingest", "materialise", "train", "collect_garbage"])
@@ -95,10 +103,11 @@ def test_a_kill_harms_nothing(scene, project, stage):
         assert store.manifest("p@1") == scene.first.manifest
         assert cells_of(store.features("p@1")) == scene.first_cells
         assert store.verify().faults == []
-        assert all(outcome(store.manifest("p", v["version"])) == outcome(scene.clean.manifest)
-                   for v in store.ls("p")[1:])  # fmt: skip
+        assert all(
+            outcome(store, later["version"]) == scene.expected for later in store.ls("p")[1:]
+        )
         rerun = project.run_spec(scene.pipeline_path)
-        assert (rerun.version, outcome(rerun.manifest)) == (2, outcome(scene.clean.manifest))
+        assert (rerun.version, outcome(store, 2)) == (2, scene.expected)
         store.gc()
         assert store.verify().faults == []
         if in_time:

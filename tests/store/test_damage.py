@@ -21,11 +21,15 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_part_is_named_and_a_rerun_rebuilds_it(anywhere, damage):
     first = anywhere.run_spec(PIPELINE)
-    expected, part = cells_of(first.features), first.manifest.features["w"].parts[1]
+    expected, part = cells_of(first.features), first.manifest.features["w"].layers[0][1].cells
     files = Files(anywhere.store.url)
     files.replace(part.path, DAMAGE[damage](files.read(part.path)))
-    with pytest.raises(StoreError, match=f"{part.path} is truncated or altered"):
-        anywhere.store.features("p").to_scipy()
+    if damage == "grown":  # A query never reads so far.
+        assert cells_of(anywhere.store.features("p")) == expected
+    else:
+        with pytest.raises(StoreError, match=f"{part.path} is truncated or altered"):
+            anywhere.store.features("p").to_scipy()
+    assert f"{part.path} is truncated or altered" in anywhere.store.verify().faults[0]
     second = anywhere.run_spec(PIPELINE)
     assert (second.version, cells_of(second.features)) == (2, expected)
     assert anywhere.store.verify("p@2").faults == []
@@ -43,11 +47,11 @@ def test_every_kind_of_part_is_verified_and_rebuilt(project):
 
 
 def test_no_flipped_bit_gives_a_wrong_value(project, monkeypatch):
-    monkeypatch.setattr(parts, "_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(parts, "_PAGE_BYTES", 4096)
     result = project.run_spec(
         synthetic(200, features={"w": windowed(aggregations=["count", "sum"])})
     )
-    path = project.folder / "store" / result.manifest.features["w"].parts[0].path
+    path = project.folder / "store" / result.manifest.features["w"].layers[0][0].cells.path
     content, draw, refused = path.read_bytes(), random.Random(0), 0
     expected = result.features.select(features="*/sum").to_scipy()
     for _ in range(60):

@@ -39,7 +39,7 @@ def test_format_1_opens_whole(old):
 
 def test_a_model_of_format_1_scores_fresh_events(old):
     model = old.model("old")
-    events = pl.read_parquet(f"{old.url}/{model.manifest.events.partitions[0].events.path}")
+    events = pl.read_parquet(f"{old.url}/{model.manifest.events.segments[0].events.path}")
     subject, at, *_, risk = model.predict(subjects=events["subject_id"][0]).row(0)
     assert model.score(events.filter(subject_id=subject), at).row(0)[-1] == risk
 
@@ -48,10 +48,20 @@ def test_format_1_takes_new_versions(old):
     assert ehrscale.run(synthetic(10, name="old"), store=old, progress=False).version == 3
 
 
+@pytest.mark.parametrize("partitions", [1, 8])
+def test_events_of_format_1_can_be_built_on(old, partitions):
+    spec = old.describe("old")["spec"]
+    stored = {"format": "stored", "version": "old"}
+    pipeline = {key: spec[key] for key in ("cohort", "features")} | {"partitions": partitions}
+    result = ehrscale.run(pipeline | {"name": "new", "events": stored}, store=old, progress=False)
+    assert result.manifest.events.segments == old.manifest("old").events.segments
+    assert result.features.to_polars(long=True).equals(old.features("old").to_polars(long=True))
+
+
 @pytest.mark.parametrize("path", ["ehrscale-store.json", "versions/old/2.json"])
 def test_a_newer_format_is_refused_by_name(old, path):
     file = Path(old.url) / path
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 3}))
     for action in (old.ls, old.gc, lambda: ehrscale.run(synthetic(5, name="old"), store=old)):
-        with pytest.raises(StoreError, match="store format 2, and this ehrscale reads up to"):
+        with pytest.raises(StoreError, match="store format 3, and this ehrscale reads up to"):
             action()

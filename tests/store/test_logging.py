@@ -36,7 +36,7 @@ def test_the_log_tells_what_happened_and_holds_no_patient_data(project, log):
     write_extract(project, 1)
     run()
     write_extract(project, 2)
-    damaged = run().manifest.features["w"].parts[0].path
+    damaged = run().manifest.features["w"].layers[0][0].cells.path
     path = project.folder / "store" / damaged
     path.write_bytes(bytes(path.stat().st_size))
     with pytest.raises(StoreError):
@@ -47,7 +47,6 @@ def test_the_log_tells_what_happened_and_holds_no_patient_data(project, log):
 
     for expected in (
         "Reading 1 inputs of events; 1 are stored.",
-        "Storing 20 events in 2 partitions.",
         "All 2 inputs of events are already stored.",
         f"{damaged} fails its checksum",
         "Recorded receipts/",

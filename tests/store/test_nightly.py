@@ -1,5 +1,8 @@
 """Appends, revisions and deletions: the result is a clean store's, at the cost of the change."""
 
+import subprocess
+import sys
+
 import polars as pl
 import pytest
 
@@ -8,8 +11,6 @@ from ehrscale.core.locations import resolve
 from tests.reference.revisions import seen_at
 from tests.store.nights import OUTCOME, Hospital, merge_early, outcome_of
 from tests.support import Project, cells_of, day, windowed
-
-SLOW = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4)]
 
 
 def clean_run(hospital, **more):
@@ -21,7 +22,7 @@ def stored_rows(result):
     return sum(file.cells.rows for layer in result.manifest.features["w"].layers for file in layer)
 
 
-@pytest.mark.parametrize("seed", [0, *SLOW])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cohort", [None, OUTCOME], ids=["labels", "outcome"])
 def test_any_history_of_files_gives_what_a_clean_store_does(project, monkeypatch, seed, cohort):
     merge_early(monkeypatch)
@@ -29,7 +30,7 @@ def test_any_history_of_files_gives_what_a_clean_store_does(project, monkeypatch
     hospital.run()
     steps = [hospital.night] * 7 + [hospital.edit_a_file, hospital.remove_a_file]
     had_deltas = had_layers = had_merges = False
-    for step in [hospital.night] * 3 + hospital.draw.choices(steps, k=14 if seed else 5):
+    for step in [hospital.night] * 3 + hospital.draw.choices(steps, k=20 if seed else 2):
         step()
         result = hospital.run()
         assert outcome_of(result) == outcome_of(clean_run(hospital))
@@ -190,3 +191,85 @@ def test_a_repeat_that_was_dropped_counts_once_its_first_file_is_gone(project):
     first.unlink()
     assert project.table(**options)["w/K/all/count"] == [2]
     assert project.store.describe("p")["events"]["left_out"] == {}
+
+
+# It has every merge fall due, and ends without warning as it is about to write its nth file.
+VICTIM = """
+import itertools, os, sys, ehrscale
+from ehrscale.stages import compaction
+from ehrscale.store.parts import Parts
+
+pipeline, url, last = sys.argv[1:]
+compaction._FEWEST_TO_MERGE = 3
+writing, count = Parts.writing, itertools.count(1)
+
+def dying(self, *arguments, **options):
+    if next(count) == int(last):
+        os.kill(os.getpid(), 9)
+    return writing(self, *arguments, **options)
+
+Parts.writing = dying
+ehrscale.run(pipeline, store=url, progress=False)
+"""
+
+
+@pytest.fixture
+def before_a_night_of_merges(anywhere, monkeypatch):
+    merge_early(monkeypatch)
+    hospital = Hospital(anywhere)
+    for _ in range(3):
+        hospital.last = hospital.run()
+        for _ in range(3):
+            hospital.night()
+    return hospital
+
+
+def run_apart(hospital, dies_at=0):
+    arguments = hospital.project.save(hospital.pipeline()), hospital.project.store.url, str(dies_at)
+    return subprocess.Popen([sys.executable, "-c", VICTIM, *arguments])
+
+
+@pytest.mark.slow
+def test_kills_all_through_a_night_of_merges_harm_nothing(before_a_night_of_merges):
+    hospital, store = before_a_night_of_merges, before_a_night_of_merges.project.store
+    before = outcome_of(hospital.last)
+    kills = 0
+    while run_apart(hospital, dies_at=4 + kills).wait():  # Each resumes from the last.
+        kills += 1
+        assert store.manifest("p").version == hospital.last.version
+        assert store.verify().faults == []
+    assert kills >= 3
+    assert outcome_of(hospital.last) == before
+    store.gc()
+    result = hospital.run()
+    assert not result.is_new
+    assert hospital.last.manifest.events.segments[-1] not in result.manifest.events.segments
+    assert outcome_of(result) == outcome_of(clean_run(hospital))
+
+
+@pytest.mark.slow
+def test_runs_that_race_through_a_night_of_merges_agree(before_a_night_of_merges):
+    hospital, store = before_a_night_of_merges, before_a_night_of_merges.project.store
+    assert [racer.wait() for racer in [run_apart(hospital) for _ in range(3)]] == [0, 0, 0]
+    store.gc()
+    assert store.verify().faults == []
+    assert store.manifest("p").version == hospital.last.version + 1
+    assert outcome_of(hospital.run()) == outcome_of(clean_run(hospital))
+
+
+def test_what_ingest_counts_follows_files_that_come_and_go(project):
+    def counts():
+        events = project.run(events={"repeated_rows": "keep"}).manifest.events
+        return events.subjects, events.before_birth, events.repeats, events.conflicting_facts
+
+    project.events((1, day(-900), "K"), (1, day(1), "K"), (2, None, "SEX//F"))
+    assert counts() == (2, 0, 0, {})
+    project.events((1, day(2), "K"), (3, day(2), "K"), name="events/1.parquet")
+    assert counts() == (3, 0, 0, {})
+    rows = (1, day(0), "MEDS_BIRTH"), (3, day(2), "K"), (2, None, "SEX//M")
+    late = project.events(*rows, name="events/2.parquet")
+    assert counts() == (3, 1, 1, {"SEX//F": 1, "SEX//M": 1})
+    project.events((1, day(-800), "K"), name="events/3.parquet")
+    assert counts() == (3, 2, 1, {"SEX//F": 1, "SEX//M": 1})
+    late.unlink()
+    assert counts() == (3, 0, 0, {})

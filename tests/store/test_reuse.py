@@ -4,7 +4,8 @@ import pytest
 
 from ehrscale.core.errors import DataError
 from ehrscale.sources.mapping import layout
-from ehrscale.stages import features, ingest
+from ehrscale.stages import cell_update
+from ehrscale.store import events
 from tests.support import Project, cells_of, day, synthetic, windowed
 
 MODEL = {"kind": "xgboost", "rounds": 5}
@@ -90,24 +91,25 @@ def test_another_choice_of_codes_computes_no_cell(small):
     assert small.parts("features") == before
 
 
-def test_a_new_file_is_read_alone_and_touches_only_its_partition(small, files_read):
+def test_a_new_file_is_read_alone_and_computes_only_its_rows(small, files_read):
     first = small.run(partitions=4).manifest
     files_read.clear()
     small.events((3, day(5), "A"), name="events/1.parquet")
     second = small.run(partitions=4)
     assert files_read == {"1.parquet"}
     assert second.features.select(subjects=[2, 3]).to_numpy().tolist() == [[2], [3]]
-    assert len({*first.features["w"].parts, *second.manifest.features["w"].parts}) == 5
+    base, (added,) = second.manifest.features["w"].layers
+    assert ([base], added.cells.rows) == (first.features["w"].layers, 1)
 
 
 @pytest.mark.parametrize("newcomer", [100, "x100"])
 def test_growth_equals_a_clean_run(small, tmp_path_factory, monkeypatch, files_read, newcomer):
-    monkeypatch.setattr(ingest, "_MOST_EVENTS_PER_PARTITION", 25)
-    assert len(small.run().manifest.events.partitions) == 2
+    monkeypatch.setattr(events, "MOST_EVENTS_PER_PARTITION", 25)
+    assert len(small.run().manifest.cohort.parts) == 2
     files_read.clear()
     small.events(*[(newcomer, day(i), "B") for i in range(100)], name="events/1.parquet")
     grown = small.run()
-    assert (files_read, len(grown.manifest.events.partitions)) == ({"1.parquet"}, 8)
+    assert (files_read, len(grown.manifest.cohort.parts)) == ({"1.parquet"}, 8)
     other = Project(tmp_path_factory.mktemp("clean"))
     clean = other.run_spec(small.pipeline())
     assert small.stored_events(grown).equals(other.stored_events(clean))
@@ -145,7 +147,7 @@ def test_a_copy_of_a_file_is_refused_from_the_start(small):
 
 def test_a_run_that_dies_resumes_from_its_finished_parts(small, monkeypatch):
     small.run(windowed("7d"), partitions=4)
-    write_cells, written = features.write_cells, []
+    write_cells, written = cell_update.write_cells, []
 
     def dying(*arguments):
         if written:
@@ -154,12 +156,12 @@ def test_a_run_that_dies_resumes_from_its_finished_parts(small, monkeypatch):
         return written[0]
 
     with monkeypatch.context() as patch:
-        patch.setattr(features, "write_cells", dying)
+        patch.setattr(cell_update, "write_cells", dying)
         with pytest.raises(KeyboardInterrupt):
             small.run_spec(small.pipeline(windowed("30d"), partitions=4), workers=1)
     assert small.store.features("p").columns["window"].to_list() == ["7d"]
     result = small.run(windowed("30d"), partitions=4)
-    assert written[0] in result.manifest.features["w"].parts
+    assert written[0][0] in result.manifest.features["w"].layers[0]
     assert result.features.to_numpy().tolist() == [[2]] * 20
 
 

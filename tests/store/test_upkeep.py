@@ -116,9 +116,13 @@ def test_the_recipe_that_erases_a_patient(project):
     def traces():
         paths = []
         for path in filter(os.path.isfile, (project.folder / "store").rglob("*")):
-            readers = {".parquet": pl.read_parquet, ".arrow": pl.read_ipc}
+            readers = {
+                ".parquet": pl.read_parquet,
+                ".arrow": pl.read_ipc,
+                ".arrows": pl.read_ipc_stream,
+            }
             read = readers.get(path.suffix)
-            content = read(path).write_csv().encode() if read else path.read_bytes()
+            content = str(read(path).rows()).encode() if read else path.read_bytes()
             if b"erase-me" in content:
                 paths.append(path)
         return paths
@@ -140,8 +144,8 @@ def test_the_commands(project):
     assert project.cli("tag", "p@2", "best").stdout == "Tagged p@2 as 'best'.\n"
     assert 'features.w.windows: ["7d"] -> ["30d"]' in project.cli("diff", "p@1", "p@best").stdout
     assert project.cli("drop", "p@1").returncode == 0
-    assert "Would remove 3 parts" in project.cli("gc", "--dry-run").stdout
-    assert len(json.loads(project.cli("gc", "--json").stdout)["parts"]) == 3
+    assert "Would remove 5 parts" in project.cli("gc", "--dry-run").stdout
+    assert len(json.loads(project.cli("gc", "--json").stdout)["parts"]) == 5
     assert "All are intact" in project.cli("verify").stdout
     lineage = project.cli("describe", "p").stdout
     assert str(project.folder / "events/0.parquet") in lineage

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import ehrscale
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.evaluation.folds import Folds, assign_folds
-from ehrscale.stages import features
+from ehrscale.stages import cell_update, features
 from ehrscale.studies import cross_validation
 from tests.support import REPOSITORY, Project, day, synthetic, windowed
 
@@ -70,13 +70,13 @@ def test_shuffled_labels_would_beat_chance_with_a_fit_outside_its_fold(
     assert shuffled().table()["auroc"][0] > 0.8
 
 
-def test_events_are_read_and_featurised_once(project, monkeypatch):
-    reads = []
-    read = features.read_events
-    monkeypatch.setattr(features, "read_events", lambda *a: reads.append(1) or read(*a))
+def test_events_are_featurised_once(project, monkeypatch):
+    writes = []
+    write = cell_update.write_cells
+    monkeypatch.setattr(cell_update, "write_cells", lambda *a: writes.append(1) or write(*a))
     grid = {"model": [SMALL, {"kind": "logistic"}], "features.w.max_codes": [5, 20]}
     compare(project, synthetic(300, partitions=2), folds=10, grid=grid)
-    assert len(reads) == 2
+    assert len(writes) == 4  # Two blocks in two partitions.
 
 
 def test_folds_are_stratified_and_keep_subjects_and_groups_whole():

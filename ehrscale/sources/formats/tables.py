@@ -157,6 +157,7 @@ class TableMap(RowOptions):
             self.columns,
             self.skip_columns,
             codes_may_be_empty=self.skip_empty or bool(self.split),
+            deleted=self.deleted,
         )
         return EventReader(
             layout,
@@ -169,7 +170,7 @@ class TableMap(RowOptions):
             known_after=self.known_after,
             split=self.split,
             ranges=self.ranges,
-            revisions=Revisions(place, self.deleted) if self.key else None,
+            revisions=Revisions(place) if self.key else None,
         )
 
     def _templates_by_role(self) -> dict[str, tuple[str, ...]]:

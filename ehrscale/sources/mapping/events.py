@@ -124,7 +124,7 @@ class EventReader(Reader):
 
         self._add_roles(batch)
         if self.revisions:
-            self.revisions.mark(batch, self.layout.rules)
+            self.revisions.mark(batch, self.layout)
         self._leave_out_empty(batch)
         faults = self._empty_role_faults(batch)
         faults |= add_event_times(batch, time_reader, self.known_after)

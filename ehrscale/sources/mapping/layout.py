@@ -27,7 +27,7 @@ from ehrscale.sources.mapping.column_sources import (
 from ehrscale.sources.mapping.joins import JoinedTable
 from ehrscale.sources.mapping.lookalikes import resembles
 from ehrscale.sources.mapping.row_rules import apply_rules
-from ehrscale.sources.mapping.rules import RowOptions
+from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.mapping.templates import Placeholder, key_of
 from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
@@ -66,6 +66,7 @@ class Layout:
         spellings: The one spelling to use for each wide column that the files spell differently.
         verbatim: Whether typed text keeps its spaces and its markers, as MEDS requires.
         codes_may_be_empty: Whether a marker such as NULL is an empty code, and not a code.
+        deleted: The conditions of a row that deletes an event. `where` never drops such a row.
     """
 
     roles: Mapping[str, tuple[str, ...]]
@@ -75,6 +76,7 @@ class Layout:
     spellings: tuple[str, ...] = ()
     verbatim: bool = False
     codes_may_be_empty: bool = False
+    deleted: Where = field(default_factory=dict)
 
     @classmethod
     def of(cls, **names: str) -> Layout:
@@ -254,15 +256,15 @@ class Layout:
         sources = None
         for batch, batch_sources in self._read_files(piece):
             if sources and waiting and not _can_concat(batch, waiting[0]):
-                yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
+                yield apply_rules(RowBatch.concat(waiting), self.rules, sources, self.deleted)
                 waiting = []
             waiting.append(batch)
             sources = batch_sources
             if sum(len(gathered.rows) for gathered in waiting) >= _MIN_BATCH_ROWS:
-                yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
+                yield apply_rules(RowBatch.concat(waiting), self.rules, sources, self.deleted)
                 waiting = []
         if sources and waiting:
-            yield apply_rules(RowBatch.concat(waiting), self.rules, sources)
+            yield apply_rules(RowBatch.concat(waiting), self.rules, sources, self.deleted)
 
     def read_frame(self, frame: pl.DataFrame, place: str) -> RowBatch:
         """Read a table that is held in memory, as `read` does one in a file.
@@ -281,7 +283,7 @@ class Layout:
         if not self.verbatim:
             cells = trimmed(cells)
         rows = cells.with_columns(file=pl.lit(place), line=pl.int_range(1, len(cells) + 1))
-        return apply_rules(RowBatch(rows), self.rules, sources)
+        return apply_rules(RowBatch(rows), self.rules, sources, self.deleted)
 
     # Filling the roles.
 

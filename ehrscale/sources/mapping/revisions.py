@@ -10,8 +10,8 @@ from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
 from ehrscale.core.subjects import exact_hashes
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.sources.batches import RowBatch
+from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.row_rules import meets_all
-from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.parsing.values import id_texts, locator, subject_ids
 
 # These start the roles of the columns that the options `key` and `deleted` name.
@@ -28,20 +28,20 @@ class Revisions:
 
     Attributes:
         table: Its name. Equal keys of two tables are different events.
-        deleted: The conditions that a deletion meets. With none, no row is one.
     """
 
     table: str
-    deleted: Where
 
-    def mark(self, batch: RowBatch, rules: RowOptions) -> None:
+    def mark(self, batch: RowBatch, layout: Layout) -> None:
         """Give a batch's rows the columns `key` and `IS_DELETED`.
 
         Args:
             batch: With the roles of the key filled in.
-            rules: The table's options.
+            layout: The table's layout, which says what a deletion is.
         """
-        is_deleted = meets_all(batch, rules, self.deleted) if self.deleted else pl.lit(False)
+        is_deleted = (
+            meets_all(batch, layout.rules, layout.deleted) if layout.deleted else pl.lit(False)
+        )
         batch.rows = batch.rows.with_columns(
             is_deleted.alias(IS_DELETED), key=self._keys(batch.rows)
         )

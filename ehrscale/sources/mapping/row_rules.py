@@ -14,13 +14,16 @@ from ehrscale.sources.parsing.values import id_texts, locator, recoded
 from ehrscale.sources.readers.headers import plain_name
 
 
-def apply_rules(batch: RowBatch, rules: RowOptions, sources: ColumnSources) -> RowBatch:
+def apply_rules(
+    batch: RowBatch, rules: RowOptions, sources: ColumnSources, spared: Where
+) -> RowBatch:
     """Recode a batch's cells, add the joined columns, and filter its rows, in that order.
 
     Args:
         batch: Rows as they came from their files. It is changed in place.
         rules: The table's options.
         sources: Which joined table supplies which columns.
+        spared: The conditions of rows that the filter must let through. With none, no row is.
 
     Returns:
         The same batch.
@@ -35,6 +38,7 @@ def apply_rules(batch: RowBatch, rules: RowOptions, sources: ColumnSources) -> R
     for name, condition in rules.where.items():
         meets = _meets(batch, rules, name, condition)
         if meets is not None:
+            meets = meets | meets_all(batch, rules, spared) if spared else meets
             batch.leave_out(f"filter on {name.strip('{?}')}", ~meets)
     return batch
 
