@@ -120,7 +120,8 @@ def test_the_manuals_yaml_is_valid(editors, page, monkeypatch):
     for example in map(as_an_editor_reads, examples(page, "yaml")):
         kind = ehrscale.Study if "grid" in example else ehrscale.Pipeline
         needs = rest | ({"features": {"w": {"kind": "windowed"}}} if "model" in example else {})
-        whole = example if kind is ehrscale.Study else needs | example
+        is_whole = kind is ehrscale.Study or "features_from" in example
+        whole = example if is_whole else needs | example
         editors[kind].validate(whole)
         load_spec(kind, whole)
 

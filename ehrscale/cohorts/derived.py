@@ -20,7 +20,7 @@ from ehrscale.cohorts.selectors import Rule, RuleList, Selector
 from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError
-from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, TIME
+from ehrscale.core.schema import OBSERVATION_END, TIME
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
 
@@ -171,7 +171,7 @@ def ages(timeline: Timeline, subject: Array, time: Array) -> Array:
     Returns:
         Whole years, or NaN with no birth by then.
     """
-    born = timeline.select(BIRTH_CODE).last_time(subject, time)
+    born = timeline.born(subject, time)
     birth_year, birthday = _year_and_day(born)
     year, day = _year_and_day(time)
     return np.where(born > ALWAYS, year - birth_year - (day < birthday), np.nan)
@@ -208,8 +208,8 @@ def _meets(rule: Rule, candidates: Candidates, timeline: Timeline) -> Array:
 
 
 def _start_of_history(timeline: Timeline, subject: Array, time: Array) -> Array:
-    """The start of the observation period, or else the first event, and never before the birth."""
+    """The start of the observation period, or else the first known event, but not before birth."""
     period_start = Periods(timeline).start(subject, time)
-    first_event = timeline.clinical.first_ever(subject)
-    born = timeline.select(BIRTH_CODE).last_ever(subject)
+    first_event = timeline.clinical_as_recorded.first_known_time(subject, time)
+    born = timeline.born(subject, time)
     return np.asarray(np.maximum(np.where(period_start > ALWAYS, period_start, first_event), born))

@@ -216,6 +216,26 @@ class Moments:
             searching = searching[index[searching] >= first[searching]]
         return index
 
+    def first_known_time(self, subject: Array, moment: Array) -> Array:
+        """Find the time of each subject's first event among those that stand at a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time.
+
+        Returns:
+            The time, or NEVER if no event is known by then and not yet replaced.
+        """
+        index = self.edges[subject]
+        stop = self.after(subject, moment)
+        searching = np.flatnonzero(index < stop)
+        while len(searching):
+            event, now = index[searching], moment[searching]
+            searching = searching[(self.known[event] > now) | (self.replaced[event] <= now)]
+            index[searching] += 1
+            searching = searching[index[searching] < stop[searching]]
+        return np.where(index < stop, np.append(self.time, 0)[index], NEVER)
+
     def where(self, is_kept: Array) -> Moments:
         """Keep some of the events.
 
@@ -329,6 +349,25 @@ class Timeline:
                 position = position[selector.must_hold(*self.possible_values(position))]
             self._selected[selector, static] = self.at(position)
         return self._selected[selector, static]
+
+    def born(self, subject: Array, moment: Array) -> Array:
+        """Find each subject's time of birth, as the records had it at a moment.
+
+        Args:
+            subject: Each row's subject.
+            moment: Each row's time.
+
+        Returns:
+            The time, or ALWAYS with no birth by then.
+        """
+        births = self.as_recorded(BIRTH_CODE)
+        # A birth was known before it was first written down. Only a correction comes late.
+        first_known = np.full(len(self.ids), NEVER)
+        np.minimum.at(first_known, births.subject, births.known)
+        is_first = births.known == first_known[births.subject]
+        births = replace(births, known=np.where(is_first, births.time, births.known))
+        latest = births.latest_known(subject, moment)
+        return np.where(latest >= births.edges[subject], np.append(births.time, 0)[latest], ALWAYS)
 
     def undecided(self, selector: Selector) -> Moments:
         """Choose the results that may or may not meet a selector's limits.

@@ -12,6 +12,7 @@ import polars as pl
 
 from ehrscale.core.arrays import read_only, to_numpy_filled
 from ehrscale.core.events import SortedEvents
+from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import shares_key
 from ehrscale.kernels.runs import run_positions
@@ -20,6 +21,8 @@ from ehrscale.kernels.windows import NO_TIME
 
 # The further column of events among which some are replaced. For the others, it holds NEVER.
 REPLACED_AT = "replaced_at"
+# The `revised_at` of a row that has no recording time, and has still been given a `known_time`.
+NEVER_RECORDED = NO_TIME + 1
 _EVENTS_AT_ONCE = 1 << 21
 _ORDER_OF_REVISIONS = ["revised_at", "origin", "file_number", "line"]
 
@@ -46,6 +49,21 @@ def resolve_revisions(events: SortedEvents) -> SortedEvents:
         columns[REPLACED_AT] = np.full(len(events), NEVER)
         columns[REPLACED_AT][revised] = replaced_at
     return replace(events, columns=columns).without(unseen)
+
+
+def recording_times(events: SortedEvents, positions: Array) -> Array:
+    """Find when some revisions were recorded, which is what orders them.
+
+    Args:
+        events: As they are stored. They have `revised_at` only where `known_time` is another time.
+        positions: Among the events.
+
+    Returns:
+        Each one's time, or `NO_TIME` if its row gave none.
+    """
+    revised_at = events["revised_at"][positions]
+    times = np.where(revised_at == NO_TIME, events["known_time"][positions], revised_at)
+    return np.where(times == NEVER_RECORDED, NO_TIME, times)
 
 
 def latest_revisions(events: SortedEvents) -> SortedEvents:
@@ -96,10 +114,28 @@ def as_they_stood(
             ids=pl.Series("subject_id", numbers),
             edges=np.append(0, lengths[batch].cumsum()),
         )
-        # A revision that is not yet known stays, and is hidden by its `known_time`.
-        is_standing = copies.columns.pop(REPLACED_AT) > np.repeat(times[batch], lengths[batch])
+        now = np.repeat(times[batch], lengths[batch])
+        # A revision that is not yet known stays, and is hidden by its `known_time`. But a birth
+        # also decides which other events count, so the correction of one must go.
+        births = _corrected_births(copies)
+        is_standing = copies.columns.pop(REPLACED_AT) > now
+        is_standing[births] &= copies["known_time"][births] <= now[births]
         run = slice(batch[0], np.searchsorted(copy_of_row, numbers[-1], "right"))
         yield copies.where(is_standing), rows[run].with_columns(subject_id=copy_of_row[run])
+
+
+def _corrected_births(events: SortedEvents) -> Array:
+    """The positions of the births that became known just as an event of theirs was replaced."""
+
+    def moments(positions: Array, column: str) -> pl.DataFrame:
+        subject = events.subject_at(positions)
+        return pl.DataFrame(
+            {"position": positions, "subject": subject, "time": events[column][positions]}
+        )
+
+    births = moments(events.positions_of(BIRTH_CODE), "known_time")
+    replaced = moments(np.flatnonzero(events[REPLACED_AT] < NEVER), REPLACED_AT)
+    return births.join(replaced, ["subject", "time"], "semi")["position"].to_numpy()
 
 
 def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Array:
@@ -128,11 +164,7 @@ def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Arr
 def _replacement_times(events: SortedEvents, positions: Array) -> Array:
     """For each of some events, when the next revision of its key was recorded, or NEVER."""
     columns = {name: events[name][positions] for name in ("key", *_ORDER_OF_REVISIONS)}
-    # `revised_at` is stored only where it differs from `known_time`.
-    is_given = columns["revised_at"] != NO_TIME
-    columns["revised_at"] = np.where(
-        is_given, columns["revised_at"], events["known_time"][positions]
-    )
+    columns["revised_at"] = recording_times(events, positions)
     rows = pl.DataFrame(columns | {"subject": events.subject_at(positions)})
     # One row of a wide table is several events, which are replaced together.
     revisions = rows.unique().sort("subject", "key", *_ORDER_OF_REVISIONS)

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from ehrscale.cohorts.base import AnyCohort
 from ehrscale.core.errors import SpecError, unknown_name_message
@@ -35,6 +35,12 @@ def _loaded(plugin: object) -> str:
     return name
 
 
+def _require_events_or_features_from(schema: dict[str, Any]) -> None:
+    """Tell editors what `Pipeline` checks for itself."""
+    schema["required"].remove("events")
+    schema["anyOf"] = [{"required": ["events"]}, {"required": ["features_from"]}]
+
+
 class Fitted(Spec):
     """A stored version whose features and model are applied as they are."""
 
@@ -48,6 +54,8 @@ class Fitted(Spec):
 
 class Pipeline(Spec):
     """A pipeline file. A run ends at the last stage that it gives."""
+
+    model_config = ConfigDict(json_schema_extra=_require_events_or_features_from)
 
     name: Name
     """Versions are numbered under this name. Letters, digits, `_`, `-` and `.`."""

@@ -20,7 +20,7 @@ from ehrscale.features.fitted import reads_text
 from ehrscale.features.usage import Usage, UsageCounter
 from ehrscale.stages.blocks import Block
 from ehrscale.store.backend import Backend
-from ehrscale.store.cells import index_of, locate, write_cells
+from ehrscale.store.cells import cell_index, locate, write_cells
 from ehrscale.store.changes import changed_subjects, most_changed_subjects
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
@@ -126,7 +126,7 @@ class CellUpdate:
             if self.base:
                 layers = self.base.features[name].layers
                 self._count(layers, to_recount, counter)
-                outdated_layer = self._oldest_layer_with_strangers(layers, events, rows)
+                outdated_layer = self._oldest_layer_with_departed_subjects(layers, events, rows)
             new_cells[name] = NewCells(files, outdated_layer)
             usages[name] = counter.usage()
         return new_cells, usages
@@ -213,13 +213,13 @@ class CellUpdate:
                 of_batch[offsets] = weights[run][positions]
                 counter.add(cells, of_batch)
 
-    def _oldest_layer_with_strangers(
+    def _oldest_layer_with_departed_subjects(
         self, layers: list[list[CellFile]], events: StoredEvents, rows: pl.DataFrame
     ) -> int | None:
         """A version must keep nothing of a subject that has left it, or none could be erased."""
         subjects = events.subjects
         with_rows = subject_hashes(rows["subject_id"])
-        if subjects.hashes is not None:
+        if subjects.hashes is not None:  # Mostly all are still there, and no index need be read.
             subjects = subjects.only(np.setdiff1d(subjects.hashes, with_rows))
         present = np.append(with_rows, subject_hashes(events.of_subjects(subjects).ids()))
         if subjects.hashes is not None and np.isin(subjects.hashes, present).all():
@@ -227,7 +227,7 @@ class CellUpdate:
         for number, layer in enumerate(layers):
             for file in layer:
                 if file.overlaps(subjects.buckets):
-                    hashes = index_of(self.backend.parts, file).hashes
+                    hashes = cell_index(self.backend.parts, file).hashes
                     if not np.isin(hashes[subjects.among(hashes)], present).all():
                         return number
         return None

@@ -236,9 +236,6 @@ def total_splits(partitions: Sequence[Mapping[Split, SplitCounts]]) -> dict[Spli
     """
     totals = {}
     for split in SPLITS:
-        sums = {
-            name: sum(getattr(counts[split], name) for counts in partitions)
-            for name in SplitCounts.model_fields
-        }
-        totals[split] = SplitCounts(**sums)
+        dumps = [counts[split].model_dump() for counts in partitions]
+        totals[split] = SplitCounts(**_weighted_sum(dumps, [1] * len(dumps)))
     return totals

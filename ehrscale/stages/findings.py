@@ -27,7 +27,7 @@ from ehrscale.store.changes import lacking, most_changed_subjects
 from ehrscale.store.events import Runs, StoredEvents, partitions_for
 from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.parts import Parts
-from ehrscale.store.segments import index_of
+from ehrscale.store.segments import segment_index
 
 _ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"
 # A code that holds its own value: any fact with a usual answer, or a sex with any value.
@@ -89,7 +89,7 @@ def with_findings(
     if base:
         share = min(most_changed_subjects(base.sources, events.sources) / base.subjects, 1)
     tasks = Subjects.shared_out(partitions_for(share * sum(s.events.rows for s in events.segments)))
-    look = partial(_changes, context.backend.parts, events, base, is_mapped)
+    look = partial(_difference, context.backend.parts, events, base, is_mapped)
     for change in context.cluster.map("checking events", look, tasks):
         total = total.plus(change)
     sources = [
@@ -125,7 +125,7 @@ def suspect_subjects(events: SortedEvents) -> Array:
     return events.subject_at(np.concatenate(positions))
 
 
-def _changes(
+def _difference(
     parts: Parts,
     events: EventsRecord,
     base: EventsRecord | None,
@@ -136,7 +136,9 @@ def _changes(
     stored = StoredEvents.of(parts, events).of_subjects(subjects)
     if base is None:
         runs = stored.runs()
-        return _sizes(runs).plus(_look(stored, events, runs, _may_conflict(runs), is_mapped))
+        return _sizes(runs).plus(
+            _check_subjects(stored, events, runs, _may_conflict(runs), is_mapped)
+        )
     changed = subjects.only(_subjects_of_differing_files(parts, events, base, subjects))
     stored = stored.of_subjects(changed)
     old_stored = StoredEvents.of(parts, base).of_subjects(changed)
@@ -144,12 +146,15 @@ def _changes(
     findings = _sizes(runs).plus(_sizes(old_runs), sign=-1)
     is_looked_at = _may_conflict(runs)
     if base.before_birth or base.conflicting_facts or base.repeats:
-        before = _look(old_stored, base, old_runs, _may_conflict(old_runs), is_mapped=False)
+        before = _check_subjects(
+            old_stored, base, old_runs, _may_conflict(old_runs), is_mapped=False
+        )
         findings = findings.plus(before, sign=-1)
     elif not lacking(base.sources, events.sources) and events.id_type == "integer":
         # Nothing was wrong before, so only what is added can be. Most of it simply comes later.
-        is_looked_at &= _disturbs_older_runs(runs, base)
-    return findings.plus(_look(stored, events, runs, is_looked_at, is_mapped))
+        # Text ids still need their check for leading zeros.
+        is_looked_at &= _is_more_than_an_append(runs, base)
+    return findings.plus(_check_subjects(stored, events, runs, is_looked_at, is_mapped))
 
 
 def _subjects_of_differing_files(
@@ -161,7 +166,7 @@ def _subjects_of_differing_files(
         differing = {source.id for source in lacking(record.sources, other.sources)}
         for segment in record.segments:
             if segment.overlaps(subjects.buckets) and not differing.isdisjoint(segment.inputs):
-                of_segment = index_of(parts, segment).hashes
+                of_segment = segment_index(parts, segment).hashes
                 hashes.append(of_segment[subjects.among(of_segment)])
     return np.concatenate(hashes)
 
@@ -179,7 +184,7 @@ def _may_conflict(runs: Runs) -> pl.Series:
     return _of_whole_subjects(runs, is_suspect)
 
 
-def _disturbs_older_runs(runs: Runs, base: EventsRecord) -> pl.Series:
+def _is_more_than_an_append(runs: Runs, base: EventsRecord) -> pl.Series:
     """For each run, whether its subject has anything else than one new run after all the old."""
     old = {segment.events.path for segment in base.segments}
     is_new = pl.col("segment").is_in(
@@ -196,7 +201,7 @@ def _of_whole_subjects(runs: Runs, condition: pl.Expr) -> pl.Series:
     return marked.select(pl.col("is_marked").any().over("subject")).to_series()
 
 
-def _look(
+def _check_subjects(
     stored: StoredEvents, record: EventsRecord, runs: Runs, is_looked_at: pl.Series, is_mapped: bool
 ) -> _Findings:
     """Read some whole subjects' runs, and count or refuse what they hold."""

@@ -30,7 +30,7 @@ from ehrscale.store.events import partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
 from ehrscale.store.parts import Parts
-from ehrscale.store.segments import index_of
+from ehrscale.store.segments import segment_index
 
 _log = logging.getLogger(__name__)
 
@@ -216,7 +216,7 @@ def _with_date_columns(
 
 
 def _count_codes(parts: Parts, segments: Sequence[Segment]) -> tuple[None, pl.DataFrame]:
-    return None, _add_code_counts([index_of(parts, segment).codes for segment in segments])
+    return None, _add_code_counts([segment_index(parts, segment).codes for segment in segments])
 
 
 def _add_code_counts(counts: list[pl.DataFrame]) -> pl.DataFrame:

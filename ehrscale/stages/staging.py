@@ -33,6 +33,7 @@ from ehrscale.store.parts import Parts
 from ehrscale.store.spills import (
     ROWS_PER_SPILL,
     Regrouping,
+    is_scratch,
     plan_regroupings,
     read_spills,
     with_origins,
@@ -95,10 +96,10 @@ class StagingArea:
         context: The run.
     """
 
-    def __init__(self, context: RunContext, by_key: dict[str, StagedInput]) -> None:
-        self.inputs = list(by_key.values())
+    def __init__(self, context: RunContext) -> None:
+        self.inputs: list[StagedInput] = []
         self.context = context
-        self._by_receipt: dict[str, Record] = dict(by_key)
+        self._scratch_by_receipt: dict[str, list[Part]] = {}
 
     def map[ItemT, ResultT: Record](
         self,
@@ -120,8 +121,11 @@ class StagingArea:
         """
         once = partial(_once, self.context.backend, work, kind)
         results = self.context.cluster.map(label, once, list(items.items()))
-        self._by_receipt.update(zip(items, results, strict=True))
-        return results
+        for key, (result, is_new) in zip(items, results, strict=True):
+            # What an earlier run left behind may be in one of its versions, unless it is a spill.
+            parts = [part for part in result.stored_parts() if is_new or is_scratch(part)]
+            self._scratch_by_receipt[key] = parts
+        return [result for result, _ in results]
 
     def regrouped(
         self, spills: Sequence[Sequence[Spill]], partitions: int, columns: dict[str, pl.DataType]
@@ -159,11 +163,9 @@ class StagingArea:
             return
         backend = self.context.backend
         kept = {part.path for part in result.stored_parts()}
-        for key, record in self._by_receipt.items():
+        for key, parts in self._scratch_by_receipt.items():
             backend.receipts.retire(key)
-            backend.files.delete(
-                [part.path for part in record.stored_parts() if part.path not in kept]
-            )
+            backend.files.delete([part.path for part in parts if part.path not in kept])
 
     def _regrouping_key(self, plan: Regrouping) -> str:
         # This key goes by the spills' paths and not their content, since each run deletes its own.
@@ -259,16 +261,21 @@ def stage_inputs(
         reading = readings[item.table]
         tasks[reuse_key(_stage, context.name, key, item.identity, reading)] = item, reading
     stage = partial(_stage, context.backend.parts, open_writer)
-    once = partial(_once, context.backend, stage, StagedInput)
-    results = context.cluster.map(label, once, list(tasks.items()))
-    return StagingArea(context, dict(zip(tasks, results, strict=True)))
+    area = StagingArea(context)
+    area.inputs = area.map(label, stage, StagedInput, tasks)
+    return area
 
 
 def _once[ItemT, ResultT: Record](
     backend: Backend, work: Callable[[ItemT], ResultT], kind: type[ResultT], task: tuple[str, ItemT]
-) -> ResultT:
+) -> tuple[ResultT, bool]:
+    """The task's result, and whether this very call has made it."""
     key, item = task
-    return backend.receipts.once(key, kind, partial(work, item))
+    if found := backend.receipts.find(key, kind):
+        return found, False
+    made = work(item)
+    recorded = backend.receipts.record(key, made)
+    return recorded, recorded is made
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.kernels.cells import Entries
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import copy_runs
-from ehrscale.store.cells import Located, index_of, locate, write_cells
+from ehrscale.store.cells import Located, cell_index, locate, write_cells
 from ehrscale.store.manifest import CellFile, CohortRecord
 from ehrscale.store.parts import Parts
 from ehrscale.store.rows import StoredRows, in_stored_order
@@ -42,7 +42,7 @@ def merge_layers(
     stored = []
     for file in chain.from_iterable(layers):
         if file.overlaps(subjects.buckets):
-            index = index_of(parts, file)
+            index = cell_index(parts, file)
             stored.append(index.keys[subjects.among(index.hashes)])
     if not stored:
         return []
@@ -52,7 +52,7 @@ def merge_layers(
     if keys.is_empty():
         return []
     located = locate(parts, layers, keys)
-    indexes = [index_of(parts, file) for file in located.files]
+    indexes = [cell_index(parts, file) for file in located.files]
     codes = pa.concat_arrays([index.codes for index in indexes]).drop_null().unique().sort()
     # An entry's run of windows stays a run: only a windowed block has any, and always the same.
     windows = pa.concat_arrays([index.windows for index in indexes]).unique()

@@ -103,7 +103,7 @@ class Located:
         """
         for number in np.unique(self.file):
             file = self.files[number]
-            index = index_of(parts, file)
+            index = cell_index(parts, file)
             rows = np.flatnonzero(self.file == number)
             rows = rows[np.argsort(self.position[rows], kind="stable")]
             table, offsets = read_chunks(parts, file.cells, index.chunks, self.position[rows])
@@ -135,7 +135,7 @@ def locate(parts: Parts, layers: Sequence[Sequence[CellFile]], rows: pl.DataFram
     files = [file for layer in layers for file in layer if file.overlaps(buckets)]
     located = Located(files, *np.full((3, len(rows)), -1))
     for number, file in enumerate(files):
-        index = index_of(parts, file)
+        index = cell_index(parts, file)
         near = subjects.among(index.hashes)
         if len(near):
             keys = index.keys.columns
@@ -149,7 +149,7 @@ def locate(parts: Parts, layers: Sequence[Sequence[CellFile]], rows: pl.DataFram
     return located
 
 
-def index_of(parts: Parts, file: CellFile) -> CellIndex:
+def cell_index(parts: Parts, file: CellFile) -> CellIndex:
     """Read a file's index, unless this process has it at hand.
 
     Args:

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale.core.events import EMPTY_VALUES, SortedEvents
+from ehrscale.core.revisions import recording_times
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.kernels.jit import Array
@@ -108,8 +109,8 @@ def _by_subject(events: SortedEvents, digests: Array | None) -> pl.DataFrame:
     known_time = events["known_time"]
     since = np.maximum(events["time"], known_time)
     if "key" in events.columns:  # A revision hides the one before from the moment it is recorded.
-        revised_at = np.where(events["revised_at"] != NO_TIME, events["revised_at"], known_time)
-        since = np.where(events["key"] != NO_KEY, np.minimum(revised_at, since), since)
+        keyed = np.flatnonzero(events["key"] != NO_KEY)
+        since[keyed] = np.minimum(recording_times(events, keyed), since[keyed])
     since[events.positions_of(BIRTH_CODE)] = NO_TIME  # It hides the events long before it.
     has_events = np.diff(events.edges) > 0
     starts = events.edges[:-1][has_events]

@@ -24,7 +24,7 @@ from ehrscale.kernels.runs import copy_runs, run_positions, take
 from ehrscale.store import format_1
 from ehrscale.store.manifest import EventsRecord, Part, Segment
 from ehrscale.store.parts import Parts
-from ehrscale.store.segments import SegmentIndex, index_of
+from ehrscale.store.segments import SegmentIndex, segment_index
 from ehrscale.store.streams import read_chunks
 
 MOST_EVENTS_PER_PARTITION = 3_000_000
@@ -183,7 +183,7 @@ class StoredEvents:
         Returns:
             Their runs.
         """
-        indexes = [index_of(self.parts, segment) for segment in self.segments]
+        indexes = [segment_index(self.parts, segment) for segment in self.segments]
         chosen = [self.subjects.among(index.hashes) for index in indexes]
         found = [pair for pair in zip(indexes, chosen, strict=True) if len(pair[1])]
 
@@ -248,7 +248,7 @@ class StoredEvents:
 
     @property
     def _is_format_1(self) -> bool:
-        return any(not segment.inputs for segment in self.segments)
+        return any(segment.is_format_1 for segment in self.segments)
 
     def _chosen(self, frames: list[pl.DataFrame]) -> pl.DataFrame:
         """The rows of these subjects, in frames of format 1."""

@@ -205,6 +205,11 @@ class Segment(Stretch):
     index: Part
     inputs: list[str]
 
+    @property
+    def is_format_1(self) -> bool:
+        """Whether it is a Parquet partition, whose `index` is only a table of its subjects."""
+        return not self.inputs
+
 
 class Spill(Record):
     """Rows that are sorted by bucket, in blocks that can be read alone.

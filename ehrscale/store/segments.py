@@ -102,7 +102,7 @@ def write_segment(
     )
 
 
-def index_of(parts: Parts, segment: Segment) -> SegmentIndex:
+def segment_index(parts: Parts, segment: Segment) -> SegmentIndex:
     """Read a segment's index, unless this process has it at hand.
 
     Args:

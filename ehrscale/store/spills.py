@@ -29,8 +29,8 @@ from ehrscale.core.subjects import (
     subject_buckets,
     subject_hashes,
 )
-from ehrscale.store.manifest import Spill
-from ehrscale.store.parts import Parts
+from ehrscale.store.manifest import Part, Spill
+from ehrscale.store.parts import PARTS, Parts
 
 ROWS_PER_SPILL = 1 << 21
 # The column that says which input a row came from, as a position in the list of inputs.
@@ -135,6 +135,18 @@ def _slices(parts: Parts, spills: Iterable[Spill], subjects: Subjects) -> Iterat
             origin = np.full(len(rows), spill.origin, np.int32)
             rows = rows.append_column("origin", arrow_view(origin))
         yield rows
+
+
+def is_scratch(part: Part) -> bool:
+    """Say whether a part is a spill that no version can keep.
+
+    Args:
+        part: Any part.
+
+    Returns:
+        Whether it was written without `durable`.
+    """
+    return part.path.startswith(f"{PARTS}/spills/")
 
 
 def with_origins(spills: Sequence[Sequence[Spill]]) -> list[Spill]:

@@ -1,9 +1,11 @@
 """Tables with a `key`: corrections and deletions, as files really give them."""
 
+from datetime import datetime
+
 import polars as pl
 import pytest
 
-from ehrscale.core.errors import SpecError
+from ehrscale.core.errors import DataError, SpecError
 from tests.support import cohort_of, day, windowed
 
 HEADER = "subject_id,id,time,code,numeric_value,known_time,status\n"
@@ -109,8 +111,51 @@ def test_labels_go_by_the_truth_and_rules_by_what_was_known(project):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"key": None}, "`deleted` needs `key`"), ({"one_per": "id"}, "`key` or `one_per`")],
+    [
+        ({"key": None}, "`deleted` needs `key`"),
+        ({"one_per": "id"}, "`key` or `one_per`"),
+        ({"key": "{id}-{code}"}, "as a list"),
+    ],
 )
 def test_options_that_do_not_go_together(project, options, message):
     with pytest.raises(SpecError, match=message):
         means(project, [row(9, 1)], **options)
+
+
+def test_without_recording_times_a_delay_or_a_month_does_not_outrank_a_later_row(project):
+    rows = [row(9, None), row(9, None, status="void"), row(4, None, key="r2")]
+    assert means(project, rows, known_after="1h") == [4, 4, 4]
+    rows = [row(9, None, time="2023-12"), row(4, None, time="2023-12-15")]
+    assert means(project, rows, precision="mixed") == [4, 4, 4]
+
+
+def test_a_deletion_with_no_key_is_set_aside(project):
+    with pytest.raises(DataError, match="line 3: it is a deletion, and its key is empty"):
+        means(project, [row(9, 1), row(9, 3, key=None, status="void")])
+
+
+def birth(year, known, **more):
+    return row(None, known, key="b", time=datetime(year, 1, 1, 8), code="MEDS_BIRTH", **more)
+
+
+def test_a_birth_that_is_corrected_later_changes_no_earlier_feature(project):
+    early = row(9, 1, key="r2", time=datetime(1990, 1, 1, 8))
+    assert means(project, [birth(2000, 1), birth(1950, 5), early, row(4, 1)]) == [4, 4, 6.5]
+
+
+@pytest.mark.parametrize(
+    ("rule", "rows", "kept"),
+    [
+        ({"age": {"min": 18}}, [birth(2015, 1), birth(1950, 4)], [6]),
+        ({"age": {"min": 18}}, [birth(1950, 1), birth(1950, 4, status="void")], [2]),
+        ({"history": "5d"}, [row(1, 1, time=day(-9)), row(1, 4, time=day(-9), status="void")], [2]),
+    ],
+)
+def test_age_and_history_go_by_what_stood_at_the_prediction(project, rule, rows, kept):
+    visits = [row(None, number, key=number, time=day(number), code="VISIT") for number in (2, 6)]
+    outcome = row(None, 30, key="o", time=day(30), code="END")
+    project.write("events/0.csv", HEADER + "".join([*rows, *visits, outcome]))
+    cohort = {"kind": "outcome", "index": "VISIT", "outcome": "END", "horizon": "1d"}
+    cohort |= {"follow_up": "complete", "include": rule}
+    result = project.run_spec(project.pipeline(table=KEYED) | {"cohort": cohort})
+    assert cohort_of(project, result)["prediction_time"].to_list() == list(map(day, kept))

@@ -49,10 +49,13 @@ def test_format_1_takes_new_versions(old):
 
 
 @pytest.mark.parametrize("partitions", [1, 8])
-def test_events_of_format_1_can_be_built_on(old, partitions):
+def test_events_of_format_1_can_be_built_on(old, partitions, tmp_path):
     spec = old.describe("old")["spec"]
     stored = {"format": "stored", "version": "old"}
-    pipeline = {key: spec[key] for key in ("cohort", "features")} | {"partitions": partitions}
+    rows = old.features("old").rows().select("subject_id", "prediction_time", "split")
+    rows.write_parquet(tmp_path / "rows.parquet")
+    cohort = {"kind": "labels", "path": str(tmp_path / "rows.parquet")}
+    pipeline = {"cohort": cohort, "features": spec["features"], "partitions": partitions}
     result = ehrscale.run(pipeline | {"name": "new", "events": stored}, store=old, progress=False)
     assert result.manifest.events.segments == old.manifest("old").events.segments
     assert result.features.to_polars(long=True).equals(old.features("old").to_polars(long=True))

@@ -144,8 +144,8 @@ def test_the_commands(project):
     assert project.cli("tag", "p@2", "best").stdout == "Tagged p@2 as 'best'.\n"
     assert 'features.w.windows: ["7d"] -> ["30d"]' in project.cli("diff", "p@1", "p@best").stdout
     assert project.cli("drop", "p@1").returncode == 0
-    assert "Would remove 5 parts" in project.cli("gc", "--dry-run").stdout
-    assert len(json.loads(project.cli("gc", "--json").stdout)["parts"]) == 5
+    assert "Would remove 6 parts" in project.cli("gc", "--dry-run").stdout
+    assert len(json.loads(project.cli("gc", "--json").stdout)["parts"]) == 6
     assert "All are intact" in project.cli("verify").stdout
     lineage = project.cli("describe", "p").stdout
     assert str(project.folder / "events/0.parquet") in lineage

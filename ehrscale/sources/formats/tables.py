@@ -80,7 +80,7 @@ class TableMap(RowOptions):
     known by then."""
     deleted: Where = Field(default={})
     """The rows that delete the event with their `key`, written as `where` is: `{status: void}`.
-    They need no time, code or value."""
+    Their time, code and value may be empty."""
     bound: Templates | None = None
     """A column of signs or remarks, such as `<` or `<0.5`, that mark the value as a limit and not
     a measurement."""
@@ -126,6 +126,8 @@ class TableMap(RowOptions):
             raise ValueError(
                 "`deleted` needs `key`, which says what a row deletes. To filter, use `where`."
             )
+        if any(len(placeholders((template,))) > 1 for template in self.key or ()):
+            raise ValueError("give the columns of `key` as a list, as in [order_id, item].")
         if self.key and self.one_per:
             raise ValueError("give `key` or `one_per`: both say which rows are one event.")
         in_subject_or_time = _plain_names(

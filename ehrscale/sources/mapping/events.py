@@ -136,6 +136,9 @@ class EventReader(Reader):
             for reason in faults:
                 if not reason.startswith(("its subject", "its known_time")):
                     faults[reason] &= has_event
+            faults["it is a deletion, and its key is empty"] = (
+                pl.col(IS_DELETED) & pl.col("key").is_null()
+            )
         batch.put_aside(faults, self._codes_of_rows)
         for cells in batch.rows:
             if cells.name.startswith(WIDE):

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 import xxhash
 
+from ehrscale.core.revisions import NEVER_RECORDED
 from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
 from ehrscale.core.subjects import exact_hashes
-from ehrscale.kernels.windows import NO_TIME
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.row_rules import meets_all
@@ -18,8 +18,6 @@ from ehrscale.sources.parsing.values import id_texts, locator, subject_ids
 KEY = "key "
 DELETED = "deleted "
 IS_DELETED = "is_deleted"
-# The `revised_at` of a row that has no recording time, and has still been given a `known_time`.
-_NEVER_RECORDED = NO_TIME + 1
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def revision_columns() -> dict[str, pl.Expr]:
     recorded = pl.col("recorded_at")
     # A delay, or the start of a month, may have been put into the known time.
     differs = recorded.ne_missing(pl.col("read_known_time"))
-    revised_at = pl.when(differs).then(recorded.to_physical().fill_null(_NEVER_RECORDED)).cast(TIME)
+    revised_at = pl.when(differs).then(recorded.to_physical().fill_null(NEVER_RECORDED)).cast(TIME)
     return {"key": pl.col("key"), "line": pl.col("line"), "revised_at": revised_at}
 
 
