@@ -72,6 +72,7 @@ def test_through_the_cli(project):
     assert ": rise, all" in (project.folder / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_it_travels_to_a_cluster(project, scheduler):
     pipeline, options = EXAMPLE.with_suffix(".yaml"), {"overrides": SMALL, "until": "features"}
     elsewhere = ehrscale.Store(project.folder / "elsewhere")

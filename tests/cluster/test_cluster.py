@@ -8,6 +8,7 @@ from ehrscale.core.errors import DataError
 from tests.support import Project, day, synthetic
 
 
+@pytest.mark.slow
 def test_a_real_cluster_gives_the_same_features_and_a_like_model(tmp_path, scheduler):
     pipeline = synthetic(6000, model={"kind": "xgboost"}, partitions=4)
     here = Project(tmp_path / "here").run_spec(pipeline)

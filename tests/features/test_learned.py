@@ -54,6 +54,7 @@ def first(tmp_path_factory):
     return events, labels, run(project, events, labels, more=model, workers=1)
 
 
+@pytest.mark.slow
 def test_the_same_for_any_order_partitions_and_workers(first, project, scheduler):
     events, labels, result = first
     shuffled = (table.sample(fraction=1, shuffle=True, seed=0) for table in (events, labels))

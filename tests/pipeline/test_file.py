@@ -96,6 +96,7 @@ def test_shipped_pipelines_are_valid(path):
         assert load_pipeline(path).name == path.stem
 
 
+@pytest.mark.slow
 def test_one_spec_has_one_fingerprint_in_every_process(project):
     path = project.save(synthetic(50))
     project.run_spec(path)

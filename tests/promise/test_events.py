@@ -19,6 +19,7 @@ STAYS = [(subject, "2150-01-01 08:00:00", "2150-01-09 12:00:00") for subject in 
 
 
 @pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.slow
 def test_a_culture_counts_once_whatever_grows(project, version):
     header = "subject_id,hadm_id,chartdate,charttime,spec_itemid,org_itemid,ab_itemid"
     taken, reported = "2150-01-02,2150-01-02 10:00:00,70012", ""
@@ -250,6 +251,7 @@ def test_meds_values_in_two_units_are_never_averaged(project, time):
 
 
 @pytest.mark.parametrize("files", [2, 600])
+@pytest.mark.slow
 def test_extracts_that_overlap_stop_a_first_run(project, files):
     for number in range(files):
         days = [number, 0] if number == 1 else [number]

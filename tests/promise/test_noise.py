@@ -119,6 +119,7 @@ def test_every_kind_of_cohort_has_a_design():
 
 
 @pytest.mark.parametrize("design", [design for designs in DESIGNS.values() for design in designs])
+@pytest.mark.slow
 def test_a_cohort_at_its_defaults_gives_chance_and_the_true_risk(tmp_path, design):
     intervals, risks = [], []
     for seed in range(5):

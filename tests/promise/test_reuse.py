@@ -149,6 +149,7 @@ def walk(project, names, seed, run):
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_edits_to_files_options_and_plugins(project, seed):
     def run(edits):
         return reuse_step.reused_and_clean(write_project(project, edits), project.store)
@@ -192,6 +193,7 @@ def test_edits_to_kernels_and_the_rest_of_ehrscale_among_them(project, python):
     walk(project, [*EDITS_TO_EHRSCALE, "a new file", "a label", "the plugin's family"], 2, run)
 
 
+@pytest.mark.slow
 def test_c1_a_block_depends_on_every_kernel_that_it_imports(project, python):
     script = """
 from ehrscale import Patterns, Windowed

@@ -175,6 +175,7 @@ def test_a_first_row_of_text_is_not_quoted(project, row):
         assert not any(cell in str(caught.value) for cell in row.split(",")[:2])
 
 
+@pytest.mark.slow
 def test_escape_codes_do_not_reach_the_terminal(project):
     code = "A\x1b]0;title\x07\x9b2J"
     project.events((1, day(1), code, 1))

@@ -129,6 +129,7 @@ def test_a_retyped_parent_is_no_new_ancestor(project, retyped):
     assert {"Salt", retyped} <= columns("K,Salt", f"CL,{retyped}", "Salt,", f"{retyped},")
 
 
+@pytest.mark.slow
 def test_b13_a_renamed_folder_moves_its_rows(project):
     rows = pl.DataFrame({"time": [day(1)], "code": "K"})
     for subject in range(1000, 1520):
