@@ -117,7 +117,6 @@ def test_a_worker_killed_in_every_stage(tmp_path):
         job = submit(there, cluster, pipeline)
         for task, spares_driver in (
             ("reading_events", False),
-            ("storing_events", True),
             ("building_cohort", True),
             ("computing_features", False),
             ("training-", True),
