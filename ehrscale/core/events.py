@@ -66,6 +66,14 @@ class SortedEvents:
             return self.columns[name]
         return np.broadcast_to(EMPTY_VALUES[name], len(self))
 
+    def subject_of_each(self) -> Array:
+        """Find whose every event is. For all events, this is quicker than `subject_at`.
+
+        Returns:
+            For each, a position in `ids`.
+        """
+        return np.repeat(np.arange(len(self.ids), dtype=np.int32), np.diff(self.edges))
+
     def subject_at(self, positions: Array) -> Array:
         """Find whose some events are.
 
@@ -143,7 +151,7 @@ class SortedEvents:
         """
         if positions is None:
             events = self
-            subject = np.repeat(np.arange(len(self.ids)), np.diff(self.edges))
+            subject = self.subject_of_each()
         else:
             events = self.taken(positions)
             subject = self.subject_at(positions)

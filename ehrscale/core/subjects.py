@@ -156,6 +156,19 @@ def buckets_of_hashes(hashes: Array) -> Array:
     return (hashes >> np.uint64(64 - BUCKET_BITS)).astype(np.uint16)
 
 
+def buckets_spanned(ids: pl.Series) -> range:
+    """Find the run of buckets in which some subjects lie.
+
+    Args:
+        ids: At least one, in order of their hash.
+
+    Returns:
+        The buckets from that of the first to that of the last.
+    """
+    first, last = subject_buckets(ids.gather([0, -1])).tolist()
+    return range(first, last + 1)
+
+
 def subject_partitions(ids: pl.Series, partitions: int) -> Array:
     """Find each subject's partition.
 

@@ -65,7 +65,7 @@ def count_usage(
             last_row[code] = row
             first, after = np.uint32(full.window[at]), np.uint32(full.last_window[at] + 1)
             for measure in range(len(full.values)):
-                filled = weight * (not np.isnan(full.values[measure, at]))
+                filled = 0 if np.isnan(full.values[measure, at]) else weight
                 changes[code, first, measure + 2] += filled
                 changes[code, after, measure + 2] -= filled
 

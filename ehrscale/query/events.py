@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.revisions import latest_revisions
@@ -146,9 +145,7 @@ class EventSet:
         rows = pl.DataFrame(
             {
                 "code": events["code"],
-                "subject": np.repeat(
-                    np.arange(len(events.ids), dtype=np.int32), np.diff(events.edges)
-                ),
+                "subject": events.subject_of_each(),
                 "value": pl.Series(events["numeric_value"], nan_to_null=True),
                 "has_text": False if events.text is None else events.text.is_not_null(),
             }

@@ -206,7 +206,8 @@ def _rewrite(backend: Backend, partition: StoredRows) -> Part:
     parts = backend.parts
     if not partition.deltas or partition.changes(parts).is_empty():
         return partition.base[0]
-    key = reuse_key(_rewrite, partition.base, partition.deltas, partition.subjects.buckets.start)
+    buckets = partition.subjects.buckets
+    key = reuse_key(_rewrite, partition.base, partition.deltas, buckets.start, buckets.stop)
     return backend.receipts.once(
         key, Part, lambda: parts.write_frame("cohort", partition.read(parts))
     )

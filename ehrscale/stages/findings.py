@@ -289,7 +289,7 @@ def _refuse_near_ids(events: SortedEvents, sources: Sequence[SourceFile]) -> Non
     names = pl.DataFrame(
         [(each.table, each.url) for each in sources], ["table", "url"], orient="row"
     )
-    subject = np.repeat(np.arange(len(events.ids)), np.diff(events.edges))
+    subject = events.subject_of_each()
     pairs = pl.DataFrame({"subject": subject, "origin": events["origin"]}).unique()
     ids = names[pairs["origin"]].with_columns(events.ids.gather(pairs["subject"]))
     ids = ids.with_columns(loose=loose_ids(ids["subject_id"]))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ehrscale.core.arrays import arrow_view, numpy_view, read_only
 from ehrscale.core.cells import ENTRIES_PER_BATCH, PackedCells, entries_of
-from ehrscale.core.subjects import Subjects, buckets_of_hashes, subject_hashes
+from ehrscale.core.subjects import Subjects, buckets_spanned, subject_hashes
 from ehrscale.kernels.cells import Entries
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import count_each
@@ -128,10 +128,8 @@ def locate(parts: Parts, layers: Sequence[Sequence[CellFile]], rows: pl.DataFram
     Returns:
         Where the latest cells of each lie.
     """
-    hashes = subject_hashes(rows["subject_id"])
-    first, last = buckets_of_hashes(hashes[[0, -1]]).tolist()
-    buckets = range(first, last + 1)
-    subjects = Subjects(buckets, np.unique(hashes))
+    buckets = buckets_spanned(rows["subject_id"])
+    subjects = Subjects(buckets, np.unique(subject_hashes(rows["subject_id"])))
     files = [file for layer in layers for file in layer if file.overlaps(buckets)]
     located = Located(files, *np.full((3, len(rows)), -1))
     for number, file in enumerate(files):
@@ -221,9 +219,12 @@ def _write_file(
         "measures": pl.DataFrame({"aggregation": list(measures), "of_single": of_single}),
         "chunks": stream.chunks(),
     }
-    low, high = buckets_of_hashes(subject_hashes(rows["subject_id"].gather([0, -1]))).tolist()
+    buckets = buckets_spanned(rows["subject_id"])
     return CellFile(
-        first_bucket=low, stop_bucket=high + 1, cells=part, index=write_index(parts, tables)
+        first_bucket=buckets.start,
+        stop_bucket=buckets.stop,
+        cells=part,
+        index=write_index(parts, tables),
     )
 
 

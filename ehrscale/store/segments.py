@@ -11,7 +11,7 @@ import pyarrow as pa
 from ehrscale.core.arrays import arrow_view, read_only
 from ehrscale.core.events import EMPTY_VALUES, SortedEvents
 from ehrscale.core.schema import BIRTH_CODE
-from ehrscale.core.subjects import buckets_of_hashes, subject_hashes
+from ehrscale.core.subjects import buckets_spanned, subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import count_each, take
 from ehrscale.kernels.windows import NO_TIME
@@ -92,10 +92,10 @@ def write_segment(
         stream.write(table, events.edges[chunk_edges(events.edges, EVENTS_PER_CHUNK)].tolist())
     codes = pl.DataFrame({"code": names, "events": code_counts}).filter(code_counts > 0)
     tables = {"subjects": _subjects(events, suspects), "codes": codes, "chunks": stream.chunks()}
-    first, last = buckets_of_hashes(subject_hashes(events.ids.gather([0, -1]))).tolist()
+    buckets = buckets_spanned(events.ids)
     return Segment(
-        first_bucket=first,
-        stop_bucket=last + 1,
+        first_bucket=buckets.start,
+        stop_bucket=buckets.stop,
         events=stream.part(),
         index=write_index(parts, tables),
         inputs=list(inputs),
