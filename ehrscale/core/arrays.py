@@ -21,10 +21,19 @@ def to_numpy_filled(column: pa.Array | pa.ChunkedArray | pl.Series, fill: float)
         An array that may be read-only. Times are int64, in the column's unit.
     """
     series = column if isinstance(column, pl.Series) else pl.Series(column)
-    if not series.has_nulls():
-        numbers = series.to_numpy()
-    else:
-        numbers = series.to_physical().fill_null(fill).to_numpy()
+    if series.n_chunks() == 1:
+        return _filled(series, fill)
+    # Chunk by chunk, the filled copy stays in the processor's cache.
+    numbers = np.empty(len(series), _filled(series.clear(), fill).dtype)
+    start = 0
+    for chunk in series.get_chunks():
+        numbers[start : start + len(chunk)] = _filled(chunk, fill)
+        start += len(chunk)
+    return numbers
+
+
+def _filled(chunk: pl.Series, fill: float) -> Array:
+    numbers = (chunk.to_physical().fill_null(fill) if chunk.has_nulls() else chunk).to_numpy()
     return numbers.view(np.int64) if numbers.dtype.kind == "M" else numbers
 
 

@@ -250,7 +250,7 @@ def _ranks(values: pl.Series) -> tuple[pl.Series, Array]:
         dtype = pl.String if values.dtype == pl.Categorical else values.dtype
         return pl.Series(values.name, dtype=dtype), np.full(len(values), -1, np.int32)
     if values.dtype == pl.Categorical:
-        physical = read_only(values.to_physical().to_numpy())
+        physical = read_only(to_numpy_filled(values.to_physical(), 0))
         counts = count_each(physical, int(physical.max()) + 1)
         distinct = pl.Series(np.flatnonzero(counts), dtype=pl.UInt32).cat.to(values.dtype).sort()
         rank_of = np.empty(len(counts), np.int32)

@@ -87,8 +87,8 @@ def write_segment(
     if events.text is not None and events.text.count():
         arrays["text_value"] = events.text.rechunk().to_arrow()
     table = pa.record_batch(arrays)
-    # At this level zstd is as fast as LZ4, and a quarter smaller.
-    with writing_stream(parts, "events", table.schema, pa.Codec("zstd", -1)) as stream:
+    # The quickest zstd is a fifth smaller, and takes half as long again to write and to read.
+    with writing_stream(parts, "events", table.schema, pa.Codec("lz4")) as stream:
         stream.write(table, events.edges[chunk_edges(events.edges, EVENTS_PER_CHUNK)].tolist())
     codes = pl.DataFrame({"code": names, "events": code_counts}).filter(code_counts > 0)
     tables = {"subjects": _subjects(events, suspects), "codes": codes, "chunks": stream.chunks()}
