@@ -1,7 +1,7 @@
 """Each peer in an environment of its own, which is made under `.tools/peers` on first use."""
 
 import subprocess
-import venv
+import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / ".tools/peers"
@@ -21,12 +21,15 @@ PEERS = {
     "temporian": ["temporian==0.9.0 numpy<2 polars pyarrow"],  # With NumPy 2 its results are wrong.
     "torch": ["torch==2.13.0 numpy scipy"],
 }
+# These versions were tried on Python 3.11, and some have no build for a later one.
+NEED_OLD_PYTHON = {"aces", "feast", "femr", "meds_tab", "temporian", "torch"}
 
 
 def environment(peer: str) -> Path:
     folder, wanted = FOLDER / peer, "\n".join(PEERS[peer])
     if not (folder / "installed").exists() or (folder / "installed").read_text() != wanted:
-        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        python = "python3.11" if peer in NEED_OLD_PYTHON else sys.executable
+        subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         for arguments in PEERS[peer]:
             pip = folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check"
             subprocess.run([*pip, *arguments.split()], check=True)

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ehrscale.kernels.jit import Array, inlined, kernel
+from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
+from ehrscale.kernels.windows import NO_TIME
 
 # The columns of one subject's sort keys. The last is not compared.
 _TIME, _CODE_AND_VALUE, _TEXT, _KNOWN_TIME, _EVENT = range(5)
-_MOST_STEPS_BACK = 3
+_MOST_STEPS_BACK = 8
 
 
 class SortKeys(NamedTuple):
@@ -44,6 +45,7 @@ def sort_subjects(order: Array, edges: Array, subjects: Array, events: SortKeys)
         longest = max(longest, edges[subject + 1] - edges[subject])
     keys = np.zeros((longest, 5), np.int64)
     ranked, spare = np.empty(longest, np.uint64), np.empty(longest, np.uint64)
+    places = np.empty(257, np.uint32)
     for subject in subjects:
         start = edges[subject]
         size = edges[subject + 1] - start
@@ -59,9 +61,11 @@ def sort_subjects(order: Array, edges: Array, subjects: Array, events: SortKeys)
                 keys[i, _KNOWN_TIME] = events.known_time[event]
             ranked[i] = i
             steps_back += keys[max(i - 1, 0), _TIME] > keys[i, _TIME]
-        # Where the times nearly ascend, only each instant's events and a few late ones move.
-        # Otherwise it takes a merge sort.
-        if steps_back > _MOST_STEPS_BACK or not _try_insertion_sort(keys, ranked, size):
+        if steps_back > _MOST_STEPS_BACK:
+            _sort_roughly_by_time(keys, ranked, spare, places, size)
+        # The times now nearly ascend, so only each instant's events and a few late ones move.
+        # Where that is still too many, it takes a merge sort.
+        if not _try_insertion_sort(keys, ranked, size):
             width = 1
             while width < size:
                 for low in range(0, size, 2 * width):
@@ -71,6 +75,34 @@ def sort_subjects(order: Array, edges: Array, subjects: Array, events: SortKeys)
                 width *= 2
         for i in range(size):
             order[np.uint64(start + i)] = keys[ranked[i], _EVENT]
+
+
+@borrowing
+def _sort_roughly_by_time(
+    keys: Array, ranked: Array, spare: Array, places: Array, size: int
+) -> None:
+    """A stable radix sort by the top 32 bits of each time's distance from the earliest."""
+    earliest, latest = np.iinfo(np.int64).max, NO_TIME
+    for i in range(size):
+        earliest = earliest if keys[i, _TIME] == NO_TIME else min(earliest, keys[i, _TIME])
+        latest = max(latest, keys[i, _TIME])
+    unit = ((latest - earliest) >> 32) + 1
+    for i in range(size):
+        distance = (max(keys[i, _TIME], earliest) - earliest) // unit
+        ranked[i] = np.uint64(distance) << np.uint64(32) | np.uint64(i)
+    for digit in range(32, 64, 8):
+        places[:] = 0
+        for i in range(size):
+            places[(ranked[i] >> np.uint64(digit) & np.uint64(255)) + np.uint64(1)] += 1
+        for value in range(255):
+            places[value + 1] += places[value]
+        for i in range(size):
+            value = ranked[i] >> np.uint64(digit) & np.uint64(255)
+            spare[places[value]] = ranked[i]
+            places[value] += 1
+        ranked, spare = spare, ranked
+    for i in range(size):
+        ranked[i] &= np.uint64(0xFFFFFFFF)
 
 
 @inlined

@@ -98,6 +98,8 @@ def store_spilled(
         Their segment.
     """
     rows = concat_spilled(read_spills(parts, spills, subjects, SPILLED_COLUMNS), SPILLED_COLUMNS)
+    if len(inputs) == 1:
+        rows = rows.drop("origin")
     return store_events(parts, sort_events(rows, by_hash=True), inputs)
 
 

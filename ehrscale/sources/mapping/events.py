@@ -91,14 +91,15 @@ class EventReader(Reader):
         return infer_format(pieces, self._samples, self.layout.rules, known)
 
     def read(self, piece: Piece, reading: Reading) -> Iterator[RowBatch]:
-        batches: Iterable[RowBatch] = self.layout.read(piece)
+        # Splitting text into cells, parsing those, and spilling them are done side by side.
+        side_by_side = read_ahead if is_text(piece.url) else iter
+        batches: Iterable[RowBatch] = side_by_side(self.layout.read(piece))
         if self._one_per_roles:  # The rows of one event may lie anywhere in the piece.
             whole = list(batches)
             batches = [RowBatch.concat(whole)] if whole else []
         find_dates = cache(partial(self._find_dates, reading))
         events = (self.to_events(batch, reading, find_dates, piece.files) for batch in batches)
-        # Parsing text takes as long as spilling it, so the two are done side by side.
-        yield from read_ahead(events) if is_text(piece.url) else events
+        yield from side_by_side(events)
 
     def to_events(
         self,
