@@ -18,7 +18,7 @@ from ehrscale.core import durations
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.spec import Spec, subclasses
 from ehrscale.pipeline.file import load_spec, parse_overrides
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 from tests.support import REPOSITORY, Project, synthetic
 
 ODD_TEXTS = [

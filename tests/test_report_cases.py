@@ -8,7 +8,7 @@ from ehrscale.core.errors import StoreError
 from ehrscale.report import sample, support
 from ehrscale.report.alerts import alerts_item
 from ehrscale.report.disclosure import HIDDEN, Disclosure
-from ehrscale.store.manifest import Alerts
+from ehrscale.store.results import Alerts
 from tests.support import day, windowed
 
 LAST = windowed("all", "last")

@@ -10,14 +10,15 @@ from pydantic import AfterValidator
 from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.derived import Derived, Take, index_rows
 from ehrscale.cohorts.inputs import Coverage
-from ehrscale.cohorts.timeline import Timeline, earliest
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches
 from ehrscale.core.spec import Count, OneOrMore, SignedDuration
+from ehrscale.core.times import earliest
 from ehrscale.core.vocabularies import icd_of, split_code
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 
 def _icd10(code: str) -> str:

@@ -1,6 +1,7 @@
 """Attributes: what is known of a row and is never a feature, such as its hospital or a score."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import polars as pl
 from ehrscale.cohorts.matching import first_place, refuse_near_misses
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import to_numpy_filled
+from ehrscale.core.arrays import integers
 from ehrscale.core.errors import DataError
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.spec import Location, Shorthand, Spec
@@ -160,7 +161,11 @@ def attribute_from_events(selector: Selector, rows: pl.DataFrame, timeline: Time
         For each row, as text: the event's number, else its text, else the rest of its code after
         the selector's first glob. Null where no such event is known.
     """
-    events = timeline.as_recorded(selector, static=True)
+    return timeline.as_it_stood(timeline.questions(rows), partial(_latest_value, selector))
+
+
+def _latest_value(selector: Selector, timeline: Timeline, rows: pl.DataFrame) -> pl.Series:
+    events = timeline.select(selector, static=True)
     number = pl.Series(timeline.value[events.position], nan_to_null=True)
     code = timeline.codes.gather(timeline.code[events.position])
     by_event = pl.select(
@@ -172,8 +177,8 @@ def attribute_from_events(selector: Selector, rows: pl.DataFrame, timeline: Time
         )
     ).to_series()
 
-    subject = timeline.subjects_of(rows["subject_id"])
-    latest = events.latest_known(subject, to_numpy_filled(rows["prediction_time"], 0).copy())
+    subject = integers(rows, "subject")
+    latest = events.latest_known(subject, integers(rows, "time"))
     has_event = latest >= events.edges[subject]
     with_null_last = by_event.append(pl.Series([None], dtype=pl.String))
     return with_null_last.gather(np.where(has_event, latest, len(events.position)))

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 
 class Candidates:
@@ -36,7 +36,7 @@ class Candidates:
         """Copy a column into an array that kernels can take."""
         return self.rows[column].to_numpy(writable=True)
 
-    def add(self, **columns: Array) -> None:
+    def add(self, **columns: Array | pl.Series) -> None:
         """Add or replace columns.
 
         Args:
@@ -45,7 +45,7 @@ class Candidates:
         series = [pl.Series(name, values) for name, values in columns.items()]
         self.rows = self.rows.with_columns(series)
 
-    def drop(self, rule: str, condition: Array | pl.Expr) -> None:
+    def drop(self, rule: str, condition: Array | pl.Series | pl.Expr) -> None:
         """Leave rows out, and count what remains.
 
         Args:

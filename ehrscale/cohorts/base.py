@@ -30,7 +30,7 @@ from ehrscale.core.schema import Split
 from ehrscale.core.spec import STORED, Name, OneOrMore, Seed, Spec, Text, one_of, stored_kind
 from ehrscale.sources.base import Source, SourceTable, Withheld
 from ehrscale.sources.mapping.labels import LabelReader
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 # The columns of `Cohort.find_rows` that the stage goes on with.
 ROW_COLUMNS = ("subject_id", "prediction_time", "label", "label_end", "stay_start", "outcome_time")

@@ -6,6 +6,7 @@ among the partition's subjects, and times are microseconds.
 
 from abc import abstractmethod
 from datetime import date
+from functools import partial
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -15,12 +16,15 @@ from pydantic import AfterValidator, model_validator
 from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.base import Cohort
 from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, Coverage, WholeSource
+from ehrscale.cohorts.moments import Moments
 from ehrscale.cohorts.observation import Periods
 from ehrscale.cohorts.selectors import Rule, RuleList, Selector
-from ehrscale.cohorts.timeline import ALWAYS, DAY, Moments, Timeline
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core import durations
+from ehrscale.core.arrays import integers
 from ehrscale.core.errors import DataError
 from ehrscale.core.schema import OBSERVATION_END, TIME
+from ehrscale.core.times import ALWAYS, DAY
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
 
@@ -113,10 +117,11 @@ class Derived(Cohort):
         if last:
             candidates.drop(f"index after {last}", pl.col("index") > end_of_day(last))
         for rule in self.include:
-            is_met = _meets(rule, candidates, timeline)
+            is_met = timeline.as_it_stood(candidates.rows, partial(_meets, rule))
             candidates.drop(f"not included: needs {rule.in_words}", ~is_met)
         for rule in self.exclude:
-            candidates.drop(f"excluded: has {rule.in_words}", _meets(rule, candidates, timeline))
+            is_met = timeline.as_it_stood(candidates.rows, partial(_meets, rule))
+            candidates.drop(f"excluded: has {rule.in_words}", is_met)
 
 
 def index_rows(origin: str, events: Moments, take: Take) -> Candidates:
@@ -160,21 +165,21 @@ def end_of_day(day: date) -> int:
     return ((day - date(1970, 1, 1)).days + 1) * DAY - 1
 
 
-def ages(timeline: Timeline, subject: Array, time: Array) -> Array:
+def ages(timeline: Timeline, rows: pl.DataFrame) -> pl.Series:
     """Work out ages as they are stated: 65 until the 66th birthday.
 
     Args:
         timeline: The partition's events.
-        subject: For each row, its subject's position.
-        time: For each row, the time at which to take the age.
+        rows: Each row's `subject`, and the `time` at which to take the age.
 
     Returns:
         Whole years, or NaN with no birth by then.
     """
-    born = timeline.born(subject, time)
+    time = integers(rows, "time")
+    born = timeline.born(integers(rows, "subject"), time)
     birth_year, birthday = _year_and_day(born)
     year, day = _year_and_day(time)
-    return np.where(born > ALWAYS, year - birth_year - (day < birthday), np.nan)
+    return pl.Series(np.where(born > ALWAYS, year - birth_year - (day < birthday), np.nan))
 
 
 def _year_and_day(times: Array) -> tuple[pl.Series, pl.Series]:
@@ -183,33 +188,30 @@ def _year_and_day(times: Array) -> tuple[pl.Series, pl.Series]:
     return dates.year(), dates.month().cast(pl.Int32) * 32 + dates.day()
 
 
-def _meets(rule: Rule, candidates: Candidates, timeline: Timeline) -> Array:
+def _meets(rule: Rule, timeline: Timeline, rows: pl.DataFrame) -> pl.Series:
     """Whether each row meets a rule, by what is known at its prediction time."""
-    subject, time = candidates["subject"], candidates["time"]
+    subject, time = integers(rows, "subject"), integers(rows, "time")
     if rule.age:
-        age = ages(timeline, subject, time)
-        return rule.age.must_hold(age, age)
+        age = ages(timeline, rows).to_numpy()
+        return pl.Series(rule.age.must_hold(age, age))
     if rule.history:
         since = _start_of_history(timeline, subject, time)
-        return np.asarray(since <= time - durations.microseconds(rule.history))
+        return pl.Series(since <= time - durations.microseconds(rule.history))
     if rule.within == "stay":
-        if "stay_start" not in candidates.rows:
+        if "stay_start" not in rows:
             raise DataError("cohort: `within: stay` needs stays. Give `until` or `stay_start`.")
-        after = candidates["stay_start"] - 1
+        after = integers(rows, "stay_start") - 1
     elif rule.within == "all":
         after = np.full(len(time), ALWAYS - 1)
     else:
         after = time - durations.microseconds(rule.within)
-    if rule.counts_any_event:
-        events = timeline.clinical_as_recorded
-    else:
-        events = timeline.as_recorded(rule, static=True)
-    return events.has_known(subject, after, time, rule.events or rule.count)
+    events = timeline.clinical if rule.counts_any_event else timeline.select(rule, static=True)
+    return pl.Series(events.has_known(subject, after, time, rule.events or rule.count))
 
 
 def _start_of_history(timeline: Timeline, subject: Array, time: Array) -> Array:
     """The start of the observation period, or else the first known event, but not before birth."""
     period_start = Periods(timeline).start(subject, time)
-    first_event = timeline.clinical_as_recorded.first_known_time(subject, time)
+    first_event = timeline.clinical.first_known_time(subject, time)
     born = timeline.born(subject, time)
     return np.asarray(np.maximum(np.where(period_start > ALWAYS, period_start, first_event), born))

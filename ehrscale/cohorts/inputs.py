@@ -10,7 +10,7 @@ from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.schema import LabelType
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.store.manifest import SourceFile
+from ehrscale.store.records import SourceFile
 
 
 class PartitionScan(Protocol):

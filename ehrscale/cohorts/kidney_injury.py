@@ -11,6 +11,7 @@ import polars as pl
 from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.derived import Take, index_rows
 from ehrscale.cohorts.inputs import CohortSetup, Coverage, WholeSource
+from ehrscale.cohorts.moments import Moments
 from ehrscale.cohorts.selectors import Events, Selector
 from ehrscale.cohorts.stay_based import StayBased
 from ehrscale.cohorts.stays import (
@@ -21,16 +22,18 @@ from ehrscale.cohorts.stays import (
     starts_matching,
     stay_ends,
 )
-from ehrscale.cohorts.timeline import ALWAYS, Moments, Timeline, earliest
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core import durations
+from ehrscale.core.arrays import integers
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches
 from ehrscale.core.schema import DEATH_CODE
 from ehrscale.core.spec import Duration
+from ehrscale.core.times import ALWAYS, earliest
 from ehrscale.core.vocabularies import icd_of
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER, kidney_injuries
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 
 @dataclass(frozen=True)
@@ -134,53 +137,64 @@ class AcuteKidneyInjury(StayBased):
         died = timeline.select(DEATH_CODE).last_time(stays["subject"], stays["time"])
         stays.drop(f"died in the first {self.offset}", died > ALWAYS)
         stays.drop(f"left in the first {self.offset}", pl.col("end") <= pl.col("time"))
-        # Only a diagnosis that is known by the prediction counts: the injury may cause a later one.
-        ever = np.full(len(stays.rows), ALWAYS)
-        diagnoses = self._end_stage_diagnoses(timeline)
-        is_diagnosed = diagnoses.has_known(stays["subject"], ever, stays["time"], 1)
-        stays.drop("end-stage renal disease: diagnosed", is_diagnosed)
+        known = timeline.as_it_stood(stays.rows, self._known_at_prediction)
+        stays.add(**known.to_dict())
+        stays.drop("end-stage renal disease: diagnosed", pl.col("is_diagnosed"))
+        stays.drop(f"no creatinine reading in the first {self.offset}", ~pl.col("is_measured"))
+        stays.drop(
+            f"end-stage renal disease: over {_UNITS[self.unit].end_stage:g} {self.unit} at first",
+            pl.col("starts_high"),
+        )
+
+    def _known_at_prediction(self, timeline: Timeline, stays: pl.DataFrame) -> pl.DataFrame:
+        """What may rule a stay out. Nothing later counts: the injury may cause a diagnosis."""
+        subject, time = integers(stays, "subject"), integers(stays, "time")
+        before_stay = integers(stays, "stay_start") - 1
+        ever = np.full(len(stays), ALWAYS)
+        readings, values = self._readings(timeline)
+        first = readings.after(subject, before_stay)
+        # The appended entries serve the stays that have no reading.
+        first_value = np.append(values, 0)[first].astype(np.float32)
+        is_high = first_value > np.float32(_UNITS[self.unit].end_stage)
+        return pl.DataFrame(
+            {
+                "is_diagnosed": self._end_stage_diagnoses(timeline).has_known(
+                    subject, ever, time, 1
+                ),
+                "is_measured": readings.has_known(subject, before_stay, time, 1),
+                "starts_high": is_high & (np.append(readings.known, NEVER)[first] <= time),
+            }
+        )
 
     def _label(self, stays: Candidates, timeline: Timeline) -> None:
-        """Find each stay's onset, and drop the stays that their readings rule out."""
+        """Find each stay's onset, and drop the stays that have had it by the prediction."""
         unit = _UNITS[self.unit]
         readings, values = self._readings(timeline)
-        subject, time = stays["subject"], stays["time"]
-        before_stay = stays["stay_start"] - 1
+        subject = stays["subject"]
         # A stay's readings are those from `first` up to `stop`.
-        first = readings.after(subject, before_stay)
+        first = readings.after(subject, stays["stay_start"] - 1)
         stop = readings.after(subject, stays["end"])
         whole_stay = self.baseline == "stay_min"
         baseline_from = first if whole_stay else readings.edges[subject]
         onset = kidney_injuries(
             readings.time, values, baseline_from, first, stop, unit.rise, whole_stay
         )
-        # The appended entries serve the stays that have no reading or no onset.
+        # The appended entry serves the stays that have no onset.
         onset_time = np.append(readings.time, NEVER)[onset]
-        first_value = np.append(values, 0)[first].astype(np.float32)
-        first_known = np.append(readings.known, NEVER)[first]
         stays.add(
-            measured=readings.has_known(subject, before_stay, time, 1),
-            starts_high=(first_value > np.float32(unit.end_stage)) & (first_known <= time),
             label=onset >= 0,
             outcome_time=np.where(onset >= 0, earliest(onset_time), NEVER),
             label_end=stays["end"],
-        )
-        stays.drop(f"no creatinine reading in the first {self.offset}", ~pl.col("measured"))
-        stays.drop(
-            f"end-stage renal disease: over {unit.end_stage:g} {self.unit} at first",
-            pl.col("starts_high"),
         )
         stays.drop(f"injury in the first {self.offset}", pl.col("outcome_time") <= pl.col("time"))
 
     def _end_stage_diagnoses(self, timeline: Timeline) -> Moments:
         if self.end_stage:
-            return timeline.as_recorded(self.end_stage)
+            return timeline.select(self.end_stage)
         likely = timeline.codes.filter(timeline.codes.str.contains(r"(?i)(N18\.?6|585\.?6)$"))
         codes = [code for code in likely if icd_of(code, any_prefix=False) in _END_STAGE_DIAGNOSES]
         return (
-            timeline.as_recorded(Selector(codes=codes))
-            if codes
-            else timeline.at(np.empty(0, np.int64))
+            timeline.select(Selector(codes=codes)) if codes else timeline.at(np.empty(0, np.int64))
         )
 
     def _readings(self, timeline: Timeline) -> tuple[Moments, Array]:

@@ -26,7 +26,7 @@ from ehrscale.sources.mapping.templates import Templates, optional, placeholders
 from ehrscale.sources.parsing.clock import Timezone
 from ehrscale.sources.readers.headers import columns_in_words
 from ehrscale.sources.readers.listing import find_files
-from ehrscale.store.manifest import SourceFile
+from ehrscale.store.records import SourceFile
 
 # If such a column went unread, its held-out subjects would be trained on.
 _SPLIT_LOOKALIKES = {"split": re.compile(r".*split.*|(sub)?set")}

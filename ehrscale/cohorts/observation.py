@@ -8,8 +8,9 @@ import polars as pl
 
 from ehrscale.cohorts.inputs import PartitionScan
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.cohorts.timeline import ALWAYS, DAY, Timeline, earliest
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.schema import OBSERVATION_END, OBSERVATION_START
+from ehrscale.core.times import ALWAYS, DAY, earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
 

@@ -26,15 +26,16 @@ from ehrscale.cohorts.stays import (
     starts_matching,
     stay_ends,
 )
-from ehrscale.cohorts.timeline import ALWAYS, DAY, Timeline, day_of, earliest
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.schema import DEATH_CODE, OBSERVATION_END
 from ehrscale.core.spec import Duration, SignedDuration, short_for
+from ehrscale.core.times import ALWAYS, DAY, day_of, earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 _MOST_ROWS_PER_PARTITION = 50_000_000
 

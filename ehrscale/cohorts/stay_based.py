@@ -17,7 +17,7 @@ from ehrscale.cohorts.stays import (
     start_of_open_stays,
 )
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 
 class StayBased(Derived):

@@ -6,15 +6,17 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.attrition import Candidates, rows_lost
+from ehrscale.cohorts.moments import Moments
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.cohorts.timeline import DAY, Moments, Timeline, day_of, earliest
+from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches
 from ehrscale.core.schema import DEATH_CODE
+from ehrscale.core.times import DAY, day_of, earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.stays import UNPAIRED, order_marks, pair_marks
 from ehrscale.kernels.timeline import NEVER, positions_after
-from ehrscale.store.manifest import AttritionStep
+from ehrscale.store.records import AttritionStep
 
 # The checks below find their counts by these words.
 _UNPAIRED_RULE = "its stay cannot be paired with an end: that is missing, or stays overlap"

@@ -1,57 +1,28 @@
 """One partition's events, as a cohort asks about them.
 
 Everything here is an array of integers. A subject is a position in `Timeline.ids`, and a time is
-in microseconds, with ALWAYS before every real time and NEVER after. A question gives a subject
-and a time for each of its rows, and gets an answer for each.
+in microseconds, with ALWAYS before every real time and NEVER after.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
+from ehrscale.cohorts.moments import Moments
 from ehrscale.cohorts.results import possible_values
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.core import durations
-from ehrscale.core.arrays import read_only
+from ehrscale.core.arrays import read_only, to_numpy_filled
 from ehrscale.core.events import SortedEvents
 from ehrscale.core.globs import matches, matches_expression
-from ehrscale.core.revisions import REPLACED_AT, latest_revisions
+from ehrscale.core.revisions import REPLACED_AT, as_they_stood, latest_revisions
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
+from ehrscale.core.times import ALWAYS, DAY, earliest
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.timeline import NEVER, enough_known, positions_after, positions_of
+from ehrscale.kernels.timeline import NEVER, positions_of
 from ehrscale.kernels.windows import NO_TIME
-
-ALWAYS = -NEVER
-DAY = durations.microseconds("1d")
-_QUARTER_HOUR = durations.microseconds("15min")  # Every zone's offset is a multiple of this.
-
-
-def earliest(times: Array) -> Array:
-    """Find when events may have happened at the soonest.
-
-    Args:
-        times: Stored times. A date is stored as the last microsecond of its local day.
-
-    Returns:
-        The start of the day for a date, and any other time as it is.
-    """
-    is_date = (times + 1) % _QUARTER_HOUR == 0
-    return np.where(is_date, times + 1 - DAY, times)
-
-
-def day_of(time: int) -> str:
-    """Write a time's day for a message.
-
-    Args:
-        time: Microseconds since 1970.
-
-    Returns:
-        A date such as `2024-12-31`.
-    """
-    return str(np.datetime64(time, "us").astype("datetime64[D]"))
 
 
 def _period_starts(ends: Array, known: Array) -> Array:
@@ -73,195 +44,12 @@ def _period_starts(ends: Array, known: Array) -> Array:
     return starts
 
 
-@dataclass(frozen=True)
-class Moments:
-    """Some of a partition's events, in order of subject and time.
-
-    Attributes:
-        position: Each event's position among all of the partition's events.
-        subject: Its subject.
-        time: When it happened, or ALWAYS for a static fact.
-        known: When it was known, which is never before its time.
-        replaced: When a revision replaced it, or NEVER.
-        edges: Subject s has the indices from `edges[s]` up to `edges[s + 1]` in these arrays. One
-            more subject, with no events, stands for any that the partition lacks.
-    """
-
-    position: Array
-    subject: Array
-    time: Array
-    known: Array
-    replaced: Array
-    edges: Array
-
-    def after(self, subject: Array, moment: Array) -> Array:
-        """Find each subject's first event after a moment.
-
-        Args:
-            subject: Each row's subject.
-            moment: Each row's time. An event at that very time is not after it.
-
-        Returns:
-            The event's index in these arrays, or `edges[subject + 1]` if there is none.
-        """
-        return positions_after(self.edges, self.time, subject, moment)
-
-    def next_time(self, subject: Array, moment: Array) -> Array:
-        """Find the time of each subject's first event after a moment.
-
-        Args:
-            subject: Each row's subject.
-            moment: Each row's time. An event at that very time is not after it.
-
-        Returns:
-            The time, or NEVER if there is no such event.
-        """
-        index = self.after(subject, moment)
-        return np.where(index < self.edges[subject + 1], np.append(self.time, 0)[index], NEVER)
-
-    def last_time(self, subject: Array, moment: Array) -> Array:
-        """Find the time of each subject's last event up to a moment.
-
-        Args:
-            subject: Each row's subject.
-            moment: Each row's time. An event at that very time counts.
-
-        Returns:
-            The time, or ALWAYS if there is no such event.
-        """
-        index = self.after(subject, moment) - 1
-        return np.where(index >= self.edges[subject], np.append(self.time, 0)[index], ALWAYS)
-
-    def first_ever(self, subject: Array) -> Array:
-        """Find the time of each subject's first event, static facts aside.
-
-        Args:
-            subject: Each row's subject.
-
-        Returns:
-            The time, or NEVER if there is no such event.
-        """
-        return self.next_time(subject, np.full(len(subject), ALWAYS))
-
-    def last_ever(self, subject: Array) -> Array:
-        """Find the time of each subject's last event.
-
-        Args:
-            subject: Each row's subject.
-
-        Returns:
-            The time, or ALWAYS if there is no such event.
-        """
-        return self.last_time(subject, np.full(len(subject), NEVER))
-
-    def count(self, subject: Array, after: Array, until: Array) -> Array:
-        """Count each subject's events in a window, whenever they were known.
-
-        Args:
-            subject: Each row's subject.
-            after: The window's start, which is left out.
-            until: Its end, which is included.
-
-        Returns:
-            The counts, with 0 for a window that ends before it starts.
-        """
-        return np.asarray(self.after(subject, until) - self.after(subject, after)).clip(0)
-
-    def count_until(self, subject: Array, until: Array) -> Array:
-        """Count each subject's events up to a moment, whenever they were known.
-
-        Args:
-            subject: Each row's subject.
-            until: Each row's time. An event at that very time counts.
-
-        Returns:
-            The counts, static facts included.
-        """
-        return np.asarray(self.after(subject, until) - self.edges[subject])
-
-    def has_known(self, subject: Array, after: Array, until: Array, needed: int) -> Array:
-        """Test whether enough events lie in a window and stand as known at its end.
-
-        Args:
-            subject: Each row's subject.
-            after: The window's start, which is left out.
-            until: Its end, which is included.
-            needed: How many are enough.
-
-        Returns:
-            A boolean for each row.
-        """
-        first, stop = self.after(subject, after), self.after(subject, until)
-        return enough_known(self.known, self.replaced, first, stop, until, needed)
-
-    def latest_known(self, subject: Array, moment: Array) -> Array:
-        """Find each subject's latest event among those that are known by a moment.
-
-        Args:
-            subject: Each row's subject.
-            moment: Each row's time.
-
-        Returns:
-            The event's index in these arrays, or `edges[subject] - 1` if there is none.
-        """
-        index = self.after(subject, moment) - 1
-        first = self.edges[subject]
-        # A row steps back through its subject's events for as long as they are not yet known, or
-        # already replaced.
-        searching = np.flatnonzero(index >= first)
-        while len(searching):
-            event, now = index[searching], moment[searching]
-            searching = searching[(self.known[event] > now) | (self.replaced[event] <= now)]
-            index[searching] -= 1
-            searching = searching[index[searching] >= first[searching]]
-        return index
-
-    def first_known_time(self, subject: Array, moment: Array) -> Array:
-        """Find the time of each subject's first event among those that stand at a moment.
-
-        Args:
-            subject: Each row's subject.
-            moment: Each row's time.
-
-        Returns:
-            The time, or NEVER if no event is known by then and not yet replaced.
-        """
-        index = self.edges[subject]
-        stop = self.after(subject, moment)
-        searching = np.flatnonzero(index < stop)
-        while len(searching):
-            event, now = index[searching], moment[searching]
-            searching = searching[(self.known[event] > now) | (self.replaced[event] <= now)]
-            index[searching] += 1
-            searching = searching[index[searching] < stop[searching]]
-        return np.where(index < stop, np.append(self.time, 0)[index], NEVER)
-
-    def where(self, is_kept: Array) -> Moments:
-        """Keep some of the events.
-
-        Args:
-            is_kept: A boolean for each event.
-
-        Returns:
-            Those for which it is true.
-        """
-        kept = np.flatnonzero(is_kept)
-        return Moments(
-            position=self.position[kept],
-            subject=self.subject[kept],
-            time=self.time[kept],
-            known=self.known[kept],
-            replaced=self.replaced[kept],
-            edges=np.searchsorted(kept, self.edges),
-        )
-
-
 class Timeline:
     """One partition's events.
 
     No selection takes an event from before its subject's birth. Selections go by the latest
-    revision of each event, which is what truly happened. Only those that are called "as recorded"
-    have the earlier ones too, for questions about what was known at a time.
+    revision of each event, which is what truly happened. A question about what was known at
+    a prediction goes through `as_it_stood`.
 
     Attributes:
         ids: The ids of the subjects that have events, in order.
@@ -300,6 +88,7 @@ class Timeline:
         self._known_time = events["known_time"]
         self._replaced_at = events.columns.get(REPLACED_AT)
         self._texts = events.text
+        self._events = events
         before_birth = latest_revisions(events).before_birth
         if self._replaced_at is not None:
             before_birth = np.flatnonzero(self._replaced_at == NEVER)[before_birth]
@@ -320,6 +109,47 @@ class Timeline:
         has_events = position < self.ids.search_sorted(ids, "right").to_numpy()
         return np.where(has_events, position, len(self.ids))
 
+    def questions(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Turn a cohort's rows into those that `as_it_stood` takes.
+
+        Args:
+            rows: `subject_id` and `prediction_time`.
+
+        Returns:
+            The `subject` and `time` of each.
+        """
+        time = to_numpy_filled(rows["prediction_time"], 0)
+        return pl.DataFrame({"subject": self.subjects_of(rows["subject_id"]), "time": time})
+
+    def as_it_stood[AnswerT: (pl.Series, pl.DataFrame)](
+        self, rows: pl.DataFrame, question: Callable[[Timeline, pl.DataFrame], AnswerT]
+    ) -> AnswerT:
+        """Ask about the records as they stood at each row's time, before later revisions.
+
+        Args:
+            rows: `subject`, `time`, and whatever else the question needs.
+            question: Gets a timeline and some of the rows, whose `subject` refers to that
+                timeline, and answers for each. It must still pass over what is not yet known.
+
+        Returns:
+            The answers, in the order of the rows.
+        """
+        if self._replaced_at is None:
+            return question(self, rows)
+        revised = self._events.subject_at(np.flatnonzero(self._replaced_at < NEVER))
+        is_revised = pl.col("subject").is_in(pl.Series(revised).implode())
+        numbered = rows.with_row_index("_row")
+        asked = [numbered.filter(~is_revised)]
+        answers = [question(self, asked[0])]
+        others = numbered.filter(is_revised).sort("subject", "time")
+        others = others.with_columns(self.ids.gather(others["subject"]), prediction_time="time")
+        for events, some in as_they_stood(self._events, others) if len(others) else ():
+            earlier = Timeline(events, self._descendants, self.partial_codes)
+            asked.append(some.with_columns(subject=earlier.subjects_of(some["subject_id"])))
+            answers.append(question(earlier, asked[-1]))
+        order = pl.concat(each["_row"] for each in asked).arg_sort()
+        return pl.concat(answers)[order]
+
     def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
         """Choose events by code, text and value. Asking again costs little.
 
@@ -330,18 +160,6 @@ class Timeline:
         Returns:
             The events that certainly meet the selector.
         """
-        return _latest(self.as_recorded(selector, static=static))
-
-    def as_recorded(self, selector: Selector | str, *, static: bool = False) -> Moments:
-        """Choose events as `select` does, with the revisions that were later replaced.
-
-        Args:
-            selector: A selector, or a code or glob.
-            static: Whether to take static facts too.
-
-        Returns:
-            Events for `has_known` and `latest_known`.
-        """
         selector = Selector(codes=selector) if isinstance(selector, str) else selector
         if (selector, static) not in self._selected:
             position = self._matching_code_and_text(selector, static)
@@ -351,7 +169,7 @@ class Timeline:
         return self._selected[selector, static]
 
     def born(self, subject: Array, moment: Array) -> Array:
-        """Find each subject's time of birth, as the records had it at a moment.
+        """Find each subject's time of birth.
 
         Args:
             subject: Each row's subject.
@@ -360,8 +178,8 @@ class Timeline:
         Returns:
             The time, or ALWAYS with no birth by then.
         """
-        births = self.as_recorded(BIRTH_CODE)
-        # A birth was known before it was first written down. Only a correction comes late.
+        births = self.select(BIRTH_CODE)
+        # A birth was known before it was first written down. Only a further one comes late.
         first_known = np.full(len(self.ids), NEVER)
         np.minimum.at(first_known, births.subject, births.known)
         is_first = births.known == first_known[births.subject]
@@ -383,7 +201,7 @@ class Timeline:
         position = self._matching_code_and_text(selector, static=False)
         least, greatest = self.possible_values(position)
         is_open = selector.may_hold(least, greatest) & ~selector.must_hold(least, greatest)
-        return _latest(self.at(position[is_open]))
+        return self.at(position[is_open])
 
     def with_codes(self, is_chosen: pl.Series) -> Moments:
         """Choose events by their code alone.
@@ -394,16 +212,11 @@ class Timeline:
         Returns:
             The events with those codes, static facts aside.
         """
-        return _latest(self.at(self._positions(is_chosen, static=False)))
+        return self.at(self._positions(is_chosen, static=False))
 
     @cached_property
     def clinical(self) -> Moments:
         """All events but static facts, the birth, and the starts and ends of observation."""
-        return _latest(self.clinical_as_recorded)
-
-    @cached_property
-    def clinical_as_recorded(self) -> Moments:
-        """The same, with the revisions that were later replaced."""
         is_clinical = ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
         return self.at(self._positions(is_clinical, static=False))
 
@@ -414,17 +227,16 @@ class Timeline:
             position: Ascending positions among all of the partition's events.
 
         Returns:
-            Those events.
+            Those of the events that nothing replaces.
         """
         edges = np.append(np.searchsorted(position, self._edges), len(position))
         subject = np.repeat(np.arange(len(self.ids)), np.diff(edges[:-1]))
         time = np.maximum(self._time[position], ALWAYS)
         known = np.maximum(time, self._known_time[position])
+        events = Moments(position, subject, time, known, edges)
         if self._replaced_at is None:
-            replaced = np.full(len(position), NEVER)
-        else:
-            replaced = self._replaced_at[position]
-        return Moments(position, subject, time, known, replaced, edges)
+            return events
+        return _latest(events, self._replaced_at[position] == NEVER)
 
     def straddles(self, selector: Selector | str, subject: Array, moment: Array) -> Array:
         """Test whether an event with only a month or a year may lie on either side of a moment.
@@ -492,9 +304,8 @@ class Timeline:
         return position if static else position[self._time[position] != NO_TIME]
 
 
-def _latest(events: Moments) -> Moments:
+def _latest(events: Moments, is_latest: Array) -> Moments:
     """Leave out the replaced revisions. An event is known since its first one with this time."""
-    is_latest = events.replaced == NEVER
     if is_latest.all():
         return events
     is_first = (np.diff(events.subject, prepend=-1) != 0) | (np.diff(events.time, prepend=0) != 0)

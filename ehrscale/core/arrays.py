@@ -76,3 +76,16 @@ def numpy_view(numbers: pa.ChunkedArray | pa.Array) -> Array:
     if isinstance(numbers, pa.ChunkedArray):
         numbers = numbers.chunk(0) if numbers.num_chunks == 1 else numbers.combine_chunks()
     return read_only(np.from_dlpack(numbers))
+
+
+def integers(rows: pl.DataFrame, name: str) -> Array:
+    """Take a column in the one form that the cohorts' kernels are compiled for.
+
+    Args:
+        rows: Any table.
+        name: A column of integers, with no nulls.
+
+    Returns:
+        A writable array of int64.
+    """
+    return rows[name].cast(pl.Int64).to_numpy(writable=True)

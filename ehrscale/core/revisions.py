@@ -12,7 +12,7 @@ import polars as pl
 
 from ehrscale.core.arrays import read_only, to_numpy_filled
 from ehrscale.core.events import SortedEvents
-from ehrscale.core.schema import BIRTH_CODE
+from ehrscale.core.times import earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import shares_key
 from ehrscale.kernels.runs import run_positions
@@ -24,7 +24,8 @@ REPLACED_AT = "replaced_at"
 # The `revised_at` of a row that has no recording time, and has still been given a `known_time`.
 NEVER_RECORDED = NO_TIME + 1
 _EVENTS_AT_ONCE = 1 << 21
-_ORDER_OF_REVISIONS = ["revised_at", "origin", "file_number", "line"]
+_EVENT = ["subject", "key"]  # What the revisions of one event share.
+_PLACE = ["origin", "file_number", "line"]
 
 
 def resolve_revisions(events: SortedEvents) -> SortedEvents:
@@ -49,6 +50,30 @@ def resolve_revisions(events: SortedEvents) -> SortedEvents:
         columns[REPLACED_AT] = np.full(len(events), NEVER)
         columns[REPLACED_AT][revised] = replaced_at
     return replace(events, columns=columns).without(unseen)
+
+
+def idle_deletions(events: SortedEvents) -> pl.DataFrame:
+    """Find the deletions that come before every event with their key, and so delete nothing.
+
+    Args:
+        events: As for `resolve_revisions`.
+
+    Returns:
+        The `origin` and `line` of each. `is_misplaced` is true if there is such an event, and the
+        deletion comes first only for want of a recording time.
+    """
+    is_deletion = events["is_deletion"] > 0
+    is_involved = is_deletion
+    if is_deletion.any():
+        is_involved = is_deletion | shares_key(read_only(events.edges), read_only(events["key"]))
+    revisions = _in_order(_revisions_at(events, np.flatnonzero(is_involved)))
+    is_event = pl.col("is_deletion") == 0
+    is_recorded = pl.col("revised_at") != NO_TIME
+    is_misplaced = ~is_recorded & (is_event & is_recorded).any().over(_EVENT)
+    marked = revisions.with_columns(is_misplaced=is_misplaced)
+    return marked.filter(is_event.cum_sum().over(_EVENT) == 0).select(
+        "origin", "line", "is_misplaced"
+    )
 
 
 def recording_times(events: SortedEvents, positions: Array) -> Array:
@@ -115,17 +140,17 @@ def as_they_stood(
             edges=np.append(0, lengths[batch].cumsum()),
         )
         now = np.repeat(times[batch], lengths[batch])
-        # A revision that is not yet known stays, and is hidden by its `known_time`. But a birth
-        # also decides which other events count, so the correction of one must go.
-        births = _corrected_births(copies)
+        # An event that is not yet known stays, and is hidden by its `known_time`. But some, such as
+        # a birth, count before they are recorded, so a correction that is still to come must go.
+        corrections = _corrections(copies)
         is_standing = copies.columns.pop(REPLACED_AT) > now
-        is_standing[births] &= copies["known_time"][births] <= now[births]
+        is_standing[corrections] &= copies["known_time"][corrections] <= now[corrections]
         run = slice(batch[0], np.searchsorted(copy_of_row, numbers[-1], "right"))
         yield copies.where(is_standing), rows[run].with_columns(subject_id=copy_of_row[run])
 
 
-def _corrected_births(events: SortedEvents) -> Array:
-    """The positions of the births that became known just as an event of theirs was replaced."""
+def _corrections(events: SortedEvents) -> Array:
+    """The positions of the events that became known just as one of their subject's was replaced."""
 
     def moments(positions: Array, column: str) -> pl.DataFrame:
         subject = events.subject_at(positions)
@@ -133,9 +158,10 @@ def _corrected_births(events: SortedEvents) -> Array:
             {"position": positions, "subject": subject, "time": events[column][positions]}
         )
 
-    births = moments(events.positions_of(BIRTH_CODE), "known_time")
     replaced = moments(np.flatnonzero(events[REPLACED_AT] < NEVER), REPLACED_AT)
-    return births.join(replaced, ["subject", "time"], "semi")["position"].to_numpy()
+    is_likely = pl.Series(events["known_time"]).is_in(replaced["time"].implode())
+    likely = moments(np.flatnonzero(is_likely), "known_time")
+    return likely.join(replaced, ["subject", "time"], "semi")["position"].to_numpy()
 
 
 def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Array:
@@ -162,14 +188,33 @@ def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Arr
 
 
 def _replacement_times(events: SortedEvents, positions: Array) -> Array:
-    """For each of some events, when the next revision of its key was recorded, or NEVER."""
-    columns = {name: events[name][positions] for name in ("key", *_ORDER_OF_REVISIONS)}
-    columns["revised_at"] = recording_times(events, positions)
-    rows = pl.DataFrame(columns | {"subject": events.subject_at(positions)})
+    """For each of some events, when a later revision of its key was first recorded, or NEVER."""
+    rows = _revisions_at(events, positions)
     # One row of a wide table is several events, which are replaced together.
-    revisions = rows.unique().sort("subject", "key", *_ORDER_OF_REVISIONS)
-    is_same_event = pl.all_horizontal(pl.col(n) == pl.col(n).shift(-1) for n in ("subject", "key"))
-    next_time = pl.when(is_same_event).then(pl.col("revised_at").shift(-1)).otherwise(NEVER)
-    revisions = revisions.with_columns(next_time.alias(REPLACED_AT))
+    revisions = _in_order(rows.unique())
+    next_time = pl.col("revised_at").shift(-1, fill_value=NEVER).cum_min(reverse=True)
+    revisions = revisions.with_columns(next_time.over(_EVENT).alias(REPLACED_AT))
     timed = rows.join(revisions, rows.columns, "left", maintain_order="left")
     return timed[REPLACED_AT].to_numpy()
+
+
+def _revisions_at(events: SortedEvents, positions: Array) -> pl.DataFrame:
+    columns = {name: events[name][positions] for name in ("key", "is_deletion", *_PLACE)}
+    times = recording_times(events, positions)
+    return pl.DataFrame(columns | {"subject": events.subject_at(positions), "revised_at": times})
+
+
+def _in_order(revisions: pl.DataFrame) -> pl.DataFrame:
+    """Sort revisions by time. A bare date ties with all of its day, and ties go by `_PLACE`."""
+    ends = revisions["revised_at"].to_numpy()
+    revisions = revisions.with_columns(rank="revised_at", start=earliest(ends))
+    is_date = pl.col("start") < pl.col("revised_at")
+    if revisions.select(is_date.any()).item():
+        # Each revision learns of the next date among its event's, and may lie within that day.
+        day_start, day_end = (
+            pl.when(is_date).then(name).backward_fill().over(_EVENT)
+            for name in ("start", "revised_at")
+        )
+        rank = pl.when(day_start <= pl.col("revised_at")).then(day_end).otherwise("revised_at")
+        revisions = revisions.sort("revised_at").with_columns(rank=rank)
+    return revisions.sort(*_EVENT, "rank", *_PLACE)

@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.core.schema import TIME
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import Alerts
+from ehrscale.store.results import Alerts
 
 _HOUR = 3_600_000_000  # In microseconds.
 _DAY = 24 * _HOUR

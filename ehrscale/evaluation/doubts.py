@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ehrscale.store.manifest import Evaluation
+from ehrscale.store.results import Evaluation
 
 # What guessing achieves, by each target's unitless metric.
 _CHANCE = {"auroc": 0.5, "r2": 0.0}

@@ -17,7 +17,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import POISSON_WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
 from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
-from ehrscale.store.manifest import Evaluation
+from ehrscale.store.results import Evaluation
 
 # By metric: its value on the rows as they are, and then in each resample. NaN is undefined.
 Replicates = dict[str, Array]

@@ -18,8 +18,8 @@ from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
 from ehrscale.store import format_1
 from ehrscale.store.cells import locate
-from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import BlockRecord, CohortRecord
 from ehrscale.store.rows import StoredRows, row_partitions
 
 # A partition's number, and some of its cohort's rows with their positions in a column `row`.

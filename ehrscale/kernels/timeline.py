@@ -50,14 +50,11 @@ def positions_after(edges: Array, times: Array, subject: Array, moment: Array) -
 
 
 @kernel
-def enough_known(
-    known: Array, replaced: Array, first: Array, stop: Array, moment: Array, needed: int
-) -> Array:
+def enough_known(known: Array, first: Array, stop: Array, moment: Array, needed: int) -> Array:
     """Say whether enough events of a range were known by a moment, for many rows.
 
     Args:
         known: When each event became known.
-        replaced: When a revision replaced it, from which on it does not count.
         first: Each row's first event.
         stop: The position after its last.
         moment: Each row's moment. An event that became known just then counts.
@@ -70,7 +67,7 @@ def enough_known(
     for row in range(len(first)):
         count = 0
         for position in range(first[row], stop[row]):
-            count += known[position] <= moment[row] < replaced[position]
+            count += known[position] <= moment[row]
             if count == needed:
                 enough[row] = True
                 break
@@ -125,7 +122,7 @@ def kidney_injuries(
 
 @kernel
 def count_known(
-    edges: Array, times: Array, known: Array, replaced: Array, subject: Array, moment: Array
+    edges: Array, times: Array, known: Array, subject: Array, moment: Array
 ) -> tuple[Array, Array]:
     """Count the events that each row's subject has by the row's moment.
 
@@ -133,7 +130,6 @@ def count_known(
         edges: Those of each subject's events.
         times: When each event happened.
         known: When it became known, which decides whether it counts.
-        replaced: When a revision replaced it, from which on it does not count.
         subject: Each row's subject, as a position in `edges`. A subject's rows lie together.
         moment: Each row's moment, ascending within a subject.
 
@@ -153,8 +149,6 @@ def count_known(
             if row < stop:
                 counts[row] += 1
                 firsts[row] = min(firsts[row], times[event])
-            if replaced[event] <= moment[stop - 1]:
-                counts[start + np.searchsorted(moment[start:stop], replaced[event])] -= 1
         for row in range(start + 1, stop):
             counts[row] += counts[row - 1]
             firsts[row] = min(firsts[row], firsts[row - 1])

@@ -19,8 +19,9 @@ from ehrscale.models.preparation import Preparation
 from ehrscale.models.spec import Learner
 from ehrscale.models.targets import Target, target_for
 from ehrscale.models.training import Size, Trained, Trainer, TrainingData
-from ehrscale.store.manifest import LearnedRule, Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
+from ehrscale.store.results import LearnedRule
 
 _SHARE_OF_MEMORY = 0.6
 # The rows are held as read, as prepared, by columns, and as the library copies them.

@@ -6,7 +6,7 @@ import polars as pl
 from scipy.sparse import csr_matrix
 
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import LearnedRule
+from ehrscale.store.results import LearnedRule
 
 
 class Predictor(ABC):

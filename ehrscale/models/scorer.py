@@ -8,8 +8,8 @@ from ehrscale.kernels.jit import Array
 from ehrscale.models.calibration import calibrated
 from ehrscale.models.spec import learner_of
 from ehrscale.models.targets import target_for
-from ehrscale.store.manifest import ModelRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import ModelRecord
 
 _MADE_UP_ROWS = 10
 

@@ -22,8 +22,8 @@ from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Domain, Range, Tuning
 from ehrscale.models.targets import Target, target_for
 from ehrscale.models.training import Trained, Trainer
-from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _RiskOrCriterion = Annotated[float, Field(gt=0, lt=1)] | ThresholdCriterion

@@ -8,7 +8,7 @@ from typing import ClassVar
 from ehrscale.core.spec import Count
 from ehrscale.models.spec import Learner
 from ehrscale.models.training import OnRound, Trained, Trainer, TrainingData
-from ehrscale.store.manifest import Part
+from ehrscale.store.records import Part
 
 
 class Streaming(Learner):

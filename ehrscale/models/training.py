@@ -14,8 +14,8 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import Target
-from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
 
 # Each call starts a new pass over some rows, in batches of values and labels.
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]

@@ -15,14 +15,8 @@ from ehrscale.stages.cohort_update import without_deltas
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import materialise
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import (
-    BlockRecord,
-    CohortRecord,
-    EventsRecord,
-    Origin,
-    PipelineContents,
-    PipelineManifest,
-)
+from ehrscale.store.manifest import Origin, PipelineContents, PipelineManifest
+from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from ehrscale.sources import Stored, source_of
 from ehrscale.sources.base import SourceTable, Withheld
 from ehrscale.store.backend import Backend
 from ehrscale.store.events import partitions_for
-from ehrscale.store.manifest import EventsRecord, Omissions, PipelineManifest
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.records import EventsRecord, Omissions
 
 _MOST_ROWS_PER_PARTITION = 1_000_000
 

@@ -20,7 +20,8 @@ from ehrscale.stages.features import materialise
 from ehrscale.stages.ingest import ingest
 from ehrscale.stages.train import require_labels, train
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import CohortRecord, EventsRecord, PipelineContents, PipelineManifest
+from ehrscale.store.manifest import PipelineContents, PipelineManifest
+from ehrscale.store.records import CohortRecord, EventsRecord
 
 _log = logging.getLogger(__name__)
 

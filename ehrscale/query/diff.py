@@ -10,8 +10,9 @@ from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.subjects import Subjects
 from ehrscale.query.drift import DRIFT_COLUMNS, find_drift
 from ehrscale.query.features import FeatureSet
-from ehrscale.store.manifest import PipelineManifest, content_of
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import content_of
 from ehrscale.store.rows import StoredRows
 
 

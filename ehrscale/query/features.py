@@ -38,8 +38,9 @@ from ehrscale.query.protection import refuse_overwriting
 from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.tables import as_series
 from ehrscale.query.zones import mark_utc
-from ehrscale.store.manifest import CohortRecord, PipelineManifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord
 from ehrscale.store.rows import row_partition
 
 _BATCH_ROWS = 8192

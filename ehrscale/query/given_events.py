@@ -20,7 +20,8 @@ from ehrscale.sources.mapping.units import FittedUnits
 from ehrscale.sources.parsing.dates import ORDER_NAMES
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.sources.readers.headers import plain_name
-from ehrscale.store.manifest import PipelineManifest, Reading, Votes
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.records import Reading, Votes
 
 # With their ids unread, several patients would be scored as one.
 _LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}

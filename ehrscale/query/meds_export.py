@@ -20,8 +20,9 @@ from ehrscale.sources import source_of
 from ehrscale.sources.mapping.dictionaries import parents_in
 from ehrscale.sources.readers.files import exists
 from ehrscale.store.events import StoredEvents
-from ehrscale.store.manifest import AnyManifest, CohortRecord
+from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord
 from ehrscale.store.rows import read_all_rows
 
 _MEDS_VERSION = "0.4.1"

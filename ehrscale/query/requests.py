@@ -22,7 +22,8 @@ from ehrscale.sources.parsing.dates import parse_times
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
-from ehrscale.store.manifest import PipelineContents, Reading
+from ehrscale.store.manifest import PipelineContents
+from ehrscale.store.records import Reading
 
 Moment = date | str  # `date` covers `datetime` too.
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import HIDDEN, Disclosure
-from ehrscale.store.manifest import Alerts
+from ehrscale.store.results import Alerts
 
 
 def alerts_item(

@@ -16,7 +16,7 @@ from ehrscale.report.disclosure import (
     without_threshold_metrics,
 )
 from ehrscale.report.figures import forest_plot
-from ehrscale.store.manifest import StudyResult
+from ehrscale.store.results import StudyResult
 from ehrscale.studies.results import StudyResults
 
 _MAX_CARDS = 3

@@ -12,8 +12,8 @@ from ehrscale.pipeline.summary import Summary
 from ehrscale.query.model import Model
 from ehrscale.report.disclosure import Disclosure, without_threshold_metrics
 from ehrscale.report.sample import PARTITION
-from ehrscale.store.manifest import Evaluation
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import Evaluation
 
 _BATCH_ROWS = 8192
 

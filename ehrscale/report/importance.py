@@ -18,7 +18,7 @@ from ehrscale.report.panels import as_item
 from ehrscale.report.pathways import pathway_items
 from ehrscale.report.support import Support
 from ehrscale.stages.examples import LabelledRows
-from ehrscale.store.manifest import LearnedRule
+from ehrscale.store.results import LearnedRule
 from ehrscale.store.rows import row_partitions
 
 _EXPLAINED_ROWS = 3000

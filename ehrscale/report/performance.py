@@ -13,7 +13,7 @@ from ehrscale.report.curves import ScoreCurve, performance_plots
 from ehrscale.report.disclosure import Disclosure, metric_or_hidden
 from ehrscale.report.headline import percent
 from ehrscale.report.held_out import HeldOutPredictions
-from ehrscale.store.manifest import Evaluation
+from ehrscale.store.results import Evaluation
 
 _SAME_ROWS = "On the same held-out predictions."
 _MEANINGS = {

@@ -11,7 +11,7 @@ from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import HIDDEN, Disclosure, count_subjects
 from ehrscale.report.sample import AGE, MAX_SAMPLE_ROWS
 from ehrscale.report.traits import trait_heading
-from ehrscale.store.manifest import AttritionStep, CohortRecord
+from ehrscale.store.records import AttritionStep, CohortRecord
 
 _SPLIT_TITLES = {"train": "Training", "tuning": "Tuning", "held_out": "Held out"}
 _MAX_CLASS_COLUMNS = 6

@@ -18,8 +18,9 @@ from ehrscale.report.sample import sample_rows
 from ehrscale.report.subgroups import subgroup_items
 from ehrscale.report.support import Support
 from ehrscale.report.traits import traits_of
-from ehrscale.store.manifest import Evaluation, PipelineManifest
+from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import Evaluation
 
 
 def run_page(parts: Parts, manifest: PipelineManifest, disclosure: Disclosure) -> Page:

@@ -6,11 +6,10 @@ from ehrscale.cohorts.attributes import attribute_from_events
 from ehrscale.cohorts.derived import ages
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.features.matrix import read_rows
 from ehrscale.store.events import StoredEvents
-from ehrscale.store.manifest import CohortRecord, EventsRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, EventsRecord
 from ehrscale.store.rows import row_partitions
 
 # The trailing space keeps these columns apart from the cohort's attributes, whose names have none.
@@ -70,8 +69,6 @@ def _sex_codes(parts: Parts, events: EventsRecord) -> Selector:
 
 def _ages(rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
     """Take each row's age from the date of birth, or failing that from a stated age."""
-    subjects = timeline.subjects_of(rows["subject_id"])
-    times = to_numpy_filled(rows["prediction_time"], 0).copy()  # Kernels take writable arrays.
-    since_birth = pl.Series(ages(timeline, subjects, times), nan_to_null=True)
+    since_birth = timeline.as_it_stood(timeline.questions(rows), ages).fill_nan(None)
     stated = attribute_from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False)
     return since_birth.fill_null(stated)

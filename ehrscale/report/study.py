@@ -13,8 +13,8 @@ from ehrscale.report.performance import shortcuts_item
 from ehrscale.report.sample import sample_rows
 from ehrscale.report.significance import significance_items
 from ehrscale.report.traits import traits_of
-from ehrscale.store.manifest import StudyRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import StudyRecord
 from ehrscale.studies.results import StudyResults
 from ehrscale.studies.significance import Tests
 

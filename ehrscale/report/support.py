@@ -9,8 +9,8 @@ import polars as pl
 
 from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import BlockRecord, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import BlockRecord, CohortRecord
 from ehrscale.store.rows import row_partitions
 
 _SAMPLED_SUBJECTS = 20_000

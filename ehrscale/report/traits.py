@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrscale.report.disclosure import NOT_RECORDED, RARE_VALUES, Disclosure
 from ehrscale.report.sample import AGE, SEX
-from ehrscale.store.manifest import CohortRecord
+from ehrscale.store.records import CohortRecord
 
 _MAX_LEVELS = 12
 _AGE_CUTS = (18, 45, 65, 80)

@@ -33,8 +33,9 @@ from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import fit_features
 from ehrscale.store.backend import Backend
 from ehrscale.store.events import StoredEvents, partitions_for
-from ehrscale.store.manifest import CohortRecord, EventsRecord, PipelineContents
+from ehrscale.store.manifest import PipelineContents
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, EventsRecord
 
 
 class FeatureTransformer(TransformerMixin, BaseEstimator):  # type: ignore[misc]

@@ -16,7 +16,8 @@ from pydantic import Field, SerializeAsAny, TypeAdapter
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.spec import Spec, one_of
 from ehrscale.sources.batches import RowBatch
-from ehrscale.store.manifest import Omissions, PipelineManifest, Reading, SourceFile
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.records import Omissions, Reading, SourceFile
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import polars as pl
 from ehrscale.core.errors import DataError
 from ehrscale.sources.parsing.values import as_text, concat_cells
 from ehrscale.sources.parsing.votes import sum_votes
-from ehrscale.store.manifest import Votes
+from ehrscale.store.records import Votes
 
 # In a batch, these prefixes tell a file's own columns from the roles that are made of them.
 NAMED = "$"  # An option of the pipeline names this column.

@@ -29,8 +29,8 @@ from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
 from ehrscale.store.cells import read_state
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import EventsRecord, Part, Record
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import EventsRecord, Part, Record
 
 
 @dataclass(frozen=True)

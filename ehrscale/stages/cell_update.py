@@ -24,14 +24,8 @@ from ehrscale.store.cells import cell_index, locate, write_cells
 from ehrscale.store.changes import changed_subjects, most_changed_subjects
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import (
-    CellFile,
-    CohortRecord,
-    EventsRecord,
-    PipelineContents,
-    Record,
-    RowFile,
-)
+from ehrscale.store.manifest import PipelineContents
+from ehrscale.store.records import CellFile, CohortRecord, EventsRecord, Record, RowFile
 from ehrscale.store.rows import StoredRows, in_stored_order
 
 

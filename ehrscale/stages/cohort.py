@@ -38,16 +38,9 @@ from ehrscale.stages.staging import (
 from ehrscale.store.backend import Backend
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import (
-    CohortRecord,
-    EventsRecord,
-    Part,
-    PipelineContents,
-    Reading,
-    Record,
-    Spill,
-)
+from ehrscale.store.manifest import PipelineContents
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, EventsRecord, Part, Record, Spill
 from ehrscale.store.rows import StoredRows, row_partitions
 
 
@@ -96,10 +89,7 @@ def build_cohort(
     old = previous.cohort if previous else None
     if old and not (old.patch_key and backend.parts.intact(list(old.stored_parts()))):
         old = None
-    readings = infer_readings(
-        context, inputs, old.sources if old else [], old.readings if old else {}
-    )
-    area, data = _read_tables(context, key, inputs, readings, old, events)
+    area, data = _read_tables(context, key, inputs, old, events)
     refuse_bad_rows(backend, tables, data.sources)
     refuse_mixed_zones([*events.sources, *data.sources])
     label_inputs = sum(len(table.pieces) for table in label_tables)
@@ -110,19 +100,11 @@ def build_cohort(
     scan = partial(_scan, context, timelines, partitions)
     whole_source = WholeSource(_codes_of(backend, events), data.sources, scan)
     finder = RowFinder(spec, spec.set_up(whole_source), timelines, label_inputs)
-    builder = _Builder(area, data, readings, key, rules, partitions)
+    builder = _Builder(area, data, key, rules, partitions)
     cohort = None
-    if previous and old and old.patch_key == builder.patch_key(finder):
-        old_data = CohortData(previous.events, old.sources, old.tables)
-        names = {table.name for table in label_tables}
-        if backend.parts.intact(list(previous.events.stored_parts())):
-            cohort = update_cohort(context, finder, data, old_data, old, names)
-    if cohort:
-        cohort = cohort.model_copy(
-            update={"sources": data.sources, "tables": data.tables, "readings": readings}
-        )
-    else:
-        cohort = builder.build(finder)
+    if previous and old:
+        cohort = builder.update(finder, previous.events, old, {each.name for each in label_tables})
+    cohort = cohort or builder.build(finder)
     revised = spec.revise(finder.setup, cohort.attrition, whole_source)
     if revised != finder.setup:
         cohort = builder.build(replace(finder, setup=revised))
@@ -137,11 +119,13 @@ def _read_tables(
     context: RunContext,
     key: str,
     inputs: Sequence[Input],
-    readings: dict[str, Reading],
     old: CohortRecord | None,
     events: EventsRecord,
 ) -> tuple[StagingArea, CohortData]:
     """Read those of the cohort's files that `old` has not kept a copy of."""
+    readings = infer_readings(
+        context, inputs, old.sources if old else [], old.readings if old else {}
+    )
     read = {}
     if old:
         read = {
@@ -152,7 +136,8 @@ def _read_tables(
     area = stage_inputs(context, "reading labels", key, new_inputs, readings, TableWriter)
     read |= {staged.source.id: (staged.source, staged.spills) for staged in area.inputs}
     files = [read[name] for name in by_id]
-    return area, CohortData(events, [file for file, _ in files], [spills for _, spills in files])
+    sources, tables = [file for file, _ in files], [spills for _, spills in files]
+    return area, CohortData(events, sources, tables, readings)
 
 
 def _scan[ResultT](
@@ -179,17 +164,27 @@ class _BuiltPartition(Record):
 
 @dataclass(frozen=True)
 class _Builder:
-    """Builds a cohort from nothing."""
+    """Builds a cohort, from nothing or from that of an earlier version."""
 
     area: StagingArea
     data: CohortData
-    readings: dict[str, Reading]
     key: str  # Of the cohort with its data.
     rules: str  # Of all but its data.
     partitions: int
 
     def patch_key(self, finder: RowFinder) -> str:
         return reuse_key(build_cohort, self.rules, finder.setup)
+
+    def update(
+        self, finder: RowFinder, old_events: EventsRecord, old: CohortRecord, label_tables: set[str]
+    ) -> CohortRecord | None:
+        context = self.area.context
+        if old.patch_key != self.patch_key(finder):
+            return None
+        if not context.backend.parts.intact(list(old_events.stored_parts())):
+            return None
+        old_data = CohortData(old_events, old.sources, old.tables, old.readings)
+        return update_cohort(context, finder, self.data, old_data, old, label_tables)
 
     def build(self, finder: RowFinder) -> CohortRecord:
         context = self.area.context
@@ -199,7 +194,7 @@ class _Builder:
         built = context.cluster.map("building cohort", task, Subjects.shared_out(self.partitions))
         return CohortRecord(
             sources=self.data.sources,
-            readings=self.readings,
+            readings=self.data.readings,
             label_type=finder.setup.label_type,
             has_stays=finder.setup.has_stays,
             attributes=list(finder.spec.attributes),

@@ -17,7 +17,7 @@ from ehrscale.core.schema import SPLITS, Split
 from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.sources.mapping.labels import ATTRIBUTE, LABEL_ROW
 from ehrscale.store.events import StoredEvents
-from ehrscale.store.manifest import AttritionStep, CohortRecord, Record, Spill, SplitCounts
+from ehrscale.store.records import AttritionStep, CohortRecord, Record, Spill, SplitCounts
 from ehrscale.store.spills import concat_spilled, read_spills
 
 

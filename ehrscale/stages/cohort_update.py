@@ -21,8 +21,16 @@ from ehrscale.store.changes import are_comparable, changed_subjects, lacking, mo
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.layers import first_layer_to_merge
-from ehrscale.store.manifest import CohortRecord, EventsRecord, Part, RowFile, SourceFile, Spill
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import (
+    CohortRecord,
+    EventsRecord,
+    Part,
+    Reading,
+    RowFile,
+    SourceFile,
+    Spill,
+)
 from ehrscale.store.rows import StoredRows, in_stored_order, row_partitions
 from ehrscale.store.spills import with_origins
 
@@ -40,11 +48,13 @@ class CohortData:
         events: The stored events.
         sources: The files of its tables, those of labels first.
         tables: For each of those, its rows.
+        readings: How each table writes its dates and numbers.
     """
 
     events: EventsRecord
     sources: list[SourceFile]
     tables: list[list[Spill]]
+    readings: dict[str, Reading]
 
     def share_changed_since(self, old: CohortData) -> float:
         """Estimate how many subjects differ, without reading any.
@@ -101,7 +111,8 @@ def update_cohort(
     counts = RowCounts.total([RowCounts.recorded_in(old), *added], taken_back)
     delta = [file for file in files if file]
     deltas = [*old.deltas, delta] if delta else old.deltas
-    cohort = old.model_copy(update={**dict(counts), "deltas": deltas})
+    files_read = {"sources": data.sources, "tables": data.tables, "readings": data.readings}
+    cohort = old.model_copy(update={**dict(counts), **files_read, "deltas": deltas})
 
     # A subject that is taken out of the files must not stay behind in an outdated row.
     has_lost_files = lacking(old_data.sources, data.sources) or lacking(

@@ -26,7 +26,7 @@ from ehrscale.stages.event_writing import Written, store_events
 from ehrscale.stages.staging import StagingArea
 from ehrscale.store.events import MOST_EVENTS_PER_PARTITION, StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import EventsRecord, Segment
+from ehrscale.store.records import EventsRecord, Segment
 from ehrscale.store.segments import EVENTS_PER_CHUNK
 
 _log = logging.getLogger(__name__)

@@ -27,13 +27,8 @@ from ehrscale.stages.shortcuts import shortcuts_held_out
 from ehrscale.stages.train import training_inputs
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import (
-    BlockRecord,
-    CohortRecord,
-    Evaluation,
-    EventsRecord,
-    ModelRecord,
-)
+from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord
+from ehrscale.store.results import Evaluation, ModelRecord
 from ehrscale.store.rows import row_partitions
 
 # A sample of features has about so many cells, within these numbers of rows.

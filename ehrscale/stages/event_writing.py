@@ -16,8 +16,8 @@ from ehrscale.core.subjects import Subjects
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.events import FILE_NUMBER
 from ehrscale.stages.findings import suspect_subjects
-from ehrscale.store.manifest import Record, Segment, Spill
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Record, Segment, Spill
 from ehrscale.store.segments import write_segment
 from ehrscale.store.spills import ROWS_PER_SPILL, concat_spilled, read_spills, write_spill
 

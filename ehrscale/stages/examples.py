@@ -15,8 +15,8 @@ from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stac
 from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import Target
-from ehrscale.store.manifest import ModelRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import ModelRecord
 from ehrscale.store.rows import StoredRows
 
 # XGBoost's bins depend on where batches end, so that must not depend on the partitions.

@@ -26,16 +26,16 @@ from ehrscale.store.changes import are_comparable
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.layers import first_layer_to_merge
-from ehrscale.store.manifest import (
+from ehrscale.store.manifest import PipelineContents
+from ehrscale.store.parts import Parts
+from ehrscale.store.records import (
     BlockRecord,
     CellFile,
     CohortRecord,
     EventsRecord,
     Part,
-    PipelineContents,
     content_of,
 )
-from ehrscale.store.parts import Parts
 from ehrscale.store.rows import StoredRows
 from ehrscale.store.streams import read_index, write_index
 

@@ -17,7 +17,7 @@ import polars as pl
 from ehrscale.core.errors import DataError
 from ehrscale.core.events import SortedEvents
 from ehrscale.core.repeats import find_repeats
-from ehrscale.core.revisions import latest_revisions, resolve_revisions
+from ehrscale.core.revisions import idle_deletions, latest_revisions, resolve_revisions
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import Subjects, loose_ids
 from ehrscale.kernels.jit import Array
@@ -25,8 +25,8 @@ from ehrscale.kernels.windows import NO_TIME
 from ehrscale.stages.context import Context
 from ehrscale.store.changes import lacking, most_changed_subjects
 from ehrscale.store.events import Runs, StoredEvents, partitions_for
-from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import EventsRecord, SourceFile
 from ehrscale.store.segments import segment_index
 
 _ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"
@@ -44,6 +44,7 @@ class _Findings:
     subjects: int = 0
     scattered: int = 0
     before_birth: int = 0
+    idle_deletions: int = 0
     conflicting_facts: Counter[str] = field(default_factory=Counter)
     repeats: Counter[str] = field(default_factory=Counter)  # By the file's `id`.
 
@@ -51,7 +52,8 @@ class _Findings:
     def recorded_in(cls, events: EventsRecord) -> _Findings:
         repeats = Counter({source.id: source.repeats for source in events.sources})
         conflicts = Counter(events.conflicting_facts)
-        return cls(events.subjects, events.scattered, events.before_birth, conflicts, repeats)
+        counts = events.subjects, events.scattered, events.before_birth, events.idle_deletions
+        return cls(*counts, conflicts, repeats)
 
     def plus(self, other: _Findings, sign: int = 1) -> _Findings:
         def summed(own: Counter[str], theirs: Counter[str]) -> Counter[str]:
@@ -61,6 +63,7 @@ class _Findings:
             self.subjects + sign * other.subjects,
             self.scattered + sign * other.scattered,
             self.before_birth + sign * other.before_birth,
+            self.idle_deletions + sign * other.idle_deletions,
             summed(self.conflicting_facts, other.conflicting_facts),
             summed(self.repeats, other.repeats),
         )
@@ -82,7 +85,8 @@ def with_findings(
         The whole record.
 
     Raises:
-        DataError: If ids differ only by leading zeros, or static facts conflict.
+        DataError: If ids differ only by leading zeros, static facts conflict, or a deletion
+            lacks its time.
     """
     total = _Findings.recorded_in(base) if base else _Findings()
     share = 1.0
@@ -101,6 +105,7 @@ def with_findings(
             "subjects": total.subjects,
             "scattered": max(total.scattered, 0),  # Small merges since then were not counted.
             "before_birth": total.before_birth,
+            "idle_deletions": total.idle_deletions,
             "conflicting_facts": dict(sorted((+total.conflicting_facts).items())),
         }
     )
@@ -120,6 +125,8 @@ def suspect_subjects(events: SortedEvents) -> Array:
         _of_subjects_with_several(events, events.positions_of(BIRTH_CODE)),
         _conflicting_facts(events)["position"].to_numpy(),
     ]
+    if "is_deletion" in events.columns:
+        positions.append(np.flatnonzero(events["is_deletion"]))
     if events.columns.keys() & {"origin", "file_number"}:
         positions.append(find_repeats(events))
     return events.subject_at(np.concatenate(positions))
@@ -145,7 +152,7 @@ def _difference(
     runs, old_runs = stored.runs(), old_stored.runs()
     findings = _sizes(runs).plus(_sizes(old_runs), sign=-1)
     is_looked_at = _may_conflict(runs)
-    if base.before_birth or base.conflicting_facts or base.repeats:
+    if base.before_birth or base.idle_deletions or base.conflicting_facts or base.repeats:
         before = _check_subjects(
             old_stored, base, old_runs, _may_conflict(old_runs), is_mapped=False
         )
@@ -219,6 +226,9 @@ def _check_subjects(
         {record.sources[i].id: int(n) for i, n in zip(origins, counts, strict=True)}
     )
     events = events.without(repeats) if record.drops_repeats else events
+    idle = idle_deletions(events)
+    _refuse_misplaced_deletions(idle, record.sources)
+    findings.idle_deletions = len(idle)
     events = latest_revisions(resolve_revisions(events))
     conflicts = _conflicting_facts(events)
     if is_mapped:
@@ -282,6 +292,16 @@ def _refuse_conflicting_facts(conflicts: pl.DataFrame, sources: Sequence[SourceF
         "needs a time: give its table a `time` column, or keep one row with `where`. For answers "
         "that hold together, put each into the code."
     )
+
+
+def _refuse_misplaced_deletions(idle: pl.DataFrame, sources: Sequence[SourceFile]) -> None:
+    if len(misplaced := idle.filter("is_misplaced")):
+        origin, line, _ = misplaced.sort(pl.all()).row(0)
+        raise DataError(
+            f"{sources[origin].url}, line {line}: this deletion has no known_time, and its event "
+            "has one, so it is unclear which predictions saw the event. Give the time at which it "
+            "was deleted."
+        )
 
 
 def _refuse_near_ids(events: SortedEvents, sources: Sequence[SourceFile]) -> None:

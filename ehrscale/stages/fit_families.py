@@ -21,7 +21,7 @@ from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import CohortRecord, EventsRecord, Part, Record
+from ehrscale.store.records import CohortRecord, EventsRecord, Part, Record
 from ehrscale.store.rows import StoredRows, row_partitions
 
 

@@ -10,8 +10,8 @@ from ehrscale.evaluation.folds import Folds, assign_folds, takes_part
 from ehrscale.stages.cohort_rows import count_splits, total_splits
 from ehrscale.stages.context import Context
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import CohortRecord, Part, Record, SplitCounts
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, Part, Record, SplitCounts
 from ehrscale.store.rows import row_partition, row_partitions
 
 

@@ -24,12 +24,17 @@ from ehrscale.stages.context import RunContext
 from ehrscale.stages.event_writing import SPILLED_COLUMNS, EventWriter, Written, store_spilled
 from ehrscale.stages.findings import with_findings
 from ehrscale.stages.inputs import Input, InputIdentity, checksum_pieces
-from ehrscale.stages.source_checks import refuse_bad_rows, refuse_mixed_zones, refuse_repeats
+from ehrscale.stages.source_checks import (
+    refuse_bad_rows,
+    refuse_lone_deletions,
+    refuse_mixed_zones,
+    refuse_repeats,
+)
 from ehrscale.stages.staging import StagingArea, infer_readings, list_inputs, stage_inputs
 from ehrscale.store.events import partitions_for
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
 from ehrscale.store.segments import segment_index
 
 _log = logging.getLogger(__name__)
@@ -115,6 +120,7 @@ class _IngestRun:
         refuse_mixed_zones(sources)
         if not any(source.kept for source in sources):
             raise DataError(f"There are no events in {sources[0].url}. Check events.path.")
+        refuse_lone_deletions(sources)
         mixed = mixed_units(sources) if self.source.is_mapped() else {}
         if mixed:
             code, units = next(iter(mixed.items()))

@@ -11,7 +11,7 @@ from ehrscale.sources.readers import files
 from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import Reading, Record, SourceFile
+from ehrscale.store.records import Reading, Record, SourceFile
 
 
 class InputIdentity(NamedTuple):

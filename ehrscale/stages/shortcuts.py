@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.arrays import to_numpy_filled
+from ehrscale.core.arrays import integers
 from ehrscale.core.schema import LabelType
 from ehrscale.core.subjects import Subjects, subject_draws
 from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
@@ -23,8 +23,9 @@ from ehrscale.stages.context import Context
 from ehrscale.stages.folds import FoldAssignment
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import CohortRecord, Evaluation, EventsRecord, Record
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, EventsRecord, Record
+from ehrscale.store.results import Evaluation
 from ehrscale.store.rows import row_partition
 
 _MOST_TRAINING_ROWS = 500_000
@@ -122,16 +123,17 @@ def _with_shortcuts(
     timeline = Timeline(
         StoredEvents.of(parts, record).of_subjects(of_partition).read(text=False), {}
     )
-    events = timeline.clinical_as_recorded
-    times = to_numpy_filled(rows["prediction_time"], 0).copy()
-    subjects = timeline.subjects_of(rows["subject_id"])
+    shortcuts = timeline.as_it_stood(timeline.questions(rows), _shortcuts)
+    return rows.drop("prediction_time").hstack(shortcuts)
+
+
+def _shortcuts(timeline: Timeline, rows: pl.DataFrame) -> pl.DataFrame:
+    events, times = timeline.clinical, integers(rows, "time")
     counts, first_times = count_known(
-        events.edges, events.time, events.known, events.replaced, subjects, times
+        events.edges, events.time, events.known, integers(rows, "subject"), times
     )
     shortcuts = {CALENDAR: times, HISTORY: np.maximum(times - first_times, 0), EVENTS: counts}
-    return rows.drop("prediction_time").with_columns(
-        pl.Series(name, values, pl.Float64) for name, values in shortcuts.items()
-    )
+    return pl.DataFrame(shortcuts).cast(pl.Float64)
 
 
 def _evaluate_held_out(

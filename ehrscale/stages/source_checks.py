@@ -10,9 +10,10 @@ import polars as pl
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches
 from ehrscale.sources.base import SourceTable
+from ehrscale.sources.mapping.revisions import A_DELETION
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.store.backend import Backend
-from ehrscale.store.manifest import EventsRecord, SourceFile
+from ehrscale.store.records import EventsRecord, SourceFile
 
 _BAD_ROWS_SHOWN = 5
 _PLACE = ["file", "line", "reason"]  # The columns of a set-aside row that a message may show.
@@ -93,6 +94,25 @@ def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
             "without one, so they cannot be compared. Set events.timezone to the zone of the "
             "times without an offset, such as UTC or Europe/Paris."
         )
+
+
+def refuse_lone_deletions(sources: Sequence[SourceFile]) -> None:
+    """Refuse a table of nothing but deletions, which cannot reach another table's events.
+
+    Args:
+        sources: Every file of the events.
+
+    Raises:
+        DataError: If there is such a table.
+    """
+    with_events = {source.table for source in sources if source.kept}
+    for source in sources:
+        if source.left_out.get(A_DELETION) and source.table not in with_events:
+            raise DataError(
+                f"{source.url} has deletions, and its table has no events for them to delete. A "
+                "key counts only within one entry of `tables`, so let one `path` take in the "
+                "files of both."
+            )
 
 
 def refuse_repeats(events: EventsRecord) -> None:

@@ -8,7 +8,7 @@ import polars as pl
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.votes import sum_votes
 from ehrscale.stages.inputs import Input
-from ehrscale.store.manifest import Part, SourceFile, Votes
+from ehrscale.store.records import Part, SourceFile, Votes
 
 
 @dataclass

@@ -28,8 +28,8 @@ from ehrscale.stages.inputs import FileContent, Input, InputIdentity, checksum_p
 from ehrscale.stages.source_tally import SourceTally
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import Part, Reading, Record, Segment, SourceFile, Spill
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part, Reading, Record, Segment, SourceFile, Spill
 from ehrscale.store.spills import (
     ROWS_PER_SPILL,
     Regrouping,

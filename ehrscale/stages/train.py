@@ -29,15 +29,9 @@ from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
 from ehrscale.stages.trainer import ClusterTrainer, TrainingSplit
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import (
-    BlockRecord,
-    CohortRecord,
-    LearnedRule,
-    ModelRecord,
-    Part,
-    Record,
-)
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import BlockRecord, CohortRecord, Part, Record
+from ehrscale.store.results import LearnedRule, ModelRecord
 from ehrscale.store.rows import row_partitions
 
 _STAND_IN_SHARE = 0.15

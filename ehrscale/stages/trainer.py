@@ -14,8 +14,8 @@ from ehrscale.models.training import (
     TrainingData,
 )
 from ehrscale.stages.examples import Examples, Role
-from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from ehrscale.kernels.cells import Entries
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import copy_runs
 from ehrscale.store.cells import Located, cell_index, locate, write_cells
-from ehrscale.store.manifest import CellFile, CohortRecord
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CellFile, CohortRecord
 from ehrscale.store.rows import StoredRows, in_stored_order
 
 

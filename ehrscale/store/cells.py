@@ -19,8 +19,8 @@ from ehrscale.core.subjects import Subjects, buckets_spanned, subject_hashes
 from ehrscale.kernels.cells import Entries
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import count_each
-from ehrscale.store.manifest import CellFile, Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CellFile, Part
 from ehrscale.store.streams import (
     Chunks,
     chunk_edges,

@@ -9,12 +9,13 @@ from ehrscale.core.events import EMPTY_VALUES, SortedEvents
 from ehrscale.core.revisions import recording_times
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import Subjects, subject_hashes
+from ehrscale.core.times import earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import NO_KEY
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.store.events import StoredEvents
-from ehrscale.store.manifest import EventsRecord, SourceFile
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import EventsRecord, SourceFile
 
 _CHANGES = {"hash": pl.UInt64, "since": pl.Int64, "digest": pl.UInt64}
 
@@ -110,7 +111,7 @@ def _by_subject(events: SortedEvents, digests: Array | None) -> pl.DataFrame:
     since = np.maximum(events["time"], known_time)
     if "key" in events.columns:  # A revision hides the one before from the moment it is recorded.
         keyed = np.flatnonzero(events["key"] != NO_KEY)
-        since[keyed] = np.minimum(recording_times(events, keyed), since[keyed])
+        since[keyed] = np.minimum(earliest(recording_times(events, keyed)), since[keyed])
     since[events.positions_of(BIRTH_CODE)] = NO_TIME  # It hides the events long before it.
     has_events = np.diff(events.edges) > 0
     starts = events.edges[:-1][has_events]

@@ -22,8 +22,8 @@ from ehrscale.core.subjects import Subjects, power_of_two, subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import copy_runs, run_positions, take
 from ehrscale.store import format_1
-from ehrscale.store.manifest import EventsRecord, Part, Segment
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import EventsRecord, Part, Segment
 from ehrscale.store.segments import SegmentIndex, segment_index
 from ehrscale.store.streams import read_chunks
 

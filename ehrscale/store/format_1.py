@@ -12,8 +12,8 @@ from ehrscale.core.cells import Cells
 from ehrscale.core.schema import EVENT_COLUMNS, conform
 from ehrscale.core.subjects import partition_buckets
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import Part, Segment
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part, Segment
 
 
 def migrated(fields: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from typing import Any, Literal, Self
 
 from ehrscale.core.errors import ClusterError, StoreError
 from ehrscale.store.files import Files
-from ehrscale.store.manifest import Record
+from ehrscale.store.records import Record
 
 HEARTBEAT_SECONDS = 2
 LOST_AFTER_SECONDS = 60

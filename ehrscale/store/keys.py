@@ -28,7 +28,7 @@ from ehrscale.core.source_code import (
     is_built_in_module,
 )
 from ehrscale.core.spec import Spec
-from ehrscale.store.manifest import Record, content_of
+from ehrscale.store.records import Record, content_of
 
 _LIBRARIES = (
     "ehrscale",

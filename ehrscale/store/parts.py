@@ -22,7 +22,7 @@ from cachetools import LRUCache
 
 from ehrscale.core.errors import StoreError
 from ehrscale.store.files import Files
-from ehrscale.store.manifest import Part
+from ehrscale.store.records import Part
 
 _log = logging.getLogger(__name__)
 

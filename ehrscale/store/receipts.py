@@ -7,8 +7,8 @@ from itertools import compress
 
 from ehrscale.core.threads import in_threads
 from ehrscale.store.files import Files
-from ehrscale.store.manifest import Record
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Record
 
 _log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import polars as pl
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.subjects import BUCKETS, Subjects, partition_buckets, subject_hashes
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import CohortRecord, Part, RowFile
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, Part, RowFile
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,13 @@ from ehrscale.core.subjects import buckets_spanned, subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import count_each, take
 from ehrscale.kernels.windows import NO_TIME
-from ehrscale.store.manifest import Segment
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Segment
 from ehrscale.store.streams import Chunks, chunk_edges, read_index, write_index, writing_stream
 
 # Smaller chunks make one subject quicker to fetch, and everybody slower.
 EVENTS_PER_CHUNK = 1 << 13
+_LARGE_SEGMENT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ def write_segment(
     if events.text is not None and events.text.count():
         arrays["text_value"] = events.text.rechunk().to_arrow()
     table = pa.record_batch(arrays)
-    # The quickest zstd is a fifth smaller, and takes half as long again to write and to read.
-    with writing_stream(parts, "events", table.schema, pa.Codec("lz4")) as stream:
+    with writing_stream(parts, "events", table.schema, _codec_for(len(events))) as stream:
         stream.write(table, events.edges[chunk_edges(events.edges, EVENTS_PER_CHUNK)].tolist())
     codes = pl.DataFrame({"code": names, "events": code_counts}).filter(code_counts > 0)
     tables = {"subjects": _subjects(events, suspects), "codes": codes, "chunks": stream.chunks()}
@@ -113,6 +113,11 @@ def segment_index(parts: Parts, segment: Segment) -> SegmentIndex:
         The index.
     """
     return parts.cached(segment.index.path, partial(_read_index, parts, segment))
+
+
+def _codec_for(events: int) -> pa.Codec:
+    """LZ4 is quicker by a third, and a quarter larger. Small segments add up, night by night."""
+    return pa.Codec("lz4") if events >= _LARGE_SEGMENT else pa.Codec("zstd", -1)
 
 
 def _read_index(parts: Parts, segment: Segment) -> SegmentIndex:

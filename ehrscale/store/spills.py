@@ -29,8 +29,8 @@ from ehrscale.core.subjects import (
     subject_buckets,
     subject_hashes,
 )
-from ehrscale.store.manifest import Part, Spill
 from ehrscale.store.parts import PARTS, Parts
+from ehrscale.store.records import Part, Spill
 
 ROWS_PER_SPILL = 1 << 21
 # The column that says which input a row came from, as a position in the list of inputs.

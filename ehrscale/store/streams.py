@@ -17,8 +17,8 @@ import pyarrow as pa
 import xxhash
 
 from ehrscale.kernels.jit import Array
-from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts, PartWriter
+from ehrscale.store.records import Part
 
 _BYTES_PER_WRITE = 1 << 21
 

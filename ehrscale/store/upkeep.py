@@ -17,8 +17,9 @@ from ehrscale.store.backend import Backend
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.files import TEMPORARY, Files
 from ehrscale.store.leases import LIFETIME_SECONDS, Lease
-from ehrscale.store.manifest import PART_PATH, AnyManifest, Part
+from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
+from ehrscale.store.records import PART_PATH, Part
 from ehrscale.store.rows import StoredRows
 from ehrscale.store.spills import read_spills
 

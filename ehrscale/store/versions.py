@@ -19,10 +19,10 @@ from ehrscale.store.manifest import (
     PipelineContents,
     Publication,
     StudyContents,
-    content_of,
     manifest_from,
 )
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import content_of
 
 _VERSIONS = "versions"
 _TAGS = "tags"

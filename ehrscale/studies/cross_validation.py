@@ -23,8 +23,9 @@ from ehrscale.stages.folds import Fold, FoldAssignment
 from ehrscale.stages.train import train
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import CohortRecord, EventsRecord, ModelRecord, Part, Record
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import CohortRecord, EventsRecord, Part, Record
+from ehrscale.store.results import ModelRecord
 from ehrscale.studies.scoring import Entry, FoldPredictions
 from ehrscale.studies.spec import Candidate, Study
 

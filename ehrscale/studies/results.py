@@ -9,8 +9,9 @@ from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.evaluation.metrics import TITLES, as_higher_is_better
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.query.zones import mark_utc
-from ehrscale.store.manifest import AnyManifest, Dataset, StudyManifest, StudyResult
+from ehrscale.store.manifest import AnyManifest, StudyManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.results import Dataset, StudyResult
 from ehrscale.studies.significance import Tests, run_tests
 
 

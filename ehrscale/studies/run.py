@@ -13,7 +13,9 @@ from ehrscale.stages.folds import store_folds
 from ehrscale.stages.shortcuts import shortcuts_in_folds
 from ehrscale.store.backend import Backend
 from ehrscale.store.keys import reuse_key
-from ehrscale.store.manifest import AnyManifest, CohortRecord, Dataset, StudyContents, StudyRecord
+from ehrscale.store.manifest import AnyManifest, StudyContents
+from ehrscale.store.records import CohortRecord
+from ehrscale.store.results import Dataset, StudyRecord
 from ehrscale.studies.cross_validation import FoldedData, PreparedCandidate, cross_validate
 from ehrscale.studies.scoring import score_entries
 from ehrscale.studies.spec import Candidate, Study

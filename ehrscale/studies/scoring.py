@@ -21,8 +21,9 @@ from ehrscale.evaluation.metrics import (
 )
 from ehrscale.models.targets import Target
 from ehrscale.stages.context import Context
-from ehrscale.store.manifest import Alerts, Part, StudyResult
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
+from ehrscale.store.results import Alerts, StudyResult
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import polars as pl
 
 from ehrscale.evaluation import statistics
 from ehrscale.evaluation.metrics import as_higher_is_better
-from ehrscale.store.manifest import StudyRecord
+from ehrscale.store.results import StudyRecord
 
 _FOLDS = "folds"
 _DATA_SETS = "data sets"

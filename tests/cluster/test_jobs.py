@@ -7,7 +7,7 @@ import ehrscale
 from ehrscale.core.errors import ClusterError, DataError, StoreError
 from ehrscale.pipeline import driver
 from ehrscale.store import jobs
-from ehrscale.store.manifest import content_of
+from ehrscale.store.records import content_of
 from tests.clusters import ProcessCluster, kill, until
 from tests.support import Project, day, synthetic
 

@@ -124,6 +124,36 @@ def test_events_with_dates_and_recording_times(project, format):
     assert_same_cells(project, *sources, moments, 2000)
 
 
+def test_events_that_are_corrected_and_deleted(project):
+    random, hour = np.random.default_rng(0), np.timedelta64(3600_000_000, "us")
+    start = np.datetime64("2024-01-01T00:30", "us")
+    time = start + random.integers(0, 100, 5000) * hour
+    rows = pl.DataFrame(
+        {
+            "subject_id": random.integers(0, 50, 5000),
+            "id": random.integers(0, 40, 5000),
+            "time": time,
+            "code": random.choice(list("ABC"), 5000),
+            "numeric_value": random.normal(size=5000).round(2),
+            "known_time": time + random.integers(-5, 100, 5000) * hour,
+            "status": random.choice(["final", "void"], 5000, p=[0.8, 0.2]),
+        }
+    )
+    moments = pl.DataFrame(
+        {"subject_id": range(50), "now": start + random.integers(0, 200, 50) * hour}
+    )
+    # What stood at each moment is worked out here, and read with no key.
+    held = rows.join(moments, on="subject_id", maintain_order="left")
+    held = held.filter(pl.col("known_time") <= pl.col("now")).sort(
+        "known_time", maintain_order=True
+    )
+    held = held.unique(["subject_id", "id"], keep="last").filter(status="final")
+    keyed = {"path": project.write("whole.csv", rows), "key": "id", "deleted": {"status": "void"}}
+    plain = {"path": project.write("cut.csv", held.drop("id", "status", "now"))}
+    sources = [{"format": "table", "tables": table} for table in (keyed, plain)]
+    assert_same_cells(project, *sources, moments, 2000)
+
+
 def test_physionet_2012(project, open_data):
     whole = {"format": "physionet2012", "path": open_data("physionet2012"), "sets": "a"}
     with zipfile.ZipFile(open_data("physionet2012/set-a.zip")) as archive:

@@ -40,7 +40,8 @@ def means(project, *files, header=HEADER, **options):
         ([[row(9, 1), row(9, 3, code="NA+")]], [9, None, None]),
         ([[row(9, 1), row(9, 3, time=day(5))]], [9, None, 9]),
         ([[row(9, 1)], [row(9, 1)]], [9, 9, 9]),
-        ([[row(9, 1, key="7"), row(4, 3, key="007")]], [9, 6.5, 6.5]),
+        ([[row(9, 1, key="7")], [row(4, 3, key="007")]], [9, 4, 4]),
+        ([[row(9, 1, key="A7"), row(4, 3, key="0A7")]], [9, 6.5, 6.5]),
         ([[row(9, 1, key="7")], [row(4, 3, key="7.0")]], [9, 4, 4]),
         ([[row(9, 1, key=None), row(4, 3, key=None)]], [9, 6.5, 6.5]),
     ],
@@ -143,9 +144,15 @@ def test_a_birth_that_is_corrected_later_changes_no_earlier_feature(project):
     assert means(project, [birth(2000, 1), birth(1950, 5), early, row(4, 1)]) == [4, 4, 6.5]
 
 
+def enrolment(start, known):
+    return row(None, known, key="e", time=day(start), code="OBSERVATION_START")
+
+
 @pytest.mark.parametrize(
     ("rule", "rows", "kept"),
     [
+        ({"history": "5d"}, [enrolment(1, 1), enrolment(-9, 4)], [6]),
+        ({"history": "5d"}, [enrolment(-9, 1), enrolment(3, 4)], [2]),
         ({"age": {"min": 18}}, [birth(2015, 1), birth(1950, 4)], [6]),
         ({"age": {"min": 18}}, [birth(1950, 1), birth(1950, 4, status="void")], [2]),
         ({"history": "5d"}, [row(1, 1, time=day(-9)), row(1, 4, time=day(-9), status="void")], [2]),
@@ -159,3 +166,65 @@ def test_age_and_history_go_by_what_stood_at_the_prediction(project, rule, rows,
     cohort |= {"follow_up": "complete", "include": rule}
     result = project.run_spec(project.pipeline(table=KEYED) | {"cohort": cohort})
     assert cohort_of(project, result)["prediction_time"].to_list() == list(map(day, kept))
+
+
+def recorded(value, known_time, status="final"):
+    return f"1,r1,{TAKEN},K,{value},{known_time},{status}\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([[row(1, 1), recorded(9, day(3).date())], [recorded(9, day(3), "void")]], [1, None, None]),
+        ([[recorded(9, day(3).date())], [recorded(4, day(3))]], [None, 4, 4]),
+        ([[recorded(9, day(3))], [recorded(4, day(3).date())]], [None, 4, 4]),
+        ([[recorded(4, day(3))], [recorded(9, day(1).date())]], [9, 4, 4]),
+        ([[recorded(9, day(4, -2))], [recorded(5, day(4).date())], [row(4, 4)]], [None, 4, 4]),
+    ],
+)
+def test_revisions_of_one_day_go_by_their_place_if_one_has_only_a_date(project, files, expected):
+    assert means(project, *files, precision="mixed") == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "cell", "last"),
+    [(True, "1", None), (1, "TRUE", None), (True, "Y", None), (True, "0", 9), ("N", "F", 9)],
+)
+def test_a_flag_deletes_in_any_spelling(project, flag, cell, last):
+    rows = [row(9, 1, status=None), row(9, 3, status=cell)]
+    assert means(project, rows, deleted={"status": flag}) == [9, last, last]
+
+
+def test_a_deletion_with_no_recording_time_is_refused_if_its_event_has_one(project):
+    with pytest.raises(DataError, match=r"1\.csv, line 2: this deletion has no known_time"):
+        means(project, [row(9, 1)], [row(9, None, status="void")])
+
+
+def test_deletions_that_match_nothing_are_counted_until_their_event_comes(project):
+    files = [[row(9, 1)], [row(2, 3, key="r2", status="void")]]
+    means(project, *files)
+    assert project.store.describe("p")["events"]["idle_deletions"] == 1
+    assert means(project, *files, [row(2, 1, key="r2")]) == [5.5, 9, 9]
+    assert project.store.describe("p")["events"]["idle_deletions"] == 0
+
+
+def test_a_table_of_nothing_but_deletions_is_refused(project):
+    project.write("a.csv", HEADER + row(9, 1))
+    project.write("b.csv", HEADER + row(9, 3, status="void"))
+    project.labels((1, day(6)))
+    tables = [{"path": str(project.folder / name)} | KEYED for name in ("a.csv", "b.csv")]
+    with pytest.raises(DataError, match=r"b\.csv has deletions, and its table has no events"):
+        project.table(BLOCK, table={}, events={"tables": tables})
+
+
+def test_a_kidney_cohort_goes_by_the_readings_that_stood_at_the_prediction(project):
+    def stay(subject, *first_reading):
+        later = row(1, 8, key="r2", time=day(8))
+        return "".join(f"{subject}{line[1:]}" for line in (*first_reading, later))
+
+    content = stay(1, row(9, 1), row(1, 7))  # It looked like end-stage disease.
+    content += stay(2, row(1, 1), row(9, 7))  # That showed only later.
+    project.write("events/0.csv", HEADER + content)
+    cohort = {"kind": "acute_kidney_injury", "creatinine": "K"}
+    result = project.run_spec(project.pipeline(table=KEYED) | {"cohort": cohort})
+    assert cohort_of(project, result)["subject_id"].to_list() == [2]

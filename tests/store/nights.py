@@ -33,6 +33,11 @@ def merge_early(monkeypatch):
     monkeypatch.setattr(compaction, "_FEWEST_TO_MERGE", 3)
 
 
+def end_of_day(time):
+    """How a recording time that is only a date is stored."""
+    return time.replace(hour=23, minute=59, second=59, microsecond=999_999)
+
+
 class Hospital:
     def __init__(self, project, seed=0, subjects=200, cohort=None):
         self.project = project
@@ -74,7 +79,7 @@ class Hospital:
         rows = [row for who in visitors for row in self.visit(who, self.today)]
         earlier = [row for rows in self.events.values() for row in rows]
         for who, key, time, code, value, known, _ in draw.sample(earlier, 4):
-            recorded = draw.choice([day(self.today), known, day(6)])
+            recorded = draw.choice([day(self.today), known, day(6), end_of_day(known)])
             value = None if value is None else float(draw.randrange(10))
             rows.append((who, key, time, code, value, recorded, draw.choice(["ok", "ok", "void"])))
         self.write_events(f"n{self.today:03}", rows)

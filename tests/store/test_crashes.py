@@ -12,7 +12,7 @@ import time
 import polars as pl
 import pytest
 
-from ehrscale.store.manifest import content_of
+from ehrscale.store.records import content_of
 from tests.support import Project, cells_of, synthetic
 
 KILLS = int(os.environ.get("EHRSCALE_KILLS", 2))

@@ -15,8 +15,8 @@ from ehrscale.models.archive import pack_arrays, unpack_arrays
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.spec import AnyLearner, Learner, Positive, learner_of
 from ehrscale.models.training import Trained, Trainer
-from ehrscale.store.manifest import Part
 from ehrscale.store.parts import Parts
+from ehrscale.store.records import Part
 
 _OPTIONS_OF_THE_WHOLE = ("max_columns", "threshold", "calibrate", "tune")
 

@@ -19,7 +19,7 @@ from ehrscale.models.archive import Arrays
 from ehrscale.models.in_memory import Prepared
 from ehrscale.models.learners.trees import TreeModel
 from ehrscale.models.training import Trainer, TrainingData
-from ehrscale.store.manifest import Part
+from ehrscale.store.records import Part
 
 
 class _WeightedCells(NamedTuple):

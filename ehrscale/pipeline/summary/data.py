@@ -6,16 +6,9 @@ from typing import Any
 
 from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.store.events import partitions_for
-from ehrscale.store.manifest import (
-    AnyManifest,
-    BlockRecord,
-    CohortRecord,
-    EventsRecord,
-    ModelRecord,
-    Reading,
-    SourceFile,
-    StudyManifest,
-)
+from ehrscale.store.manifest import AnyManifest, StudyManifest
+from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord, Reading, SourceFile
+from ehrscale.store.results import ModelRecord
 
 Summary = dict[str, Any]
 
@@ -70,6 +63,7 @@ def _events(events: EventsRecord) -> Summary:
         "segments": len(events.segments),
         "repeats_kept": 0 if events.drops_repeats else events.repeats,
         "before_birth": events.before_birth,
+        "idle_deletions": events.idle_deletions,
         "codes_with_mixed_units": len(mixed_units(sources)),
         "encodings": sorted({name for source in sources for name in source.encodings}),
         "date_columns": _date_columns(events),

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.pipeline.summary.data import Summary
-from ehrscale.store.manifest import AnyManifest, SourceFile, content_of
+from ehrscale.store.manifest import AnyManifest
+from ehrscale.store.records import SourceFile, content_of
 
 _FINGERPRINT_LENGTH = 16
 

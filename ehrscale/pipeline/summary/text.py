@@ -15,7 +15,7 @@ from ehrscale.pipeline.summary.phrases import (
     shortcuts_in_words,
     with_interval,
 )
-from ehrscale.store.manifest import Evaluation
+from ehrscale.store.results import Evaluation
 
 # A heading and its text. An empty heading continues the one above.
 Line = tuple[str, str]
@@ -100,6 +100,8 @@ def _event_lines(events: Summary) -> Iterator[Line]:
         yield "", f"{count:,} rows are in more than one file, and are kept"
     if count := events["before_birth"]:
         yield "", f"events long before their subject's birth, which no row sees: {count:,}"
+    if count := events["idle_deletions"]:
+        yield "", f"deletions whose key matches no earlier event: {count:,}; see `key`"
     if count := events["codes_with_mixed_units"]:
         yield "", f"codes in several units, whose values are refused: {count:,}; see `unit`"
 

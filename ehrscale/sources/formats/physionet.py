@@ -26,7 +26,7 @@ from ehrscale.sources.mapping.templates import fixed
 from ehrscale.sources.parsing.numbers import Notation
 from ehrscale.sources.readers.files import exists, opened
 from ehrscale.sources.readers.listing import find_files
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 
 # Elapsed times count from 1970, and the challenge predicts at 48:00.
 _PREDICTION_TIME = datetime(1970, 1, 3)

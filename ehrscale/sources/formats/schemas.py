@@ -26,7 +26,8 @@ from ehrscale.sources.mapping.rules import Join, TimeFormats
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.readers.any_file import read_header
 from ehrscale.sources.readers.headers import Column, plain_name
-from ehrscale.store.manifest import Omissions, PipelineManifest
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.records import Omissions
 
 TableSettings = dict[
     str, Any

@@ -19,7 +19,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.sources.base import Piece, Reader, Source, SourceTable, Withheld
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.labels import LABEL_ROW
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 
 Scenario = Literal["outpatient", "hospital", "adverse_drug_event", "implant"]
 _Rows = Literal["events", "subject", "visit"]  # Events, or the labels of each subject or visit.

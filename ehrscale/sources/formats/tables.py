@@ -19,13 +19,13 @@ from ehrscale.sources.mapping.dictionaries import Dictionary, look_up
 from ehrscale.sources.mapping.events import ONE_PER, EventReader
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
-from ehrscale.sources.mapping.revisions import DELETED, KEY, Revisions
+from ehrscale.sources.mapping.revisions import DELETED, KEY, Revisions, with_any_spelling_of_flags
 from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.mapping.templates import Templates, braced, fixed, is_arithmetic, placeholders
 from ehrscale.sources.parsing.clock import Precision, Timezone
 from ehrscale.sources.readers.headers import plain_name
 from ehrscale.sources.readers.listing import find_files
-from ehrscale.store.manifest import SourceFile
+from ehrscale.store.records import SourceFile
 
 _PlausibleRange = tuple[float | None, float | None]
 _FEATURE_ROLES = ("code", "value", "value_otherwise", "text")
@@ -159,7 +159,7 @@ class TableMap(RowOptions):
             self.columns,
             self.skip_columns,
             codes_may_be_empty=self.skip_empty or bool(self.split),
-            deleted=self.deleted,
+            deleted=with_any_spelling_of_flags(self.deleted),
         )
         return EventReader(
             layout,

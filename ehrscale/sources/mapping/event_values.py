@@ -6,7 +6,7 @@ import polars as pl
 
 from ehrscale.sources.parsing.numbers import Notation, bound_as_text, split_bound
 from ehrscale.sources.parsing.values import as_text, locator, texts_of
-from ehrscale.store.manifest import Votes
+from ehrscale.store.records import Votes
 
 
 def event_values(

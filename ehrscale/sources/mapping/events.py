@@ -21,6 +21,7 @@ from ehrscale.sources.mapping.event_values import event_values
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.revisions import (
+    A_DELETION,
     IS_DELETED,
     KEY,
     Revisions,
@@ -38,7 +39,7 @@ from ehrscale.sources.mapping.wide import split_cells, unpivot
 from ehrscale.sources.parsing.clock import Clock, Precision
 from ehrscale.sources.parsing.numbers import Notation
 from ehrscale.sources.parsing.values import as_text, exact_ids, locator, subject_ids
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 
 MEDS_ROLES: dict[str, tuple[str, ...]] = {
     "subject": ("subject_id",),
@@ -229,7 +230,7 @@ class EventReader(Reader):
 
     def _eventless_rules(self, batch: RowBatch) -> list[tuple[str, pl.Expr]]:
         """The rules by which a row gives no event, and is no fault."""
-        rules = [("a deletion", pl.col(IS_DELETED))] if self.revisions else []
+        rules = [(A_DELETION, pl.col(IS_DELETED))] if self.revisions else []
         if self.layout.rules.missing:
             # If a marker only made the row static, it would be seen too early.
             roles = ["value", "code", "time"] if self.untimed_are_static else ["value", "code"]

@@ -16,7 +16,7 @@ from ehrscale.sources.parsing.numbers import count_marks
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import MIXED
 from ehrscale.sources.parsing.votes import leader
-from ehrscale.store.manifest import Reading, Votes
+from ehrscale.store.records import Reading, Votes
 
 # The search ends after so many rows, or once so many cells fit only one way.
 _MAX_ROWS = 200_000

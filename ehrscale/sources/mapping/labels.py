@@ -16,6 +16,7 @@ from ehrscale.sources.mapping.time_columns import TimeReader, sample_of_times
 from ehrscale.sources.parsing.clock import Clock
 from ehrscale.sources.parsing.numbers import Notation, read_by_either_decimal_mark
 from ehrscale.sources.parsing.values import (
+    BOOLEANS,
     exact_ids,
     locator,
     subject_ids,
@@ -23,7 +24,7 @@ from ehrscale.sources.parsing.values import (
     whole_numbers,
 )
 from ehrscale.sources.readers.any_file import estimate_rows
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 
 ATTRIBUTE = "attribute "  # This starts the role of each attribute.
 LEFT_OUT = "left_out"  # This is the split of the subjects that `split_names` leaves out.
@@ -53,10 +54,6 @@ _TIME_COLUMNS = {
     "onset": "onset",
 }
 _LABEL_ROLES = ("label", *MEDS_LABEL_TYPES)
-_BOOLEANS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00"], True),
-    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00"], False),
-}
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["tuning", "tune", "validation", "valid", "val", "dev"], "tuning"),
@@ -257,7 +254,7 @@ def are_booleans(words: Iterable[str | None]) -> bool:
     Returns:
         True also if there are none.
     """
-    return all(word is None or word.lower() in _BOOLEANS for word in words)
+    return all(word is None or word.lower() in BOOLEANS for word in words)
 
 
 def _words(cells: pl.Series) -> pl.Series:
@@ -268,7 +265,7 @@ def _words(cells: pl.Series) -> pl.Series:
 def _booleans(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Boolean:
         return cells
-    return _words(cells).replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
+    return _words(cells).replace_strict(BOOLEANS, default=None, return_dtype=pl.Boolean)
 
 
 def split_table(name: str, urls: Sequence[str]) -> SourceTable:

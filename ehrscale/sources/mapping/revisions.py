@@ -1,5 +1,6 @@
 """Reading a table whose rows have a `key`. `core/revisions.py` says what is done with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,16 +9,18 @@ import xxhash
 
 from ehrscale.core.revisions import NEVER_RECORDED
 from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
-from ehrscale.core.subjects import exact_hashes
+from ehrscale.core.subjects import exact_hashes, loose_ids
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.row_rules import meets_all
-from ehrscale.sources.parsing.values import id_texts, locator, subject_ids
+from ehrscale.sources.mapping.rules import Where
+from ehrscale.sources.parsing.values import BOOLEANS, id_texts, locator, subject_ids
 
 # These start the roles of the columns that the options `key` and `deleted` name.
 KEY = "key "
 DELETED = "deleted "
 IS_DELETED = "is_deleted"
+A_DELETION = "a deletion"  # The rule under which such rows count as left out.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Revisions:
         if len(cells) == 1 and cells[0].dtype.is_signed_integer():
             keys = cells[0]
         else:
-            texts = [id_texts(column, "key", locator(rows)) for column in cells]
+            texts = [_unpadded(id_texts(column, "key", locator(rows))) for column in cells]
             joined = pl.concat_str([text.fill_null("") for text in texts], separator="\x1f")
             keys = pl.select(
                 pl.when(pl.any_horizontal(text.is_not_null() for text in texts)).then(joined)
@@ -61,6 +64,35 @@ class Revisions:
         offset = np.uint64(xxhash.xxh3_64_intdigest(self.table.encode()))
         numbers = pl.Series((exact_hashes(keys) + offset).view(np.int64))
         return numbers.set(keys.is_null(), None) if keys.has_nulls() else numbers
+
+
+def _unpadded(keys: pl.Series) -> pl.Series:
+    """One export writes `0017` where another writes 17, and a correction must still find it."""
+    return loose_ids(keys) if keys.str.starts_with("0").any() else keys
+
+
+def with_any_spelling_of_flags(deleted: Where) -> Where:
+    """Let `true` and `1` stand for each other, and for `Y` and the like: exports differ in this.
+
+    Args:
+        deleted: The option of that name.
+
+    Returns:
+        The same conditions, with the further spellings of each `true`, `false`, `1` and `0`.
+    """
+
+    def spelt_out(globs: Sequence[str]) -> tuple[str, ...]:
+        # A letter stands only for itself, since the status `F` may well mean "final".
+        flags = {glob.lower() for glob in globs} & {"true", "false", "1", "0"}
+        meanings = {BOOLEANS[flag] for flag in flags}
+        return *globs, *(word for word, meaning in BOOLEANS.items() if meaning in meanings)
+
+    return {
+        name: condition.model_copy(
+            update={"one_of": spelt_out(condition.one_of), "none_of": spelt_out(condition.none_of)}
+        )
+        for name, condition in deleted.items()
+    }
 
 
 def revision_columns() -> dict[str, pl.Expr]:

@@ -16,7 +16,7 @@ from ehrscale.sources.parsing.dates import ORDER_NAMES, PERIOD, parse_times, vot
 from ehrscale.sources.parsing.numbers import Notation
 from ehrscale.sources.parsing.values import locator, texts_of
 from ehrscale.sources.parsing.votes import may_be_typos, unclear_order
-from ehrscale.store.manifest import Reading
+from ehrscale.store.records import Reading
 
 # A batch gains this column if some of its times are only a month or a year.
 PERIOD_START = "start of a partial date"

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.store.manifest import PipelineManifest, SourceFile
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.records import SourceFile
 
 
 def units_by_code(sources: Sequence[SourceFile]) -> dict[str, set[str]]:

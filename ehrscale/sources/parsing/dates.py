@@ -12,7 +12,7 @@ import polars as pl
 from ehrscale.core.schema import TIME
 from ehrscale.sources.parsing.values import MIXED, texts_of
 from ehrscale.sources.parsing.votes import leader
-from ehrscale.store.manifest import Votes
+from ehrscale.store.records import Votes
 
 # How long a cell lasts if it names no instant: an hour, a day, a month or a year.
 PERIOD = pl.Enum(["1h", "1d", "1mo", "1y"])

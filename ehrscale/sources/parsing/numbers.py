@@ -9,7 +9,7 @@ from ehrscale.core.errors import DataError
 from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import MIXED, Locate, texts_of
 from ehrscale.sources.parsing.votes import unclear_mark
-from ehrscale.store.manifest import Reading, Votes
+from ehrscale.store.records import Reading, Votes
 
 
 def _unambiguous(decimal: str, thousands: str) -> str:

@@ -33,6 +33,10 @@ _ZERO_DECIMALS = r"^(-?\d+)\.0+$"
 _EXACT_WITH_EXPONENT = r"^\d(\.\d\d?)?e\+(0\d|1[0-4])$"
 _ROUNDED_WITH_EXPONENT = r"(^|/)\d([.,]\d+[eE]\+?|E\+)\d\d?($|/)"
 # This finds padding, empty text, and the characters that NFC would compose or replace.
+BOOLEANS = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00"], False),
+}
 _UNTIDY = r"^\s|\s$|^$|[\u0300-\u036f\u1100-\u11ff\u212b\u2126\u3099\u309a]"
 
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ehrscale.core.errors import DataError
-from ehrscale.store.manifest import Votes
+from ehrscale.store.records import Votes
 
 _MARKS = (".", ",")
 _CELLS_PER_TYPO = 50

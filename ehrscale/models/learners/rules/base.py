@@ -17,7 +17,7 @@ from ehrscale.models.archive import Arrays
 from ehrscale.models.in_memory import Prepared
 from ehrscale.models.learners.rules.conditions import Binned, Conditions
 from ehrscale.models.learners.trees import TreeModel
-from ehrscale.store.manifest import LearnedRule
+from ehrscale.store.results import LearnedRule
 
 
 class RuleLearner(TreeModel):
