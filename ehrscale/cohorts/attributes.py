@@ -161,7 +161,7 @@ def attribute_from_events(selector: Selector, rows: pl.DataFrame, timeline: Time
         For each row, as text: the event's number, else its text, else the rest of its code after
         the selector's first glob. Null where no such event is known.
     """
-    return timeline.as_it_stood(timeline.questions(rows), partial(_latest_value, selector))
+    return timeline.as_it_stood(timeline.subjects_and_times(rows), partial(_latest_value, selector))
 
 
 def _latest_value(selector: Selector, timeline: Timeline, rows: pl.DataFrame) -> pl.Series:

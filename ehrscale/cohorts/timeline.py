@@ -4,7 +4,7 @@ Everything here is an array of integers. A subject is a position in `Timeline.id
 in microseconds, with ALWAYS before every real time and NEVER after.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -109,7 +109,7 @@ class Timeline:
         has_events = position < self.ids.search_sorted(ids, "right").to_numpy()
         return np.where(has_events, position, len(self.ids))
 
-    def questions(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def subjects_and_times(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Turn a cohort's rows into those that `as_it_stood` takes.
 
         Args:
@@ -136,19 +136,11 @@ class Timeline:
         """
         if self._replaced_at is None:
             return question(self, rows)
-        revised = self._events.subject_at(np.flatnonzero(self._replaced_at < NEVER))
-        is_revised = pl.col("subject").is_in(pl.Series(revised).implode())
-        numbered = rows.with_row_index("_row")
-        asked = [numbered.filter(~is_revised)]
-        answers = [question(self, asked[0])]
-        others = numbered.filter(is_revised).sort("subject", "time")
-        others = others.with_columns(self.ids.gather(others["subject"]), prediction_time="time")
-        for events, some in as_they_stood(self._events, others) if len(others) else ():
-            earlier = Timeline(events, self._descendants, self.partial_codes)
-            asked.append(some.with_columns(subject=earlier.subjects_of(some["subject_id"])))
-            answers.append(question(earlier, asked[-1]))
-        order = pl.concat(each["_row"] for each in asked).arg_sort()
-        return pl.concat(answers)[order]
+        answers, places = [], []
+        for timeline, some in self._timelines_for(rows.with_row_index("_row")):
+            answers.append(question(timeline, some))
+            places.append(some["_row"])
+        return pl.concat(answers)[pl.concat(places).arg_sort()]
 
     def select(self, selector: Selector | str, *, static: bool = False) -> Moments:
         """Choose events by code, text and value. Asking again costs little.
@@ -285,6 +277,19 @@ class Timeline:
             The least and the greatest value of each, or NaN if it has none.
         """
         return possible_values(self.value[position], self.texts(position))
+
+    def _timelines_for(self, rows: pl.DataFrame) -> Iterator[tuple[Timeline, pl.DataFrame]]:
+        """Share rows out among timelines. This one serves all subjects that have no revisions."""
+        revised = self._events.subject_at(np.flatnonzero(self._events[REPLACED_AT] < NEVER))
+        is_revised = pl.col("subject").is_in(pl.Series(revised).implode())
+        yield self, rows.filter(~is_revised)
+        others = rows.filter(is_revised).sort("subject", "time")
+        if others.is_empty():
+            return
+        others = others.with_columns(self.ids.gather(others["subject"]), prediction_time="time")
+        for events, some in as_they_stood(self._events, others):
+            earlier = Timeline(events, self._descendants, self.partial_codes)
+            yield earlier, some.with_columns(subject=earlier.subjects_of(some["subject_id"]))
 
     def _matching_code_and_text(self, selector: Selector, static: bool) -> Array:
         is_chosen = matches(self.codes, [*selector.codes, *self._descendants.get(selector, [])])

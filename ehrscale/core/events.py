@@ -30,7 +30,7 @@ EMPTY_VALUES: dict[str, np.generic] = {
     "known_time": np.int64(NO_TIME),
     "key": np.int64(NO_KEY),
     "line": np.int64(0),
-    "revised_at": np.int64(NO_TIME),
+    "recorded_at": np.int64(NO_TIME),
     "is_deletion": np.uint8(0),
     "origin": np.int32(0),
     "file_number": np.uint16(0),
@@ -139,6 +139,18 @@ class SortedEvents:
         is_kept = np.ones(len(self), bool)
         is_kept[positions] = False
         return self.where(is_kept)
+
+    def without_columns(self, *names: str) -> SortedEvents:
+        """Leave out some columns.
+
+        Args:
+            *names: They need not be there.
+
+        Returns:
+            The same events with the other columns.
+        """
+        columns = {name: column for name, column in self.columns.items() if name not in names}
+        return replace(self, columns=columns)
 
     def to_frame(self, positions: Array | None = None) -> pl.DataFrame:
         """Give events as a table, with nulls where they have no value.

@@ -1,7 +1,7 @@
 """Revisions: rows of one table, subject and key, of which each replaces the one before.
 
-The store keeps every revision. On reading, each is given the time at which it was replaced. A
-prediction at t then sees the revisions that were known by t, and not yet replaced.
+The store keeps every revision. On reading, each is given the span in which it stood: from its
+recording until it was replaced. A prediction at t sees those that stood at t, if they were known.
 """
 
 from collections.abc import Iterator
@@ -19,9 +19,13 @@ from ehrscale.kernels.runs import run_positions
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.kernels.windows import NO_TIME
 
-# The further column of events among which some are replaced. For the others, it holds NEVER.
+# The further columns of events among which some are replaced. An event that corrects no other
+# stands from NO_TIME, and one that nothing replaces until NEVER.
+STANDS_FROM = "stands_from"
 REPLACED_AT = "replaced_at"
-# The `revised_at` of a row that has no recording time, and has still been given a `known_time`.
+# The values of `is_deletion`: a row that `deleted` matches, and any other that gives no event.
+STATED_DELETION, IMPLIED_DELETION = 1, 2
+# The `recorded_at` of a row that has no recording time, and has still been given a `known_time`.
 NEVER_RECORDED = NO_TIME + 1
 _EVENTS_AT_ONCE = 1 << 21
 _EVENT = ["subject", "key"]  # What the revisions of one event share.
@@ -36,58 +40,65 @@ def resolve_revisions(events: SortedEvents) -> SortedEvents:
 
     Returns:
         The events that some prediction can see. If any of them is replaced later, they have the
-        column `REPLACED_AT`. Deletions have done their work, and are gone.
+        columns `STANDS_FROM` and `REPLACED_AT`. Deletions have done their work, and are gone.
     """
     if "key" not in events.columns:
         return events
     revised = np.flatnonzero(shares_key(read_only(events.edges), read_only(events["key"])))
-    replaced_at = _replacement_times(events, revised)
-    is_ever_seen = replaced_at > np.maximum(events["time"][revised], events["known_time"][revised])
+    revisions = _with_replacement_times(_revisions_at(events, revised))
+    known = np.maximum(events["time"][revised], events["known_time"][revised])
+    is_ever_seen = revisions[REPLACED_AT].to_numpy() > known
     unseen = np.append(revised[~is_ever_seen], np.flatnonzero(events["is_deletion"]))
-    spent = {"key", "line", "revised_at", "is_deletion"}
-    columns = {name: column for name, column in events.columns.items() if name not in spent}
-    if (replaced_at[is_ever_seen] < NEVER).any():
-        columns[REPLACED_AT] = np.full(len(events), NEVER)
-        columns[REPLACED_AT][revised] = replaced_at
-    return replace(events, columns=columns).without(unseen)
+    seen = revisions.with_columns(position=revised).filter(is_ever_seen, is_deletion=0)
+    resolved = events.without_columns("key", "line", "recorded_at", "is_deletion")
+    if (seen[REPLACED_AT] < NEVER).any():
+        is_correction = pl.col(REPLACED_AT) > pl.min(REPLACED_AT).over(_EVENT)
+        corrections = seen.filter(is_correction)
+        stands_from, replaced_at = np.full(len(events), NO_TIME), np.full(len(events), NEVER)
+        stands_from[corrections["position"]] = corrections["recorded_at"]
+        replaced_at[seen["position"]] = seen[REPLACED_AT]
+        spans = {STANDS_FROM: stands_from, REPLACED_AT: replaced_at}
+        resolved = replace(resolved, columns=resolved.columns | spans)
+    return resolved.without(unseen)
 
 
-def idle_deletions(events: SortedEvents) -> pl.DataFrame:
-    """Find the deletions that come before every event with their key, and so delete nothing.
+def stated_deletions(events: SortedEvents) -> pl.DataFrame:
+    """List the rows that `deleted` has matched, and say which of them miss their mark.
 
     Args:
         events: As for `resolve_revisions`.
 
     Returns:
-        The `origin` and `line` of each. `is_misplaced` is true if there is such an event, and the
-        deletion comes first only for want of a recording time.
+        The `origin` and `line` of each. `is_idle` is true if no event with its key comes before
+        it. `lacks_time` is true if it has no recording time, and an earlier row of its event has.
     """
-    is_deletion = events["is_deletion"] > 0
-    is_involved = is_deletion
-    if is_deletion.any():
-        is_involved = is_deletion | shares_key(read_only(events.edges), read_only(events["key"]))
+    is_involved = events["is_deletion"] == STATED_DELETION
+    if is_involved.any():
+        is_involved |= shares_key(read_only(events.edges), read_only(events["key"]))
     revisions = _in_order(_revisions_at(events, np.flatnonzero(is_involved)))
     is_event = pl.col("is_deletion") == 0
-    is_recorded = pl.col("revised_at") != NO_TIME
-    is_misplaced = ~is_recorded & (is_event & is_recorded).any().over(_EVENT)
-    marked = revisions.with_columns(is_misplaced=is_misplaced)
-    return marked.filter(is_event.cum_sum().over(_EVENT) == 0).select(
-        "origin", "line", "is_misplaced"
+    is_recorded = pl.col("recorded_at") != NO_TIME
+    first_recorded = pl.when(is_event & is_recorded).then("place").min().over(_EVENT)
+    marked = revisions.with_columns(
+        is_idle=is_event.cum_sum().over(_EVENT) == 0,
+        lacks_time=~is_recorded & (first_recorded < pl.col("place")).fill_null(False),
     )
+    stated = marked.filter(is_deletion=STATED_DELETION)
+    return stated.select("origin", "line", "is_idle", "lacks_time")
 
 
 def recording_times(events: SortedEvents, positions: Array) -> Array:
     """Find when some revisions were recorded, which is what orders them.
 
     Args:
-        events: As they are stored. They have `revised_at` only where `known_time` is another time.
+        events: As they are stored. They have `recorded_at` only where `known_time` is another time.
         positions: Among the events.
 
     Returns:
         Each one's time, or `NO_TIME` if its row gave none.
     """
-    revised_at = events["revised_at"][positions]
-    times = np.where(revised_at == NO_TIME, events["known_time"][positions], revised_at)
+    recorded_at = events["recorded_at"][positions]
+    times = np.where(recorded_at == NO_TIME, events["known_time"][positions], recorded_at)
     return np.where(times == NEVER_RECORDED, NO_TIME, times)
 
 
@@ -102,14 +113,13 @@ def latest_revisions(events: SortedEvents) -> SortedEvents:
     """
     if REPLACED_AT not in events.columns:
         return events
-    columns = dict(events.columns)
-    return replace(events, columns=columns).where(columns.pop(REPLACED_AT) == NEVER)
+    return events.without_columns(STANDS_FROM, REPLACED_AT).where(events[REPLACED_AT] == NEVER)
 
 
 def as_they_stood(
     events: SortedEvents, rows: pl.DataFrame
 ) -> Iterator[tuple[SortedEvents, pl.DataFrame]]:
-    """Give each row a copy of its subject's events that lacks those replaced by its time.
+    """Give each row a copy of its subject's events with only the revisions that stood then.
 
     So no family needs to know of revisions. Rows that see the same revisions share a copy.
 
@@ -140,43 +150,28 @@ def as_they_stood(
             edges=np.append(0, lengths[batch].cumsum()),
         )
         now = np.repeat(times[batch], lengths[batch])
-        # An event that is not yet known stays, and is hidden by its `known_time`. But some, such as
-        # a birth, count before they are recorded, so a correction that is still to come must go.
-        corrections = _corrections(copies)
-        is_standing = copies.columns.pop(REPLACED_AT) > now
-        is_standing[corrections] &= copies["known_time"][corrections] <= now[corrections]
+        # A late event stays, and is hidden by its `known_time`. That would not do for a correction,
+        # since some events, such as a birth, count before they are recorded.
+        is_standing = (copies[STANDS_FROM] <= now) & (now < copies[REPLACED_AT])
+        standing = copies.without_columns(STANDS_FROM, REPLACED_AT).where(is_standing)
         run = slice(batch[0], np.searchsorted(copy_of_row, numbers[-1], "right"))
-        yield copies.where(is_standing), rows[run].with_columns(subject_id=copy_of_row[run])
-
-
-def _corrections(events: SortedEvents) -> Array:
-    """The positions of the events that became known just as one of their subject's was replaced."""
-
-    def moments(positions: Array, column: str) -> pl.DataFrame:
-        subject = events.subject_at(positions)
-        return pl.DataFrame(
-            {"position": positions, "subject": subject, "time": events[column][positions]}
-        )
-
-    replaced = moments(np.flatnonzero(events[REPLACED_AT] < NEVER), REPLACED_AT)
-    is_likely = pl.Series(events["known_time"]).is_in(replaced["time"].implode())
-    likely = moments(np.flatnonzero(is_likely), "known_time")
-    return likely.join(replaced, ["subject", "time"], "semi")["position"].to_numpy()
+        yield standing, rows[run].with_columns(subject_id=copy_of_row[run])
 
 
 def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Array:
-    """Number the runs of rows that have one subject, and no replacement between them."""
+    """Number the runs of rows that have one subject, and no revision between them."""
     replaced = np.flatnonzero(events[REPLACED_AT] < NEVER)
-    replacements = pl.DataFrame(
+    corrections = np.flatnonzero(events[STANDS_FROM] > NO_TIME)
+    revisions = pl.DataFrame(
         {
-            "subject_id": events.ids.gather(events.subject_at(replaced)),
-            "latest": events[REPLACED_AT][replaced],
+            "subject_id": events.ids.gather(events.subject_at(np.append(replaced, corrections))),
+            "latest": np.append(events[REPLACED_AT][replaced], events[STANDS_FROM][corrections]),
         }
     )
     with_latest = (
         pl.DataFrame({"subject_id": rows["subject_id"], "time": times})
         .join_asof(
-            replacements.sort("subject_id", "latest"),
+            revisions.sort("subject_id", "latest"),
             left_on="time",
             right_on="latest",
             by="subject_id",
@@ -187,34 +182,37 @@ def _copy_numbers(events: SortedEvents, rows: pl.DataFrame, times: Array) -> Arr
     return with_latest.to_series().to_numpy()
 
 
-def _replacement_times(events: SortedEvents, positions: Array) -> Array:
-    """For each of some events, when a later revision of its key was first recorded, or NEVER."""
-    rows = _revisions_at(events, positions)
+def _with_replacement_times(rows: pl.DataFrame) -> pl.DataFrame:
+    """Add when a later revision of each row's key was first recorded, or NEVER."""
     # One row of a wide table is several events, which are replaced together.
     revisions = _in_order(rows.unique())
-    next_time = pl.col("revised_at").shift(-1, fill_value=NEVER).cum_min(reverse=True)
+    next_time = pl.col("recorded_at").shift(-1, fill_value=NEVER).cum_min(reverse=True)
     revisions = revisions.with_columns(next_time.over(_EVENT).alias(REPLACED_AT))
-    timed = rows.join(revisions, rows.columns, "left", maintain_order="left")
-    return timed[REPLACED_AT].to_numpy()
+    return rows.join(revisions, rows.columns, "left", maintain_order="left")
 
 
 def _revisions_at(events: SortedEvents, positions: Array) -> pl.DataFrame:
     columns = {name: events[name][positions] for name in ("key", "is_deletion", *_PLACE)}
     times = recording_times(events, positions)
-    return pl.DataFrame(columns | {"subject": events.subject_at(positions), "revised_at": times})
+    return pl.DataFrame(columns | {"subject": events.subject_at(positions), "recorded_at": times})
 
 
 def _in_order(revisions: pl.DataFrame) -> pl.DataFrame:
-    """Sort revisions by time. A bare date ties with all of its day, and ties go by `_PLACE`."""
-    ends = revisions["revised_at"].to_numpy()
-    revisions = revisions.with_columns(rank="revised_at", start=earliest(ends))
-    is_date = pl.col("start") < pl.col("revised_at")
-    if revisions.select(is_date.any()).item():
-        # Each revision learns of the next date among its event's, and may lie within that day.
-        day_start, day_end = (
-            pl.when(is_date).then(name).backward_fill().over(_EVENT)
-            for name in ("start", "revised_at")
-        )
-        rank = pl.when(day_start <= pl.col("revised_at")).then(day_end).otherwise("revised_at")
-        revisions = revisions.sort("revised_at").with_columns(rank=rank)
-    return revisions.sort(*_EVENT, "rank", *_PLACE)
+    """Sort revisions by their recording time, and then by their `place` in the files.
+
+    A bare date stands for the end of its day. But if that day's last timed revision has a later
+    place, the date comes first: what corrects it cannot have come before it.
+    """
+    revisions = revisions.sort(_PLACE).with_row_index("place").sort(*_EVENT, "recorded_at", "place")
+    day_start = pl.lit(earliest(revisions["recorded_at"].to_numpy()))
+    is_date = day_start < pl.col("recorded_at")
+    revisions = revisions.with_columns(is_date=is_date, day_start=day_start)
+    if not revisions["is_date"].any():
+        return revisions
+    last_time, last_place = (
+        pl.when(~pl.col("is_date")).then(name).forward_fill().over(_EVENT)
+        for name in ("recorded_at", "place")
+    )
+    comes_first = (last_time >= pl.col("day_start")) & (last_place > pl.col("place"))
+    rank = pl.when(comes_first).then("day_start").otherwise("recorded_at")
+    return revisions.sort(*_EVENT, rank, "place")

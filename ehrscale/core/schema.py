@@ -30,7 +30,7 @@ EVENT_COLUMNS: dict[str, pl.DataType] = {
 REVISION_COLUMNS: dict[str, pl.DataType] = {
     "key": pl.Int64(),
     "line": pl.Int64(),
-    "revised_at": TIME,
+    "recorded_at": TIME,
     "is_deletion": pl.UInt8(),
 }
 

@@ -9,7 +9,10 @@ from ehrscale.kernels.windows import NO_TIME
 
 # The columns of one subject's sort keys. The last is not compared.
 _TIME, _CODE_AND_VALUE, _TEXT, _KNOWN_TIME, _EVENT = range(5)
+# With up to so many events out of order in time, moving each is quicker than a radix sort.
 _MOST_STEPS_BACK = 8
+# Past this, an insertion sort would take longer than a merge sort.
+_MOST_MOVES_PER_EVENT = 8
 
 
 class SortKeys(NamedTuple):
@@ -90,7 +93,7 @@ def _sort_roughly_by_time(
     for i in range(size):
         distance = (max(keys[i, _TIME], earliest) - earliest) // unit
         ranked[i] = np.uint64(distance) << np.uint64(32) | np.uint64(i)
-    for digit in range(32, 64, 8):
+    for digit in range(32, 64, 8):  # After an even number of passes, the result is in `ranked`.
         places[:] = 0
         for i in range(size):
             places[(ranked[i] >> np.uint64(digit) & np.uint64(255)) + np.uint64(1)] += 1
@@ -117,7 +120,7 @@ def _try_insertion_sort(keys: Array, ranked: Array, size: int) -> bool:
             position -= 1
         ranked[position] = moving
         moves += i - position
-        if moves > 8 * size:
+        if moves > _MOST_MOVES_PER_EVENT * size:
             return False
     return True
 
@@ -141,6 +144,7 @@ def _merge(keys: Array, source: Array, target: Array, low: int, middle: int, hig
 def _before(keys: Array, a: int, b: int) -> bool:
     if (keys[a, _TIME] == keys[b, _TIME]) & (keys[a, _CODE_AND_VALUE] == keys[b, _CODE_AND_VALUE]):
         return bool((keys[a, _TEXT], keys[a, _KNOWN_TIME]) < (keys[b, _TEXT], keys[b, _KNOWN_TIME]))
-    # Equal times are common and follow no pattern, so this has no branch to mispredict.
+    # Equal times are common and follow no pattern, so this has no branch to mispredict:
+    # adding 1 to the other time turns "earlier" into "no later".
     has_lower_code = keys[a, _CODE_AND_VALUE] < keys[b, _CODE_AND_VALUE]
     return bool(keys[a, _TIME] < keys[b, _TIME] + has_lower_code)

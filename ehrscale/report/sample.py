@@ -69,6 +69,6 @@ def _sex_codes(parts: Parts, events: EventsRecord) -> Selector:
 
 def _ages(rows: pl.DataFrame, timeline: Timeline) -> pl.Series:
     """Take each row's age from the date of birth, or failing that from a stated age."""
-    since_birth = timeline.as_it_stood(timeline.questions(rows), ages).fill_nan(None)
+    since_birth = timeline.as_it_stood(timeline.subjects_and_times(rows), ages).fill_nan(None)
     stated = attribute_from_events(_STATED_AGE, rows, timeline).cast(pl.Float64, strict=False)
     return since_birth.fill_null(stated)

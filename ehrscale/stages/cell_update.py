@@ -6,7 +6,7 @@ is new, or an event that it can see has changed. With no base, every row is comp
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import polars as pl
@@ -21,7 +21,7 @@ from ehrscale.features.usage import Usage, UsageCounter
 from ehrscale.stages.blocks import Block
 from ehrscale.store.backend import Backend
 from ehrscale.store.cells import cell_index, locate, write_cells
-from ehrscale.store.changes import changed_subjects, most_changed_subjects
+from ehrscale.store.changes import changed_share, changed_subjects
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.manifest import PipelineContents
@@ -31,6 +31,14 @@ from ehrscale.store.rows import StoredRows, in_stored_order
 
 class _StoredCells(Record):
     files: list[CellFile]
+
+
+@dataclass(frozen=True)
+class _UpdatePlan:
+    """Keys of rows, each with its `weight`: those that need cells, and old ones to count again."""
+
+    to_compute: pl.DataFrame
+    to_recount: pl.DataFrame
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,7 @@ class CellUpdate:
     Attributes:
         backend: The store.
         blocks: Fitted, by name.
-        keys: By block, a reuse key of its code, settings and state.
+        reuse_keys: By block, a reuse key of its code, settings and state.
         events: The stored events.
         cohort: The stored rows.
         base: The version that all these blocks build on, with its blocks under their names here.
@@ -62,7 +70,7 @@ class CellUpdate:
 
     backend: Backend
     blocks: Mapping[str, Block]
-    keys: Mapping[str, str]
+    reuse_keys: Mapping[str, str]
     events: EventsRecord
     cohort: CohortRecord
     base: PipelineContents | None
@@ -77,9 +85,7 @@ class CellUpdate:
         deltas = self._differing_deltas()
         if self.base is None or deltas is None:
             return Subjects.shared_out(partitions)
-        changed = most_changed_subjects(self.base.events.sources, self.events.sources)
-        changed += sum(file.rows.rows for file in deltas)
-        share = min(changed / self.events.subjects, 1)
+        share = changed_share(self.base.events, self.events, sum(file.rows.rows for file in deltas))
         count = max(partitions_for(share * self.events.rows), power_of_two(share * partitions))
         return Subjects.shared_out(min(count, partitions))
 
@@ -92,41 +98,59 @@ class CellUpdate:
         Returns:
             By block: the new cells, and by how much the usage differs from that of the base.
         """
-        changes = None
         if self.base:
-            changes = changed_subjects(self.backend.parts, self.base.events, self.events, subjects)
-            subjects = self._those_that_may_differ(subjects, changes)
+            return self._update(self.base, subjects)
         rows = StoredRows.of(self.cohort, subjects).read(self.backend.parts)
-        old_rows = None
-        if self.base and self.base.cohort:
-            old_rows = StoredRows.of(self.base.cohort, subjects).read(self.backend.parts)
-        plans = {name: self._plan(name, rows, old_rows, changes) for name in self.blocks}
-
         events = StoredEvents.of(self.backend.parts, self.events).of_subjects(subjects)
-        needed = events
-        if self.base:
-            ids = pl.concat(to_compute["subject_id"] for to_compute, _ in plans.values())
-            needed = events.of_subjects(subjects.only(subject_hashes(ids)))
-
-        @cache
-        def read_events() -> SortedEvents:
-            return needed.read(text=reads_text(block.family for block in self.blocks.values()))
-
+        read_events = self._reader_of(events)
         new_cells, usages = {}, {}
-        for name, (to_compute, to_recount) in plans.items():
-            counter = UsageCounter(self.blocks[name].family)
-            files = self._store(name, to_compute, events.content, read_events, counter)
-            outdated_layer = None
-            if self.base:
-                layers = self.base.features[name].layers
-                self._count(layers, to_recount, counter)
-                outdated_layer = self._oldest_layer_with_departed_subjects(layers, events, rows)
-            new_cells[name] = NewCells(files, outdated_layer)
-            usages[name] = counter.usage()
+        for name, block in self.blocks.items():
+            counter = UsageCounter(block.family)
+            files = self._store(
+                name, self._keys_of(name, rows), events.content, read_events, counter
+            )
+            new_cells[name], usages[name] = NewCells(files, outdated_layer=None), counter.usage()
         return new_cells, usages
 
+    def _update(
+        self, base: PipelineContents, subjects: Subjects
+    ) -> tuple[dict[str, NewCells], dict[str, Usage]]:
+        assert base.cohort
+        parts = self.backend.parts
+        changes = changed_subjects(parts, base.events, self.events, subjects)
+        subjects = self._those_that_may_differ(subjects, changes)
+        rows, old_rows = (
+            StoredRows.of(cohort, subjects).read(parts) for cohort in (self.cohort, base.cohort)
+        )
+        plans = {
+            name: _plan(self._keys_of(name, rows), self._keys_of(name, old_rows), changes)
+            for name in self.blocks
+        }
+        events = StoredEvents.of(parts, self.events).of_subjects(subjects)
+        ids = pl.concat(plan.to_compute["subject_id"] for plan in plans.values())
+        read_events = self._reader_of(events.of_subjects(subjects.only(subject_hashes(ids))))
+        new_cells, usages = {}, {}
+        for name, plan in plans.items():
+            counter = UsageCounter(self.blocks[name].family)
+            files = self._store(name, plan.to_compute, events.content, read_events, counter)
+            layers = base.features[name].layers
+            self._count(layers, plan.to_recount, counter)
+            outdated_layer = self._oldest_layer_with_departed_subjects(layers, events, rows)
+            new_cells[name], usages[name] = NewCells(files, outdated_layer), counter.usage()
+        return new_cells, usages
+
+    def _reader_of(self, events: StoredEvents) -> Callable[[], SortedEvents]:
+        """A function that reads the events on its first call, since no block may need them."""
+        needs_text = reads_text(block.family for block in self.blocks.values())
+        return cache(partial(events.read, text=needs_text))
+
+    def _keys_of(self, name: str, rows: pl.DataFrame) -> pl.DataFrame:
+        block = self.blocks[name]
+        columns = key_columns(block.family, self.cohort)
+        return weighted_keys(rows, columns, counts_all=block.is_fitted_elsewhere)
+
     def _differing_deltas(self) -> list[RowFile] | None:
-        """The files that hold all rows in which the base's cohort differs, if any do."""
+        """The files that hold all rows in which the base's cohort differs. None if any row may."""
         old = self.base.cohort if self.base else None
         if old is None or old.parts != self.cohort.parts:
             return None
@@ -146,29 +170,6 @@ class CellUpdate:
                 hashes.append(subject_hashes(ids))
         return subjects.only(np.concatenate(hashes))
 
-    def _plan(
-        self,
-        name: str,
-        rows: pl.DataFrame,
-        old_rows: pl.DataFrame | None,
-        changes: pl.DataFrame | None,
-    ) -> tuple[pl.DataFrame, pl.DataFrame]:
-        """List the keys to compute, and the base's to count again, each with its `weight`."""
-        block = self.blocks[name]
-        keys = key_columns(block.family, self.cohort)
-        new = weighted_keys(rows, keys, counts_all=block.is_fitted_elsewhere)
-        if old_rows is None or changes is None:
-            return new, new.clear()
-        old = weighted_keys(old_rows, keys, counts_all=block.is_fitted_elsewhere)
-        hashed = old.with_columns(hash=subject_hashes(old["subject_id"]))
-        is_outdated = pl.col("prediction_time").to_physical() >= pl.col("since")
-        still_valid = hashed.join(changes, "hash", "left").filter(~is_outdated.fill_null(False))
-        kept = new.join(still_valid, keys, "semi", nulls_equal=True)
-        to_compute = new.join(kept, keys, "anti", nulls_equal=True, maintain_order="left")
-        # An old row counts as it now does if it is kept, and not at all otherwise.
-        differences = pl.concat([kept, old.with_columns(-pl.col("weight"))]).group_by(keys).sum()
-        return to_compute, in_stored_order(differences.filter(pl.col("weight") != 0))
-
     def _store(
         self,
         name: str,
@@ -183,7 +184,7 @@ class CellUpdate:
         parts, receipts = self.backend.parts, self.backend.receipts
         # Cells depend on who is predicted when. Labels and splits can change at no cost.
         keys = rows.drop("weight")
-        key = reuse_key(CellUpdate, self.keys[name], events_content, keys)
+        key = reuse_key(CellUpdate, self.reuse_keys[name], events_content, keys)
         if written := receipts.find(key, _StoredCells):
             self._count([written.files], rows, counter)
             return written.files
@@ -225,6 +226,19 @@ class CellUpdate:
                     if not np.isin(hashes[subjects.among(hashes)], present).all():
                         return number
         return None
+
+
+def _plan(new: pl.DataFrame, old: pl.DataFrame, changes: pl.DataFrame) -> _UpdatePlan:
+    """Compare the weighted keys of some subjects' rows, now and in the base."""
+    columns = new.drop("weight").columns
+    hashed = old.with_columns(hash=subject_hashes(old["subject_id"]))
+    is_outdated = pl.col("prediction_time").to_physical() >= pl.col("since")
+    still_valid = hashed.join(changes, "hash", "left").filter(~is_outdated.fill_null(False))
+    kept = new.join(still_valid, columns, "semi", nulls_equal=True)
+    to_compute = new.join(kept, columns, "anti", nulls_equal=True, maintain_order="left")
+    # An old row counts as it now does if it is kept, and not at all otherwise.
+    differences = pl.concat([kept, old.with_columns(-pl.col("weight"))]).group_by(columns).sum()
+    return _UpdatePlan(to_compute, in_stored_order(differences.filter(pl.col("weight") != 0)))
 
 
 def key_columns(family: Family, cohort: CohortRecord) -> list[str]:

@@ -17,7 +17,13 @@ from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.stages.cohort_rows import RowCounts, RowFinder
 from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
-from ehrscale.store.changes import are_comparable, changed_subjects, lacking, most_changed_subjects
+from ehrscale.store.changes import (
+    are_comparable,
+    changed_share,
+    changed_subjects,
+    lacking,
+    most_changed_subjects,
+)
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.layers import first_layer_to_merge
@@ -67,9 +73,8 @@ class CohortData:
         """
         if not are_comparable(old.events, self.events):
             return 1
-        changed = most_changed_subjects(old.events.sources, self.events.sources)
-        changed += most_changed_subjects(old.sources, self.sources)
-        return min(changed / self.events.subjects, 1)
+        in_tables = most_changed_subjects(old.sources, self.sources)
+        return changed_share(old.events, self.events, in_tables)
 
 
 def update_cohort(

@@ -15,7 +15,7 @@ from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS
 from ehrscale.core.subjects import Subjects
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.events import FILE_NUMBER
-from ehrscale.stages.findings import suspect_subjects
+from ehrscale.stages.subject_checks import suspect_subjects
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Record, Segment, Spill
 from ehrscale.store.segments import write_segment

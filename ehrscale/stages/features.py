@@ -196,25 +196,28 @@ def _compute(
     whole = {}
     for name, record in records.items():
         added = [new_cells[name] for new_cells in by_task]
-        layers = _layers(context, blocks[name], cohort, old[name].layers if base else [], added)
+        layers = _add_layer_and_compact(
+            context, blocks[name], cohort, old[name].layers if base else [], added
+        )
         whole[name] = record.model_copy(update={"layers": layers})
     return whole
 
 
-def _layers(
+def _add_layer_and_compact(
     context: Context, block: Block, cohort: CohortRecord, old: _Layers, added: Sequence[NewCells]
 ) -> _Layers:
     """Lay new cells over the old, and merge the newest layers if that is due."""
     new_layer = [file for new_cells in added for file in new_cells.files]
     layers = [*old, new_layer] if new_layer else old
     sizes = [sum(file.cells.rows for file in layer) for layer in layers]
-    if new_layer and sizes[-1] == cohort.rows:
+    if new_layer and sizes[-1] == cohort.rows:  # It hides every older cell.
         return [new_layer]
     due = [first_layer_to_merge(sizes), *(new_cells.outdated_layer for new_cells in added)]
     first = min((position for position in due if position is not None), default=None)
     if first is None:
         return layers
     share = min(sum(sizes[first:]) / cohort.rows, 1)
+    # Two tasks to a partition's worth of rows keep two cores busy with a night's merge.
     tasks = Subjects.shared_out(min(power_of_two(2 * share * len(cohort.parts)), len(cohort.parts)))
     keys = key_columns(block.family, cohort)
     merge = partial(merge_layers, context.backend.parts, layers[first:], cohort, keys)

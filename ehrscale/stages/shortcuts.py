@@ -123,7 +123,7 @@ def _with_shortcuts(
     timeline = Timeline(
         StoredEvents.of(parts, record).of_subjects(of_partition).read(text=False), {}
     )
-    shortcuts = timeline.as_it_stood(timeline.questions(rows), _shortcuts)
+    shortcuts = timeline.as_it_stood(timeline.subjects_and_times(rows), _shortcuts)
     return rows.drop("prediction_time").hstack(shortcuts)
 
 

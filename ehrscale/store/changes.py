@@ -9,7 +9,6 @@ from ehrscale.core.events import EMPTY_VALUES, SortedEvents
 from ehrscale.core.revisions import recording_times
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import Subjects, subject_hashes
-from ehrscale.core.times import earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import NO_KEY
 from ehrscale.kernels.windows import NO_TIME
@@ -65,6 +64,20 @@ def most_changed_subjects(old: list[SourceFile], new: list[SourceFile]) -> int:
     return sum(source.subjects for source in (*lacking(old, new), *lacking(new, old)))
 
 
+def changed_share(old: EventsRecord, new: EventsRecord, others: int = 0) -> float:
+    """Bound the share of subjects that differ between two versions, without reading any.
+
+    Args:
+        old: The earlier version's events.
+        new: The later one's.
+        others: How many subjects differ in something else than their events.
+
+    Returns:
+        From 0 to 1.
+    """
+    return min((most_changed_subjects(old.sources, new.sources) + others) / old.subjects, 1)
+
+
 def changed_subjects(
     parts: Parts, old: EventsRecord, new: EventsRecord, subjects: Subjects
 ) -> pl.DataFrame:
@@ -111,7 +124,7 @@ def _by_subject(events: SortedEvents, digests: Array | None) -> pl.DataFrame:
     since = np.maximum(events["time"], known_time)
     if "key" in events.columns:  # A revision hides the one before from the moment it is recorded.
         keyed = np.flatnonzero(events["key"] != NO_KEY)
-        since[keyed] = np.minimum(earliest(recording_times(events, keyed)), since[keyed])
+        since[keyed] = np.minimum(recording_times(events, keyed), since[keyed])
     since[events.positions_of(BIRTH_CODE)] = NO_TIME  # It hides the events long before it.
     has_events = np.diff(events.edges) > 0
     starts = events.edges[:-1][has_events]

@@ -144,6 +144,12 @@ def test_a_birth_that_is_corrected_later_changes_no_earlier_feature(project):
     assert means(project, [birth(2000, 1), birth(1950, 5), early, row(4, 1)]) == [4, 4, 6.5]
 
 
+def test_a_birth_that_is_entered_again_later_changes_no_earlier_feature(project):
+    early = row(9, 1, key="r2", time=datetime(1990, 1, 1, 8))
+    births = [birth(2000, 1), birth(2000, 3, status="void"), birth(1950, 5)]
+    assert means(project, [*births, early, row(4, 1)]) == [4, 6.5, 6.5]
+
+
 def enrolment(start, known):
     return row(None, known, key="e", time=day(start), code="OBSERVATION_START")
 
@@ -151,6 +157,7 @@ def enrolment(start, known):
 @pytest.mark.parametrize(
     ("rule", "rows", "kept"),
     [
+        ({"age": {"min": 18}}, [birth(1950, 5), row(9, 1), row(4, 5)], [2, 6]),
         ({"history": "5d"}, [enrolment(1, 1), enrolment(-9, 4)], [6]),
         ({"history": "5d"}, [enrolment(-9, 1), enrolment(3, 4)], [2]),
         ({"age": {"min": 18}}, [birth(2015, 1), birth(1950, 4)], [6]),
@@ -178,6 +185,7 @@ def recorded(value, known_time, status="final"):
         ([[row(1, 1), recorded(9, day(3).date())], [recorded(9, day(3), "void")]], [1, None, None]),
         ([[recorded(9, day(3).date())], [recorded(4, day(3))]], [None, 4, 4]),
         ([[recorded(9, day(3))], [recorded(4, day(3).date())]], [None, 4, 4]),
+        ([[row(4, 2), recorded(9, day(2, -2)), recorded(5, day(2).date())]], [4, 5, 5]),
         ([[recorded(4, day(3))], [recorded(9, day(1).date())]], [9, 4, 4]),
         ([[recorded(9, day(4, -2))], [recorded(5, day(4).date())], [row(4, 4)]], [None, 4, 4]),
     ],
@@ -195,9 +203,15 @@ def test_a_flag_deletes_in_any_spelling(project, flag, cell, last):
     assert means(project, rows, deleted={"status": flag}) == [9, last, last]
 
 
-def test_a_deletion_with_no_recording_time_is_refused_if_its_event_has_one(project):
+@pytest.mark.parametrize("rows", [[row(9, 1)], [row(9, None), row(4, 3)]])
+def test_a_deletion_with_no_recording_time_is_refused_if_its_event_has_one(project, rows):
     with pytest.raises(DataError, match=r"1\.csv, line 2: this deletion has no known_time"):
-        means(project, [row(9, 1)], [row(9, None, status="void")])
+        means(project, rows, [row(9, None, status="void")])
+
+
+def test_a_pending_result_is_no_deletion(project):
+    assert means(project, [row(-1, None)], [row(4, 3)], missing="-1") == [None, 4, 4]
+    assert project.store.describe("p")["events"]["idle_deletions"] == 0
 
 
 def test_deletions_that_match_nothing_are_counted_until_their_event_comes(project):

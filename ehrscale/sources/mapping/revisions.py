@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from ehrscale.core.revisions import NEVER_RECORDED
+from ehrscale.core.revisions import IMPLIED_DELETION, NEVER_RECORDED, STATED_DELETION
 from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
 from ehrscale.core.subjects import exact_hashes, loose_ids
 from ehrscale.sources.batches import RowBatch
@@ -104,8 +104,8 @@ def revision_columns() -> dict[str, pl.Expr]:
     recorded = pl.col("recorded_at")
     # A delay, or the start of a month, may have been put into the known time.
     differs = recorded.ne_missing(pl.col("read_known_time"))
-    revised_at = pl.when(differs).then(recorded.to_physical().fill_null(NEVER_RECORDED)).cast(TIME)
-    return {"key": pl.col("key"), "line": pl.col("line"), "revised_at": revised_at}
+    recorded_at = pl.when(differs).then(recorded.to_physical().fill_null(NEVER_RECORDED)).cast(TIME)
+    return {"key": pl.col("key"), "line": pl.col("line"), "recorded_at": recorded_at}
 
 
 def deletions(rows: pl.DataFrame, other_columns: dict[str, pl.DataType]) -> pl.DataFrame:
@@ -127,6 +127,6 @@ def deletions(rows: pl.DataFrame, other_columns: dict[str, pl.DataType]) -> pl.D
         known_time="recorded_at",
         key="key",
         line="line",
-        is_deletion=pl.lit(1),
+        is_deletion=pl.when(IS_DELETED).then(STATED_DELETION).otherwise(IMPLIED_DELETION),
     )
     return conform(events, EVENT_COLUMNS | REVISION_COLUMNS | other_columns)
