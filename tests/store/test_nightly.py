@@ -6,8 +6,13 @@ import sys
 import polars as pl
 import pytest
 
+from ehrscale.cluster.base import Inline
 from ehrscale.core.errors import StoreError
 from ehrscale.core.locations import resolve
+from ehrscale.stages.context import RunContext
+from ehrscale.stages.staging import StagingArea
+from ehrscale.store.backend import Backend
+from ehrscale.store.records import Part, Record
 from tests.reference.revisions import seen_at
 from tests.store.nights import OUTCOME, Hospital, merge_early, outcome_of
 from tests.support import Project, cells_of, day, windowed
@@ -273,3 +278,20 @@ def test_what_ingest_counts_follows_files_that_come_and_go(project):
     assert counts() == (3, 2, 1, {"SEX//F": 1, "SEX//M": 1})
     late.unlink()
     assert counts() == (3, 0, 0, {})
+
+
+def test_a_run_discards_only_what_it_wrote_itself(project):
+    """A part that it finds by a receipt may be in a version of the run that wrote it."""
+    backend = Backend(project.store.url)
+
+    def write(content):
+        return backend.parts.write_bytes("events", "arrows", content, rows=1)
+
+    with backend.running("p") as lease:
+        context = RunContext(backend, Inline(), "p", lease)
+        (found,) = StagingArea(context).map(None, write, Part, {"a": b"earlier"})
+        area = StagingArea(context)
+        _, own = area.map(None, write, Part, {"a": b"earlier", "b": b"own"})
+        area.discard(Record())
+    assert backend.parts.intact([found])
+    assert not backend.parts.intact([own])
