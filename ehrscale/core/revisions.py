@@ -30,6 +30,10 @@ NEVER_RECORDED = NO_TIME + 1
 _EVENTS_AT_ONCE = 1 << 21
 _EVENT = ["subject", "key"]  # What the revisions of one event share.
 _PLACE = ["origin", "file_number", "line"]
+# Of revisions that are in order: a stated deletion that no event precedes.
+_IS_IDLE = (pl.col("is_deletion") == STATED_DELETION) & (
+    (pl.col("is_deletion") == 0).cum_sum().over(_EVENT) == 0
+)
 
 
 def resolve_revisions(events: SortedEvents) -> SortedEvents:
@@ -62,29 +66,51 @@ def resolve_revisions(events: SortedEvents) -> SortedEvents:
     return resolved.without(unseen)
 
 
-def stated_deletions(events: SortedEvents) -> pl.DataFrame:
-    """List the rows that `deleted` has matched, and say which of them miss their mark.
+def count_idle_deletions(events: SortedEvents) -> int:
+    """Count the rows that `deleted` has matched, and that no event with their key precedes.
 
     Args:
         events: As for `resolve_revisions`.
 
     Returns:
-        The `origin` and `line` of each. `is_idle` is true if no event with its key comes before
-        it. `lacks_time` is true if it has no recording time, and an earlier row of its event has.
+        Their number.
     """
     is_involved = events["is_deletion"] == STATED_DELETION
-    if is_involved.any():
-        is_involved |= shares_key(read_only(events.edges), read_only(events["key"]))
-    revisions = _in_order(_revisions_at(events, np.flatnonzero(is_involved)))
-    is_event = pl.col("is_deletion") == 0
+    if not is_involved.any():
+        return 0
+    is_involved |= shares_key(read_only(events.edges), read_only(events["key"]))
+    return len(_in_order(_revisions_at(events, np.flatnonzero(is_involved))).filter(_IS_IDLE))
+
+
+def untimed_revisions(events: SortedEvents) -> Array:
+    """Find the revisions that cannot replace their event, for want of a recording time.
+
+    An event's first row may lack that time, so a row counts only if it is a stated deletion, or
+    comes in a later file than a row that has one.
+
+    Args:
+        events: As for `resolve_revisions`.
+
+    Returns:
+        Their positions.
+    """
+    if not events.columns.keys() >= {"key", "known_time"}:
+        return np.empty(0, np.int64)
+    revised = np.flatnonzero(shares_key(read_only(events.edges), read_only(events["key"])))
+    revisions = _in_order(_revisions_at(events, revised).with_columns(position=revised))
     is_recorded = pl.col("recorded_at") != NO_TIME
-    first_recorded = pl.when(is_event & is_recorded).then("place").min().over(_EVENT)
-    marked = revisions.with_columns(
-        is_idle=is_event.cum_sum().over(_EVENT) == 0,
-        lacks_time=~is_recorded & (first_recorded < pl.col("place")).fill_null(False),
+    is_event = pl.col("is_deletion") == 0
+    file = pl.struct("origin", "file_number").rank("dense")
+    revisions = revisions.with_columns(file=file)
+
+    def follows_a_recorded_event(by: str) -> pl.Expr:
+        return pl.col(by) > pl.when(is_event & is_recorded).then(by).min().over(_EVENT)
+
+    is_deletion = pl.col("is_deletion") == STATED_DELETION
+    is_later = (is_deletion & follows_a_recorded_event("place")) | (
+        is_event & follows_a_recorded_event("file")
     )
-    stated = marked.filter(is_deletion=STATED_DELETION)
-    return stated.select("origin", "line", "is_idle", "lacks_time")
+    return revisions.filter(~is_recorded, is_later)["position"].to_numpy()
 
 
 def recording_times(events: SortedEvents, positions: Array) -> Array:
@@ -198,12 +224,19 @@ def _revisions_at(events: SortedEvents, positions: Array) -> pl.DataFrame:
 
 
 def _in_order(revisions: pl.DataFrame) -> pl.DataFrame:
-    """Sort revisions by their recording time, and then by their `place` in the files.
+    """Sort revisions by their recording time, and then by their `place` in the files."""
+    revisions = _by_time_and_place(revisions.sort(_PLACE).with_row_index("place"))
+    is_idle = revisions.select(_IS_IDLE).to_series()
+    if not is_idle.any():
+        return revisions
+    # A deletion cannot have come before its event, so where the times allow, it goes last.
+    place = pl.col("place") + is_idle.cast(pl.UInt32) * len(revisions)
+    return _by_time_and_place(revisions.with_columns(place))
 
-    A bare date stands for the end of its day. But if that day's last timed revision has a later
-    place, the date comes first: what corrects it cannot have come before it.
-    """
-    revisions = revisions.sort(_PLACE).with_row_index("place").sort(*_EVENT, "recorded_at", "place")
+
+def _by_time_and_place(revisions: pl.DataFrame) -> pl.DataFrame:
+    """A bare date stands for the end of its day, unless its place shows that it came first."""
+    revisions = revisions.sort(*_EVENT, "recorded_at", "place")
     day_start = pl.lit(earliest(revisions["recorded_at"].to_numpy()))
     is_date = day_start < pl.col("recorded_at")
     revisions = revisions.with_columns(is_date=is_date, day_start=day_start)

@@ -39,7 +39,7 @@ def with_findings(
         The whole record.
 
     Raises:
-        DataError: If ids differ only by leading zeros, static facts conflict, or a deletion
+        DataError: If ids differ only by leading zeros, static facts conflict, or a revision
             lacks its time.
     """
     total = _recorded_in(base) if base else Findings()

@@ -12,7 +12,12 @@ import polars as pl
 from ehrscale.core.errors import DataError
 from ehrscale.core.events import SortedEvents
 from ehrscale.core.repeats import find_repeats
-from ehrscale.core.revisions import latest_revisions, resolve_revisions, stated_deletions
+from ehrscale.core.revisions import (
+    count_idle_deletions,
+    latest_revisions,
+    resolve_revisions,
+    untimed_revisions,
+)
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import loose_ids
 from ehrscale.kernels.jit import Array
@@ -76,7 +81,7 @@ def suspect_subjects(events: SortedEvents) -> Array:
     if "is_deletion" in events.columns:
         positions.append(np.flatnonzero(events["is_deletion"]))
     if events.columns.keys() & {"origin", "file_number"}:
-        positions.append(find_repeats(events))
+        positions += [find_repeats(events), untimed_revisions(events)]
     return events.subject_at(np.concatenate(positions))
 
 
@@ -92,7 +97,7 @@ def check_subjects(events: SortedEvents, record: EventsRecord, *, is_mapped: boo
         All counts but `subjects` and `scattered`.
 
     Raises:
-        DataError: If ids differ only by leading zeros, static facts conflict, or a deletion
+        DataError: If ids differ only by leading zeros, static facts conflict, or a revision
             lacks its time.
     """
     findings = Findings()
@@ -104,9 +109,8 @@ def check_subjects(events: SortedEvents, record: EventsRecord, *, is_mapped: boo
         {record.sources[i].id: int(n) for i, n in zip(origins, counts, strict=True)}
     )
     events = events.without(repeats) if record.drops_repeats else events
-    deletions = stated_deletions(events)
-    _refuse_untimed_deletions(deletions, record.sources)
-    findings.idle_deletions = int(deletions["is_idle"].sum())
+    _refuse_untimed_revisions(events, record.sources)
+    findings.idle_deletions = count_idle_deletions(events)
     events = latest_revisions(resolve_revisions(events))
     conflicts = _conflicting_facts(events)
     if is_mapped:
@@ -172,29 +176,28 @@ def _refuse_conflicting_facts(conflicts: pl.DataFrame, sources: Sequence[SourceF
     )
 
 
-def _refuse_untimed_deletions(deletions: pl.DataFrame, sources: Sequence[SourceFile]) -> None:
-    if len(untimed := deletions.filter("lacks_time")):
-        origin, line = untimed.select("origin", "line").sort(pl.all()).row(0)
+def _refuse_untimed_revisions(events: SortedEvents, sources: Sequence[SourceFile]) -> None:
+    untimed = untimed_revisions(events)
+    if len(untimed):
+        origin, line = min(zip(events["origin"][untimed], events["line"][untimed], strict=True))
         raise DataError(
-            f"{sources[origin].url}, line {line}: this deletion has no known_time, and its event "
-            "has one, so it is unclear which predictions saw the event. Give the time at which it "
-            "was deleted."
+            f"{sources[origin].url}, line {line}: this row corrects or deletes an event that has "
+            "a known_time, and has none itself. So it is unclear which predictions saw which. "
+            "Give the time at which it was recorded."
         )
 
 
 def _refuse_near_ids(events: SortedEvents, sources: Sequence[SourceFile]) -> None:
-    """Refuse ids such as `007` in one table and `7` in another: one patient would become two."""
-    names = pl.DataFrame(
-        [(each.table, each.url) for each in sources], ["table", "url"], orient="row"
-    )
+    """Refuse ids such as `007` in one file and `7` in another: one patient would become two."""
+    names = pl.DataFrame({"url": [source.url for source in sources]})
     subject = events.subject_of_each()
     pairs = pl.DataFrame({"subject": subject, "origin": events["origin"]}).unique()
     ids = names[pairs["origin"]].with_columns(events.ids.gather(pairs["subject"]))
     ids = ids.with_columns(loose=loose_ids(ids["subject_id"]))
     spellings = pl.col("subject_id").n_unique()
-    # A table that has both spellings shows them to be two subjects.
-    most_in_one_table = spellings.over("loose", "table").max().over("loose")
-    near = ids.filter(spellings.over("loose") > most_in_one_table).sort("loose", "url")
+    # A file that has both spellings shows them to be two subjects.
+    most_in_one_file = spellings.over("loose", "url").max().over("loose")
+    near = ids.filter(spellings.over("loose") > most_in_one_file).sort("loose", "url")
     urls = near.unique("subject_id", keep="first", maintain_order=True)["url"]
     if len(urls):
         raise DataError(

@@ -203,10 +203,56 @@ def test_a_flag_deletes_in_any_spelling(project, flag, cell, last):
     assert means(project, rows, deleted={"status": flag}) == [9, last, last]
 
 
-@pytest.mark.parametrize("rows", [[row(9, 1)], [row(9, None), row(4, 3)]])
-def test_a_deletion_with_no_recording_time_is_refused_if_its_event_has_one(project, rows):
-    with pytest.raises(DataError, match=r"1\.csv, line 2: this deletion has no known_time"):
-        means(project, rows, [row(9, None, status="void")])
+@pytest.mark.parametrize(
+    ("rows", "untimed", "options"),
+    [
+        ([row(9, 1)], row(9, None, status="void"), {}),
+        ([row(9, None), row(4, 3)], row(9, None, status="void"), {}),
+        ([row(9, 3)], row(4, None), {}),
+        ([row(9, 1)], recorded(9, "1900-01-01", "void"), {"missing": "1900-01-01"}),
+    ],
+)
+def test_a_revision_needs_a_recording_time_if_its_event_has_one(project, rows, untimed, options):
+    with pytest.raises(DataError, match=r"1\.csv, line 2: this row corrects or deletes an event"):
+        means(project, rows, [untimed], **options)
+
+
+@pytest.mark.parametrize("known", [day(3), day(3).date()])
+def test_a_deletion_follows_its_event_though_its_path_sorts_first(project, known):
+    other = row(1, 1, key="r2")
+    assert means(project, [recorded(9, known, "void")], [row(9, 3), other]) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second"),
+    [
+        ("id", "2024-01-01T10:30", "2024-01-01 10:30:00.000"),
+        ("id", "0F8FAD5B-D9CB-469F-A165-70867728950E", "0f8fad5b-d9cb-469f-a165-70867728950e"),
+        (["time", "code"], "a", "b"),
+    ],
+)
+def test_a_key_matches_in_another_exports_spelling(project, key, first, second):
+    files = [row(9, 1, key=first)], [row(4, 3, key=second, time="2024/01/01 12:00")]
+    assert means(project, *files, key=key) == [9, 4, 4]
+
+
+def test_a_join_never_drops_a_deletion(project):
+    join = {
+        "path": str(project.write("known.csv", "code\nK\n")),
+        "on": "code",
+        "only_matched": True,
+    }
+    rows = [row(9, 1), row(None, 3, status="void", code=None)]
+    assert means(project, rows, join=join) == [9, None, None]
+
+
+def test_a_nightly_file_with_padded_subjects_is_refused(project):
+    with pytest.raises(DataError, match="differ only by leading zeros"):
+        means(project, [row(9, 1)], ["00" + row(4, 3)])
+
+
+def test_numbers_in_paths_are_ordered_as_numbers(project):
+    assert means(project, *[[row(number, None)] for number in range(11)]) == [10, 10, 10]
 
 
 def test_a_pending_result_is_no_deletion(project):

@@ -9,7 +9,7 @@ import pytest
 import xlsxwriter
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.sources.mapping import layout
+from ehrscale.sources.readers import listing
 from tests.support import day, windowed
 
 NOON = datetime(2024, 1, 13, 12)
@@ -147,7 +147,7 @@ def test_a_join_neither_loses_nor_multiplies_rows(project, stays):
 
 @pytest.mark.parametrize("together", [2, 500])
 def test_the_subject_from_the_files_name(project, monkeypatch, together):
-    monkeypatch.setattr(layout, "_FILES_PER_PIECE", together)
+    monkeypatch.setattr(listing, "_FILES_PER_GROUP", together)
     for number in range(1, 6):
         project.write(f"events/ward/p{number:03}.psv", "HR|ICULOS\n80|1\nNaN|2.5\n")
     options = {"time": "ICULOS", "elapsed": "h", "columns": "*"}

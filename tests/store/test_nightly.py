@@ -9,6 +9,7 @@ import pytest
 from ehrscale.cluster.base import Inline
 from ehrscale.core.errors import StoreError
 from ehrscale.core.locations import resolve
+from ehrscale.sources.readers import listing
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.staging import StagingArea
 from ehrscale.store.backend import Backend
@@ -74,6 +75,16 @@ def test_a_night_stores_only_what_it_adds(project):
     assert [file.rows.rows for delta in cohort.deltas for file in delta] == [1]
     # One row is new, and one sees a late visit. That of subject 7 on day 8 is as it was.
     assert stored_rows(second) == stored_rows(first) + 2
+
+
+def test_very_many_nights_are_still_read_one_by_one(project, monkeypatch):
+    monkeypatch.setattr(listing, "_FILES_PER_GROUP", 2)
+    monkeypatch.setattr(listing, "_SMALL_FILE_BYTES", 100)
+    hospital = Hospital(project)
+    before = hospital.run().manifest.events
+    hospital.night()
+    after = hospital.run().manifest.events
+    assert (after.sources[:2], after.segments[:2]) == (before.sources, before.segments)
 
 
 def test_a_file_that_is_exported_again_costs_only_the_subjects_that_differ(project):

@@ -54,7 +54,7 @@ def named_columns(
     """
     uses = []
     for role, role_templates in {**roles, "origin": rules.origin or ()}.items():
-        uses += _columns_in(role_templates, option=role)
+        uses += _columns_in(role_templates, option=role.split()[0])  # As in "key result_id".
     if is_wide:
         uses = [column for column in uses if column.role not in (COLUMN, CELL)]
 

@@ -26,6 +26,7 @@ from ehrscale.sources.mapping.revisions import (
     KEY,
     Revisions,
     deletions,
+    mark_deletions,
     revision_columns,
 )
 from ehrscale.sources.mapping.templates import optional
@@ -126,11 +127,12 @@ class EventReader(Reader):
 
         self._add_roles(batch)
         if self.revisions:
-            self.revisions.mark(batch, self.layout)
+            mark_deletions(batch, self.layout)
         self._leave_out_empty(batch)
         faults = self._empty_role_faults(batch)
         faults |= add_event_times(batch, time_reader, self.known_after)
         if self.revisions:
+            batch.rows = batch.rows.with_columns(key=self.revisions.keys(batch.rows, self.layout))
             # A row with no event still says whose event is gone, and since when.
             has_event = ~pl.any_horizontal(
                 rule for _, rule in self._eventless_rules(batch)
@@ -212,9 +214,10 @@ class EventReader(Reader):
         """
         if self.layout.rules.missing and "known_time" in batch.rows:
             # If a marker only emptied the recording time, the row would be seen too early.
-            batch.leave_out(
-                "missing marker", self.layout.has_declared_marker(batch.rows, "known_time")
-            )
+            is_marked = self.layout.has_declared_marker(batch.rows, "known_time")
+            if self.revisions:  # A deletion stays, with no recording time, or its event would.
+                is_marked &= ~pl.col(IS_DELETED)
+            batch.leave_out("missing marker", is_marked)
         if not self.revisions:
             self._leave_out_eventless(batch)
         # A joined time may not have come yet, as for a diagnosis that counts from the discharge.

@@ -5,7 +5,7 @@ the main table then finds its matches by binary search.
 """
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -118,7 +118,13 @@ class JoinedTable:
                 return Column(key_of(name), spelling, option="join")
         return None
 
-    def add_to(self, batch: RowBatch, columns: Sequence[Column], is_wanted: pl.Series) -> None:
+    def add_to(
+        self,
+        batch: RowBatch,
+        columns: Sequence[Column],
+        is_wanted: pl.Series,
+        is_spared: Callable[[RowBatch], pl.Series],
+    ) -> None:
         """Add columns of this table to a batch of the main table.
 
         The batch also gains a column that says whether each row had a match, which is null for a
@@ -128,6 +134,7 @@ class JoinedTable:
             batch: Rows with the join's key columns. It is changed in place.
             columns: From `column_for`. A row with no match gets empty cells in them.
             is_wanted: Which rows are to be joined at all.
+            is_spared: Finds the rows that stay even with no match.
         """
         join = self.join
         match_column = f"matched in {join.path}"
@@ -158,7 +165,8 @@ class JoinedTable:
         status = pl.when(is_wanted).then(has_match).alias(match_column)
         batch.rows = batch.rows.with_columns(*cells, status)
         if join.only_matched:
-            batch.leave_out(f"no match in {posixpath.basename(join.path)}", ~pl.col(match_column))
+            is_unmatched = ~pl.col(match_column) & ~is_spared(batch)
+            batch.leave_out(f"no match in {posixpath.basename(join.path)}", is_unmatched)
 
 
 def _key_columns(join: Join) -> tuple[Column, ...]:

@@ -33,9 +33,8 @@ from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, pre
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
 from ehrscale.sources.readers.any_file import read_header, read_table
 from ehrscale.sources.readers.headers import Column, find_columns, plain_name, require_readable
-from ehrscale.sources.readers.listing import find_files, partition_cells
+from ehrscale.sources.readers.listing import find_files, in_groups, partition_cells
 
-_FILES_PER_PIECE = 500
 # Each step has a fixed cost, so the rows of small files are gathered until there are so many.
 _MIN_BATCH_ROWS = 50_000
 
@@ -114,13 +113,7 @@ class Layout:
         urls = find_files(path, TABLES, place)
         self.rules.refuse_idle(urls)
         joined = tuple(url for table in self._joined_tables for url in table.urls)
-        if together:
-            size = len(urls)
-        elif len(urls) > _FILES_PER_PIECE:
-            size = _FILES_PER_PIECE
-        else:
-            size = 1
-        groups = [tuple(urls[start : start + size]) for start in range(0, len(urls), size)]
+        groups = [tuple(urls)] if together else in_groups(urls)
         return [Piece(group[0], group, joined) for group in groups]
 
     def header(self, url: str) -> list[str]:

@@ -7,9 +7,11 @@ import numpy as np
 import polars as pl
 import xxhash
 
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.revisions import IMPLIED_DELETION, NEVER_RECORDED, STATED_DELETION
 from ehrscale.core.schema import EVENT_COLUMNS, REVISION_COLUMNS, TIME, conform
 from ehrscale.core.subjects import exact_hashes, loose_ids
+from ehrscale.core.times import earliest
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.row_rules import meets_all
@@ -21,6 +23,8 @@ KEY = "key "
 DELETED = "deleted "
 IS_DELETED = "is_deleted"
 A_DELETION = "a deletion"  # The rule under which such rows count as left out.
+_ISO_TIME = r"^(?<day>\d{4}-\d\d-\d\d)[ T](?<clock>[\d:.]*?)[0:.]*$"  # Less its trailing zeros.
+_UUID_LENGTH = 36
 
 
 @dataclass(frozen=True)
@@ -33,30 +37,27 @@ class Revisions:
 
     table: str
 
-    def mark(self, batch: RowBatch, layout: Layout) -> None:
-        """Give a batch's rows the columns `key` and `IS_DELETED`.
-
-        Args:
-            batch: With the roles of the key filled in.
-            layout: The table's layout, which says what a deletion is.
-        """
-        is_deleted = (
-            meets_all(batch, layout.rules, layout.deleted) if layout.deleted else pl.lit(False)
-        )
-        batch.rows = batch.rows.with_columns(
-            is_deleted.alias(IS_DELETED), key=self._keys(batch.rows)
-        )
-
-    def _keys(self, rows: pl.DataFrame) -> pl.Series:
-        """A number for each key, or null if all its cells are empty.
+    def keys(self, rows: pl.DataFrame, layout: Layout) -> pl.Series:
+        """Number each row's key.
 
         Integers only move by a constant, so that they stay quick to read and small to store.
+
+        Args:
+            rows: With the roles of the key filled in, and their times read.
+            layout: The table's layout.
+
+        Returns:
+            A number for each row, or null if all the cells of its key are empty.
         """
         cells = [column for column in rows if column.name.startswith(KEY)]
+        for position, column in enumerate(cells):
+            if layout.roles[column.name] == layout.roles.get("time"):  # In whatever spelling.
+                times = earliest(to_numpy_filled(rows["read_time"], 0))
+                cells[position] = pl.Series(times).set(rows["read_time"].is_null(), None)
         if len(cells) == 1 and cells[0].dtype.is_signed_integer():
             keys = cells[0]
         else:
-            texts = [_unpadded(id_texts(column, "key", locator(rows))) for column in cells]
+            texts = [_in_one_spelling(id_texts(column, "key", locator(rows))) for column in cells]
             joined = pl.concat_str([text.fill_null("") for text in texts], separator="\x1f")
             keys = pl.select(
                 pl.when(pl.any_horizontal(text.is_not_null() for text in texts)).then(joined)
@@ -66,9 +67,23 @@ class Revisions:
         return numbers.set(keys.is_null(), None) if keys.has_nulls() else numbers
 
 
-def _unpadded(keys: pl.Series) -> pl.Series:
-    """One export writes `0017` where another writes 17, and a correction must still find it."""
+def _in_one_spelling(keys: pl.Series) -> pl.Series:
+    """A correction must find its event, though another export spells the key otherwise."""
+    if keys.str.contains("-", literal=True).any():
+        keys = keys.str.replace(_ISO_TIME, "${day}${clock}")
+        keys = keys.str.to_lowercase().zip_with(keys.str.len_bytes() == _UUID_LENGTH, keys)
     return loose_ids(keys) if keys.str.starts_with("0").any() else keys
+
+
+def mark_deletions(batch: RowBatch, layout: Layout) -> None:
+    """Give a batch's rows the column `IS_DELETED`.
+
+    Args:
+        batch: Rows of a table that has a key.
+        layout: The table's layout, which says what a deletion is.
+    """
+    is_deleted = meets_all(batch, layout.rules, layout.deleted) if layout.deleted else pl.lit(False)
+    batch.rows = batch.rows.with_columns(is_deleted.alias(IS_DELETED))
 
 
 def with_any_spelling_of_flags(deleted: Where) -> Where:
@@ -96,7 +111,7 @@ def with_any_spelling_of_flags(deleted: Where) -> Where:
 
 
 def revision_columns() -> dict[str, pl.Expr]:
-    """Say how an event gets its `REVISION_COLUMNS`, from a row that `mark` and the times have seen.
+    """Say how an event gets its `REVISION_COLUMNS`, from a row with its key and times.
 
     Returns:
         An expression for each but `is_deletion`.

@@ -28,18 +28,21 @@ def apply_rules(
     Returns:
         The same batch.
     """
+
+    def is_spared(batch: RowBatch) -> pl.Series:
+        return meets_all(batch, rules, spared) if spared else pl.Series([False])
+
     _recode(batch, rules, batch.rows.columns)
     for table, columns in sources.joined:
         is_wanted = pl.repeat(not table.join.for_rows, len(batch.rows), eager=True)
         for where in table.join.for_rows:
             is_wanted |= meets_all(batch, rules, where)
-        table.add_to(batch, columns, is_wanted)
+        table.add_to(batch, columns, is_wanted, is_spared)
         _recode(batch, rules, [column.role for column in columns])
     for name, condition in rules.where.items():
         meets = _meets(batch, rules, name, condition)
         if meets is not None:
-            meets = meets | meets_all(batch, rules, spared) if spared else meets
-            batch.leave_out(f"filter on {name.strip('{?}')}", ~meets)
+            batch.leave_out(f"filter on {name.strip('{?}')}", ~(meets | is_spared(batch)))
     return batch
 
 

@@ -160,6 +160,21 @@ def encoding_of(content: bytes) -> str:
     return next((name for name in _ENCODINGS if name in names), "utf_8").replace("_", "-")
 
 
+def size_of(url: str) -> int:
+    """Find a file's size without reading it.
+
+    Args:
+        url: The file, which may be a member of a .zip.
+
+    Returns:
+        Its number of bytes.
+    """
+    container, member = split_archive(url)
+    with explain_read_errors(url):
+        filesystem, path = (archive_at(container), member) if member else resolve(url)
+        return int(filesystem.size(path))
+
+
 def stamp(urls: Sequence[str]) -> str:
     """Fingerprint some files from their metadata, without reading them.
 

@@ -4,7 +4,8 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import batched, groupby
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,10 +13,19 @@ from ehrscale.core.errors import DataError
 from ehrscale.core.locations import resolve
 from ehrscale.sources.endings import PARQUET, TABLES, is_debris, other_format
 from ehrscale.sources.readers.delta import current_files
-from ehrscale.sources.readers.files import archive_at, exists, explain_read_errors, split_archive
+from ehrscale.sources.readers.files import (
+    archive_at,
+    exists,
+    explain_read_errors,
+    size_of,
+    split_archive,
+)
 
 _STORE_MARKER = "ehrscale-store.json"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_FILES_PER_GROUP = 500
+_MOST_SINGLE_FILES = 5000  # A file a night, for 13 years.
+_SMALL_FILE_BYTES = 1 << 16
 
 
 def find_files(location: str, endings: tuple[str, ...], place: str) -> list[str]:
@@ -108,10 +118,10 @@ def _files_at(location: str, place: str, *, opens_archives: bool) -> dict[str, b
             for archive in list(filter(_is_archive, is_named)):
                 del is_named[archive]
                 is_named.update(dict.fromkeys(_files_in(archive), False))
-    urls = [location] if location in is_named else current_files(sorted(is_named))
+    urls = [location] if location in is_named else current_files(list(is_named))
     if not urls:
         raise DataError(f"{place}: {_why_no_files(location, has_matches=bool(matches))}")
-    return {url: is_named.get(url, False) for url in urls}
+    return {url: is_named.get(url, False) for url in sorted(urls, key=_in_natural_order)}
 
 
 def _why_no_files(location: str, *, has_matches: bool) -> str:
@@ -176,3 +186,32 @@ def _walk(folder: str) -> Iterator[str]:
 
 def _raise(error: OSError) -> None:
     raise error
+
+
+def in_groups(urls: Sequence[str]) -> list[tuple[str, ...]]:
+    """Gather files into the groups that are read as one.
+
+    A change to one file costs its whole group. So files are grouped only if there are very many,
+    and the larger ones only if there are too many to list one by one in a manifest.
+
+    Args:
+        urls: In their order, which the groups keep.
+
+    Returns:
+        The files of each group.
+    """
+    if len(urls) <= _FILES_PER_GROUP:
+        return [(url,) for url in urls]
+
+    def is_grouped(url: str) -> bool:
+        return len(urls) > _MOST_SINGLE_FILES or size_of(url) < _SMALL_FILE_BYTES
+
+    groups: list[tuple[str, ...]] = []
+    for are_grouped, run in groupby(urls, key=is_grouped):
+        groups += batched(run, _FILES_PER_GROUP if are_grouped else 1, strict=False)
+    return groups
+
+
+def _in_natural_order(url: str) -> tuple[str, str]:
+    """`night_9` comes before `night_10`, since a later file's rows may replace an earlier's."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), url), url
