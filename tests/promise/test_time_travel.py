@@ -139,6 +139,8 @@ def test_events_that_are_corrected_and_deleted(project):
             "status": random.choice(["final", "void"], 5000, p=[0.8, 0.2]),
         }
     )
+    no_ties = pl.col("known_time") + pl.duration(milliseconds=pl.int_range(pl.len()))
+    rows = rows.with_columns(no_ties)
     moments = pl.DataFrame(
         {"subject_id": range(50), "now": start + random.integers(0, 200, 50) * hour}
     )
