@@ -113,11 +113,13 @@ def size_of_events(store: Path) -> int:
     return sum(part.size for part in parts)
 
 
-def equal_cells(folder: Path) -> int:
+def equal_cells(folder: Path, subjects: range) -> int:
     nightly, clean = (
         ehrscale.Store(folder / name).features("nightly") for name in ("store", "clean")
     )
     assert nightly.columns.equals(clean.columns)
+    if subjects.step > 1:
+        nightly, clean = (each.select(subjects=list(subjects)) for each in (nightly, clean))
     cells = 0
     for ours, theirs in zip(nightly.batches(), clean.batches(), strict=True):
         assert ours.rows.equals(theirs.rows)
@@ -151,6 +153,7 @@ def main() -> None:
     parser.add_argument("--predictions", choices=["subject", "visit"], default="subject")
     parser.add_argument("--nights", type=int, default=30)
     parser.add_argument("--reading", action="store_true", help="Time reading too, at the end.")
+    parser.add_argument("--compare-every", type=int, default=1, help="Compare every Nth subject.")
     options = parser.parse_args()
     folder = options.folder.absolute()
     if not (folder / "coming").exists():
@@ -181,7 +184,7 @@ def main() -> None:
             "most": round(max(shares), 3),
         }
     report["clean"] = run(folder, "clean", pipeline())
-    report["equal_cells"] = equal_cells(folder)
+    report["equal_cells"] = equal_cells(folder, range(0, options.subjects, options.compare_every))
     if options.reading:
         report["reading"] = {store: reading(folder, store) for store in ("store", "clean")}
     print(json.dumps(report))
