@@ -119,8 +119,11 @@ class CellUpdate:
         parts = self.backend.parts
         changes = changed_subjects(parts, base.events, self.events, subjects)
         subjects = self._those_that_may_differ(subjects, changes)
-        rows, old_rows = (
-            StoredRows.of(cohort, subjects).read(parts) for cohort in (self.cohort, base.cohort)
+        new, old = (StoredRows.of(cohort, subjects) for cohort in (self.cohort, base.cohort))
+        before_deltas = new.read_base(parts)
+        rows = new.with_deltas(parts, before_deltas)
+        old_rows = (
+            old.with_deltas(parts, before_deltas) if old.base == new.base else old.read(parts)
         )
         plans = {
             name: _plan(self._keys_of(name, rows), self._keys_of(name, old_rows), changes)

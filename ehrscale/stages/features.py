@@ -39,6 +39,7 @@ from ehrscale.store.records import (
 from ehrscale.store.rows import StoredRows
 from ehrscale.store.streams import read_index, write_index
 
+_FEWEST_MERGING_TASKS = 4
 _Usages = dict[str, Usage]  # By block.
 _Layers = list[list[CellFile]]
 
@@ -217,8 +218,9 @@ def _add_layer_and_compact(
     if first is None:
         return layers
     share = min(sum(sizes[first:]) / cohort.rows, 1)
-    # Two tasks to a partition's worth of rows keep two cores busy with a night's merge.
-    tasks = Subjects.shared_out(min(power_of_two(2 * share * len(cohort.parts)), len(cohort.parts)))
+    # Even a small merge looks through all the cohort's rows, so it is shared out among a few tasks.
+    count = power_of_two(max(2 * share * len(cohort.parts), _FEWEST_MERGING_TASKS))
+    tasks = Subjects.shared_out(min(count, len(cohort.parts)))
     keys = key_columns(block.family, cohort)
     merge = partial(merge_layers, context.backend.parts, layers[first:], cohort, keys)
     merged = [

@@ -13,11 +13,14 @@ from ehrscale.core.cells import PackedCells, entries_of
 from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.kernels.cells import Entries
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.runs import copy_runs
+from ehrscale.kernels.runs import copy_runs, take
 from ehrscale.store.cells import Located, cell_index, locate, write_cells
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import CellFile, CohortRecord
 from ehrscale.store.rows import StoredRows, in_stored_order
+
+# Each batch decodes a chunk in vain at either end of each file, so a merge takes large ones.
+_ENTRIES_AT_ONCE = 1 << 20
 
 
 def merge_layers(
@@ -62,7 +65,7 @@ def merge_layers(
 def _batches(
     parts: Parts, located: Located, codes: pa.Array, windows: pa.Array
 ) -> Iterator[PackedCells]:
-    for _, some in located.in_batches():
+    for _, some in located.in_batches(_ENTRIES_AT_ONCE):
         full, single = [], []
         for rows, cells, offsets in some.read(parts):
             code_of = to_numpy_filled(pc.index_in(cells.codes, codes), 0)
@@ -73,10 +76,13 @@ def _batches(
 
 
 def _renumbered(entries: Entries, code_of: Array, window_of: Array) -> Entries:
+    def looked_up(table: Array, numbers: Array) -> Array:
+        return take(read_only(table), read_only(numbers.view(np.uint32)))
+
     return entries._replace(
-        code=code_of[entries.code],
-        window=window_of[entries.window],
-        last_window=window_of[entries.last_window],
+        code=looked_up(code_of, entries.code),
+        window=looked_up(window_of, entries.window),
+        last_window=looked_up(window_of, entries.last_window),
     )
 
 

@@ -82,13 +82,16 @@ class Located:
     position: Array
     entries: Array
 
-    def in_batches(self) -> Iterator[tuple[slice, Located]]:
+    def in_batches(self, entries: int = ENTRIES_PER_BATCH) -> Iterator[tuple[slice, Located]]:
         """Divide the rows so that the cells of each share fit in the processor's cache.
+
+        Args:
+            entries: The usual number in a share.
 
         Yields:
             A run of the rows, and where those lie.
         """
-        edges = chunk_edges(np.append(0, self.entries.cumsum()), ENTRIES_PER_BATCH)
+        edges = chunk_edges(np.append(0, self.entries.cumsum()), entries)
         for run in starmap(slice, pairwise(edges)):
             yield run, Located(self.files, self.file[run], self.position[run], self.entries[run])
 

@@ -56,12 +56,34 @@ class StoredRows:
         Returns:
             All the cohort's columns, in order of the subject's hash and then of time.
         """
+        return self.with_deltas(parts, self.read_base(parts))
+
+    def read_base(self, parts: Parts) -> pl.DataFrame:
+        """Read the rows as they were before any delta.
+
+        Args:
+            parts: Where to read.
+
+        Returns:
+            The rows, as for `read`.
+        """
         frames = (parts.read_frame(part) for part in self.base)
         if not self.is_whole:
             frames = (
                 rows[self.subjects.among(subject_hashes(rows["subject_id"]))] for rows in frames
             )
-        base = pl.concat(frames)
+        return pl.concat(frames)
+
+    def with_deltas(self, parts: Parts, base: pl.DataFrame) -> pl.DataFrame:
+        """Apply the deltas.
+
+        Args:
+            parts: Where to read.
+            base: What `read_base` gave.
+
+        Returns:
+            The rows, as for `read`.
+        """
         if not self.deltas:
             return base
         changes = self.changes(parts)
