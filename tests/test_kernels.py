@@ -83,11 +83,8 @@ def test_a_baseline_of_creatinine_holds_for_a_week(hours, onset):
 def test_an_event_counts_from_when_it_is_known():
     times, known = np.array([1, 2, 3, 4]), np.array([6, 2, 99, 4])
     subject, moment = np.array([0, 0, 0, 1]), np.array([1, 2, 6, 5])
-    replaced = np.array([timeline.NEVER, timeline.NEVER, timeline.NEVER, 5])
-    counts, firsts = timeline.count_known(
-        np.array([0, 3, 4]), times, known, replaced, subject, moment
-    )
-    assert counts.tolist() == [0, 1, 2, 0]
+    counts, firsts = timeline.count_known(np.array([0, 3, 4]), times, known, subject, moment)
+    assert counts.tolist() == [0, 1, 2, 1]
     assert firsts.tolist() == [timeline.NEVER, 2, 1, 4]
 
 
