@@ -32,11 +32,11 @@ _ZERO_DECIMALS = r"^(-?\d+)\.0+$"
 # R writes 100000 as 1e+05, which is exact. Excel writes 1.23457E+11, which is not.
 _EXACT_WITH_EXPONENT = r"^\d(\.\d\d?)?e\+(0\d|1[0-4])$"
 _ROUNDED_WITH_EXPONENT = r"(^|/)\d([.,]\d+[eE]\+?|E\+)\d\d?($|/)"
-# This finds padding, empty text, and the characters that NFC would compose or replace.
 BOOLEANS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00"], False),
 }
+# This finds padding, empty text, and the characters that NFC would compose or replace.
 _UNTIDY = r"^\s|\s$|^$|[\u0300-\u036f\u1100-\u11ff\u212b\u2126\u3099\u309a]"
 
 
