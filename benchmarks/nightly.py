@@ -13,6 +13,7 @@ import json
 import shutil
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,9 @@ import polars as pl
 from common import WINDOWED, in_a_child, machine, measure, write_meds
 
 import ehrscale
+from ehrscale.core.subjects import Subjects, subject_hashes
+from ehrscale.store.backend import Backend
+from ehrscale.store.events import StoredEvents
 
 NIGHTLY_SHARE = 0.001
 LATE_SHARE = 0.02
@@ -129,21 +133,49 @@ def equal_cells(folder: Path, subjects: range) -> int:
     return cells
 
 
-def reading(folder: Path, store: str) -> dict[str, float]:
-    """Time a feature job that reuses no cell, and one subject's rows from an open version."""
-    features = ehrscale.Store(folder / store).features("nightly")
-    lookups = []
-    for subject in range(60):
+def milliseconds_per_subject(fetch: Callable[[int], object]) -> float:
+    seconds = []
+    for subject in range(1000):
         started = time.perf_counter()
-        features.select(subjects=subject).to_scipy()
-        lookups.append(time.perf_counter() - started)
+        fetch(subject)
+        seconds.append(time.perf_counter() - started)
+    return round(1000 * statistics.median(seconds), 1)
+
+
+def reading(folder: Path, store: str) -> dict[str, float]:
+    """Time a feature job that reuses no cell, and one subject's rows and events."""
+    features = ehrscale.Store(folder / store).features("nightly")
+    backend = Backend(str(folder / store))
+    events = StoredEvents.of(backend.parts, features.manifest.events)
+
+    def history(subject: int) -> object:
+        return events.of_subjects(Subjects.single(subject_hashes(pl.Series([subject]))[0])).read()
+
+    lookups = {
+        "one_row_ms": milliseconds_per_subject(
+            lambda who: features.select(subjects=who).to_scipy()
+        ),
+        "one_history_ms": milliseconds_per_subject(history),
+    }
     jobs = []
     for days in (366, 367, 368):
         block = WINDOWED | {"windows": ["1d", "7d", "30d", f"{days}d", "all"]}
         stored = {"format": "stored", "version": "nightly"}
         spec = pipeline(name="other", events=stored, features={"all": block})
         jobs.append(run(folder, store, spec)["features"])
-    return {"features": min(jobs), "one_subject_ms": round(1000 * statistics.median(lookups), 1)}
+    return {"features": min(jobs)} | lookups
+
+
+def change_an_old_file(folder: Path) -> dict[str, float]:
+    """Correct every value of the first night, whose file has been merged by now."""
+    path = folder / "events/night-001.parquet"
+    corrected = pl.read_parquet(path).with_columns(pl.col("numeric_value") + 1)
+    path.unlink()
+    corrected.write_parquet(path)
+    size = size_of_events(folder / "store")
+    seconds = run(folder, "store", pipeline())
+    growth = (size_of_events(folder / "store") - size) / path.stat().st_size
+    return seconds | {"growth": round(growth, 2)}
 
 
 def main() -> None:
@@ -183,6 +215,7 @@ def main() -> None:
             "median": round(statistics.median(shares), 3),
             "most": round(max(shares), 3),
         }
+    report["changed_file"] = change_an_old_file(folder)
     report["clean"] = run(folder, "clean", pipeline())
     report["equal_cells"] = equal_cells(folder, range(0, options.subjects, options.compare_every))
     if options.reading:

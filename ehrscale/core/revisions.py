@@ -108,7 +108,7 @@ def untimed_revisions(events: SortedEvents) -> Array:
 
     is_deletion = pl.col("is_deletion") == STATED_DELETION
     is_later = (is_deletion & follows_a_recorded_event("place")) | (
-        is_event & follows_a_recorded_event("file")
+        ~is_deletion & follows_a_recorded_event("file")
     )
     return revisions.filter(~is_recorded, is_later)["position"].to_numpy()
 

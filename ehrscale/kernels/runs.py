@@ -107,3 +107,29 @@ def count_each(numbers: Array, count: int) -> Array:
     for number in numbers:
         counts[np.uint32(number)] += 1
     return counts
+
+
+@kernel
+def distinct_in_runs(numbers: Array, edges: Array, count: int) -> tuple[Array, Array]:
+    """Find which numbers each run has.
+
+    Args:
+        numbers: From 0 up to `count`.
+        edges: Where each run starts, and where the last one ends.
+        count: How many different numbers there can be.
+
+    Returns:
+        Pairs of a run and a number, as two arrays, in order of run.
+    """
+    runs = np.empty(len(numbers), np.uint32)
+    distinct = np.empty(len(numbers), np.uint32)
+    last_run_of = np.full(count, -1, np.int64)
+    found = 0
+    for run in range(len(edges) - 1):
+        for number in numbers[edges[run] : edges[run + 1]]:
+            if last_run_of[number] != run:
+                last_run_of[number] = run
+                runs[found] = run
+                distinct[found] = number
+                found += 1
+    return runs[:found], distinct[:found]

@@ -4,8 +4,8 @@ Two things slow a reader down, and each has its cure:
 
 - Many thin segments, each with a sliver for every partition. Those of like size are merged once
   there are enough of them, so an event is rewritten only a few times.
-- Subjects whose events are scattered over several segments. Past a share of all events,
-  everything is merged.
+- Events that lie apart from most of their subject's, or whose file has been removed. Past a share
+  of all events, everything is merged.
 
 A merge only writes new parts, and the old ones stay for the versions that need them.
 """
@@ -13,7 +13,7 @@ A merge only writes new parts, and the old ones stay for the versions that need 
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
@@ -58,7 +58,7 @@ def compact(area: StagingArea, events: EventsRecord) -> EventsRecord:
     segments = events.segments
     total = sum(segment.events.rows for segment in segments)
     partitions = partitions_for(total)
-    is_scattered = events.scattered > total * _MOST_SCATTERED_SHARE
+    is_scattered = events.scattered + _most_removed(events, total) > total * _MOST_SCATTERED_SHARE
     # Where all are to be merged anyway, only a great many are worth merging beforehand.
     fewest = _MOST_TO_MERGE + 1 if is_scattered else _FEWEST_TO_MERGE
     while thin := _crowded_tier(segments, partitions, fewest):
@@ -77,30 +77,33 @@ def compact(area: StagingArea, events: EventsRecord) -> EventsRecord:
     return events.model_copy(update={"segments": segments, "scattered": 0})
 
 
-def without_inputs(
-    area: StagingArea, key: str, base: EventsRecord, kept: set[str]
-) -> list[Segment]:
-    """Take some files' events out. Only a segment that they share with others is rewritten.
+def rewrite(area: StagingArea, events: EventsRecord, paths: Collection[str]) -> EventsRecord:
+    """Write some segments again, without the events of removed files.
 
     Args:
         area: The run's work in progress.
-        key: The reuse key of the run's events.
-        base: The events of an earlier version.
-        kept: The `id` of each of its files that is still wanted.
+        events: Those of the new version.
+        paths: Where those segments' events lie.
 
     Returns:
-        Segments with just the events of those files.
+        The same events.
     """
-    whole = [segment for segment in base.segments if kept.issuperset(segment.inputs)]
-    shared = [
-        segment
-        for segment in base.segments
-        if not (kept.issuperset(segment.inputs) or kept.isdisjoint(segment.inputs))
+    stored = StoredEvents.of(area.context.backend.parts, events)
+    staying = [segment for segment in events.segments if segment.events.path not in paths]
+    merges = [
+        _Merge([segment], stored.subjects)
+        for segment in events.segments
+        if segment.events.path in paths
     ]
-    stored = StoredEvents.of(area.context.backend.parts, base)
-    is_kept = np.array([source.id in kept for source in base.sources])
-    merges = [_Merge([segment], stored.subjects) for segment in shared]
-    return whole + _run(area, stored, key, merges, is_kept)
+    segments = staying + _run(area, stored, events.request, merges)
+    return events.model_copy(update={"segments": segments})
+
+
+def _most_removed(events: EventsRecord, stored_rows: int) -> int:
+    """Bound the number of rows that readers pass over because their file has been removed."""
+    if not any(segment.has_removed_files for segment in events.segments):
+        return 0
+    return stored_rows - sum(source.kept for source in events.sources)
 
 
 def _crowded_tier(segments: Sequence[Segment], partitions: int, fewest: int) -> list[Segment]:
@@ -134,27 +137,21 @@ def _partitions_of(segment: Segment, partitions: int) -> Array:
 
 
 def _run(
-    area: StagingArea,
-    stored: StoredEvents,
-    key: str,
-    merges: Sequence[_Merge],
-    is_kept: Array | None = None,
+    area: StagingArea, stored: StoredEvents, key: str, merges: Sequence[_Merge]
 ) -> list[Segment]:
     by_key = {}
     for merge in merges:
         buckets = merge.subjects.buckets
         if segments := [segment for segment in merge.segments if segment.overlaps(buckets)]:
-            paths = [segment.events.path for segment in segments]
-            task_key = reuse_key(_merge, area.context.name, key, paths, buckets.start, buckets.stop)
+            read = [(segment.events.path, segment.inputs) for segment in segments]
+            task_key = reuse_key(_merge, area.context.name, key, read, buckets.start, buckets.stop)
             by_key[task_key] = _Merge(segments, merge.subjects)
-    work = partial(_merge, replace(stored, segments=[]), is_kept)
+    work = partial(_merge, replace(stored, segments=[]))
     results = area.map("merging events", work, Written, by_key)
     return [segment for result in results for segment in result.segments]
 
 
-def _merge(stored: StoredEvents, is_kept: Array | None, merge: _Merge) -> Written:
+def _merge(stored: StoredEvents, merge: _Merge) -> Written:
     stored = replace(stored, segments=merge.segments, subjects=merge.subjects)
     events = stored.read_as_stored(stored.runs(by_hash=True))
-    if is_kept is not None:
-        events = events.where(is_kept[events["origin"]])
     return store_events(stored.parts, events, stored.inputs)

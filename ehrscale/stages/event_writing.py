@@ -5,9 +5,7 @@ memory. Otherwise they are spilled, and gathered by subject once all files are r
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.events import SortedEvents, sort_events
@@ -116,7 +114,4 @@ def store_events(parts: Parts, events: SortedEvents, inputs: Sequence[str]) -> W
     """
     if not len(events):
         return Written(segments=[])
-    has_events = np.diff(events.edges) > 0
-    if not has_events.all():
-        events = replace(events, ids=events.ids.filter(has_events), edges=np.unique(events.edges))
     return Written(segments=[write_segment(parts, events, inputs, suspect_subjects(events))])

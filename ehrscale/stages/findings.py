@@ -9,7 +9,6 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import polars as pl
 
 from ehrscale.core.subjects import Subjects
@@ -20,7 +19,6 @@ from ehrscale.store.changes import changed_share, lacking
 from ehrscale.store.events import Runs, StoredEvents, partitions_for
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import EventsRecord
-from ehrscale.store.segments import segment_index
 
 
 def with_findings(
@@ -109,15 +107,12 @@ def _difference(
 def _subjects_of_differing_files(
     parts: Parts, events: EventsRecord, base: EventsRecord, subjects: Subjects
 ) -> Array:
-    """The hashes of all who share a segment with a file that only one of the two has."""
-    hashes = [np.empty(0, np.uint64)]
+    """The hashes of all who have events in a file that only one of the two has."""
+    hashes = []
     for record, other in ((events, base), (base, events)):
-        differing = {source.id for source in lacking(record.sources, other.sources)}
-        for segment in record.segments:
-            if segment.overlaps(subjects.buckets) and not differing.isdisjoint(segment.inputs):
-                of_segment = segment_index(parts, segment).hashes
-                hashes.append(of_segment[subjects.among(of_segment)])
-    return np.concatenate(hashes)
+        stored = StoredEvents.of(parts, record).of_subjects(subjects)
+        hashes.append(stored.of_files(lacking(record.sources, other.sources)).runs().table["hash"])
+    return pl.concat(hashes).to_numpy()
 
 
 def _sizes(runs: Runs) -> Findings:

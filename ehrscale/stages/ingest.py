@@ -1,17 +1,15 @@
 """The events stage: from a source's files to the stored events.
 
 A run starts from the events of an earlier version, if one has some of the same files. It reads
-only the other files (`staging.py`, `event_writing.py`), takes out those that have gone, checks the
-subjects that this touches (`findings.py`), and merges segments where that is due (`compaction.py`).
+only the other files (`staging.py`, `event_writing.py`), passes over those that have gone
+(`erasure.py`), checks the subjects that this touches (`findings.py`), and merges segments where
+that is due (`compaction.py`).
 """
 
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import batched
-
-import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.core.subjects import Subjects
@@ -19,8 +17,10 @@ from ehrscale.sources.base import Piece, Source, SourceTable
 from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.sources.readers.files import opened
 from ehrscale.sources.readers.parquet import count_rows
-from ehrscale.stages.compaction import compact, without_inputs
+from ehrscale.stages.code_counts import store_codes
+from ehrscale.stages.compaction import compact
 from ehrscale.stages.context import RunContext
+from ehrscale.stages.erasure import erase_vanished_subjects
 from ehrscale.stages.event_writing import SPILLED_COLUMNS, EventWriter, Written, store_spilled
 from ehrscale.stages.findings import with_findings
 from ehrscale.stages.inputs import Input, InputIdentity, checksum_pieces
@@ -31,15 +31,12 @@ from ehrscale.stages.source_checks import (
     refuse_repeats,
 )
 from ehrscale.stages.staging import StagingArea, infer_readings, list_inputs, stage_inputs
-from ehrscale.store.events import partitions_for
+from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
-from ehrscale.store.segments import segment_index
 
 _log = logging.getLogger(__name__)
-
-_INDEXES_PER_TASK = 32
 
 
 def ingest(
@@ -144,8 +141,11 @@ class _IngestRun:
         sources = [read[name] for name in by_id]
         self.check(sources)
 
-        segments = without_inputs(area, key, base, set(stored)) if base else []
-        segments += _new_segments(area, key)
+        old_segments = []
+        if base:
+            staying = StoredEvents.of(context.backend.parts, base).of_files(stored.values())
+            old_segments = list(staying.segments)
+        new_segments = _new_segments(area, key)
         events = EventsRecord(
             request=key,
             sources=sources,
@@ -156,25 +156,18 @@ class _IngestRun:
             id_type="text" if any(source.has_text_ids for source in sources) else "integer",
             subjects=0,
             drops_repeats=self.drops_repeats,
-            codes=self._store_codes(segments),
-            segments=segments,
+            codes=store_codes(context, self.source, sources, new_segments, base),
+            segments=old_segments + new_segments,
             splits=self._store_splits(base),
         )
+        if base:
+            events = erase_vanished_subjects(area, events, base)
         if base and (base.id_type, base.drops_repeats) != (events.id_type, events.drops_repeats):
             base = None  # Its findings do not carry over.
         events = with_findings(context, events, base, is_mapped=self.source.is_mapped())
         events = context.backend.receipts.record(key, compact(area, events))
         area.discard(events)
         return events
-
-    def _store_codes(self, segments: Sequence[Segment]) -> Part:
-        parts = self.context.backend.parts
-        groups = list(batched(segments, _INDEXES_PER_TASK, strict=False))
-        count = partial(_count_codes, parts)
-        write = partial(_write_codes, parts, self.source)
-        _, part = self.context.cluster.map_and_merge(None, count, groups, _add_code_counts, write)
-        assert isinstance(part, Part)
-        return part
 
     def _store_splits(self, base: EventsRecord | None) -> Part | None:
         if not self.split_file:
@@ -219,20 +212,6 @@ def _with_date_columns(
         table: reading.model_copy(update={"holds_dates": holds_dates[table]})
         for table, reading in readings.items()
     }
-
-
-def _count_codes(parts: Parts, segments: Sequence[Segment]) -> tuple[None, pl.DataFrame]:
-    return None, _add_code_counts([segment_index(parts, segment).codes for segment in segments])
-
-
-def _add_code_counts(counts: list[pl.DataFrame]) -> pl.DataFrame:
-    return pl.concat(counts).drop_nulls().group_by("code").sum()
-
-
-def _write_codes(parts: Parts, source: Source, counts: pl.DataFrame) -> Part:
-    """Store the table of all codes, with their numbers of events and their descriptions."""
-    codes = counts.join(source.describe(counts["code"]), on="code", how="left").sort("code")
-    return parts.write_frame("codes", codes)
 
 
 def _copy_splits(parts: Parts, url: str, earlier: Part | None) -> Part:

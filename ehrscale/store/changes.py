@@ -1,7 +1,5 @@
 """Whose events differ between two versions, and from what time on."""
 
-from dataclasses import replace
-
 import numpy as np
 import polars as pl
 
@@ -81,7 +79,7 @@ def changed_share(old: EventsRecord, new: EventsRecord, others: int = 0) -> floa
 def changed_subjects(
     parts: Parts, old: EventsRecord, new: EventsRecord, subjects: Subjects
 ) -> pl.DataFrame:
-    """Find whose events differ. Only segments with a file that one version lacks are read.
+    """Find whose events differ. Only the subjects of files that one version lacks are read.
 
     Args:
         parts: Where to read.
@@ -98,23 +96,12 @@ def changed_subjects(
     may_cancel = not {source.url for source in removed}.isdisjoint(source.url for source in added)
     frames = [pl.DataFrame(schema=_CHANGES)]
     for record, files, sign in ((old, removed, -1), (new, added, 1)):
-        stored = StoredEvents.of(parts, record).of_subjects(subjects)
-        ids = {source.id for source in files}
-        is_changed = np.array([source.id in ids for source in record.sources])
-        for segment in stored.segments:
-            if ids.isdisjoint(segment.inputs):
-                continue
-            alone = replace(stored, segments=[segment])
-            events = alone.read_as_stored(alone.runs())
-            if not ids.issuperset(segment.inputs):
-                events = events.where(is_changed[events["origin"]])
-            if len(events):
-                digests = (
-                    _digests(events, record) * np.int64(sign).view(np.uint64)
-                    if may_cancel
-                    else None
-                )
-                frames.append(_by_subject(events, digests))
+        stored = StoredEvents.of(parts, record).of_subjects(subjects).of_files(files)
+        for events in stored.segment_by_segment():
+            digests = (
+                _digests(events, record) * np.int64(sign).view(np.uint64) if may_cancel else None
+            )
+            frames.append(_by_subject(events, digests))
     changes = pl.concat(frames).group_by("hash").agg(pl.min("since"), pl.sum("digest"))
     return changes.filter(pl.col("digest") != 0).drop("digest")
 
@@ -126,10 +113,9 @@ def _by_subject(events: SortedEvents, digests: Array | None) -> pl.DataFrame:
         keyed = np.flatnonzero(events["key"] != NO_KEY)
         since[keyed] = np.minimum(recording_times(events, keyed), since[keyed])
     since[events.positions_of(BIRTH_CODE)] = NO_TIME  # It hides the events long before it.
-    has_events = np.diff(events.edges) > 0
-    starts = events.edges[:-1][has_events]
+    starts = events.edges[:-1]
     by_subject = {
-        "hash": subject_hashes(events.ids)[has_events],
+        "hash": subject_hashes(events.ids),
         "since": np.minimum.reduceat(since, starts),
         "digest": np.ones(len(starts), np.uint64)
         if digests is None

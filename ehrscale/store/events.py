@@ -4,7 +4,7 @@ Each segment's index says which of its runs are wanted. Those are copied side by
 subject whose runs overlap in time is sorted again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,13 +23,14 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import copy_runs, run_positions, take
 from ehrscale.store import format_1
 from ehrscale.store.parts import Parts
-from ehrscale.store.records import EventsRecord, Part, Segment
+from ehrscale.store.records import EventsRecord, Part, Segment, SourceFile
 from ehrscale.store.segments import SegmentIndex, segment_index
 from ehrscale.store.streams import read_chunks
 
 MOST_EVENTS_PER_PARTITION = 3_000_000
 _FEWEST_EVENTS_PER_PARTITION = 500_000
 _PARTITIONS_FOR_ONE_MACHINE = 8
+_REMOVED = -1  # The `origin` of an event that readers pass over.
 
 
 def partitions_for(events: float) -> int:
@@ -120,6 +121,25 @@ class StoredEvents:
         segments = [segment for segment in self.segments if segment.overlaps(subjects.buckets)]
         return replace(self, segments=segments, subjects=subjects)
 
+    def of_files(self, files: Iterable[SourceFile]) -> StoredEvents:
+        """Narrow the events down by where they came from.
+
+        Args:
+            files: Some of the version's sources.
+
+        Returns:
+            The events of those files. Segments that they share with others stay as they are stored.
+        """
+        wanted = {file.id for file in files}
+        segments = []
+        for segment in self.segments:
+            if wanted.issuperset(segment.inputs):
+                segments.append(segment)
+            elif not wanted.isdisjoint(segment.inputs):
+                inputs = [name if name in wanted else None for name in segment.inputs]
+                segments.append(segment.model_copy(update={"inputs": inputs}))
+        return replace(self, segments=segments)
+
     def partitions(self, count: int) -> list[StoredEvents]:
         """Share all subjects' events out.
 
@@ -134,7 +154,7 @@ class StoredEvents:
     @property
     def content(self) -> str:
         """A fingerprint of its segments' data, for reuse keys. Where files lie plays no part."""
-        rank = {name: position for position, name in enumerate(self.inputs)}
+        rank = _ranks(self.inputs)
         segments = [
             (
                 segment.events.checksum,
@@ -184,7 +204,7 @@ class StoredEvents:
             Their runs.
         """
         indexes = [segment_index(self.parts, segment) for segment in self.segments]
-        chosen = [self.subjects.among(index.hashes) for index in indexes]
+        chosen = list(map(self._runs_in, self.segments, indexes, strict=True))
         found = [pair for pair in zip(indexes, chosen, strict=True) if len(pair[1])]
 
         def column(arrays: list[Array], dtype: type = np.int64) -> Array:
@@ -242,9 +262,30 @@ class StoredEvents:
             merger.add(segment, table, numbers, (offsets, lengths[own], places[own]))
         ids = runs.table["subject_id"].gather(firsts)
         edges = places[np.append(firsts, len(lengths))]
-        needs_origins = text or "key" in merger.columns
+        has_removed_files = any(segment.has_removed_files for segment in merger.segments)
+        needs_origins = text or has_removed_files or "key" in merger.columns
         events = SortedEvents(ids, edges, codes.names, merger.finish(needs_origins), merger.text())
+        if has_removed_files:
+            events = events.where(events["origin"] != _REMOVED)
         return sort_within(events, runs.overlapping)
+
+    def segment_by_segment(self) -> Iterator[SortedEvents]:
+        """Read every row, for work that does not need whole histories.
+
+        Yields:
+            The events that each segment has, if any, as `read_as_stored` gives them.
+        """
+        for segment in self.segments:
+            alone = replace(self, segments=[segment])
+            if events := alone.read_as_stored(alone.runs()):
+                yield events
+
+    def _runs_in(self, segment: Segment, index: SegmentIndex) -> Array:
+        runs = self.subjects.among(index.hashes)
+        if not segment.has_removed_files:
+            return runs
+        is_wanted = np.array([name is not None for name in segment.inputs])
+        return np.intersect1d(runs, index.runs_from(is_wanted), assume_unique=True)
 
     @property
     def _is_format_1(self) -> bool:
@@ -259,6 +300,11 @@ class StoredEvents:
 
     def _read_codes(self) -> _Codes:
         return _Codes(self.parts.read_frame(self.codes, ["code"]).to_series())
+
+
+def _ranks(inputs: Sequence[str]) -> dict[str | None, int]:
+    """The `origin` that stands for each entry of a segment's `inputs`."""
+    return {None: _REMOVED} | {name: position for position, name in enumerate(inputs)}
 
 
 def _ids_at(index: SegmentIndex, runs: Array, dtype: pl.DataType) -> pl.Series:
@@ -294,7 +340,7 @@ class _Merger:
             "time": np.empty(size, np.int64),
         }
         self._size = size
-        self._rank = {name: position for position, name in enumerate(inputs)}
+        self._rank = _ranks(inputs)
         self._added: list[tuple[Segment, pa.Table, tuple[Array, Array, Array]]] = []
 
     def add(
@@ -307,12 +353,15 @@ class _Merger:
             self._copy(name, take(codes, source) if name == "code" else source, runs)
         self._added.append((segment, table.drop_columns(copied), runs))
 
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for segment, _, _ in self._added]
+
     def finish(self, needs_origins: bool) -> dict[str, Array]:
         if "numeric_value" not in self.columns:
             self.columns["numeric_value"] = np.full(self._size, EMPTY_VALUES["numeric_value"])
         for segment, table, runs in self._added if needs_origins else ():
-            # A file that is no longer a source is about to be taken out of its segment.
-            ranks = np.array([self._rank.get(name, -1) for name in segment.inputs], np.int32)
+            ranks = np.array([self._rank[name] for name in segment.inputs], np.int32)
             if "origin" in table.column_names:
                 origins = take(read_only(ranks), numpy_view(table["origin"]))
             else:

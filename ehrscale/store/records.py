@@ -195,12 +195,18 @@ class Segment(Stretch):
     Attributes:
         events: By the subject's hash, and then in canonical order.
         index: Its subjects, codes and chunks.
-        inputs: The `id` of each file that it came from. A partition of format 1 has none.
+        inputs: The `id` of each file that it came from, or None for a file whose events readers
+            pass over. A partition of format 1 has no inputs.
     """
 
     events: Part
     index: Part
-    inputs: list[str]
+    inputs: list[str | None]
+
+    @property
+    def has_removed_files(self) -> bool:
+        """Whether it holds events that readers pass over."""
+        return None in self.inputs
 
     @property
     def is_format_1(self) -> bool:

@@ -13,7 +13,7 @@ from ehrscale.core.events import EMPTY_VALUES, SortedEvents
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import buckets_spanned, subject_hashes
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.runs import count_each, take
+from ehrscale.kernels.runs import count_each, distinct_in_runs, take
 from ehrscale.kernels.windows import NO_TIME
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Segment
@@ -37,6 +37,8 @@ class SegmentIndex:
         last_time: When it ends.
         is_suspect: Whether the run may, by itself, hold something that ingest counts or refuses.
         codes: Each `code` with its number of `events`, in the order of their numbers.
+        origins: Each pair of a `run` and an `origin` that has events. A segment of one file
+            needs none.
         chunks: Where the events lie.
     """
 
@@ -47,12 +49,27 @@ class SegmentIndex:
     last_time: Array
     is_suspect: Array
     codes: pl.DataFrame
+    origins: pl.DataFrame
     chunks: Chunks
+
+    def runs_from(self, is_wanted: Array) -> Array:
+        """Find the runs that have events of some files.
+
+        Args:
+            is_wanted: For each of the segment's `inputs`.
+
+        Returns:
+            Their numbers, ascending.
+        """
+        has_events = np.zeros(len(self.ids), bool)
+        has_events[self.origins["run"].to_numpy()[is_wanted[self.origins["origin"]]]] = True
+        return np.flatnonzero(has_events)
 
     @property
     def nbytes(self) -> int:
         """Roughly its size in memory."""
-        return int(self.ids.estimated_size() + self.codes.estimated_size() + 40 * len(self.ids))
+        tables = self.ids, self.codes, self.origins
+        return int(sum(table.estimated_size() for table in tables) + 40 * len(self.ids))
 
 
 def write_segment(
@@ -92,6 +109,9 @@ def write_segment(
         stream.write(table, events.edges[chunk_edges(events.edges, EVENTS_PER_CHUNK)].tolist())
     codes = pl.DataFrame({"code": names, "events": code_counts}).filter(code_counts > 0)
     tables = {"subjects": _subjects(events, suspects), "codes": codes, "chunks": stream.chunks()}
+    if len(inputs) > 1:
+        pairs = distinct_in_runs(columns["origin"], read_only(events.edges), len(inputs))
+        tables["origins"] = pl.DataFrame(pairs, ["run", "origin"], orient="col")
     buckets = buckets_spanned(events.ids)
     return Segment(
         first_bucket=buckets.start,
@@ -131,6 +151,7 @@ def _read_index(parts: Parts, segment: Segment) -> SegmentIndex:
         last_time=subjects["last_time"].to_numpy(),
         is_suspect=subjects["is_suspect"].to_numpy(),
         codes=tables["codes"],
+        origins=tables.get("origins", pl.DataFrame()),
         chunks=Chunks.of(tables["chunks"]),
     )
 

@@ -209,6 +209,7 @@ def test_a_flag_deletes_in_any_spelling(project, flag, cell, last):
         ([row(9, 1)], row(9, None, status="void"), {}),
         ([row(9, None), row(4, 3)], row(9, None, status="void"), {}),
         ([row(9, 3)], row(4, None), {}),
+        ([row(9, 3)], row(55, None), {"ranges": {"K": [1, 10]}}),
         ([row(9, 1)], recorded(9, "1900-01-01", "void"), {"missing": "1900-01-01"}),
     ],
 )

@@ -10,6 +10,7 @@ from ehrscale.cluster.base import Inline
 from ehrscale.core.errors import StoreError
 from ehrscale.core.locations import resolve
 from ehrscale.sources.readers import listing
+from ehrscale.stages import compaction
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.staging import StagingArea
 from ehrscale.store.backend import Backend
@@ -306,3 +307,40 @@ def test_a_run_discards_only_what_it_wrote_itself(project):
         area.discard(Record())
     assert backend.parts.intact([found])
     assert not backend.parts.intact([own])
+
+
+def merged_hospital(project, monkeypatch):
+    monkeypatch.setattr(compaction, "_MOST_SCATTERED_SHARE", 0)
+    hospital = Hospital(project)
+    hospital.write_events("n1", [(7, 10**6, day(3), "CL", 1.0, day(3), "ok")])
+    merged = hospital.run()
+    monkeypatch.undo()
+    assert len(merged.manifest.events.segments) == 1
+    return hospital, merged
+
+
+def test_changing_a_merged_file_rewrites_no_segment(project, monkeypatch):
+    hospital, merged = merged_hospital(project, monkeypatch)
+    first_rows = hospital.events["n1"]
+    for rows in ([(8, 10**6, day(2), "MG", 2.0, day(2), "ok")], first_rows + hospital.visit(9, 2)):
+        hospital.write_events("n1", rows)
+        result, clean = hospital.run(), clean_run(hospital)
+        old, new = result.manifest.events.segments
+        assert old.events == merged.manifest.events.segments[0].events
+        assert new.events.rows == len(rows)
+        assert outcome_of(result) == outcome_of(clean)
+        assert result.manifest.events.codes.checksum == clean.manifest.events.codes.checksum
+
+
+def test_a_patient_who_leaves_file_by_file_is_erased_from_a_merged_segment(project, monkeypatch):
+    hospital, _ = merged_hospital(project, monkeypatch)
+    hospital.write_events("n2", hospital.visit(500, 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(compaction, "_MOST_SCATTERED_SHARE", -1)
+        hospital.run()
+    for rows in (hospital.visit(500, 4), hospital.visit(7, 4)):
+        hospital.write_events("n2", rows)
+        hospital.run()
+    project.store.drop("p@1", "p@2", "p@3")
+    project.store.gc()
+    assert 500 not in ids_in_the_store(project)

@@ -4,8 +4,7 @@ A joined table is loaded once in each process, with one row for each key, sorted
 the main table then finds its matches by binary search.
 """
 
-import posixpath
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
@@ -118,12 +117,16 @@ class JoinedTable:
                 return Column(key_of(name), spelling, option="join")
         return None
 
+    @property
+    def match_column(self) -> str:
+        """The name of the column that says whether each row of a batch had a match."""
+        return f"matched in {self.join.path}"
+
     def add_to(
         self,
         batch: RowBatch,
         columns: Sequence[Column],
         is_wanted: pl.Series,
-        is_spared: Callable[[RowBatch], pl.Series],
     ) -> None:
         """Add columns of this table to a batch of the main table.
 
@@ -134,10 +137,9 @@ class JoinedTable:
             batch: Rows with the join's key columns. It is changed in place.
             columns: From `column_for`. A row with no match gets empty cells in them.
             is_wanted: Which rows are to be joined at all.
-            is_spared: Finds the rows that stay even with no match.
         """
         join = self.join
-        match_column = f"matched in {join.path}"
+        match_column = self.match_column
         batch.joined |= {column.role: match_column for column in columns}
         if not is_wanted.any():  # Then a large table need not be read at all.
             empty = {column.role: pl.lit(None, pl.String) for column in columns}
@@ -164,9 +166,6 @@ class JoinedTable:
         cells = nearest.drop(_KEY).select(pl.when(has_match & is_wanted).then(pl.all()))
         status = pl.when(is_wanted).then(has_match).alias(match_column)
         batch.rows = batch.rows.with_columns(*cells, status)
-        if join.only_matched:
-            is_unmatched = ~pl.col(match_column) & ~is_spared(batch)
-            batch.leave_out(f"no match in {posixpath.basename(join.path)}", is_unmatched)
 
 
 def _key_columns(join: Join) -> tuple[Column, ...]:

@@ -1,5 +1,6 @@
 """Applying a table's `integers`, `recode`, `join` and `where` to a batch of its rows."""
 
+import posixpath
 from collections.abc import Sequence
 
 import polars as pl
@@ -37,7 +38,10 @@ def apply_rules(
         is_wanted = pl.repeat(not table.join.for_rows, len(batch.rows), eager=True)
         for where in table.join.for_rows:
             is_wanted |= meets_all(batch, rules, where)
-        table.add_to(batch, columns, is_wanted, is_spared)
+        table.add_to(batch, columns, is_wanted)
+        if table.join.only_matched and is_wanted.any():
+            is_unmatched = ~pl.col(table.match_column) & ~is_spared(batch)
+            batch.leave_out(f"no match in {posixpath.basename(table.join.path)}", is_unmatched)
         _recode(batch, rules, [column.role for column in columns])
     for name, condition in rules.where.items():
         meets = _meets(batch, rules, name, condition)
