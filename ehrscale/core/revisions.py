@@ -49,12 +49,15 @@ def resolve_revisions(events: SortedEvents) -> SortedEvents:
     if "key" not in events.columns:
         return events
     revised = np.flatnonzero(shares_key(read_only(events.edges), read_only(events["key"])))
+    resolved = events.without_columns("key", "line", "recorded_at", "is_deletion")
+    deletions = np.flatnonzero(events["is_deletion"])
+    if not len(revised):  # As for most single subjects, whose history is wanted at once.
+        return resolved.without(deletions)
     revisions = _with_replacement_times(_revisions_at(events, revised))
     known = np.maximum(events["time"][revised], events["known_time"][revised])
     is_ever_seen = revisions[REPLACED_AT].to_numpy() > known
-    unseen = np.append(revised[~is_ever_seen], np.flatnonzero(events["is_deletion"]))
+    unseen = np.append(revised[~is_ever_seen], deletions)
     seen = revisions.with_columns(position=revised).filter(is_ever_seen, is_deletion=0)
-    resolved = events.without_columns("key", "line", "recorded_at", "is_deletion")
     if (seen[REPLACED_AT] < NEVER).any():
         is_correction = pl.col(REPLACED_AT) > pl.min(REPLACED_AT).over(_EVENT)
         corrections = seen.filter(is_correction)
