@@ -208,7 +208,7 @@ class Labels(Cohort, RowOptions):
         self, layout: Layout, pieces: Sequence[Piece], *, needs_label: bool
     ) -> set[str]:
         """Check every file's columns, and return the roles that some file has a column for."""
-        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
+        headers = layout.headers(pieces)
         roles_by_file = {url: layout.filled_roles(url, header) for url, header in headers.items()}
         roles = set[str]().union(*roles_by_file.values())
         for url, header in headers.items():

@@ -258,7 +258,7 @@ class Mapped(Source):
         reader = table.reader(self.timezone, place)
         pieces = reader.layout.pieces(table.path, f"{place}.path", together=bool(table.one_per))
         layout = _without_labels(place, reader.layout, pieces, withheld)
-        headers = {url: layout.header(url) for piece in pieces for url in piece.files}
+        headers = layout.headers(pieces)
         required = ["subject", "code"] if table.static else ["subject", "code", "time"]
         # For a role that the user has not settled, a column that looks like it stops the run.
         lookalikes = {

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import polars as pl
+
 from ehrscale.core.errors import DataError
 from ehrscale.sources.endings import stem
 from ehrscale.sources.mapping import templates
@@ -97,6 +99,29 @@ def path_cells(url: str, pattern: str | None) -> dict[str, str | None]:
             raise DataError(f"{url} does not fit `from_path`. Correct it, or narrow `path`.")
         cells |= match.groupdict()
     return {key_of(name): cell for name, cell in cells.items()}
+
+
+def path_columns(
+    urls: Sequence[str], pattern: str | None, keys: Sequence[str]
+) -> dict[str, pl.Expr]:
+    """Give each row the cells that its file's path holds.
+
+    Args:
+        urls: The files that the rows name in their column `file`.
+        pattern: As for `path_cells`.
+        keys: The wanted columns, which each of the paths has.
+
+    Returns:
+        Each column's cells, as text.
+    """
+    cells = [path_cells(url, pattern) for url in urls]
+    if len(urls) == 1:
+        return {key: pl.lit(cells[0][key], pl.String) for key in keys}
+    number = pl.col("file").cast(pl.String).cast(pl.Enum(urls)).to_physical()
+    return {
+        key: pl.lit(pl.Series([of_file[key] for of_file in cells], dtype=pl.String)).gather(number)
+        for key in keys
+    }
 
 
 def require_columns(

@@ -22,6 +22,7 @@ from ehrscale.sources.mapping.column_sources import (
     ColumnSources,
     named_columns,
     path_cells,
+    path_columns,
     require_columns,
 )
 from ehrscale.sources.mapping.joins import JoinedTable
@@ -31,6 +32,7 @@ from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.mapping.templates import Placeholder, key_of
 from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
+from ehrscale.sources.readers.alike import AlikeFiles, alike_files
 from ehrscale.sources.readers.any_file import read_header, read_table
 from ehrscale.sources.readers.headers import Column, find_columns, plain_name, require_readable
 from ehrscale.sources.readers.listing import find_files, in_groups, partition_cells
@@ -128,9 +130,26 @@ class Layout:
         Raises:
             DataError: If a required column is not in the file, its path or a joined table.
         """
-        header = self._read_header(url)
+        header = read_header(url, self._header_names, self.rules)
         self._column_sources(url, header)
         return header
+
+    def headers(self, pieces: Sequence[Piece]) -> dict[str, list[str]]:
+        """Read and check the headers of a table, as `header` does that of one file.
+
+        Args:
+            pieces: The table's files.
+
+        Returns:
+            The column names by file. One file stands for those that follow it and are alike.
+        """
+        headers = {}
+        for piece in pieces:
+            for files in alike_files(piece.files, self._header_names, self.rules):
+                first = files.urls[0]
+                headers[first] = self._names_in(files)
+                self._column_sources(first, headers[first])
+        return headers
 
     def spelt_alike(self, headers: Iterable[Sequence[str]]) -> Layout:
         """Make the wide column `HR` of one file and `hr` of another give one code.
@@ -389,19 +408,29 @@ class Layout:
     def _joined_tables(self) -> list[JoinedTable]:
         return [JoinedTable.of(join, self.rules) for join in self.rules.join]
 
-    def _read_header(self, url: str) -> list[str]:
-        """The named columns only help to find the header's line here. Any may be absent."""
+    @cached_property
+    def _header_names(self) -> list[Column]:
+        """The named columns, to help find a header's line. Any of them may be absent."""
         named = [Column(column.role, column.name, required=False) for column in self.columns]
-        wide = [Column(name, name, required=False) for name in self.wide]
-        return read_header(url, named + wide, self.rules)
+        return named + [Column(name, name, required=False) for name in self.wide]
+
+    def _names_in(self, files: AlikeFiles) -> list[str]:
+        if files.header:
+            return files.header.names
+        return read_header(files.urls[0], self._header_names, self.rules)
 
     def _read_files(self, piece: Piece) -> Iterator[tuple[RowBatch, ColumnSources]]:
-        for url in piece.files:
-            sources = self._column_sources(url, self._read_header(url))
-            constants = {key: pl.lit(cell, pl.String) for key, cell in sources.from_path.items()}
-            for batch in read_table(url, sources.in_file, self.rules, verbatim=self.verbatim):
-                if constants:
-                    batch.rows = batch.rows.with_columns(**constants)
+        for files in alike_files(piece.files, self._header_names, self.rules):
+            first = files.urls[0]
+            sources = self._column_sources(first, self._names_in(files))
+            if files.header:
+                batches: Iterator[RowBatch] = files.read(sources.in_file, self.rules)
+            else:
+                batches = read_table(first, sources.in_file, self.rules, verbatim=self.verbatim)
+            from_paths = path_columns(files.urls, self.rules.from_path, list(sources.from_path))
+            for batch in batches:
+                if from_paths:
+                    batch.rows = batch.rows.with_columns(**from_paths)
                 yield batch, sources
 
     def _column_sources(self, url: str, header: Sequence[str]) -> ColumnSources:

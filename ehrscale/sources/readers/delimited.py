@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO
@@ -102,6 +102,28 @@ def read_delimited(url: str, columns: Sequence[Column], spelling: Spelling) -> G
         null. A line with too many or too few cells is set aside.
     """
     header = find_header(url, columns, spelling)
+    yield from read_lines(url, opened(url, unpack=True), header, columns, spelling)
+
+
+def read_lines(
+    url: str,
+    text: AbstractContextManager[IO[bytes]],
+    header: Header,
+    columns: Sequence[Column],
+    spelling: Spelling,
+) -> Generator[RowBatch]:
+    """Stream some columns of a text whose header has been found.
+
+    Args:
+        url: What rows and messages call it.
+        text: Opens it, at its start.
+        header: From `find_header`.
+        columns: Those to read.
+        spelling: As for `find_header`.
+
+    Yields:
+        Batches, as `read_delimited` gives them.
+    """
     positions = find_columns(url, columns, header.names)
     used = set(positions.values())
     names_by_role = {role: header.names[position] for role, position in positions.items()}
@@ -109,7 +131,7 @@ def read_delimited(url: str, columns: Sequence[Column], spelling: Spelling) -> G
     uneven = _UnevenLines(url, header)
     with (
         _decoding(url, header.encoding),
-        opened(url, unpack=True) as file,
+        text as file,
         closing(_open_blocks(file, header, used, uneven)) as blocks,
     ):
         parsed = 0

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import posixpath
@@ -9,13 +10,15 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
+from threading import Lock
 from typing import IO, Any
 
 import pyarrow as pa
 import xxhash
+from cachetools import LRUCache, cached
 from fsspec import AbstractFileSystem
 from fsspec.implementations.zip import ZipFileSystem
 lazy from charset_normalizer import from_bytes
@@ -31,6 +34,8 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": partial(pa.input_stream, compression="zstd"),
 }
 _BLOCK_BYTES = 1 << 22  # By default, s3fs would fetch 50 MB to read a header.
+_SMALL_BYTES = 1 << 18
+_CACHED_BYTES = 1 << 28
 _IN_ARCHIVE = re.compile(r"(.*?\.zip)(?:/(.*))?", re.IGNORECASE)
 _UTF8_LETTER = re.compile(rb"\xc3[\x80-\xbf][ -~]")
 _DAMAGE_ERRORS = (
@@ -114,10 +119,13 @@ def opened(url: str, *, unpack: bool = False) -> Iterator[IO[bytes]]:
         Its bytes. A failure to read them inside the `with` block is a `DataError`.
     """
     archive, member = split_archive(url)
-    filesystem, path = (archive_at(archive), member) if member else resolve(url)
     decompress = _DECOMPRESSORS.get(posixpath.splitext(url.lower())[1]) if unpack else None
     with explain_read_errors(url), ExitStack() as stack:
-        file = stack.enter_context(filesystem.open(path, "rb", _BLOCK_BYTES))
+        if member or "://" in url:
+            filesystem, path = (archive_at(archive), member) if member else resolve(url)
+            file = stack.enter_context(filesystem.open(path, "rb", _BLOCK_BYTES))
+        else:  # Through fsspec, opening a small file takes far longer than reading it.
+            file = stack.enter_context(open(url, "rb"))
         yield stack.enter_context(decompress(file)) if decompress else file
 
 
@@ -211,11 +219,43 @@ def checksum(urls: Sequence[str]) -> tuple[int, str]:
     """
     size = 0
     hasher = xxhash.xxh3_128()
+    small = small_contents(urls)
     for url in urls:
         if len(urls) > 1:
             hasher.update(url.encode(errors="surrogateescape"))
-        with opened(url) as file:
+        with io.BytesIO(small[url]) if url in small else opened(url) as file:
             while content := file.read(_BLOCK_BYTES):
                 hasher.update(content)
                 size += len(content)
     return size, hasher.hexdigest()
+
+
+def small_contents(urls: Sequence[str]) -> Mapping[str, bytes]:
+    """Read the small files of a group, or take them from memory if they have not changed.
+
+    A run needs them for their headers, their checksum, their events and often their labels.
+
+    Args:
+        urls: The files of one piece.
+
+    Returns:
+        The bytes of each that is small, as they lie on disk. A file on its own is left unread.
+    """
+    return _read_small_files(tuple(urls), stamp(urls)) if len(urls) > 1 else {}
+
+
+def _total_size(contents: Mapping[str, bytes]) -> int:
+    return sum(map(len, contents.values())) + 1
+
+
+@cached(LRUCache(_CACHED_BYTES, getsizeof=_total_size), lock=Lock())
+def _read_small_files(urls: tuple[str, ...], version: str) -> Mapping[str, bytes]:
+    contents = {}
+    room = _CACHED_BYTES
+    for url in urls:
+        with opened(url) as file:
+            content = file.read(_SMALL_BYTES + 1)
+        if len(content) <= min(_SMALL_BYTES, room):
+            contents[url] = content
+            room -= len(content)
+    return contents
