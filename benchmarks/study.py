@@ -48,7 +48,7 @@ def main() -> None:
 
     def fit(job: tuple) -> None:
         size = Size(*job[0].shape, job[0].nnz)
-        settings = pipeline.model._parameters(BooleanTarget(), size) | {"nthread": 1}
+        settings = pipeline.model._parameters(BooleanTarget(), size, size.columns) | {"nthread": 1}
         matrix = xgboost.QuantileDMatrix(*job, max_bin=settings["max_bin"], nthread=1)
         xgboost.train(settings, matrix, pipeline.model.rounds or 200)
 

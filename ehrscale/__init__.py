@@ -1,5 +1,11 @@
 """Versioned, leak-free features and models from health records, on Dask."""
 
+import os
+
+# XGBoost's idle threads would spin, which makes training many times slower on a busy machine.
+# OpenMP reads this setting as it loads.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # Names load on first use, so that `ehrscale --help` imports nothing heavy.
 lazy from ehrscale.api.running import DEMO, Result, compare, init, run, submit
 lazy from ehrscale.api.store import Store

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from ehrscale.cli import browse, diff, jobs, read, run, start, upkeep
 from ehrscale.cli.logs import show_logs
 from ehrscale.core.errors import EhrscaleError
+from ehrscale.core.limits import cpu_limit
 
 app = typer.Typer(
     help="Versioned, leak-free features and models from health records.",
@@ -60,6 +62,9 @@ def main() -> None:
     # again on exit, would take a fifth of a small job.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # These libraries size their pools as they load.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(cpu_limit()))
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Its idle threads spin too.
     try:
         app(prog_name="ehrscale")
     except EhrscaleError as error:

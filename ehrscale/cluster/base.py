@@ -4,18 +4,20 @@ The same graph serves this process's threads and a distributed cluster (`remote.
 """
 
 import operator
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import dask.threaded
-from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, List, Task, TaskRef
+lazy from distributed import Worker, get_worker
 
 from ehrscale.cluster.progress import Advance, Progress
+from ehrscale.core.limits import cpu_limit, memory_limit
 from ehrscale.models.training import Resources
 from ehrscale.store.files import Files
 
@@ -59,6 +61,14 @@ class Cluster(ABC):
             What the function returns.
         """
         return function()
+
+    def tell_workers(self, function: Callable[[], object]) -> None:
+        """Make a short call in every process that runs tasks. One that does not answer is spared.
+
+        Args:
+            function: What it gives is ignored.
+        """
+        function()
 
     def map[ItemT, ResultT](
         self, label: str | None, function: Callable[[ItemT], ResultT], items: Sequence[ItemT]
@@ -216,7 +226,7 @@ class Threads(Cluster):
 
     def __init__(self, progress: Progress, workers: int | None = None) -> None:
         super().__init__(progress)
-        self.workers: int = workers or CPU_COUNT
+        self.workers: int = workers or cpu_limit()
 
     def train[ResultT](
         self, label: str | None, member: Member[ResultT], partitions: int
@@ -250,20 +260,28 @@ class Inline(Threads):
         return list(dask.get(graph, keys, callbacks=[]))
 
 
-def memory_limit() -> int:
-    """Find how much memory the calling process may use.
+def memory_for_this_task() -> int:
+    """Find how much memory the calling process may use, whether or not it is a worker.
 
     Returns:
-        In bytes, the limit of this Dask worker, or else of this container, SLURM job or machine.
+        The limit in bytes.
     """
-    from distributed import get_worker
-    from distributed.system import MEMORY_LIMIT
+    if "distributed" in sys.modules:  # Importing it takes longer than a small job does.
+        with suppress(ValueError):  # This is no task of a distributed cluster.
+            return memory_of(get_worker())
+    return memory_limit()
 
-    try:
-        worker = get_worker()
-    except ValueError:  # This is no task of a distributed cluster.
-        return int(MEMORY_LIMIT)
-    return int(worker.memory_manager.memory_limit or MEMORY_LIMIT)
+
+def memory_of(worker: Worker) -> int:
+    """Find how much memory a worker may use.
+
+    Args:
+        worker: One that runs in this process.
+
+    Returns:
+        In bytes, the lesser of Dask's limit and that of the process.
+    """
+    return min(int(worker.memory_manager.memory_limit or memory_limit()), memory_limit())
 
 
 def _unique_name(label: str | None) -> str:

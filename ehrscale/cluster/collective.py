@@ -14,13 +14,13 @@ from typing import Any
 
 from distributed import Client, Future, KilledWorker, Worker, get_worker, secede
 from distributed.comm import get_address_host
-from distributed.system import MEMORY_LIMIT
 from distributed.worker import thread_state
 lazy from xgboost.collective import CommunicatorContext
 lazy from xgboost.core import XGBoostError
 lazy from xgboost.tracker import RabitTracker
 
-from ehrscale.cluster.base import Member
+from ehrscale.cluster.base import Member, memory_of
+from ehrscale.core.limits import cpu_limit
 from ehrscale.models.training import Resources
 
 _SECONDS_BETWEEN_CHECKS = 1
@@ -140,8 +140,8 @@ class _WorkerProcess:
 
 
 def _describe_process(dask_worker: Worker) -> _WorkerProcess:
-    memory = dask_worker.memory_manager.memory_limit or MEMORY_LIMIT
-    return _WorkerProcess(get_address_host(dask_worker.address), os.getpid(), memory)
+    host = get_address_host(dask_worker.address)
+    return _WorkerProcess(host, os.getpid(), memory_of(dask_worker))
 
 
 def _start_tracker(job: str, members: int, dask_worker: Worker) -> dict[str, Any]:
@@ -175,7 +175,7 @@ def _run_member[ResultT](
         if worker.state.tasks[task_key].state == "cancelled":
             raise BrokenCollectiveError("it was cancelled")
 
-    resources = Resources(worker.state.nthreads, memory, worker.local_directory)
+    resources = Resources(min(worker.state.nthreads, cpu_limit()), memory, worker.local_directory)
     if not tracker_args:
         return member(partitions, resources, stop_if_cancelled)
     rank = f"{partitions.start:06}"  # The tracker sorts these as text.

@@ -78,6 +78,11 @@ class Remote(Cluster):
                     return result
         raise ClusterError(f"No worker answers: {', '.join(workers[:5])}. Check their logs.")
 
+    def tell_workers(self, function: Callable[[], object]) -> None:
+        if self.client.status == "running":
+            with suppress(OSError):
+                self.client.run(function, on_error="ignore")
+
     def train[ResultT](
         self, label: str | None, member: Member[ResultT], partitions: int
     ) -> ResultT:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.kernels.hashing import hash_integers, hash_texts, top_bits_of_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import run_positions
@@ -112,6 +113,32 @@ def subject_draws(ids: pl.Series, seed: int) -> Array:
     # A float64 holds 53 bits exactly.
     draws: Array = (subject_hashes(ids, seed) >> np.uint64(11)) / 2.0**53
     return draws
+
+
+def row_keys(rows: pl.DataFrame) -> Array:
+    """Hash prediction rows, whichever other rows there are.
+
+    Args:
+        rows: With `subject_id` and `prediction_time`.
+
+    Returns:
+        A uint64 for each.
+    """
+    times = to_numpy_filled(rows["prediction_time"], 0).copy()
+    return np.asarray(subject_hashes(rows["subject_id"]) ^ hash_integers(times))
+
+
+def row_draws(keys: Array, seed: int) -> Array:
+    """Draw a random number for each row.
+
+    Args:
+        keys: From `row_keys`.
+        seed: Another seed gives independent draws.
+
+    Returns:
+        Numbers from 0 to 1.
+    """
+    return hash_integers((keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
 
 
 def group_keys(rows: pl.DataFrame, group_by: str | None) -> pl.Series:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
-from dask.system import CPU_COUNT  # It respects the limits of a container or a SLURM job.
+from ehrscale.core.limits import cpu_limit
 
 
 def in_threads[ItemT, ReturnedT](
@@ -24,7 +24,7 @@ def in_threads[ItemT, ReturnedT](
     """
     if len(items) < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(CPU_COUNT) as pool:
+    with ThreadPoolExecutor(cpu_limit()) as pool:
         return list(pool.map(function, items))
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ehrscale.core.subjects import row_draws
 from ehrscale.features.history import History, select
-from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
 
 
@@ -34,7 +34,7 @@ class Sample:
         Returns:
             Numbers from 0 to 1.
         """
-        return hash_integers((self.keys ^ np.uint64(seed + 1)).view(np.int64)) / 2.0**64
+        return row_draws(self.keys, seed)
 
     def drawn(self, share: float, seed: int) -> Sample:
         """Keep a random share of the rows.

@@ -6,8 +6,9 @@ ways to run functions on the workers. Those functions must be picklable.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 from scipy.sparse import csr_matrix
@@ -31,11 +32,67 @@ class Size:
         rows: On all workers together.
         columns: Those that the learner has chosen.
         cells: The filled cells that this worker reads.
+        positives: The rows whose label is true, on all workers together. Other labels have none.
     """
 
     rows: int
     columns: int
     cells: float
+    positives: int = 0
+
+
+@dataclass(frozen=True)
+class Thinning:
+    """The shares of the rows that are drawn at random, by their label.
+
+    Attributes:
+        negatives: Of those whose label is false.
+        positives: Of those whose label is true.
+    """
+
+    negatives: float = 1
+    positives: float = 1
+
+    def applied_to(self, size: Size) -> Size:
+        """Estimate what is left of some rows.
+
+        Args:
+            size: That of all of them.
+
+        Returns:
+            That of those that are drawn.
+        """
+        positives = round(size.positives * self.positives)
+        rows = positives + round((size.rows - size.positives) * self.negatives)
+        return Size(rows, size.columns, size.cells * rows / size.rows, positives)
+
+
+ALL_ROWS = Thinning()
+
+
+class Keeping(ABC):
+    """Holds what a fit has made of its rows, for later trials or members on the same rows."""
+
+    @abstractmethod
+    def find(self, name: Hashable) -> Any:
+        """Look something up.
+
+        Args:
+            name: As it was given to `keep`.
+
+        Returns:
+            What was kept, which must not be changed, or None.
+        """
+
+    @abstractmethod
+    def keep(self, name: Hashable, value: object, size: float) -> None:
+        """Keep something on this worker until the stage ends, if its memory has room.
+
+        Args:
+            name: It must say all that the value depends on besides the rows.
+            value: What to keep.
+            size: The bytes that it takes.
+        """
 
 
 @dataclass(frozen=True)
@@ -67,6 +124,8 @@ class TrainingData:
         training: The training rows, in batches.
         tuning: The rows to stop early on, or None if there are too few.
         read_all: Gives the training rows' values and labels in one piece.
+        thinned: Gives a random part of the training rows in batches, the same on each call.
+        kept: What earlier fits on these rows have left on this worker.
     """
 
     target: Target
@@ -76,6 +135,8 @@ class TrainingData:
     training: Feed
     tuning: Feed | None
     read_all: Callable[[], tuple[csr_matrix, Array]]
+    thinned: Callable[[Thinning], Iterator[tuple[csr_matrix, Array]]]
+    kept: Keeping
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import psutil
 from scipy.sparse import csr_matrix
 
 from ehrscale.core.errors import SpecError
+from ehrscale.core.limits import memory_limit
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.features.matrix import FeatureBatch
 from ehrscale.kernels.cells import fill_dense
@@ -107,9 +108,7 @@ def refuse_oversize(rows: int, columns: int) -> None:
     needed = 4 * rows * columns
     free = psutil.virtual_memory().available
     if needed > _SMALL_ARRAY_BYTES:
-        from distributed.system import MEMORY_LIMIT  # A container's or a SLURM job's, if lower.
-
-        free = min(free, max(MEMORY_LIMIT - psutil.Process().memory_info().rss, 0))
+        free = min(free, max(memory_limit() - psutil.Process().memory_info().rss, 0))
     if needed > _MAX_SHARE_OF_MEMORY * free:
         raise SpecError(
             f"{rows:,} rows by {columns:,} columns take {needed / 1e9:,.1f} GB when dense, and "

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 import polars as pl
-from dask.system import CPU_COUNT
 from scipy.sparse import csr_matrix
 
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
+from ehrscale.core.limits import cpu_limit
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.kernels.jit import Array
@@ -241,7 +241,7 @@ class Model:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self._parts, self._record, CPU_COUNT)
+        return Scorer(self._parts, self._record, cpu_limit())
 
     @cached_property
     def _standing_out(self) -> pl.Series:

@@ -10,11 +10,12 @@ import polars as pl
 from scipy.sparse import csr_matrix
 
 from ehrscale.cluster.base import Cluster
-from ehrscale.core.subjects import group_keys, subject_draws
+from ehrscale.core.subjects import group_keys, row_draws, row_keys, subject_draws
 from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import Target
+from ehrscale.models.training import ALL_ROWS, Thinning
 from ehrscale.store.parts import Parts
 from ehrscale.store.results import ModelRecord
 from ehrscale.store.rows import StoredRows
@@ -156,12 +157,15 @@ class Examples:
     columns: pl.DataFrame
     target: Target
 
-    def batches(self, roles: Sequence[Role], partitions: Sequence[int]) -> Iterator[FeatureBatch]:
+    def batches(
+        self, roles: Sequence[Role], partitions: Sequence[int], thinning: Thinning = ALL_ROWS
+    ) -> Iterator[FeatureBatch]:
         """Read rows with their values.
 
         Args:
             roles: Which rows. A class that training lacks is kept only among held-out rows.
             partitions: Where to read them.
+            thinning: The shares of them that are drawn.
 
         Returns:
             Batches of a fixed size, which run on across partitions.
@@ -169,22 +173,26 @@ class Examples:
         is_wanted = pl.col("_role").is_in(roles)
         if "held_out" not in roles:
             is_wanted &= self.target.is_known(pl.col("label"))
-        rows = ((number, self.labelled.rows(number).filter(is_wanted)) for number in partitions)
+        rows = (
+            (number, self._drawn(self.labelled.rows(number).filter(is_wanted), thinning))
+            for number in partitions
+        )
         return self.matrix.batches(rows, _BATCH_ROWS)
 
     def feed(
-        self, roles: Sequence[Role], partitions: Sequence[int]
+        self, roles: Sequence[Role], partitions: Sequence[int], thinning: Thinning = ALL_ROWS
     ) -> Iterator[tuple[csr_matrix, Array]]:
         """Read rows as a learner takes them.
 
         Args:
             roles: Which rows.
             partitions: Where to read them.
+            thinning: The shares of them that are drawn.
 
         Yields:
             A batch's values, and its labels as numbers.
         """
-        for batch in self.batches(roles, partitions):
+        for batch in self.batches(roles, partitions, thinning):
             yield batch.values, self.target.encode(batch.rows["label"])
 
     def read_all(self, roles: Sequence[Role]) -> tuple[csr_matrix, Array]:
@@ -225,6 +233,13 @@ class Examples:
             1
         ]
         return result
+
+    def _drawn(self, rows: pl.DataFrame, thinning: Thinning) -> pl.DataFrame:
+        if thinning == ALL_ROWS:
+            return rows
+        shares = np.where(rows["label"], thinning.positives, thinning.negatives)
+        # No family takes so large a seed, so this draw is independent of their samples.
+        return rows.filter(row_draws(row_keys(rows), (1 << 32) + self.labelled.seed) < shares)
 
     def _score(self, model: ModelRecord, role: Role, partition: int) -> tuple[None, Scored]:
         scorer = Scorer(self.labelled.parts, model, threads=1)

@@ -6,16 +6,14 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.revisions import latest_revisions
-from ehrscale.core.subjects import subject_hashes
+from ehrscale.core.subjects import row_keys
 from ehrscale.features.fitted import reads_text
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
 from ehrscale.features.selection import chosen_codes
 from ehrscale.features.training import Sample, Training
-from ehrscale.kernels.hashing import hash_integers
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
@@ -122,8 +120,7 @@ def _samples(stored: StoredEvents, block: Block, partition: StoredRows) -> Itera
         rows = rows.with_columns(label=pl.lit(False))
     events = stored.of_subjects(partition.subjects).read(text=reads_text([family]))
     labels = rows["label"].to_numpy(writable=True)
-    times = to_numpy_filled(rows["prediction_time"], 0).copy()
-    keys = subject_hashes(rows["subject_id"]) ^ hash_integers(times)
+    keys = row_keys(rows)
     if rows.is_empty():
         history = History.of(latest_revisions(events), rows)
         yield Sample(replace(history, chosen=chosen_codes(family, history.codes)), labels, keys)

@@ -4,6 +4,7 @@ The stage chooses the columns and the tuning rows, searches for settings if aske
 learner train itself, and then calibrates the model and chooses its threshold.
 """
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from ehrscale.models.training import Size
 from ehrscale.models.tuning import search
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
+from ehrscale.stages.keeping import forget
 from ehrscale.stages.trainer import ClusterTrainer, TrainingSplit
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.parts import Parts
@@ -138,9 +140,13 @@ def _train(
             "rarer outcome, and the cohort has too few. Add subjects, or remove it."
         )
     tuned = {}
-    if learner.tune:
-        tuned = search(learner, partial(_score_trial, context, split, stored_columns, key))
-    model = _final_model(context.cluster, learner.model_copy(update=tuned), split, stored_columns)
+    try:
+        if learner.tune:
+            tuned = search(learner, partial(_score_trial, context, split, stored_columns, key))
+        final = learner.model_copy(update=tuned)
+        model = _final_model(context.cluster, final, split, stored_columns)
+    finally:
+        context.cluster.tell_workers(partial(forget, split.stage))
     rules = _rules(parts, model, columns, blocks) if learner.gives_rules else []
     made_up_scores = []
     if learner.runs_users_code:
@@ -170,6 +176,7 @@ def _split_rows(
     parts = context.backend.parts
     cells_per_row = max(float(columns["prevalence"].sum()), 1)
     training_rows = max(cohort.splits["train"].labelled, 1)
+    positives = cohort.splits["train"].positives
     tuning_rows = max(cohort.splits["tuning"].labelled, 1)
     most_tuning_rows = max(_MOST_TUNING_CELLS / cells_per_row, _TUNING_ROWS_ALWAYS_ALLOWED)
     labelled = LabelledRows(
@@ -190,8 +197,9 @@ def _split_rows(
         tuning_role = _tuning_role(target, labelled.count(context.cluster, by_label=by_label))
     return TrainingSplit(
         Examples(labelled, StoredMatrix(parts, blocks, columns), columns, target),
-        Size(training_rows, len(columns), training_rows * cells_per_row),
+        Size(training_rows, len(columns), training_rows * cells_per_row, positives),
         tuning_role,
+        stage=uuid.uuid4().hex,
     )
 
 
@@ -330,7 +338,7 @@ def _trial_splits(learner: Learner, split: TrainingSplit) -> list[TrainingSplit]
         draws = (fold / folds, (fold + 1) / folds)
         labelled = replace(split.examples.labelled, stand_in_range=draws)
         examples = replace(split.examples, labelled=labelled)
-        splits.append(TrainingSplit(examples, split.size, tuning_role="stand_in"))
+        splits.append(replace(split, examples=examples, tuning_role="stand_in"))
     return splits
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ehrscale.cluster.base import Cluster, memory_limit
+from ehrscale.cluster.base import Cluster, memory_for_this_task
 from ehrscale.models.training import (
     OnRound,
     Resources,
@@ -14,6 +14,7 @@ from ehrscale.models.training import (
     TrainingData,
 )
 from ehrscale.stages.examples import Examples, Role
+from ehrscale.stages.keeping import WorkerKeeping
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Part
 
@@ -26,11 +27,13 @@ class TrainingSplit:
         examples: All the labelled rows.
         size: Estimates for all the training rows.
         tuning_role: The rows to stop, calibrate and tune on, or None if there are none.
+        stage: Tells this run of the training stage from all others.
     """
 
     examples: Examples
     size: Size
     tuning_role: Role | None
+    stage: str
 
     def open(self, partitions: range, resources: Resources) -> TrainingData:
         """Give a learner its rows, on a worker.
@@ -48,6 +51,7 @@ class TrainingSplit:
         tuning = None
         if self.tuning_role:
             tuning = partial(examples.feed, [self.tuning_role], partitions)
+        which_rows = self.tuning_role, examples.labelled.stand_in_range, partitions
         return TrainingData(
             target=examples.target,
             columns=examples.columns,
@@ -56,6 +60,8 @@ class TrainingSplit:
             training=partial(examples.feed, roles, partitions),
             tuning=tuning,
             read_all=partial(examples.read_all, roles),
+            thinned=partial(examples.feed, roles, partitions),
+            kept=WorkerKeeping(self.stage, which_rows, resources.memory),
         )
 
 
@@ -110,7 +116,7 @@ class ClusterTrainer(Trainer):
 
 
 def _load_all[LoadedT](split: TrainingSplit, load: Callable[[TrainingData], LoadedT]) -> LoadedT:
-    resources = Resources(threads=1, memory=memory_limit())
+    resources = Resources(threads=1, memory=memory_for_this_task())
     return load(split.open(split.examples.labelled.partitions, resources))
 
 

@@ -1,28 +1,26 @@
-"""Gradient-boosted trees.
+"""Gradient-boosted trees. XGBoost is imported late, because that takes a second."""
 
-XGBoost reads an absent sparse cell as missing and a dense 0 as a value, so it is given
-sparse rows always. It is imported late, because that takes a second.
-"""
-
+import math
 import os
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
-from scipy.sparse import csr_matrix, vstack
+from scipy.sparse import csr_matrix
 lazy import xgboost
 
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
+from ehrscale.models.learners.quantised import Quantised, Quantiser, on_all_workers
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Range
 from ehrscale.models.spec import Learner, Positive
 from ehrscale.models.streaming import Streaming
 from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
-from ehrscale.models.training import Feed, OnRound, Size, Trained, TrainingData
+from ehrscale.models.training import ALL_ROWS, OnRound, Size, Thinning, Trained, TrainingData
 
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -31,6 +29,10 @@ _ROUNDS_WITHOUT_TUNING = 200
 # The default learning rate is interpolated between these points. Few rows gain from tiny steps.
 # Many rows do not overfit with larger ones, and would otherwise take thousands of rounds.
 _RATE_BY_ROWS = {5000: 0.025, 10_000: 0.05, 100_000: 0.05, 400_000: 0.1, 1_600_000: 0.2}
+# No label is thinned to fewer rows than this. Few rows are quick to learn from, and each counts.
+_FEWEST_THINNED_ROWS = 50_000
+# With so many rows, coarser bins lose nothing that can be measured, and fit the processor's cache.
+_ROWS_FOR_COARSE_BINS = 50_000
 # Below this, threads mostly wait for each other, and on a busy machine they wait long.
 _CELLS_WORTH_THREADS = 300_000
 # XGBoost keeps a sparse matrix twice, by rows and by columns.
@@ -42,7 +44,8 @@ _OBJECTIVES: dict[type[Target], str] = {
     NumberTarget: "reg:squarederror",
 }
 # All other options go to XGBoost under their own names.
-_NOT_PASSED_ON = {*Learner.model_fields, "rounds", "early_stopping", "on_disk"} - {"seed"}
+_OURS = {"rounds", "early_stopping", "majority_ratio", "on_disk"}
+_NOT_PASSED_ON = {*Learner.model_fields, *_OURS} - {"seed"}
 
 
 class XGBoost(Streaming):
@@ -63,8 +66,13 @@ class XGBoost(Streaming):
     min_child_weight: Penalty = 1
     """The least total weight (hessian) of a leaf, where a row with the risk p weighs p(1 - p).
     Raise it against leaves that fit a few rows."""
-    subsample: Share = 0.8
-    """The share of the training rows that is drawn for each tree."""
+    majority_ratio: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = 4
+    """With labels that are true or false, learn from about so many rows of the commoner label for
+    each row of the rarer, but from at least 50,000. They are drawn at random, and risks are
+    corrected for the draw. `null` learns from every row, which takes longer."""
+    subsample: Share | None = None
+    """The share of the training rows that is drawn for each tree. By default 0.8, or 1 where
+    `majority_ratio` has left rows out."""
     colsample_bytree: Share | None = None
     """The share of the columns that is drawn for each tree. By default 0.2, but at least 50
     columns."""
@@ -76,9 +84,9 @@ class XGBoost(Streaming):
     """The L1 penalty on the leaves' values. Raise it to set weak leaves to 0."""
     gamma: Penalty = 0
     """The least fall in the loss for which a split is made. Raise it for smaller trees."""
-    max_bin: Annotated[int, Field(ge=2, le=1024)] = 64
+    max_bin: Annotated[int, Field(ge=2, le=1024)] | None = None
     """The most bins into which a column's values are sorted. More allow finer cuts, and are
-    slower."""
+    slower. By default 64, and 32 from 50,000 training rows."""
     scale_pos_weight: Positive | None = None
     """How many negative rows a positive row counts for. Anything but 1 skews the risks, so use it
     with `calibrate`."""
@@ -98,14 +106,20 @@ class XGBoost(Streaming):
     }
 
     def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
+        needed = self._thinning(data.size).applied_to(data.size).cells * _BYTES_PER_CELL
         on_disk = self.on_disk
         if on_disk is None:
-            needed = data.size.cells * _BYTES_PER_CELL
             on_disk = needed > data.resources.memory * _SHARE_FOR_THE_MATRIX
-        if not on_disk:
-            return self._boost(data, on_round, cache=None)
-        with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
-            return self._boost(data, on_round, cache=os.path.join(folder, "matrix"))
+        if on_disk:
+            with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
+                cache = os.path.join(folder, "matrix")
+                return self._boost(data, self._quantise(data, cache), on_round)
+        name = "xgboost", self._max_bin(data.size), self._thinning(data.size), bool(data.tuning)
+        quantised = data.kept.find(name)
+        if not on_all_workers(quantised is not None):
+            quantised = self._quantise(data, cache=None)
+            data.kept.keep(name, quantised, needed)
+        return self._boost(data, quantised, on_round)
 
     @classmethod
     def load(cls, content: bytes, threads: int) -> Predictor:
@@ -113,20 +127,39 @@ class XGBoost(Streaming):
             xgboost.Booster({"nthread": threads}, model_file=bytearray(content))
         )
 
-    def _boost(self, data: TrainingData, on_round: OnRound, cache: str | None) -> Trained:
+    def _thinning(self, size: Size) -> Thinning:
+        negatives, positives = size.rows - size.positives, size.positives
+        if not (self.majority_ratio and positives and negatives):
+            return ALL_ROWS
+        most = max(self.majority_ratio * min(negatives, positives), _FEWEST_THINNED_ROWS)
+        return Thinning(min(most / negatives, 1), min(most / positives, 1))
+
+    def _max_bin(self, size: Size) -> int:
+        return self.max_bin or (32 if size.rows >= _ROWS_FOR_COARSE_BINS else 64)
+
+    def _quantise(self, data: TrainingData, cache: str | None) -> Quantised:
+        thinning = self._thinning(data.size)
+        size = thinning.applied_to(data.size)
+        margin = None
+        if thinning != ALL_ROWS:
+            # A draw by label only shifts every row's log-odds, all by the same amount. Training
+            # starts from the shifted odds and scoring from the true ones, so risks are right.
+            margin = math.log(size.positives / (size.rows - size.positives))
+        quantiser = Quantiser(size, self._max_bin(data.size), data.resources.threads, margin, cache)
+        return quantiser.quantise(partial(data.thinned, thinning), data.tuning)
+
+    def _boost(self, data: TrainingData, quantised: Quantised, on_round: OnRound) -> Trained:
         class Reporter(xgboost.callback.TrainingCallback):
             def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
                 on_round()
                 return False
 
-        matrix = _training_matrix(data, self.max_bin, cache)
         threads = data.resources.threads if data.size.cells >= _CELLS_WORTH_THREADS else 1
-        watched = []
-        if data.tuning:
-            watched.append((_tuning_matrix(data.tuning, data.size.columns, threads), "tuning"))
+        watched = [(quantised.tuning, "tuning")] if data.tuning else []
         booster = xgboost.train(
-            self._parameters(data.target, data.size) | {"nthread": threads},
-            matrix,
+            self._parameters(data.target, data.size, quantised.distinct_columns)
+            | {"nthread": threads},
+            quantised.training,
             self.rounds or (_MOST_ROUNDS_WITH_TUNING if watched else _ROUNDS_WITHOUT_TUNING),
             evals=watched,
             early_stopping_rounds=self.early_stopping if watched else None,
@@ -137,13 +170,18 @@ class XGBoost(Streaming):
             booster = booster[: booster.best_iteration + 1]
         return Trained(bytes(booster.save_raw("ubj")), booster.num_boosted_rounds())
 
-    def _parameters(self, target: Target, size: Size) -> dict[str, Any]:
+    def _parameters(self, target: Target, size: Size, distinct_columns: int) -> dict[str, Any]:
         parameters = self.model_dump(exclude=_NOT_PASSED_ON, exclude_none=True)
         del parameters["kind"]  # A spec's dump has it even when it is excluded.
         # Sampling pays among many alike columns. Among few, it hides the one that matters.
-        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / size.columns), 1))
+        parameters.setdefault("colsample_bytree", min(max(0.2, 50 / distinct_columns), 1))
         rate = np.interp(size.rows, list(_RATE_BY_ROWS), list(_RATE_BY_ROWS.values()))
         parameters.setdefault("learning_rate", rate.item())
+        parameters["max_bin"] = self._max_bin(size)
+        if self._thinning(size) == ALL_ROWS:
+            parameters.setdefault("subsample", 0.8)
+        else:
+            parameters["base_score"] = size.positives / size.rows
         if target.output_count > 1:
             parameters["num_class"] = target.output_count
         return parameters | {"objective": _OBJECTIVES[type(target)], "tree_method": "hist"}
@@ -165,39 +203,3 @@ class BoosterPredictor(Predictor):
     def contributions(self, values: csr_matrix) -> Array:
         with_intercept = self.booster.predict(xgboost.DMatrix(values), pred_contribs=True)
         return np.asarray(with_intercept)[..., :-1]
-
-
-def _training_matrix(data: TrainingData, max_bin: int, cache: str | None) -> Any:
-    """The training rows in bins, built batch by batch: in files at `cache`, or else in memory."""
-
-    class Batches(xgboost.DataIter):
-        def __init__(self) -> None:
-            super().__init__(cache_prefix=cache, on_host=False)
-            self.reset()
-
-        def reset(self) -> None:
-            self._batches = _at_least_one(data.training, data.size.columns)
-
-        def next(self, input_data: Callable[..., None]) -> bool:
-            batch = next(self._batches, None)
-            if batch is None:
-                return False
-            values, labels = batch
-            input_data(data=values, label=labels)
-            return True
-
-    matrix_type = xgboost.ExtMemQuantileDMatrix if cache else xgboost.QuantileDMatrix
-    return matrix_type(Batches(), max_bin=max_bin, nthread=data.resources.threads)
-
-
-def _tuning_matrix(tuning: Feed, width: int, threads: int) -> Any:
-    """A plain matrix. Scoring a sparse binned one takes ten times as long as a round does."""
-    values, labels = zip(*_at_least_one(tuning, width), strict=True)
-    return xgboost.DMatrix(vstack(values), np.concatenate(labels), nthread=threads)
-
-
-def _at_least_one(feed: Feed, width: int) -> Iterator[tuple[csr_matrix, Array]]:
-    """In a collective, one worker with no batch at all would make every worker fail."""
-    batches = feed()
-    yield next(batches, (csr_matrix((0, width), dtype=np.float32), np.empty(0)))
-    yield from batches

@@ -1,0 +1,160 @@
+"""XGBoost's matrices, built from batches of rows.
+
+XGBoost reads an absent sparse cell as missing and a dense 0 as a value, so it is given sparse rows
+always. It also takes longer to quantise a dense array, even one with no gaps. Its time goes by the
+filled cells, so a column that is a copy of an earlier one is left empty.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_matrix, vstack
+lazy import xgboost
+
+from ehrscale.kernels.copies import hash_columns, keep_columns
+from ehrscale.kernels.jit import Array
+from ehrscale.models.training import Feed, Size
+
+# XGBoost passes over the rows several times. So few are read only once, and held meanwhile.
+_MOST_HELD_CELLS = 50_000_000
+# From so many rows on, the bins are found in the first batches, which are random subjects.
+_ROWS_WORTH_A_SAMPLE = 100_000
+_SAMPLED_BATCHES = 2
+_BEYOND_ANY_VALUE = 1e37
+_ROWS_PER_WORKER = 1 << 40
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """One worker's rows, ready for boosting.
+
+    Attributes:
+        training: An `xgboost.QuantileDMatrix`, in memory or on disk.
+        tuning: An `xgboost.DMatrix`, or None. Scoring a sparse quantised matrix would take ten
+            times as long as a round does.
+        distinct_columns: How many columns are no copy of another.
+    """
+
+    training: Any
+    tuning: Any
+    distinct_columns: int
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """How to build the matrices. In a collective, every worker must do so at once.
+
+    Attributes:
+        size: That of the training rows.
+        max_bin: The most bins of a column.
+        threads: How many may run at once.
+        margin: The log-odds from which every training row starts. None leaves that to XGBoost.
+        cache: Where to keep the training matrix on disk. None keeps it in memory.
+    """
+
+    size: Size
+    max_bin: int
+    threads: int
+    margin: float | None
+    cache: str | None
+
+    def quantise(self, training: Feed, tuning: Feed | None) -> Quantised:
+        """Read the rows, and sort their values into bins.
+
+        Args:
+            training: The rows to learn from.
+            tuning: The rows to stop early on, if any.
+
+        Returns:
+            Both as matrices, with all their columns in place.
+        """
+        training = partial(_at_least_one, training, self.size.columns)
+        if self.size.cells <= _MOST_HELD_CELLS and not self.cache:
+            training = partial(iter, list(training()))
+        is_distinct = _find_distinct_columns(training, self.size.columns)
+        matrix = self._training_matrix(partial(_without_copies, training, is_distinct))
+        tuning_matrix = None
+        if tuning:
+            tuning = partial(_at_least_one, tuning, self.size.columns)
+            values, labels = zip(*_without_copies(tuning, is_distinct), strict=True)
+            tuning_matrix = xgboost.DMatrix(
+                vstack(values), np.concatenate(labels), nthread=self.threads
+            )
+        return Quantised(matrix, tuning_matrix, int(is_distinct.sum()))
+
+    def _training_matrix(self, feed: Feed) -> Any:
+        options: dict[str, Any] = {"max_bin": self.max_bin, "nthread": self.threads}
+        if self.size.rows >= _ROWS_WORTH_A_SAMPLE:
+            # A value above the last bin would be learned from on one side of a cut, and later be
+            # scored on the other. So the sample gets a row that lies above all others.
+            top = csr_matrix(np.full((1, self.size.columns), _BEYOND_ANY_VALUE, np.float32))
+            sample = [values for values, _ in islice(feed(), _SAMPLED_BATCHES)]
+            options["ref"] = xgboost.QuantileDMatrix(vstack([*sample, top]), **options)
+        matrix_type = xgboost.ExtMemQuantileDMatrix if self.cache else xgboost.QuantileDMatrix
+        return matrix_type(_data_iterator(feed, self.margin, self.cache), **options)
+
+
+def on_all_workers(is_true: bool) -> bool:
+    """Ask every worker of a collective, all of which must make this call.
+
+    Args:
+        is_true: This worker's answer.
+
+    Returns:
+        Whether all have said yes.
+    """
+    answer = np.array([is_true], np.int32)
+    return bool(xgboost.collective.allreduce(answer, xgboost.collective.Op.MIN)[0])
+
+
+def _find_distinct_columns(feed: Feed, width: int) -> Array:
+    """Flag the first of each set of columns that are equal in every row, on every worker."""
+    hashes = np.zeros(width, np.uint64)
+    row = xgboost.collective.get_rank() * _ROWS_PER_WORKER
+    for values, _ in feed():
+        hash_columns(values.indptr, values.indices, values.data.view(np.uint32), row, hashes)
+        row += values.shape[0]
+    hashes = xgboost.collective.allreduce(hashes, xgboost.collective.Op.BITWISE_XOR)
+    is_distinct = np.zeros(width, bool)
+    is_distinct[np.unique(hashes, return_index=True)[1]] = True
+    return is_distinct
+
+
+def _without_copies(feed: Feed, is_distinct: Array) -> Iterator[tuple[csr_matrix, Array]]:
+    for values, labels in feed():
+        if not is_distinct.all():
+            cells = keep_columns(values.indptr, values.indices, values.data, is_distinct)
+            values = csr_matrix(cells, values.shape)
+        yield values, labels
+
+
+def _data_iterator(feed: Feed, margin: float | None, cache: str | None) -> Any:
+    class Batches(xgboost.DataIter):
+        def __init__(self) -> None:
+            super().__init__(cache_prefix=cache, on_host=False)
+            self.reset()
+
+        def reset(self) -> None:
+            self._batches = feed()
+
+        def next(self, input_data: Callable[..., None]) -> bool:
+            batch = next(self._batches, None)
+            if batch is None:
+                return False
+            values, labels = batch
+            margins = None if margin is None else np.full(len(labels), margin, np.float32)
+            input_data(data=values, label=labels, base_margin=margins)
+            return True
+
+    return Batches()
+
+
+def _at_least_one(feed: Feed, width: int) -> Iterator[tuple[csr_matrix, Array]]:
+    """In a collective, one worker with no batch at all would make every worker fail."""
+    batches = feed()
+    yield next(batches, (csr_matrix((0, width), dtype=np.float32), np.empty(0)))
+    yield from batches

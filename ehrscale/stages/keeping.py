@@ -1,0 +1,48 @@
+"""What a worker keeps between the fits of one training stage, such as a quantised matrix."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ehrscale.models.training import Keeping
+
+_SHARE_OF_MEMORY = 0.35
+
+# By stage, rows and name: a value, and its size in bytes.
+_kept: dict[tuple[str, Hashable, Hashable], tuple[Any, float]] = {}
+
+
+@dataclass(frozen=True)
+class WorkerKeeping(Keeping):
+    """The `Keeping` of one fit.
+
+    Attributes:
+        stage: Tells this run of the stage from all others.
+        rows: Tells these rows from those of the stage's other fits.
+        memory: The worker's limit, in bytes.
+    """
+
+    stage: str
+    rows: Hashable
+    memory: int
+
+    def find(self, name: Hashable) -> Any:
+        value, _ = _kept.get((self.stage, self.rows, name), (None, 0))
+        return value
+
+    def keep(self, name: Hashable, value: object, size: float) -> None:
+        taken = sum(kept_size for _, kept_size in list(_kept.values()))
+        # Whatever is not kept is made again beside what is, so there must be room for that too.
+        if taken + size <= self.memory * _SHARE_OF_MEMORY:
+            _kept[self.stage, self.rows, name] = value, size
+
+
+def forget(stage: str) -> None:
+    """Free what this worker has kept for a stage.
+
+    Args:
+        stage: As in `WorkerKeeping`.
+    """
+    for key in list(_kept):
+        if key[0] == stage:
+            del _kept[key]
