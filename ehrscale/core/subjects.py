@@ -74,10 +74,12 @@ def subject_hashes(ids: pl.Series, seed: int | None = None) -> Array:
         # Numba compiles a kernel once more for read-only arrays, so it always gets one sort.
         hashes = hash_integers(ids.to_numpy(writable=True))
     else:
-        loose = loose_ids(ids)
+        runs = ids.rle().struct.unnest()  # A subject's rows mostly stand together.
+        loose = loose_ids(runs["value"])
         numbers = _as_integers(loose)
         hashes = hash_integers(numbers.fill_null(0).to_numpy(writable=True))
         hashes[numbers.is_null().to_numpy()] = _hashes_of_texts(loose.filter(numbers.is_null()))
+        hashes = np.repeat(hashes, runs["len"].to_numpy())
     if seed is None:
         return hashes
     return hash_integers((hashes ^ hash_integers(np.array([seed]))).view(np.int64))

@@ -1,7 +1,6 @@
 """What a file's name says that it is."""
 
 import re
-from pathlib import PureWindowsPath
 
 PARQUET = (".parquet", ".pq", ".parq", ".parquet.gzip", ".parquet.snappy")
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -110,6 +109,6 @@ def stem(url: str) -> str:
     Returns:
         `labs` for `data/labs.csv.gz`. An ending that is not a table's stays.
     """
-    name = PureWindowsPath(url).name  # That takes both kinds of slash.
-    endings = [ending for ending in TABLES if name.lower().endswith(ending)]
+    name = url.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    endings = list(filter(name.lower().endswith, TABLES))
     return name[: -len(max(endings, key=len))] if endings else name

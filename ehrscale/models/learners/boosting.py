@@ -29,6 +29,7 @@ _ROUNDS_WITHOUT_TUNING = 200
 # The default learning rate is interpolated between these points. Few rows gain from tiny steps.
 # Many rows do not overfit with larger ones, and would otherwise take thousands of rounds.
 _RATE_BY_ROWS = {5000: 0.025, 10_000: 0.05, 100_000: 0.05, 400_000: 0.1, 1_600_000: 0.2}
+_RATE_BY_ROWS_IF_THINNED = {60_000: 0.05, 120_000: 0.1, 400_000: 0.1, 1_600_000: 0.2}
 # No label is thinned to fewer rows than this. Few rows are quick to learn from, and each counts.
 _FEWEST_THINNED_ROWS = 50_000
 # With so many rows, coarser bins lose nothing that can be measured, and fit the processor's cache.
@@ -59,7 +60,8 @@ class XGBoost(Streaming):
     early_stopping: Count | None = 50
     learning_rate: Share | None = None
     """How much of each tree's correction is kept. A lower rate overfits less and needs more rounds.
-    By default 0.025 up to 5,000 training rows, 0.05 from 10,000 to 100,000, and 0.2 at 1.6M."""
+    By default 0.025 up to 5,000 training rows, 0.05 from 10,000 to 100,000, and 0.2 at 1.6M.
+    Where `majority_ratio` has left rows out, it reaches 0.1 at 120,000."""
     max_depth: Annotated[int, Field(ge=1, le=12)] = 4
     """The most splits between a tree's root and a leaf. Deeper trees find interactions of more
     columns, and need more rows."""
@@ -175,12 +177,13 @@ class XGBoost(Streaming):
         del parameters["kind"]  # A spec's dump has it even when it is excluded.
         # Sampling pays among many alike columns. Among few, it hides the one that matters.
         parameters.setdefault("colsample_bytree", min(max(0.2, 50 / distinct_columns), 1))
-        rate = np.interp(size.rows, list(_RATE_BY_ROWS), list(_RATE_BY_ROWS.values()))
-        parameters.setdefault("learning_rate", rate.item())
         parameters["max_bin"] = self._max_bin(size)
-        if self._thinning(size) == ALL_ROWS:
-            parameters.setdefault("subsample", 0.8)
-        else:
+        is_thinned = self._thinning(size) != ALL_ROWS
+        rates = _RATE_BY_ROWS_IF_THINNED if is_thinned else _RATE_BY_ROWS
+        rate = np.interp(size.rows, list(rates), list(rates.values()))
+        parameters.setdefault("learning_rate", rate.item())
+        parameters.setdefault("subsample", 1 if is_thinned else 0.8)
+        if is_thinned:
             parameters["base_score"] = size.positives / size.rows
         if target.output_count > 1:
             parameters["num_class"] = target.output_count

@@ -80,10 +80,11 @@ def unpivot(rows: pl.DataFrame, markers: Markers) -> list[pl.DataFrame]:
     frames = []
     for dtype in dict.fromkeys(column.dtype for column in wide):
         names = [column.name for column in wide if column.dtype == dtype]
-        cells = rows.unpivot(names, index="row", variable_name=COLUMN, value_name=CELL)
-        cells = cells.filter(markers.emptied(pl.col(CELL), dtype).is_not_null())
-        named = cells.drop("row").with_columns(pl.col(COLUMN).str.strip_prefix(WIDE))
-        frames.append(rows.select(kept)[cells["row"]].hstack(named))
+        cells = pl.concat([rows[name].alias(CELL) for name in names], rechunk=True)
+        filled = markers.without_markers(cells).is_not_null().arg_true()
+        codes = pl.Series(COLUMN, [name.removeprefix(WIDE) for name in names], pl.Categorical)
+        column, row = filled // len(rows), filled % len(rows)
+        frames.append(rows.select(kept)[row].hstack([codes.gather(column), cells.gather(filled)]))
     return frames
 
 

@@ -139,7 +139,7 @@ class Notation:
         """
         if self.is_given:
             return None
-        if self.mark == "." and not _untyped(cells).str.contains(",", literal=True).any():
+        if self.mark == "." and "," not in _untyped(cells).str.join("").item():
             return None
         return _cast_votes(cells, self.mark, locate)
 

@@ -441,4 +441,8 @@ def subject_ids(rows: pl.DataFrame) -> pl.Series:
         if ids.dtype == pl.Int64:
             return ids
     cells = cells.cast(pl.String) if cells.dtype == pl.Categorical else cells
-    return typed_ids(id_texts(cells, "subject", locator(rows)))
+    # A subject's rows mostly stand together, so only the first of each run is looked at.
+    run = cells.rle_id()
+    is_first = run.diff().fill_null(1) > 0
+    firsts = rows.select("file", "line").filter(is_first)
+    return typed_ids(id_texts(cells.filter(is_first), "subject", locator(firsts))).gather(run)

@@ -215,9 +215,9 @@ def _leave_out_headers(batch: RowBatch, names: dict[str, str]) -> None:
 def _leave_out_underline(batch: RowBatch, header: Header, roles: Sequence[str]) -> None:
     """sqlcmd draws a line of dashes below the header."""
     if len(batch.rows) and batch.rows["line"][0] == header.line + 1:
-        are_dashes = [pl.col(role).str.contains("^-+$") for role in roles]
-        is_underline = pl.all_horizontal(pl.col("line") == header.line + 1, *are_dashes)
-        batch.leave_out("line of dashes", is_underline)
+        first_row = batch.rows.row(0, named=True)
+        if all(re.fullmatch("-+", first_row[role] or "") for role in roles):
+            batch.leave_out("line of dashes", pl.col("line") == header.line + 1)
 
 
 class _UnevenLines:

@@ -70,7 +70,7 @@ def split_archive(url: str) -> tuple[str, str]:
     Returns:
         `extract.zip` and `labs.csv`. Any other URL comes back whole, with "" as its second part.
     """
-    match = _IN_ARCHIVE.fullmatch(url)
+    match = _IN_ARCHIVE.fullmatch(url) if ".zip" in url.lower() else None
     if not match or os.path.isdir(match[1]):
         return url, ""
     return match[1], match[2] or ""
@@ -192,19 +192,18 @@ def stamp(urls: Sequence[str]) -> str:
     Returns:
         A hash that changes whenever their content may have.
     """
-    metadata_by_file: list[object] = []
+    metadata_by_file: list[str] = []
     for url in urls:
         container = split_archive(url)[0]
         with explain_read_errors(url):
             if "://" in url:
                 filesystem, path = resolve(container)
-                metadata_by_file.append((url, filesystem.ukey(path)))
+                metadata_by_file.append(f"{url} {filesystem.ukey(path)}")
             else:
                 # The change time shows an edit even when a copy kept the modification time.
                 status = os.stat(container)
-                metadata_by_file.append(
-                    (url, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-                )
+                times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+                metadata_by_file.append(f"{url} {status.st_size} {times}")
     return fingerprint(metadata_by_file)
 
 
