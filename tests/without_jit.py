@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ehrscale.kernels import bits, cells, windows
+from ehrscale.kernels import bits, cells, tallies
 
 
 class Record(np.record):
     """Numba reads a field called `sum` as that field, where NumPy would give its method."""
 
     def __getattribute__(self, name):
-        if name in windows._STATE.names:
+        if name in tallies._STATE.names:
             return self[name]
         return super().__getattribute__(name)
 
@@ -17,7 +17,7 @@ class Record(np.record):
         self[name] = value
 
 
-windows._STATE = np.dtype((Record, windows._STATE))
+tallies._STATE = np.dtype((Record, tallies._STATE))
 
 # Only numba can call these two.
 bits.count_ones = lambda word: int(word).bit_count()

@@ -2,26 +2,32 @@
 
 from collections.abc import Mapping
 
-import polars as pl
+lazy import polars as pl
 
 from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.locations import PathLike, store_url
 from ehrscale.pipeline.summary import Summary, lineage, summarise
-from ehrscale.query.diff import Difference, diff
-from ehrscale.query.events import EventSet
-from ehrscale.query.export import replacing
-from ehrscale.query.features import FeatureSet
-from ehrscale.query.model import Model
-from ehrscale.query.protection import refuse_overwriting
-from ehrscale.query.search import search
-from ehrscale.sources.batches import SET_ASIDE
 from ehrscale.store.backend import Backend
-from ehrscale.store.cells import read_state
-from ehrscale.store.jobs import Job
 from ehrscale.store.manifest import AnyManifest
-from ehrscale.store.upkeep import GcResult, VerifyResult, collect_garbage, holds_subject, verify
 from ehrscale.store.versions import Versions
+lazy from ehrscale.query.diff import Difference, diff
+lazy from ehrscale.query.events import EventSet
+lazy from ehrscale.query.export import replacing
+lazy from ehrscale.query.features import FeatureSet
+lazy from ehrscale.query.model import Model
+lazy from ehrscale.query.protection import refuse_overwriting
+lazy from ehrscale.query.search import search
 lazy from ehrscale.report.page import render
+lazy from ehrscale.sources.batches import SET_ASIDE
+lazy from ehrscale.store.cells import read_state
+lazy from ehrscale.store.jobs import Job
+lazy from ehrscale.store.upkeep import (
+    GcResult,
+    VerifyResult,
+    collect_garbage,
+    holds_subject,
+    verify,
+)
 lazy from ehrscale.studies.results import StudyResults
 
 

@@ -1,8 +1,7 @@
 """Candidate rows, and the count of what each rule leaves of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import polars as pl
 
@@ -77,23 +76,3 @@ def rows_lost(steps: Sequence[AttritionStep], rule: str) -> int:
         The count, which is 0 if the rule was never applied.
     """
     return sum(before.rows - step.rows for before, step in pairwise(steps) if step.rule == rule)
-
-
-def attrition_lines(steps: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Lay out a cohort's counts as a table.
-
-    Args:
-        steps: Dumps of its `AttritionStep`s, in order.
-
-    Returns:
-        For each step that changes the number of rows: what it leaves, the change and the rule.
-    """
-    width = len(f"{max(step['rows'] for step in steps):,}")
-    lines = []
-    before = None
-    for step in steps:
-        if step["rows"] != before:
-            change = "" if before is None else f"{step['rows'] - before:+,}"
-            lines.append(f"{step['rows']:>{width},}  {change:>{width + 1}}  {step['rule']}")
-        before = step["rows"]
-    return lines

@@ -26,8 +26,8 @@ from ehrscale.cohorts.attributes import Attribute, AttributeTable, ColumnAttribu
 from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.inputs import CohortPartition, CohortSetup, WholeSource
 from ehrscale.cohorts.selectors import Selector
-from ehrscale.core.schema import Split
 from ehrscale.core.spec import STORED, Name, OneOrMore, Seed, Spec, Text, one_of, stored_kind
+from ehrscale.core.terms import Split
 from ehrscale.sources.base import Source, SourceTable, Withheld
 from ehrscale.sources.mapping.labels import LabelReader
 from ehrscale.store.records import AttritionStep

@@ -8,7 +8,7 @@ import polars as pl
 
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.kernels.timeline import NEVER
 from ehrscale.store.records import SourceFile
 

@@ -15,8 +15,9 @@ from ehrscale.cohorts.matching import first_place, matched_ids
 from ehrscale.cohorts.stays import spell_numbers
 from ehrscale.core import durations
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.schema import LABEL_COLUMNS, ROW_KEYS, LabelType
+from ehrscale.core.schema import LABEL_COLUMNS, ROW_KEYS
 from ehrscale.core.spec import Duration, Location, SignedDuration, Text
+from ehrscale.core.terms import LabelType
 from ehrscale.sources.base import Piece, Source, SourceTable, Withheld
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping.labels import ATTRIBUTE, MEDS_LABEL_TYPES, LabelReader, are_booleans

@@ -10,8 +10,9 @@ from ehrscale.cohorts.attrition import Candidates
 from ehrscale.cohorts.base import Cohort, LaterSplit
 from ehrscale.cohorts.matching import first_place
 from ehrscale.core.errors import DataError
-from ehrscale.core.schema import SPLITS, Split
+from ehrscale.core.schema import SPLITS
 from ehrscale.core.subjects import group_keys, ids_like, loose_ids, subject_draws
+from ehrscale.core.terms import Split
 from ehrscale.sources.mapping.labels import LEFT_OUT
 
 IS_DRAWN = "split is drawn"  # No attribute can have this name.

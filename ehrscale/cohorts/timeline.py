@@ -21,8 +21,8 @@ from ehrscale.core.revisions import REPLACED_AT, as_they_stood, latest_revisions
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.core.times import ALWAYS, DAY, earliest
 from ehrscale.kernels.jit import Array
+from ehrscale.kernels.tallies import NO_TIME
 from ehrscale.kernels.timeline import NEVER, positions_of
-from ehrscale.kernels.windows import NO_TIME
 
 
 def _period_starts(ends: Array, known: Array) -> Array:

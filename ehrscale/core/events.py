@@ -18,7 +18,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ordering import SortKeys, sort_subjects
 from ehrscale.kernels.revisions import NO_KEY
 from ehrscale.kernels.runs import count_each, group_runs, take
-from ehrscale.kernels.windows import NO_TIME
+from ehrscale.kernels.tallies import NO_TIME
 
 # Where only the year of a birth or an age is known, real events can precede it by up to a year.
 _GRACE_BEFORE_BIRTH = durations.microseconds("366d")

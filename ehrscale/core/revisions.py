@@ -16,8 +16,8 @@ from ehrscale.core.times import earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import shares_key
 from ehrscale.kernels.runs import run_positions
+from ehrscale.kernels.tallies import NO_TIME
 from ehrscale.kernels.timeline import NEVER
-from ehrscale.kernels.windows import NO_TIME
 
 # The further columns of events among which some are replaced. An event that corrects no other
 # stands from NO_TIME, and one that nothing replaces until NEVER.

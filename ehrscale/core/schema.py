@@ -1,12 +1,8 @@
 """The columns and names that every stage shares."""
 
-from typing import Literal
-
 import polars as pl
 
-IdType = Literal["integer", "text"]
-LabelType = Literal["boolean", "class", "number"]
-Split = Literal["train", "tuning", "held_out"]
+from ehrscale.core.terms import IdType, LabelType, Split
 
 SPLITS: tuple[Split, ...] = ("train", "tuning", "held_out")
 BIRTH_CODE = "MEDS_BIRTH"

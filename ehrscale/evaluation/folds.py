@@ -6,9 +6,9 @@ import polars as pl
 from pydantic import Field
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.schema import Split
 from ehrscale.core.spec import OneOrMore, Seed, Spec
 from ehrscale.core.subjects import group_keys, subject_hashes
+from ehrscale.core.terms import Split
 from ehrscale.kernels.hashing import hash_integers
 
 _STRATA_OF_A_NUMBER = 5

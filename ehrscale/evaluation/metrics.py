@@ -13,6 +13,7 @@ import polars as pl
 from scipy.special import expit
 
 from ehrscale.core.subjects import subject_hashes
+from ehrscale.evaluation.titles import RISK_METRICS
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.ranking import POISSON_WEIGHTS, resampled_sums
 from ehrscale.models.calibration import logits, recalibration
@@ -22,42 +23,11 @@ from ehrscale.store.results import Evaluation
 # By metric: its value on the rows as they are, and then in each resample. NaN is undefined.
 Replicates = dict[str, Array]
 
-TITLES = {
-    "auroc": "AUROC",
-    "auprc": "AUPRC",
-    "accuracy": "accuracy",
-    "sensitivity": "sensitivity",
-    "specificity": "specificity",
-    "precision": "precision",
-    "f1": "F1",
-    "mcc": "MCC",
-    "brier": "Brier score",
-    "calibration_slope": "calibration slope",
-    "observed_over_expected": "observed/expected",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "r2": "R2",
-}
-# The metrics that mean something only for scores that are probabilities.
-RISK_METRICS = ("brier", "calibration_slope", "observed_over_expected")
-THRESHOLD_METRICS = ("accuracy", "sensitivity", "specificity", "precision", "f1", "mcc")
 _BEST_AT_ONE = ("calibration_slope", "observed_over_expected")
 _LOWER_IS_BETTER = ("brier", "rmse", "mae")
 
 _LEAST_LOGIT_SPREAD = 0.01  # Risks that are all but equal have no calibration slope.
 _BOOTSTRAP_SEED = 2**40  # No split or fold takes it, so the weights are independent of them.
-
-
-def title(metric: str) -> str:
-    """Name a metric at the start of a line.
-
-    Args:
-        metric: A key of `TITLES`.
-
-    Returns:
-        Its title with a capital, such as `Brier score`.
-    """
-    return TITLES[metric][0].upper() + TITLES[metric][1:]
 
 
 def as_higher_is_better(metric: str, values: Array) -> Array:

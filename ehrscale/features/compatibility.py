@@ -14,11 +14,11 @@ from ehrscale.core.schema import BIRTH_CODE, EVENT_COLUMNS, TIME, conform
 from ehrscale.core.spec import is_built_in
 from ehrscale.features.base import Family, family_of
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
-from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.store.cells import read_state
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import plugin_key, reuse_key
 from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.matrix import StoredMatrix, read_rows
 from ehrscale.store.parts import Parts
 from ehrscale.store.rows import row_partitions
 

@@ -15,7 +15,8 @@ from ehrscale.features.history import History
 from ehrscale.features.selection import chosen_codes
 from ehrscale.kernels.expansion import Expansion, expand_events
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.windows import EventArrays, RowArrays
+from ehrscale.kernels.tallies import EventArrays
+from ehrscale.kernels.windows import RowArrays
 
 _EVENTS_AT_ONCE = 1 << 21
 _LONGEST_LEVEL = 80  # Longer text is a note.

@@ -19,9 +19,9 @@ from ehrscale.core.spec import is_built_in
 from ehrscale.features.base import Family, State
 from ehrscale.features.expansion import expanded
 from ehrscale.features.history import History
-from ehrscale.features.matrix import side_by_side, stacked
 from ehrscale.features.plugin_validation import validated_cells
-from ehrscale.features.projection import ColumnPicker
+from ehrscale.store.matrix import side_by_side, stacked
+from ehrscale.store.projection import ColumnPicker
 
 
 @dataclass(frozen=True)

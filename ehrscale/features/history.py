@@ -9,7 +9,8 @@ import pyarrow as pa
 from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.events import SortedEvents
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.windows import NO_TIME, EventArrays, RowArrays
+from ehrscale.kernels.tallies import NO_TIME, EventArrays
+from ehrscale.kernels.windows import RowArrays
 
 _NO_TIMES = np.empty(0, np.int64)
 

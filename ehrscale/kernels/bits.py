@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from numba import types
-from numba.extending import intrinsic
+lazy from numba import types
+lazy from numba.extending import intrinsic
 
 
 def _count_ones(context: Any, word: Any) -> Any:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
+lazy from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ehrscale.kernels.jit import Array, inlined, kernel
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ehrscale.kernels.jit import Array, kernel
-from ehrscale.kernels.windows import EventArrays, RowArrays
+from ehrscale.kernels.tallies import EventArrays
+from ehrscale.kernels.windows import RowArrays
 
 
 class Expansion(NamedTuple):

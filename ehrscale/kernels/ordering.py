@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
-from ehrscale.kernels.windows import NO_TIME
+from ehrscale.kernels.tallies import NO_TIME
 
 # The columns of one subject's sort keys. The last is not compared.
 _TIME, _CODE_AND_VALUE, _TEXT, _KNOWN_TIME, _EVENT = range(5)

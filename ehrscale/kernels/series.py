@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ehrscale.kernels.jit import Array, kernel
-from ehrscale.kernels.windows import ALL, NO_TIME, STAY, EventArrays, RowArrays
+from ehrscale.kernels.tallies import NO_TIME, EventArrays
+from ehrscale.kernels.windows import ALL, STAY, RowArrays
 
 
 class Series(NamedTuple):

@@ -2,8 +2,17 @@
 
 import numpy as np
 
-from ehrscale.kernels.jit import Array, kernel
-from ehrscale.kernels.windows import EventArrays, RowArrays
+from ehrscale.kernels.jit import Array, inlined, kernel
+from ehrscale.kernels.tallies import (
+    LONG_STRETCH,
+    USED,
+    EventArrays,
+    add_range,
+    clear,
+    new_blocks,
+    new_tally,
+)
+from ehrscale.kernels.windows import RowArrays, first_after
 
 
 @kernel
@@ -37,24 +46,41 @@ def weigh_events(
     out_code = np.empty(capacity, np.int32)
     out_sum = np.empty(capacity, np.float32)
     sums = np.zeros(len(group))
+    chosen = group >= 0
+    tally = new_tally(len(group))
+    blocks = new_blocks(len(group), (rows.stop - rows.start).max())
     n = 0
     while row < len(rows.time) and n < enough:
         now, start = rows.time[row], rows.start[row]
         first_entry = n
-        cursor = start + np.searchsorted(time[start : rows.stop[row]], now, side="right")
+        stop = first_after(time, start, rows.stop[row], now)
         for window in range(len(edges)):
-            while cursor > start and time[np.uint64(cursor - 1)] > now - edges[window]:
-                cursor -= 1
-                this_code = np.uint32(code[np.uint64(cursor)])
-                if group[this_code] < 0 or (len(known_time) and known_time[cursor] > now):
-                    continue
-                weight = weights[np.uint32(group[this_code]), window]
-                out_code[np.uint64(n)] = this_code
-                n += sums[this_code] == 0 and weight > 0
-                sums[this_code] += weight
+            oldest = first_after(time, start, stop, now - edges[window])
+            if stop - oldest >= LONG_STRETCH:
+                clear(tally)
+                add_range(events, chosen, (start, oldest, stop), now, False, blocks, tally)
+                for state in tally.states[: tally.extent[USED]]:
+                    weight = weights[group[state.code], window] * state.count
+                    n = _add_weight(np.uint32(state.code), weight, sums, out_code, n)
+            else:
+                for event in range(stop - 1, oldest - 1, -1):
+                    this_code = np.uint32(code[np.uint64(event)])
+                    if chosen[this_code] and not (len(known_time) and known_time[event] > now):
+                        weight = weights[np.uint32(group[this_code]), window]
+                        n = _add_weight(this_code, weight, sums, out_code, n)
+            stop = oldest
         for entry in range(first_entry, n):
             this_code = np.uint32(out_code[entry])
             out_row[entry], out_sum[entry] = row, sums[this_code]
             sums[this_code] = 0.0
         row += 1
     return row, out_row[:n], out_code[:n], out_sum[:n]
+
+
+@inlined
+def _add_weight(code: np.uint32, weight: float, sums: Array, codes: Array, n: int) -> int:
+    """Add to a code's sum. Returns the number of entries, of which its first weight makes one."""
+    codes[np.uint64(n)] = code
+    is_first = sums[code] == 0 and weight > 0
+    sums[code] += weight
+    return n + int(is_first)

@@ -2,8 +2,7 @@
 
 Each row walks back from its prediction time and adds events to one running state per
 code. Nested windows keep that state from one edge to the next, so an event is read once
-per row. Over a long history, `all` and `stay` instead carry their state on from the row before.
-Nothing is ever subtracted, so a wild value cannot spoil a window that it has left.
+per row, and a long stretch of events is added block by block (`tallies.py`).
 
 Most codes have one event in a window, and often the same as in the window before. Packed output
 writes such an entry once, with only that event's value.
@@ -15,6 +14,17 @@ import numpy as np
 
 from ehrscale.kernels.cells import FLOAT32_MAX, Entries
 from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
+from ehrscale.kernels.tallies import (
+    DAY,
+    NO_TIME,
+    USED,
+    EventArrays,
+    Tally,
+    add_range,
+    clear,
+    new_blocks,
+    new_tally,
+)
 
 # The order matters. Those from VALUE_COUNT on need a value, and those from STD on need moments.
 (
@@ -26,42 +36,7 @@ from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
 ALL = -1
 STAY = -2
 
-NO_TIME = np.iinfo(np.int64).min
-DAY = 86_400e6
-_LONG_HISTORY = 1024  # Past this many events, `all` and `stay` carry their state on.
-
-# The running state of one code. `count` counts its events, and `n` those with a value. `x` is a
-# time in days and `y` a value, so `xy` is the sum of their products. `first_sum` and `first_n` are
-# of the values at the earliest instant. `cursor` is the end of its values, for the median.
-# `written` is its count when its last entry was written, and `entry` where that is.
-_STATE = np.dtype(
-    [(name, np.int64) for name in ("code", "count", "written", "entry", "latest", "n", "cursor")]
-    + [(name, np.float64) for name in ("sum", "squares", "min", "max")]
-    # Moments about one of the values and its time stay exact where raw moments would cancel.
-    + [(name, np.float64) for name in ("origin", "y", "yy", "x", "xx", "xy")]
-    + [(name, np.float64) for name in ("first_sum", "last_sum")]
-    + [(name, np.int64) for name in ("origin_time", "first_time", "first_n", "last_time", "last_n")]
-)
-
-# The entries of a tally's `extent`: the slots in use, and the range of events that it carries.
-_USED, _FIRST_EVENT, _NEXT_EVENT = range(3)
 _FULL, _SINGLE = range(2)
-
-
-class EventArrays(NamedTuple):
-    """Events, sorted by subject and time.
-
-    Attributes:
-        time: Microseconds. A static fact has `NO_TIME`, and so comes first.
-        known_time: When it became known, or `NO_TIME`. The array is empty if no event has one.
-        code: A position in a list of codes.
-        value: float32, or NaN for none.
-    """
-
-    time: Array
-    known_time: Array
-    code: Array
-    value: Array
 
 
 class RowArrays(NamedTuple):
@@ -113,14 +88,6 @@ class Output(NamedTuple):
     sizes: Array
 
 
-class _Tally(NamedTuple):
-    """The states of the codes seen so far."""
-
-    slot_of: Array  # Each code's position in `states`, or -1.
-    states: Array
-    extent: Array  # Three numbers that change, which a tuple can hold only in an array.
-
-
 @kernel
 def aggregate_windows(
     events: EventArrays, rows: RowArrays, plan: WindowPlan, out: Output, row: int, enough: int
@@ -138,72 +105,72 @@ def aggregate_windows(
     Returns:
         The next batch's first row.
     """
-    time = events.time
     codes = len(plan.chosen)
-    tally, of_all, of_stay = _new_tally(codes), _new_tally(codes), _new_tally(codes)
+    tally = new_tally(codes)
+    blocks = new_blocks(codes, (rows.stop - rows.start).max())
     needs_moments = plan.aggregations.max() >= STD
-    needs_median = MEDIAN in plan.aggregations
-    grouped = np.empty(len(time) if needs_median else 0, np.float32)
     order = np.empty((3, codes + 1), np.uint32)
+    bounds = np.empty((len(plan.lengths), 2), np.int64)
     last_nested = len(plan.lengths) - 1 - (plan.lengths[-1] == STAY)
     first_row = row
     out.sizes[:] = out.full.ends[0] = out.single.ends[0] = 0
     while row < len(rows.time) and out.sizes[_FULL] + out.sizes[_SINGLE] < enough:
-        now, start = rows.time[row], rows.start[row]
-        end = _first_after(time, start, rows.stop[row], now)
-        # A window holds the events from `oldest` to `newest`. The tally has those from `cursor`.
-        cursor = newest = end
+        now = rows.time[row]
+        find_bounds(events.time, rows, row, plan, bounds)
+        cursor = 0  # The tally has the window's events from here on.
         for window in range(len(plan.lengths)):
-            length = plan.lengths[window]
-            if window == 0 or plan.disjoint or length == STAY:
-                _clear(tally)
-                cursor = newest = end if length == STAY else cursor
-            if length == STAY:
-                edge = rows.stay_start[row] - 1
-            else:
-                edge = NO_TIME if length == ALL else now - length
-            oldest = _first_after(time, start, cursor, edge)
-            if length < 0 and newest - oldest > _LONG_HISTORY:
-                carried = of_all if length == ALL else of_stay
-                _carry(events, plan.chosen, oldest, newest, now, needs_moments, carried, tally)
-                # Every code is written afresh, so the row's entries so far end here.
-                for entries, size in (
-                    (out.full, out.sizes[_FULL]),
-                    (out.single, out.sizes[_SINGLE]),
-                ):
-                    for entry in range(entries.ends[row - first_row], size):
-                        entries.last_window[entry] = min(entries.last_window[entry], window - 1)
-            else:
-                _add_events(
-                    events, plan.chosen, cursor - 1, oldest - 1, -1, now, needs_moments, tally
-                )
+            oldest, newest = bounds[window, 0], bounds[window, 1]
+            is_apart = plan.disjoint or plan.lengths[window] == STAY
+            if window == 0 or is_apart:
+                clear(tally)
+                cursor = newest
+            stretch = rows.start[row], oldest, cursor
+            add_range(events, plan.chosen, stretch, now, needs_moments, blocks, tally)
             cursor = oldest
-            if needs_median:
-                _group_values(events, oldest, newest, now, tally, grouped)
-            is_nested = plan.is_packed and not plan.disjoint and length != STAY
-            last_window = last_nested if is_nested else window
-            _write_entries(tally, plan, window, last_window, now, grouped, order, out)
+            last_window = last_nested if plan.is_packed and not is_apart else window
+            _write_entries(tally, plan, window, last_window, now, order, out)
         row += 1
         out.full.ends[row - first_row] = out.sizes[_FULL]
         out.single.ends[row - first_row] = out.sizes[_SINGLE]
     return row
 
 
-@inlined
-def _new_tally(codes: int) -> _Tally:
-    return _Tally(np.full(codes, -1, np.int32), np.empty(codes, _STATE), np.zeros(3, np.int64))
+@borrowing
+def find_bounds(time: Array, rows: RowArrays, row: int, plan: WindowPlan, bounds: Array) -> None:
+    """Find the events that lie in each of a row's windows, whether or not they are known yet.
+
+    Args:
+        time: That of all events.
+        rows: The prediction rows.
+        row: One of them.
+        plan: Has the windows.
+        bounds: Gets, for each window, its first event and the position after its last.
+    """
+    now, start = rows.time[row], rows.start[row]
+    end = oldest = first_after(time, start, rows.stop[row], now)
+    for window in range(len(plan.lengths)):
+        length = plan.lengths[window]
+        bounds[window, 1] = oldest if plan.disjoint else end
+        if length == STAY:
+            oldest = first_after(time, start, end, rows.stay_start[row] - 1)
+        else:
+            oldest = first_after(time, start, oldest, NO_TIME if length == ALL else now - length)
+        bounds[window, 0] = oldest
 
 
 @borrowing
-def _clear(tally: _Tally) -> None:
-    for slot in range(tally.extent[_USED]):
-        tally.slot_of[np.uint32(tally.states[slot].code)] = -1
-    tally.extent[_USED] = 0
+def first_after(time: Array, low: int, high: int, moment: int) -> int:
+    """Search some times.
 
+    Args:
+        time: Ascending from `low` to `high`.
+        low: The first position.
+        high: The position after the last.
+        moment: What to search for.
 
-@borrowing
-def _first_after(time: Array, low: int, high: int, moment: int) -> int:
-    """The position of the first time in a range that is later than a moment, or else `high`."""
+    Returns:
+        The position of the first time that is later than the moment, or else `high`.
+    """
     size = high - low
     while size > 1:  # This binary search has no branch to mispredict.
         half = size >> 1
@@ -212,120 +179,13 @@ def _first_after(time: Array, low: int, high: int, moment: int) -> int:
     return int(low + (size > 0 and time[np.uint64(low)] <= moment))
 
 
-@kernel
-def _carry(
-    events: EventArrays,
-    chosen: Array,
-    oldest: int,
-    stop: int,
-    now: int,
-    needs_moments: bool,
-    carried: _Tally,
-    tally: _Tally,
-) -> None:
-    """Fill `tally` with the events from `oldest` to `stop`, reusing the work of the row before.
-
-    `carried` keeps the events up to the first that is not yet known, since every later row sees
-    those too. Events are always added oldest first, so no sum depends on which rows came before.
-    """
-    if carried.extent[_FIRST_EVENT] != oldest or not oldest <= carried.extent[_NEXT_EVENT] <= stop:
-        _clear(carried)
-        carried.extent[_FIRST_EVENT] = carried.extent[_NEXT_EVENT] = oldest
-    known = carried.extent[_NEXT_EVENT] if len(events.known_time) else stop
-    while known < stop and (events.known_time[known] <= now or not chosen[events.code[known]]):
-        known += 1
-    _add_events(events, chosen, carried.extent[_NEXT_EVENT], known, 1, now, needs_moments, carried)
-    carried.extent[_NEXT_EVENT] = known
-    _clear(tally)
-    tally.extent[_USED] = carried.extent[_USED]
-    for slot in range(carried.extent[_USED]):
-        tally.states[slot] = carried.states[slot]
-        tally.slot_of[tally.states[slot].code] = slot
-    _add_events(events, chosen, known, stop, 1, now, needs_moments, tally)
-
-
-@borrowing
-def _add_events(
-    events: EventArrays,
-    chosen: Array,
-    first: int,
-    stop: int,
-    step: int,
-    now: int,
-    needs_moments: bool,
-    tally: _Tally,
-) -> None:
-    """Add the chosen events of `range(first, stop, step)` that are known by `now` to a tally."""
-    time, known_time, code, value = events
-    slot_of, states, extent = tally
-    slots = extent[_USED]
-    for position in range(first, stop, step):
-        event = np.uint64(position)
-        this_code = np.uint32(code[event])
-        if not chosen[this_code] or (len(known_time) and known_time[event] > now):
-            continue
-        if slot_of[this_code] < 0:
-            slot_of[this_code] = slots
-            _start_state(states[np.uint64(slots)], this_code)
-            slots += 1
-        state = states[np.uint32(slot_of[this_code])]
-        state.count += 1
-        state.latest = max(state.latest, time[event])
-        if not np.isnan(value[event]):
-            if needs_moments:
-                _add_moments(state, time[event], np.float64(value[event]))
-            _add_value(state, np.float64(value[event]))
-    extent[_USED] = slots
-
-
-@inlined
-def _start_state(state: Any, code: Any) -> None:
-    state.code, state.latest = code, NO_TIME
-    state.count = state.written = state.n = 0
-    state.sum = state.squares = 0.0
-    state.min, state.max = np.inf, -np.inf
-
-
-@inlined
-def _add_value(state: Any, value: float) -> None:
-    state.n += 1
-    state.sum += value
-    state.squares += value * value
-    state.min = min(state.min, value)
-    state.max = max(state.max, value)
-
-
-@inlined
-def _add_moments(state: Any, time: int, value: float) -> None:
-    if state.n == 0:
-        state.origin, state.origin_time = value, time
-        state.y = state.yy = state.x = state.xx = state.xy = 0.0
-    if state.n == 0 or time > state.last_time:
-        state.last_time, state.last_sum, state.last_n = time, 0.0, 0
-    if state.n == 0 or time < state.first_time:
-        state.first_time, state.first_sum, state.first_n = time, 0.0, 0
-    if time == state.last_time:
-        state.last_sum += value
-        state.last_n += 1
-    if time == state.first_time:
-        state.first_sum += value
-        state.first_n += 1
-    x, y = (time - state.origin_time) / DAY, value - state.origin
-    state.x += x
-    state.y += y
-    state.xx += x * x
-    state.xy += x * y
-    state.yy += y * y
-
-
 @borrowing
 def _write_entries(
-    tally: _Tally,
+    tally: Tally,
     plan: WindowPlan,
     window: int,
     last_window: int,
     now: int,
-    grouped: Array,
     order: Array,
     out: Output,
 ) -> None:
@@ -337,7 +197,7 @@ def _write_entries(
     has_singles = plan.is_packed
     for operation in plan.aggregations:
         has_singles &= operation != RECENCY
-    for slot in range(tally.extent[_USED]):
+    for slot in range(tally.extent[USED]):
         state = states[np.uint64(slot)]
         is_new = (state.count != state.written) | (not plan.is_packed)
         is_single = (state.count == 1) & has_singles
@@ -376,16 +236,14 @@ def _write_entries(
     for measure in range(len(plan.aggregations) if count else 0):
         operation, cells = plan.aggregations[measure], full.values[measure][first : first + count]
         filled = count if operation < VALUE_COUNT else n_valued
-        _write_aggregation(states, valued[:filled], operation, now, grouped, cells)
+        _write_aggregation(states, valued[:filled], operation, now, cells)
         for i in range(filled, count):
             cells[np.uint64(i)] = np.nan
     out.sizes[_FULL] += count
 
 
 @inlined
-def _write_aggregation(
-    states: Array, order: Array, operation: int, now: int, grouped: Array, out: Array
-) -> None:
+def _write_aggregation(states: Array, order: Array, operation: int, now: int, out: Array) -> None:
     """One aggregation of some states. Each has a loop of its own, so that no loop branches."""
     if operation == COUNT:
         for i in range(len(order)):
@@ -411,8 +269,7 @@ def _write_aggregation(
         for i in range(len(order)):
             out[i] = states[order[i]].max
     elif operation == MEDIAN:
-        for i in range(len(order)):
-            out[i] = _median(states[order[i]], grouped)
+        out[:] = 0  # These are the cells that `fill_medians` fills.
     else:
         for i in range(len(order)):
             out[i] = _quotient(states[order[i]], operation)
@@ -440,50 +297,3 @@ def _quotient(state: Any, operation: int) -> Any:
 def _finite(number: float) -> Any:
     """Clip to the range of float32, since learners refuse the infinity that lies beyond it."""
     return min(max(number, -FLOAT32_MAX), FLOAT32_MAX)
-
-
-@kernel
-def _group_values(
-    events: EventArrays, start: int, stop: int, now: int, tally: _Tally, out: Array
-) -> None:
-    """Lay each code's visible values side by side, ending at its state's cursor."""
-    slot_of, states = tally.slot_of, tally.states
-    position = 0
-    for slot in range(tally.extent[_USED]):
-        states[slot].cursor = position
-        position += states[slot].n
-    for event in range(start, stop):
-        slot = slot_of[events.code[event]]
-        hidden = len(events.known_time) > 0 and events.known_time[event] > now
-        if slot >= 0 and not hidden and not np.isnan(events.value[event]):
-            out[states[slot].cursor] = events.value[event]
-            states[slot].cursor += 1
-
-
-@borrowing
-def _median(state: Any, grouped: Array) -> float:
-    """Select the middle in place, by quickselect. `np.median` would allocate for every cell."""
-    start = state.cursor - state.n
-    middle = start + state.n // 2
-    low, high = start, state.cursor - 1
-    while low < high:
-        pivot = grouped[middle]
-        left, right = low, high
-        while left <= right:
-            while grouped[left] < pivot:
-                left += 1
-            while pivot < grouped[right]:
-                right -= 1
-            if left <= right:
-                grouped[left], grouped[right] = grouped[right], grouped[left]
-                left += 1
-                right -= 1
-        if right < middle:
-            low = left
-        if middle < left:
-            high = right
-    # Of an even number, the other middle value is the greatest in the lower half.
-    below = grouped[middle if state.n % 2 else start]
-    for position in range(start, middle):
-        below = max(below, grouped[position])
-    return (np.float64(below) + np.float64(grouped[middle])) / 2

@@ -12,7 +12,6 @@ import ehrscale
 from ehrscale import features, models
 from ehrscale.core import errors
 from ehrscale.core.spec import Spec, is_built_in
-from ehrscale.features.matrix import FeatureBatch
 from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.kernels.series import Series
 from ehrscale.manual.docstrings import as_markdown
@@ -22,6 +21,7 @@ from ehrscale.query.events import EventSet
 from ehrscale.query.features import FeatureSet
 from ehrscale.query.model import Model
 from ehrscale.store.jobs import Job, JobStatus
+from ehrscale.store.matrix import FeatureBatch
 from ehrscale.store.upkeep import GcResult, VerifyResult
 from ehrscale.studies.results import StudyResults
 from ehrscale.studies.significance import Tests

@@ -11,7 +11,7 @@ import polars as pl
 from scipy.sparse import csr_matrix
 
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays, pack_arrays, unpack_arrays
 from ehrscale.models.predictor import Predictor

@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from ehrscale.core.errors import SpecError, unknown_name_message
-from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import Count, Seed, Spec, is_built_in, one_of, short_for, stored_kind
+from ehrscale.core.terms import LabelType
 from ehrscale.models.calibration import CalibrationMethod, ThresholdCriterion
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Domain, Range, Tuning

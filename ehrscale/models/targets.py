@@ -14,7 +14,8 @@ from typing import ClassVar
 import numpy as np
 import polars as pl
 
-from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, LabelType
+from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES
+from ehrscale.core.terms import LabelType
 from ehrscale.kernels.jit import Array
 
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from ehrscale.core.errors import DataError, StoreError
 from ehrscale.features.compatibility import load_block
-from ehrscale.features.matrix import read_columns
 from ehrscale.pipeline.spec import Fitted
 from ehrscale.sources.base import Source, SourceTable
 from ehrscale.sources.mapping.labels import split_table
-from ehrscale.sources.mapping.units import FittedUnits, units_by_code
 from ehrscale.stages.blocks import Block, store_ancestry
 from ehrscale.stages.cohort_update import without_deltas
 from ehrscale.stages.context import RunContext
 from ehrscale.stages.features import materialise
 from ehrscale.store.backend import Backend
 from ehrscale.store.manifest import Origin, PipelineContents, PipelineManifest
+from ehrscale.store.matrix import read_columns
 from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord
+from ehrscale.store.units import FittedUnits, units_by_code
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from ehrscale.cohorts.base import AnyCohort
 from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import load_plugin
-from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import Name, OneOrMore, Spec, short_for
 from ehrscale.core.subjects import BUCKETS
+from ehrscale.core.terms import LabelType
 from ehrscale.features.base import AnyFamily
 from ehrscale.models.spec import AnyLearner
 from ehrscale.models.targets import has_risk_labels

@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from ehrscale.core.errors import SpecError
-from ehrscale.features.matrix import Chosen, FeatureBatch, StoredMatrix
 from ehrscale.kernels.jit import Array
 from ehrscale.query.conversion import refuse_oversize
+from ehrscale.store.matrix import Chosen, FeatureBatch, StoredMatrix
 
 _ROWS_SHUFFLED_TOGETHER = 1 << 16
 

@@ -7,8 +7,8 @@ from scipy.sparse import csr_matrix
 from scipy.special import ndtr
 lazy from scipy.stats import false_discovery_control
 
-from ehrscale.features.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
+from ehrscale.store.matrix import Chosen, StoredMatrix, by_whole_subjects, subject_sums
 
 _FALSE_DISCOVERY_RATE = 0.01
 _BATCH_ROWS = 8192

@@ -4,18 +4,16 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
-import psutil
 from scipy.sparse import csr_matrix
+lazy import psutil
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.limits import memory_limit
 from ehrscale.core.schema import ROW_KEYS
-from ehrscale.features.matrix import FeatureBatch
 from ehrscale.kernels.cells import fill_dense
 from ehrscale.kernels.jit import Array
+from ehrscale.store.matrix import FeatureBatch
 
-# Below this many bytes, a job's memory limit is not worth the import of `distributed`.
-_SMALL_ARRAY_BYTES = 1 << 28
 # The rest of the free memory is left for the sparse rows that a dense array is made from.
 _MAX_SHARE_OF_MEMORY = 0.6
 
@@ -107,8 +105,7 @@ def refuse_oversize(rows: int, columns: int) -> None:
     """
     needed = 4 * rows * columns
     free = psutil.virtual_memory().available
-    if needed > _SMALL_ARRAY_BYTES:
-        free = min(free, max(memory_limit() - psutil.Process().memory_info().rss, 0))
+    free = min(free, max(memory_limit() - psutil.Process().memory_info().rss, 0))
     if needed > _MAX_SHARE_OF_MEMORY * free:
         raise SpecError(
             f"{rows:,} rows by {columns:,} columns take {needed / 1e9:,.1f} GB when dense, and "

@@ -10,10 +10,10 @@ from ehrscale.core.revisions import latest_revisions
 from ehrscale.core.threads import in_threads
 from ehrscale.query.meds_export import MedsExport
 from ehrscale.query.zones import mark_utc
-from ehrscale.sources.mapping.units import mixed_units, units_by_code
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.parts import Parts
+from ehrscale.store.units import mixed_units, units_by_code
 
 # The totals of this many partitions are merged at a time, so that memory does not grow with them.
 _PARTITIONS_AT_ONCE = 32

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import IO
 
 import polars as pl
-import pyarrow.parquet as pq
 from scipy.sparse import csr_matrix
+lazy import pyarrow.parquet as pq
 lazy from scipy.io import mmwrite
 
 from ehrscale.core.errors import SpecError

@@ -19,8 +19,13 @@ from ehrscale.core.locations import absolute
 from ehrscale.core.schema import ID_DTYPES, ROW_KEYS, SPLITS
 from ehrscale.core.subjects import ids_like, loose_ids, subject_partitions
 from ehrscale.core.threads import in_threads
-from ehrscale.features.base import family_of
-from ehrscale.features.matrix import (
+from ehrscale.kernels.jit import Array
+from ehrscale.query import conversion
+from ehrscale.query.export import make_folder, write_matrix_market, write_tables
+from ehrscale.query.tables import as_series
+from ehrscale.query.zones import mark_utc
+from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.matrix import (
     Chosen,
     FeatureBatch,
     StoredMatrix,
@@ -28,20 +33,15 @@ from ehrscale.features.matrix import (
     read_rows,
     stacked,
 )
-from ehrscale.kernels.jit import Array
-from ehrscale.query import conversion
-from ehrscale.query.arrays import BinnedArrays
-from ehrscale.query.export import make_folder, write_matrix_market, write_tables
-from ehrscale.query.lookup import look_up
-from ehrscale.query.online import OnlineFeatures
-from ehrscale.query.protection import refuse_overwriting
-from ehrscale.query.requests import Moment, RequestReader
-from ehrscale.query.tables import as_series
-from ehrscale.query.zones import mark_utc
-from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import CohortRecord
 from ehrscale.store.rows import row_partition
+lazy from ehrscale.features.base import family_of
+lazy from ehrscale.query.arrays import BinnedArrays
+lazy from ehrscale.query.lookup import look_up
+lazy from ehrscale.query.online import OnlineFeatures
+lazy from ehrscale.query.protection import refuse_overwriting
+lazy from ehrscale.query.requests import Moment, RequestReader
 
 _BATCH_ROWS = 8192
 _MAX_DENSE_BATCH_ROWS = 8 * _BATCH_ROWS

@@ -16,12 +16,12 @@ from ehrscale.sources.mapping.events import MEDS_ROLES, EventReader, is_implausi
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.lookalikes import LOOKALIKES
 from ehrscale.sources.mapping.templates import optional, placeholders
-from ehrscale.sources.mapping.units import FittedUnits
 from ehrscale.sources.parsing.dates import ORDER_NAMES
 from ehrscale.sources.parsing.votes import refuse_unsettled
 from ehrscale.sources.readers.headers import plain_name
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.records import Reading, Votes
+from ehrscale.store.units import FittedUnits
 
 # With their ids unread, several patients would be scored as one.
 _LOOKALIKES = LOOKALIKES | {"subject": re.compile(r"(subject|patient|person|record|p)?_?id|mrn")}

@@ -8,8 +8,8 @@ import polars as pl
 from ehrscale.cohorts.matching import refuse_near_misses, with_stored_spelling
 from ehrscale.core.subjects import ids_like, subject_partitions
 from ehrscale.core.threads import in_threads
-from ehrscale.features.matrix import Chosen, StoredMatrix
 from ehrscale.query import conversion
+from ehrscale.store.matrix import Chosen, StoredMatrix
 
 
 def look_up(

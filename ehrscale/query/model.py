@@ -10,7 +10,6 @@ from scipy.sparse import csr_matrix
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
 from ehrscale.core.limits import cpu_limit
 from ehrscale.core.schema import ROW_KEYS
-from ehrscale.features.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.boosting import BoosterPredictor
 from ehrscale.models.predictor import Predictor
@@ -22,6 +21,7 @@ from ehrscale.query.online import OnlineFeatures
 from ehrscale.query.requests import Moment
 from ehrscale.query.risks import count_risks, pathway_factors
 from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.matrix import FeatureBatch, StoredMatrix, labelled_rows
 from ehrscale.store.parts import Parts
 
 _BATCH_ROWS = 8192

@@ -15,13 +15,13 @@ from ehrscale.features.ancestry import extend_ancestry, find_ancestry
 from ehrscale.features.compatibility import load_block
 from ehrscale.features.fitted import FittedBlock, FittedFeatures
 from ehrscale.features.hierarchy import structural_pairs
-from ehrscale.features.matrix import FeatureBatch
 from ehrscale.features.selection import hierarchy_tables
 from ehrscale.query.given_events import GivenEvents
 from ehrscale.query.requests import Moment, RequestReader
 from ehrscale.query.zones import mark_utc
 from ehrscale.sources import source_of
 from ehrscale.store.manifest import PipelineManifest
+from ehrscale.store.matrix import FeatureBatch
 from ehrscale.store.parts import Parts
 
 _log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ import polars as pl
 from scipy.sparse import csr_matrix
 from scipy.special import ndtri
 
-from ehrscale.features.matrix import FeatureBatch, by_whole_subjects, subject_sums
 from ehrscale.kernels.jit import Array
+from ehrscale.store.matrix import FeatureBatch, by_whole_subjects, subject_sums
 
 _SHARE_OF_FACTORS_KEPT = 0.1
 _MAX_FACTORS_PER_PERIOD = 100

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from ehrscale.evaluation.metrics import TITLES, title
+from ehrscale.evaluation.titles import TITLES, title
 from ehrscale.pipeline.summary import Summary, with_interval
 from ehrscale.report.alerts import alerts_item
 from ehrscale.report.content import Card, Item, ReportTable, TableRow

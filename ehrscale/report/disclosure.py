@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from ehrscale.evaluation.metrics import THRESHOLD_METRICS
+from ehrscale.evaluation.titles import THRESHOLD_METRICS
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.summary import Summary, with_interval
 

@@ -4,7 +4,7 @@ import polars as pl
 
 from ehrscale.cohorts.base import stored_cohort
 from ehrscale.evaluation.comparators import ELAPSED
-from ehrscale.evaluation.metrics import THRESHOLD_METRICS, title
+from ehrscale.evaluation.titles import THRESHOLD_METRICS, title
 from ehrscale.pipeline.summary import Summary
 from ehrscale.report.content import Card
 from ehrscale.sources import source_of

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ehrscale.features.matrix import StoredMatrix
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import Target, target_for
 from ehrscale.pipeline.summary import Summary
 from ehrscale.query.model import Model
 from ehrscale.report.disclosure import Disclosure, without_threshold_metrics
 from ehrscale.report.sample import PARTITION
+from ehrscale.store.matrix import StoredMatrix
 from ehrscale.store.parts import Parts
 from ehrscale.store.results import Evaluation
 

@@ -7,7 +7,6 @@ import polars as pl
 from ehrscale.core import durations
 from ehrscale.evaluation.doubts import beats_chance
 from ehrscale.features.base import family_of
-from ehrscale.features.matrix import StoredMatrix
 from ehrscale.features.wording import column_in_words
 from ehrscale.query.model import Model
 from ehrscale.report.content import Item, ReportTable, TableRow
@@ -18,6 +17,7 @@ from ehrscale.report.panels import as_item
 from ehrscale.report.pathways import pathway_items
 from ehrscale.report.support import Support
 from ehrscale.stages.examples import LabelledRows
+from ehrscale.store.matrix import StoredMatrix
 from ehrscale.store.results import LearnedRule
 from ehrscale.store.rows import row_partitions
 

@@ -10,7 +10,6 @@ from scipy.stats import spearmanr
 
 from ehrscale.evaluation.leakage import column_aurocs
 from ehrscale.features.base import family_of
-from ehrscale.features.matrix import FeatureBatch
 from ehrscale.features.wording import column_in_words
 from ehrscale.kernels.jit import Array
 from ehrscale.models.targets import has_risk_labels
@@ -18,6 +17,7 @@ from ehrscale.query.model import Model
 from ehrscale.report.content import Bar, Item, ReportTable, TableRow, Tone
 from ehrscale.report.disclosure import Disclosure
 from ehrscale.report.relative_risks import relative_risk_item
+from ehrscale.store.matrix import FeatureBatch
 
 _MAX_FEATURES = 15
 # The rank correlation of a feature with its SHAP values, above which it has a direction.

@@ -6,7 +6,6 @@ from functools import partial
 import polars as pl
 
 from ehrscale.features.base import family_of
-from ehrscale.features.matrix import StoredMatrix, labelled_rows, one_row_each
 from ehrscale.features.panels import Panel, ReportedBlock
 from ehrscale.models.targets import has_risk_labels
 from ehrscale.query.associations import significant_columns
@@ -16,6 +15,7 @@ from ehrscale.report.content import Item, ReportTable
 from ehrscale.report.families import family_panels
 from ehrscale.report.support import Support
 from ehrscale.store.cells import read_state
+from ehrscale.store.matrix import StoredMatrix, labelled_rows, one_row_each
 
 _FIGURE_WIDTH = 9  # Inches.
 # A cell that is aligned as a number: a number, what stands for a hidden one, or nothing.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import polars as pl
 
 from ehrscale.evaluation.comparators import ELAPSED, as_scores
-from ehrscale.evaluation.metrics import TITLES, title
+from ehrscale.evaluation.titles import TITLES, title
 from ehrscale.pipeline.summary import Summary, facts_in_words, with_interval
 from ehrscale.report.alerts import alerts_item
 from ehrscale.report.content import Item, ReportTable, TableRow

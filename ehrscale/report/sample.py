@@ -6,8 +6,8 @@ from ehrscale.cohorts.attributes import attribute_from_events
 from ehrscale.cohorts.derived import ages
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.features.matrix import read_rows
 from ehrscale.store.events import StoredEvents
+from ehrscale.store.matrix import read_rows
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import CohortRecord, EventsRecord
 from ehrscale.store.rows import row_partitions

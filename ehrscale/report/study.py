@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ehrscale.evaluation.metrics import THRESHOLD_METRICS, TITLES
+from ehrscale.evaluation.titles import THRESHOLD_METRICS, TITLES
 from ehrscale.pipeline.summary import with_interval
 from ehrscale.report import population
 from ehrscale.report.candidates import candidate_cards, candidate_items

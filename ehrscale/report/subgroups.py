@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import polars as pl
 
-from ehrscale.evaluation.metrics import bootstrap_metrics, resamples_for, title, to_evaluation
+from ehrscale.evaluation.metrics import bootstrap_metrics, resamples_for, to_evaluation
+from ehrscale.evaluation.titles import title
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.summary import with_interval
 from ehrscale.report.content import Item, ReportTable, TableRow

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from ehrscale.features.matrix import StoredMatrix, read_rows
 from ehrscale.kernels.jit import Array
+from ehrscale.store.matrix import StoredMatrix, read_rows
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import BlockRecord, CohortRecord
 from ehrscale.store.rows import row_partitions

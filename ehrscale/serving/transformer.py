@@ -19,7 +19,6 @@ from ehrscale.core.locations import store_url
 from ehrscale.core.schema import ROW_KEYS
 from ehrscale.core.subjects import subject_hashes, subject_partitions
 from ehrscale.features.fitted import FittedFeatures
-from ehrscale.features.matrix import stacked
 from ehrscale.kernels.jit import Array
 from ehrscale.pipeline.file import load_pipeline
 from ehrscale.pipeline.plan import make_plan
@@ -34,6 +33,7 @@ from ehrscale.stages.features import fit_features
 from ehrscale.store.backend import Backend
 from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.manifest import PipelineContents
+from ehrscale.store.matrix import stacked
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import CohortRecord, EventsRecord
 

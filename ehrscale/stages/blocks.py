@@ -20,10 +20,6 @@ from ehrscale.features.selection import (
     refuse_ambiguous_icd,
 )
 from ehrscale.sources.base import Source
-from ehrscale.sources.mapping.units import (
-    refuse_code_with_several_units,
-    refuse_codes_that_differ_in_unit,
-)
 from ehrscale.sources.readers.files import stamp
 from ehrscale.stages.context import Context
 from ehrscale.store.backend import Backend
@@ -31,6 +27,10 @@ from ehrscale.store.cells import read_state
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import EventsRecord, Part, Record
+from ehrscale.store.units import (
+    refuse_code_with_several_units,
+    refuse_codes_that_differ_in_unit,
+)
 
 
 @dataclass(frozen=True)

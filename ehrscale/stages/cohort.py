@@ -11,18 +11,17 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.cohorts.attrition import attrition_lines
 from ehrscale.cohorts.base import Cohort
 from ehrscale.cohorts.inputs import WholeSource
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import check_groups
 from ehrscale.cohorts.timeline import Timeline
+from ehrscale.core.attrition_table import attrition_lines
 from ehrscale.core.errors import DataError
 from ehrscale.core.globs import matches, require_matches
 from ehrscale.core.subjects import Subjects
 from ehrscale.features.ancestry import descendants_of
 from ehrscale.sources.base import Source, SourceTable
-from ehrscale.sources.mapping.units import refuse_codes_that_differ_in_unit
 from ehrscale.stages.cohort_rows import RowCounts, RowFinder, TimelineReader, table_columns
 from ehrscale.stages.cohort_update import CohortData, update_cohort
 from ehrscale.stages.context import RunContext
@@ -42,6 +41,7 @@ from ehrscale.store.manifest import PipelineContents
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import CohortRecord, EventsRecord, Part, Record, Spill
 from ehrscale.store.rows import StoredRows, row_partitions
+from ehrscale.store.units import refuse_codes_that_differ_in_unit
 
 
 def build_cohort(

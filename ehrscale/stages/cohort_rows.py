@@ -13,8 +13,9 @@ from ehrscale.cohorts.inputs import CohortPartition, CohortSetup
 from ehrscale.cohorts.selectors import Selector
 from ehrscale.cohorts.splits import IS_DRAWN, assign_splits
 from ehrscale.cohorts.timeline import Timeline
-from ehrscale.core.schema import SPLITS, Split
+from ehrscale.core.schema import SPLITS
 from ehrscale.core.subjects import Subjects, subject_hashes
+from ehrscale.core.terms import Split
 from ehrscale.sources.mapping.labels import ATTRIBUTE, LABEL_ROW
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.records import AttritionStep, CohortRecord, Record, Spill, SplitCounts

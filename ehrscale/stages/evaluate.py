@@ -15,7 +15,6 @@ from ehrscale.evaluation.metrics import (
     resamples_for,
     to_evaluation,
 )
-from ehrscale.features.matrix import FeatureBatch, StoredMatrix
 from ehrscale.kernels.jit import Array
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.scorer import Scorer
@@ -27,6 +26,7 @@ from ehrscale.stages.shortcuts import shortcuts_held_out
 from ehrscale.stages.train import training_inputs
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.keys import reuse_key
+from ehrscale.store.matrix import FeatureBatch, StoredMatrix
 from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord
 from ehrscale.store.results import Evaluation, ModelRecord
 from ehrscale.store.rows import row_partitions

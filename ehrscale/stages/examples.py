@@ -11,11 +11,11 @@ from scipy.sparse import csr_matrix
 
 from ehrscale.cluster.base import Cluster
 from ehrscale.core.subjects import group_keys, row_draws, row_keys, subject_draws
-from ehrscale.features.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import Target
 from ehrscale.models.training import ALL_ROWS, Thinning
+from ehrscale.store.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.store.parts import Parts
 from ehrscale.store.results import ModelRecord
 from ehrscale.store.rows import StoredRows

@@ -5,7 +5,7 @@ from functools import partial
 
 import polars as pl
 
-from ehrscale.core.schema import Split
+from ehrscale.core.terms import Split
 from ehrscale.evaluation.folds import Folds, assign_folds, takes_part
 from ehrscale.stages.cohort_rows import count_splits, total_splits
 from ehrscale.stages.context import Context

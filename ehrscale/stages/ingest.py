@@ -14,7 +14,6 @@ from functools import partial
 from ehrscale.core.errors import DataError
 from ehrscale.core.subjects import Subjects
 from ehrscale.sources.base import Piece, Source, SourceTable
-from ehrscale.sources.mapping.units import mixed_units
 from ehrscale.sources.readers.files import opened
 from ehrscale.sources.readers.parquet import count_rows
 from ehrscale.stages.code_counts import store_codes
@@ -35,6 +34,7 @@ from ehrscale.store.events import StoredEvents, partitions_for
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import EventsRecord, Omissions, Part, Reading, Segment, SourceFile
+from ehrscale.store.units import mixed_units
 
 _log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import integers
-from ehrscale.core.schema import LabelType
 from ehrscale.core.subjects import Subjects, subject_draws
+from ehrscale.core.terms import LabelType
 from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, bootstrap_shortcut
 from ehrscale.kernels.timeline import count_known

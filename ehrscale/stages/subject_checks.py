@@ -21,7 +21,7 @@ from ehrscale.core.revisions import (
 from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import loose_ids
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.windows import NO_TIME
+from ehrscale.kernels.tallies import NO_TIME
 from ehrscale.store.records import EventsRecord, SourceFile
 
 _ANSWERS = "yes|no|y|n|true|false|pos|neg|positive|negative|present|absent|never|former|ex|current"

@@ -15,10 +15,9 @@ import polars as pl
 
 from ehrscale.cluster.base import Cluster
 from ehrscale.core.errors import DataError, SpecError
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.evaluation.metrics import as_higher_is_better, bootstrap_metrics
 from ehrscale.features.base import family_of
-from ehrscale.features.matrix import StoredMatrix, read_columns
 from ehrscale.features.wording import column_in_words
 from ehrscale.models.calibration import best_threshold, calibrated, fit_calibration
 from ehrscale.models.scorer import Scorer
@@ -31,6 +30,7 @@ from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
 from ehrscale.stages.keeping import forget
 from ehrscale.stages.trainer import ClusterTrainer, TrainingSplit
 from ehrscale.store.keys import reuse_key
+from ehrscale.store.matrix import StoredMatrix, read_columns
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import BlockRecord, CohortRecord, Part, Record
 from ehrscale.store.results import LearnedRule, ModelRecord

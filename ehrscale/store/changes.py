@@ -9,7 +9,7 @@ from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import Subjects, subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.revisions import NO_KEY
-from ehrscale.kernels.windows import NO_TIME
+from ehrscale.kernels.tallies import NO_TIME
 from ehrscale.store.events import StoredEvents
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import EventsRecord, SourceFile

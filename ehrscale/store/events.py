@@ -17,8 +17,9 @@ from ehrscale.core.events import EMPTY_VALUES, SortedEvents, sort_events, sort_w
 from ehrscale.core.fingerprints import fingerprint
 from ehrscale.core.repeats import find_repeats
 from ehrscale.core.revisions import resolve_revisions
-from ehrscale.core.schema import ID_DTYPES, IdType
+from ehrscale.core.schema import ID_DTYPES
 from ehrscale.core.subjects import Subjects, power_of_two, subject_hashes
+from ehrscale.core.terms import IdType
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import copy_runs, run_positions, take
 from ehrscale.store import format_1

@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import polars as pl
-import pyarrow.parquet as pq
+lazy import numpy as np
+lazy import polars as pl
+lazy import pyarrow.parquet as pq
 
-from ehrscale.core.cells import Cells
-from ehrscale.core.schema import EVENT_COLUMNS, conform
-from ehrscale.core.subjects import partition_buckets
-from ehrscale.kernels.jit import Array
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Part, Segment
+lazy from ehrscale.core.cells import Cells
+lazy from ehrscale.core.schema import EVENT_COLUMNS, conform
+lazy from ehrscale.core.subjects import partition_buckets
+lazy from ehrscale.kernels.jit import Array
 
 
 def migrated(fields: dict[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-import polars as pl
 import xxhash
+lazy import polars as pl
 
 from ehrscale.core.errors import SpecError
 from ehrscale.core.fingerprints import fingerprint

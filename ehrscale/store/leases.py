@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal, Self
 
-import psutil
+lazy import psutil
 
 from ehrscale.core.errors import DiskFullError, StoreError
 from ehrscale.store.files import Files

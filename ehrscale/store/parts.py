@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import IO, Any, NoReturn
 
-import polars as pl
-import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 from cachetools import LRUCache
+lazy import polars as pl
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from ehrscale.core.errors import StoreError
 from ehrscale.store.files import Files

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ehrscale.core.schema import IdType, LabelType, Split
+from ehrscale.core.terms import IdType, LabelType, Split
 
 PART_PATH = r"^parts/[a-z_]+/[0-9a-f]{32}\.[a-z]+$"
 _REUSE_KEY_FIELDS = ("kernels", "request", "reader", "behaviour", "id", "inputs", "patch_key")

@@ -6,7 +6,7 @@ default.
 
 from typing import Any
 
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.store.records import (
     CohortRecord,
     EventsRecord,

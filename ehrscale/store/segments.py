@@ -14,7 +14,7 @@ from ehrscale.core.schema import BIRTH_CODE
 from ehrscale.core.subjects import buckets_spanned, subject_hashes
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import count_each, distinct_in_runs, take
-from ehrscale.kernels.windows import NO_TIME
+from ehrscale.kernels.tallies import NO_TIME
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Segment
 from ehrscale.store.streams import Chunks, chunk_edges, read_index, write_index, writing_stream

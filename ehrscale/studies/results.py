@@ -6,7 +6,8 @@ from typing import Any
 import polars as pl
 
 from ehrscale.core.errors import SpecError, StoreError, unknown_name_message
-from ehrscale.evaluation.metrics import TITLES, as_higher_is_better
+from ehrscale.evaluation.metrics import as_higher_is_better
+from ehrscale.evaluation.titles import TITLES
 from ehrscale.pipeline.summary import alerts_in_words, as_text, shortcuts_in_words, with_interval
 from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import AnyManifest, StudyManifest

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, Field, model_validator
 from ehrscale.core.errors import SpecError, unknown_name_message
 from ehrscale.core.spec import Location, Name, plain_key
 from ehrscale.evaluation.folds import Folds
-from ehrscale.evaluation.metrics import TITLES
+from ehrscale.evaluation.titles import TITLES
 from ehrscale.pipeline.file import load_pipeline, with_overrides
 from ehrscale.pipeline.spec import Pipeline
 

@@ -6,9 +6,10 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.evaluation.doubts import beats_chance
-from ehrscale.evaluation.metrics import TITLES, bootstrap_metrics, to_evaluation
+from ehrscale.evaluation.metrics import bootstrap_metrics, to_evaluation
+from ehrscale.evaluation.titles import TITLES
 from ehrscale.models.targets import target_for
 
 LABELS = {"boolean": [True, False, False], "class": ["b", "a", "c"], "number": [2.5, -1.0, 7.0]}

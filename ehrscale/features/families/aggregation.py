@@ -11,6 +11,7 @@ from ehrscale.features.base import Measure
 from ehrscale.features.history import History
 from ehrscale.kernels import windows
 from ehrscale.kernels.cells import EMPTY, ONE, ONE_IF_VALUE, SQUARE, VALUE, Entries
+from ehrscale.kernels.medians import fill_medians
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,9 @@ def _batches(
         row = windows.aggregate_windows(history.events, rows, plan, out, row, ENTRIES_PER_BATCH)
         used = slice(row - first_row + 1)
         entries = full._replace(ends=full.ends[used]), single._replace(ends=single.ends[used])
+        if "median" in aggregations:
+            medians = full.values[list(aggregations).index("median")]
+            fill_medians(history.events, rows, plan, first_row, entries[0], medians)
         yield PackedCells(*entries, of_single, *names)
 
 

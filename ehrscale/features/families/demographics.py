@@ -13,7 +13,8 @@ from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.families.aggregation import aggregate
 from ehrscale.features.history import History
 from ehrscale.kernels.jit import Array
-from ehrscale.kernels.windows import ALL, NO_TIME, EventArrays
+from ehrscale.kernels.tallies import NO_TIME, EventArrays
+from ehrscale.kernels.windows import ALL
 
 _DAYS_PER_YEAR = 365.25
 # Static facts are given this time, before any prediction, so that the window `all` sees them.

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, model_validator
 from scipy.sparse import csr_matrix
 
-from ehrscale.core.schema import LabelType
+from ehrscale.core.terms import LabelType
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import pack_arrays, unpack_arrays
 from ehrscale.models.predictor import Predictor

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ehrscale.sources.mapping.units import mixed_units
-from ehrscale.store.events import partitions_for
 from ehrscale.store.manifest import AnyManifest, StudyManifest
 from ehrscale.store.records import BlockRecord, CohortRecord, EventsRecord, Reading, SourceFile
 from ehrscale.store.results import ModelRecord
+from ehrscale.store.units import mixed_units
+lazy from ehrscale.store.events import partitions_for
 
 Summary = dict[str, Any]
 

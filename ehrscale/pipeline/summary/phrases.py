@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ehrscale.evaluation.metrics import TITLES
+from ehrscale.evaluation.titles import TITLES
 from ehrscale.pipeline.summary.data import Summary
 
 

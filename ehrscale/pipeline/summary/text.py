@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ehrscale.cohorts.attrition import attrition_lines
+from ehrscale.core.attrition_table import attrition_lines
 from ehrscale.core.errors import printable
 from ehrscale.evaluation.doubts import doubts
-from ehrscale.evaluation.metrics import RISK_METRICS, THRESHOLD_METRICS, TITLES
-from ehrscale.models.targets import has_risk_labels
+from ehrscale.evaluation.titles import RISK_METRICS, THRESHOLD_METRICS, TITLES
 from ehrscale.pipeline.summary.data import Summary
 from ehrscale.pipeline.summary.phrases import (
     alerts_in_words,
@@ -144,7 +143,7 @@ def _first_names(names: Sequence[str]) -> str:
 def _cohort_lines(cohort: Summary) -> Iterator[Line]:
     splits = cohort["splits"]
     labelled = sum(counts["labelled"] for counts in splits.values())
-    if has_risk_labels(cohort["label_type"]):
+    if cohort["label_type"] == "boolean":
         positives = sum(counts["positives"] for counts in splits.values())
         labels = f"{positives:,} positive ({positives / max(labelled, 1):.1%})"
     else:

@@ -14,9 +14,10 @@ import polars as pl
 from pydantic import Field
 
 from ehrscale.core.errors import DataError
-from ehrscale.core.schema import EVENT_COLUMNS, TIME, Split, conform
+from ehrscale.core.schema import EVENT_COLUMNS, TIME, conform
 from ehrscale.core.spec import Location, OneOrMore, Shorthand
 from ehrscale.core.subjects import typed_ids
+from ehrscale.core.terms import Split
 from ehrscale.sources.base import Piece, Reader, Source, SourceTable, Withheld
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import is_debris

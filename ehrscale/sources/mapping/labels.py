@@ -7,7 +7,8 @@ from typing import Literal
 import polars as pl
 
 from ehrscale.core import durations
-from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, LabelType, Split, conform
+from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES, TIME, conform
+from ehrscale.core.terms import LabelType, Split
 from ehrscale.sources.base import Piece, Reader, SourceTable
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.format_inference import CellSample, infer_format

@@ -8,8 +8,8 @@ import polars as pl
 from pydantic import Field
 
 from ehrscale.core.errors import SpecError
-from ehrscale.core.schema import LabelType
 from ehrscale.core.spec import STORED, Count, Share
+from ehrscale.core.terms import LabelType
 from ehrscale.models.archive import unpack_arrays
 from ehrscale.models.calibration import CalibrationMethod
 from ehrscale.models.predictor import Predictor

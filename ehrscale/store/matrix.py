@@ -11,14 +11,14 @@ from scipy import sparse
 
 from ehrscale.core.arrays import to_numpy_filled
 from ehrscale.core.cells import PackedCells
-from ehrscale.core.schema import Split
 from ehrscale.core.subjects import subject_hashes
-from ehrscale.features.projection import ColumnPicker
+from ehrscale.core.terms import Split
 from ehrscale.kernels.hashing import hash_integers
 from ehrscale.kernels.jit import Array
 from ehrscale.store import format_1
 from ehrscale.store.cells import locate
 from ehrscale.store.parts import Parts
+from ehrscale.store.projection import ColumnPicker
 from ehrscale.store.records import BlockRecord, CohortRecord
 from ehrscale.store.rows import StoredRows, row_partitions
 
