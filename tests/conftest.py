@@ -14,9 +14,6 @@ from hypothesis import HealthCheck, settings
 import ehrscale
 from tests.support import Project
 
-# Tests run side by side, and XGBoost's idle threads would spin on the other's core.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-
 settings.register_profile(
     "seeded",
     derandomize=True,

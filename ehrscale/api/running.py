@@ -12,7 +12,7 @@ lazy from distributed import Client
 
 from ehrscale.api.store import Store
 from ehrscale.cluster.base import Cluster, Threads
-from ehrscale.cluster.progress import Bars, Progress
+from ehrscale.cluster.progress import Progress, shown_progress
 from ehrscale.core.errors import SpecError
 from ehrscale.core.locations import PathLike, absolute
 from ehrscale.pipeline.file import load_pipeline, load_spec
@@ -261,12 +261,12 @@ def _cluster(
         raise SpecError("Give either workers or a scheduler: a cluster has its own workers.")
     if workers is not None and workers < 1:
         raise SpecError(f"workers: give at least 1, not {workers}.")
-    bars = Bars() if progress else Progress()
+    shown = shown_progress() if progress else Progress()
     if client or scheduler:
         with _connection(client, scheduler, tls) as connected:
-            yield Remote(bars, connected)
+            yield Remote(shown, connected)
     else:
-        yield Threads(bars, workers)
+        yield Threads(shown, workers)
 
 
 def _connection(

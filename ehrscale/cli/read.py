@@ -65,8 +65,10 @@ def query(
         print(f"Wrote {selection.write_sparse(sparse):,} rows to {sparse}", file=sys.stderr)
     elif at:
         output_tables(iter([selection.at(at)]), output, as_json)
+    elif output:
+        print(f"Wrote {selection.write(output, long=long):,} rows to {output}", file=sys.stderr)
     else:
-        output_tables(selection.tables(long=long), output, as_json)
+        output_tables(selection.tables(long=long), None, as_json)
 
 
 def predict(

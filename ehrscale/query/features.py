@@ -21,8 +21,9 @@ from ehrscale.core.subjects import ids_like, loose_ids, subject_partitions
 from ehrscale.core.threads import in_threads
 from ehrscale.kernels.jit import Array
 from ehrscale.query import conversion
-from ehrscale.query.export import make_folder, write_matrix_market, write_tables
+from ehrscale.query.export import make_folder, replacing, write_matrix_market, write_tables
 from ehrscale.query.tables import as_series
+from ehrscale.query.wide_text import WIDE_WRITERS, WideRow
 from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.matrix import (
@@ -45,6 +46,7 @@ lazy from ehrscale.query.requests import Moment, RequestReader
 
 _BATCH_ROWS = 8192
 _MAX_DENSE_BATCH_ROWS = 8 * _BATCH_ROWS
+_VERY_MANY_COLUMNS = 20_000
 _MAX_DENSE_BATCH_CELLS = 1 << 27
 
 
@@ -411,12 +413,7 @@ class FeatureSet:
         Yields:
             At least one table. Rows are sorted by subject and time only within each.
         """
-        if long:
-            rows = _BATCH_ROWS
-        else:
-            rows_that_fit = _MAX_DENSE_BATCH_CELLS // max(len(self.columns), 1)
-            rows = min(max(rows_that_fit, 1), _MAX_DENSE_BATCH_ROWS)
-        for batch in self.at_least_one_batch(rows):
+        for batch in self.at_least_one_batch(_BATCH_ROWS if long else self._dense_batch_rows):
             yield self._as_table(conversion.by_subject(batch), long)
 
     def write(self, location: str | os.PathLike[str], *, long: bool = False) -> int:
@@ -437,7 +434,11 @@ class FeatureSet:
             2
         """
         refuse_overwriting(location, self._parts.files, self.manifest)
-        return write_tables(self.tables(long=long), location)
+        write_wide = WIDE_WRITERS.get(os.path.splitext(location)[1].lower())
+        if long or not write_wide or len(self.columns) < _VERY_MANY_COLUMNS:
+            return write_tables(self.tables(long=long), location)
+        with replacing(location) as file:
+            return write_wide(self.columns["name"], self._wide_rows(), file)
 
     def write_sparse(self, folder: str | os.PathLike[str]) -> int:
         """Write the selection in the Matrix Market format, as for R.
@@ -517,6 +518,17 @@ class FeatureSet:
         rows = read_rows(self._parts, row_partition(self._cohort, 0)).drop("row").clear()
         rows = mark_utc(rows, self.manifest)
         return FeatureBatch(rows, csr_matrix((0, len(self.columns)), dtype=np.float32))
+
+    @property
+    def _dense_batch_rows(self) -> int:
+        rows_that_fit = _MAX_DENSE_BATCH_CELLS // max(len(self.columns), 1)
+        return min(max(rows_that_fit, 1), _MAX_DENSE_BATCH_ROWS)
+
+    def _wide_rows(self) -> Iterator[WideRow]:
+        for batch in map(conversion.by_subject, self.at_least_one_batch(self._dense_batch_rows)):
+            for row in range(max(len(batch.rows), 1)):
+                values = conversion.dense(batch.values[row : row + 1], self.columns)
+                yield batch.rows[row : row + 1], values
 
     def _as_table(self, batch: FeatureBatch, long: bool) -> pl.DataFrame:
         if long:

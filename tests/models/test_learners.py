@@ -118,7 +118,7 @@ def test_what_cannot_be_learned_is_refused(planted, monkeypatch):
         planted.run(model={"kind": "logistic"}, cohort={"label": "risk", "label_type": "number"})
     with pytest.raises(SpecError, match="no predict_proba"):
         planted.run(model={"kind": "estimator", "estimator": svm.LinearSVC()})
-    monkeypatch.setattr(trainer, "memory_limit", lambda: 1000)
+    monkeypatch.setattr(trainer, "memory_for_this_task", lambda: 1000)
     with pytest.raises(SpecError, match="holds its training rows in memory"):
         planted.run(model={"kind": "svm", "seed": 9})
 

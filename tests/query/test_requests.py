@@ -7,6 +7,7 @@ import pytest
 
 import ehrscale
 from ehrscale.core.errors import DataError, SpecError, StoreError
+from ehrscale.query import conversion
 from ehrscale.query.export import write_tables
 from tests.support import Project, day, windowed
 
@@ -70,7 +71,7 @@ def test_events_can_be_a_lazy_frame(stored):
 
 
 def test_a_dense_array_must_fit_the_containers_memory(stored, monkeypatch):
-    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 0)
+    monkeypatch.setattr(conversion, "memory_limit", lambda: 0)
     with pytest.raises(SpecError, match=r"when dense, and 0\.0 GB of memory is free"):
         stored.store.features("p").to_numpy()
 

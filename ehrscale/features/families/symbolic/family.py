@@ -72,9 +72,10 @@ class Symbolic(OfSeries):
     counted."""
     max_sparsity: Annotated[float, Field(ge=0, le=1)] = 1
     """Drop a code if more than this share of training rows has no series of it."""
-    paa: Count | None = None
+    paa: Count | None = 64
     """Shorten a longer series to this many means of equal spans (piecewise aggregate
-    approximation), before it is written as a word."""
+    approximation), before it is written as a word. `null` keeps every value, and a search then
+    takes time with the cube of a series' length."""
     scope: Literal["series", "code"] = "series"
     """What a value's level is relative to. With `series`, each series is standardised by itself,
     so only its shape remains. With `code`, cuts come from the code's training values, so high and

@@ -10,10 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
+from platformdirs import user_cache_path
 from scipy.special import logit
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.neural.batches import MiniBatch
+
+# Otherwise every process would compile the networks again. The cache holds no data.
+if not jax.config.values["jax_compilation_cache_dir"]:
+    jax.config.update("jax_compilation_cache_dir", str(user_cache_path("ehrscale") / "jax"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class Outputs(NamedTuple):
