@@ -32,6 +32,9 @@ SCRIPTS = {
     "rules": f"patterns.py rules {PHYSIONET}",
     "autoencoder": "autoencoder.py epoch",
     "lookup": "lookup.py",
+    "training-demo": "training.py",
+    "training-physionet": "training.py --physionet2019 data/physionet2019/training_setA.zip",
+    "start-up": "waits.py start-up",
 }
 
 
@@ -63,7 +66,8 @@ def main() -> None:
             done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
             (output / f"{name}.txt").write_text(done.stdout)
             print(done.stdout, flush=True)
-            failed += [name] * bool(done.returncode)
+            if done.returncode:
+                failed.append(name)
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}.")
 

@@ -1,7 +1,7 @@
 """An autoencoder's epoch at the paper's size, against the same network in plain PyTorch.
 
-    python benchmarks/autoencoder.py epoch
-    python benchmarks/autoencoder.py memory
+    python benchmarks/autoencoder.py epoch [SUBJECTS]
+    python benchmarks/autoencoder.py memory [SUBJECTS]
 
 The pathways are synthetic: 962 codes, with their ancestors, in 24 windows.
 """
@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from environments import program
+from environments import HAS_PEERS, program
 from scipy import sparse
 
 SUBJECTS, CODES, WINDOWS, WIDTH, LATENT, EPOCHS = 18_678, 962, 24, 32, 8, 4
@@ -64,12 +64,12 @@ def in_torch(folder: Path) -> None:
     print(np.median(np.diff(ends)))
 
 
-def epoch(scratch: Path) -> None:
+def epoch(scratch: Path, subjects: int) -> None:
     import ehrscale
     from ehrscale.models.learners.neural.fitting import fit
 
     features = ehrscale.run(
-        pipeline(SUBJECTS), store=scratch, until="features", progress=False
+        pipeline(subjects), store=scratch, until="features", progress=False
     ).features
     rows, labels, ends = features.to_scipy(), features.rows()["label"].to_numpy() * 1.0, []
     learner = ehrscale.Autoencoder(variant="variational", objective="inverse", epochs=EPOCHS)
@@ -83,15 +83,18 @@ def epoch(scratch: Path) -> None:
     sparse.save_npz(scratch / "rows.npz", rows)
     np.save(scratch / "labels.npy", labels)
     ours = np.median(np.diff(ends))
+    if not HAS_PEERS:
+        print(f"ehrscale {ours:.2f} s an epoch")
+        return
     theirs = float(subprocess.check_output([program("torch"), __file__, "torch", scratch]))
     print(f"{rows.shape}, {rows.nnz / rows.shape[0]:.0f} filled cells a row")
     print(f"ehrscale {ours:.2f} s, PyTorch {theirs:.2f} s an epoch: {theirs / ours:.1f} times")
 
 
-def memory(scratch: Path) -> None:
+def memory(scratch: Path, fewest: int) -> None:
     from common import measure
 
-    for subjects in (SUBJECTS, 10 * SUBJECTS):
+    for subjects in (fewest, 10 * fewest):
         (scratch / "p.yaml").write_text(json.dumps(pipeline(subjects)))
         command = "-m", "ehrscale", "run", scratch / "p.yaml", "--store", scratch / str(subjects)
         measure(*command, "--until", "features")
@@ -104,7 +107,6 @@ if __name__ == "__main__":
         match sys.argv[1:]:
             case ["torch", folder]:
                 in_torch(Path(folder))
-            case ["epoch"]:
-                epoch(Path(temporary))
-            case _:
-                memory(Path(temporary))
+            case [name, *size]:
+                job = {"epoch": epoch, "memory": memory}[name]
+                job(Path(temporary), int(size[0]) if size else SUBJECTS)

@@ -12,7 +12,7 @@ from pathlib import Path
 import polars as pl
 import yaml
 from common import machine, measure
-from environments import program
+from environments import HAS_PEERS, program
 
 import ehrscale
 
@@ -75,15 +75,21 @@ def main() -> None:
         pipeline = {"name": "p", "events": {"format": "meds", "path": str(meds)}, "cohort": COHORT}
         (folder / "p.yaml").write_text(yaml.safe_dump(pipeline))
         command = "-m", "ehrscale", "run", folder / "p.yaml", "--store", folder / "store"
-        ingest, cohort = measure(*command, "--until", "events"), measure(*command)
+        measure(*command[:-1], folder / "warm-up", quiet=True)  # Compiles.
+        from_files = measure(*command[:-1], folder / "fresh", quiet=True).seconds
+        measure(*command, "--until", "events", quiet=True)
+        cohort = measure(*command, quiet=True)
+        print(machine(), cohort.output, sep="\n")
+        print(f"ehrscale: {from_files:.1f} s from the files, {cohort.seconds:.1f} s from stored")
+        if not HAS_PEERS:
+            return
         seconds, theirs = run_aces(program("aces", "aces-cli"), meds, folder)
         record = ehrscale.Store(folder / "store").manifest("p").cohort
         ours = pl.read_parquet([folder / "store" / part.path for part in record.parts])
-    print(machine(), cohort.output, sep="\n")
     print(
-        f"ehrscale: {cohort.seconds:.1f} s as a process, after an ingest of {ingest.seconds:.1f} s"
+        f"ACES: {seconds:.1f} s, {seconds / from_files:.1f} times ours from the MEDS files "
+        f"and {seconds / cohort.seconds:.1f} times ours from stored events"
     )
-    print(f"ACES: {seconds:.1f} s, {seconds / cohort.seconds:.1f} times as long")
     print(ours.join(theirs, on=KEYS, how="full").group_by("label", "aces").len().sort(pl.all()))
 
 

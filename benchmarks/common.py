@@ -42,7 +42,9 @@ def measure(
     os.sync()  # Or an earlier run's writing would be charged to this one.
     with tempfile.TemporaryFile("w+") as output:
         started = time.perf_counter()
-        command = [str(python), *map(str, arguments)]
+        # Without -P, a peer's Python would import this folder's ehrscale in place of its own.
+        safely = ["-P"] if arguments[0] == "-m" else []
+        command = [str(python), *safely, *map(str, arguments)]
         process = subprocess.Popen(command, stdout=output, stderr=output if quiet else None)
         _, status, usage = os.wait4(process.pid, 0)
         if until_on_disk:

@@ -1,10 +1,16 @@
-"""Each peer in an environment of its own, which is made under `.tools/peers` on first use."""
+"""Each peer in an environment of its own, which is made under `.tools/peers` on first use.
 
+With `BENCHMARK_PEERS=none`, as in the tests, nothing is installed. Polars and the release are then
+taken from this environment, and the scripts leave the other peers out.
+"""
+
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+HAS_PEERS = os.environ.get("BENCHMARK_PEERS") != "none"
 FOLDER = ROOT / ".tools/peers"
 # The arguments of each call of pip. MEDS-Tab and FEMR would bring GPU libraries that go unused.
 PEERS = {
@@ -40,4 +46,4 @@ def environment(peer: str) -> Path:
 
 
 def program(peer: str, name: str = "python") -> Path:
-    return environment(peer) / "bin" / name
+    return (environment(peer) if HAS_PEERS else Path(sys.prefix)) / "bin" / name

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import polars as pl
 from common import in_a_child, machine, measure, write_meds
-from environments import program
+from environments import HAS_PEERS, program
 
 POLARS = """
 import sys, polars as pl
@@ -77,6 +77,8 @@ def against_meds_reader(folder: Path, subjects: int, repeats: int) -> None:
     own, rival = [], []
     for _ in range(repeats):
         own.append(ours(folder, "{format: meds, path: .}"))
+        if not HAS_PEERS:
+            return
         shutil.rmtree(folder / "reader", ignore_errors=True)
         started = time.perf_counter()
         threads = ["--num_threads", str(os.cpu_count())]

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from common import machine
-from environments import program
+from environments import HAS_PEERS, program
 from polars.testing import assert_frame_equal
 
 import ehrscale
@@ -50,6 +50,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         plain_names, stored_rows = prepare(folder, options.subjects)
+        if not HAS_PEERS:
+            subprocess.run([*commands["ehrscale"], folder], check=True)
+            return
         runs = [
             {
                 who: float(subprocess.check_output([*command, folder]).split()[-1])

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from common import machine
-from environments import environment
+from common import machine, measure
+from environments import HAS_PEERS, environment
 from sklearn.metrics import roc_auc_score
 
 import ehrscale
@@ -56,36 +56,33 @@ def mined_bitmaps(folder: str, scratch: Path) -> np.ndarray:
     return max(seen, key=np.size)
 
 
-def as_spmf_writes(tree: np.ndarray) -> set[str]:
-    names = []
-    for parent, item, is_same, *_ in tree.tolist():
-        start = "" if parent < 0 else names[parent] + (" " if is_same else " -1 ")
-        names.append(f"{start}{item + 1}")
-    return {f"{name} -1 #SUP: {n}" for name, n in zip(names, tree[:, 3].tolist(), strict=True)}
-
-
 def compare_mining(folder: str, scratch: Path) -> None:
-    """All stays as one class, with no limit on length, on one thread."""
-    bits, jar = mined_bitmaps(folder, scratch), next(environment("spmf").rglob("spmf.jar"))
+    """All stays as one class, with no limit on length. Both go from file to file."""
+    bits = mined_bitmaps(folder, scratch)
     rows = np.unpackbits(bits.view(np.uint8), axis=2, bitorder="little").T
     lines = [
         "".join(" ".join(map(str, np.flatnonzero(step) + 1)) + " -1 " for step in row if step.any())
         for row in rows[rows.any(axis=(1, 2))]
     ]
     (scratch / "in").write_text("".join(f"{line}-2\n" for line in lines))
-    bitmaps, firsts = mining.Bitmaps(bits, bits.shape[2]), np.ones(len(bits), np.bool_)
+    script = Path(__file__).with_name("mine_file.py")
+    measure(script, scratch / "in", scratch / "ours", len(lines))  # Compiles.
     for support in SUPPORTS:
-        fewest, started = ceil(support * len(lines)), time.perf_counter()
-        tree = mining.mine(bitmaps, firsts, (fewest, len(lines) + 1), 100, 10**8)
-        ours, expected = time.perf_counter() - started, as_spmf_writes(tree)
-        print(f"support {support}: {len(tree):,} patterns of {len(lines):,} stays in {ours:.2f} s")
-        for name in ("CM-SPADE", "SPAM", "PrefixSpan"):
+        fewest = ceil(support * len(lines))
+        ours = measure(script, scratch / "in", scratch / "ours", fewest).seconds
+        expected = set((scratch / "ours").read_text().splitlines())
+        print(
+            f"support {support}: {len(expected):,} patterns of {len(lines):,} stays, {ours:.1f} s"
+        )
+        for name in ("CM-SPADE", "SPAM", "PrefixSpan") if HAS_PEERS else ():
+            jar = next(environment("spmf").rglob("spmf.jar"))
             share = (fewest - 0.5) / len(lines)  # SPMF rounds it up.
-            said = java("-jar", jar, "run", name, scratch / "in", scratch / "out", share)
-            theirs = int(re.search(r"Total time ~ (\d+) ms", said)[1]) / 1000
+            started = time.perf_counter()
+            java("-jar", jar, "run", name, scratch / "in", scratch / "out", share)
+            theirs = time.perf_counter() - started
             found = {" ".join(line.split()) for line in (scratch / "out").read_text().splitlines()}
             assert found == expected
-            print(f"  {name}: equal, {theirs:.1f} s, {theirs / ours:.0f} times as long", flush=True)
+            print(f"  {name}: equal, {theirs:.1f} s, {theirs / ours:.1f} times as long", flush=True)
 
 
 def compare_rules(folder: str, scratch: Path) -> None:
@@ -106,7 +103,7 @@ def compare_rules(folder: str, scratch: Path) -> None:
 def compare_on(spec: dict, jar: str, scratch: Path) -> None:
     """Five random splits, with patterns mined anew in each."""
     areas = {kind: [] for kind in WEKA}
-    for seed in range(5):
+    for seed in range(5 if HAS_PEERS else 1):
         spec["cohort"] |= {"splits": {"train": 0.7, "held_out": 0.3}, "seed": seed}
         for kind, (learner, option) in WEKA.items():
             spec["model"] = {"kind": kind}
@@ -118,6 +115,9 @@ def compare_on(spec: dict, jar: str, scratch: Path) -> None:
                 table = rows.select(*names, "label").cast(int).write_csv(include_header=False)
                 (scratch / f"{split}.arff").write_text(f"@relation r\n{header}@data\n{table}")
                 labels[split] = rows["label"]
+            if not HAS_PEERS:
+                areas[kind].append((result.metrics["auroc"], np.nan))
+                continue
             files = "-t", scratch / "train.arff", "-T", scratch / "held_out.arff"
             fewest = ceil(0.02 * len(labels["train"]))
             said = java("-cp", jar, learner, option, fewest, *files, "-p", 0, "-distribution")

@@ -3,6 +3,7 @@
     python benchmarks/shapelets.py DIR
 
 Both get the same words and candidates, run on one thread, and must count the same histograms.
+Ours is timed with all its work, and rapidfuzz only inside `cdist`.
 """
 
 import sys
@@ -20,21 +21,24 @@ import ehrscale
 from ehrscale.features.families.symbolic import search
 
 
-def through_rapidfuzz(words: list[str], labels: np.ndarray, table: pl.DataFrame, counts) -> None:
-    """Distinct words only, and one call for all the windows and candidates of a length."""
+def through_rapidfuzz(words: list[str], labels: np.ndarray, table: pl.DataFrame, counts) -> float:
+    """One call for all the distinct words' windows of a length. Gives the seconds in `cdist`."""
+    seconds = 0
     distinct, which = np.unique(words, return_inverse=True)
     distinct = distinct.tolist()
     tally = [np.bincount(which, labels == label) for label in (False, True)]
     for (size,), own in table.group_by("size"):
         steps = [max(len(word) - size, 0) + 1 for word in distinct]
         windows = [w[i : i + size] for w, n in zip(distinct, steps, strict=True) for i in range(n)]
-        found = cdist(
-            own["shapelet"].to_list(), windows, scorer=Levenshtein.distance, dtype=np.uint8
-        )
+        shapelets = own["shapelet"].to_list()
+        started = time.perf_counter()
+        found = cdist(shapelets, windows, scorer=Levenshtein.distance, dtype=np.uint8)
+        seconds += time.perf_counter() - started
         least = np.minimum.reduceat(found, np.cumsum([0, *steps[:-1]]), axis=1)
         for start, row in zip(own["start"], least, strict=True):
             for label in (0, 1):
                 counts[start : start + size + 1, label] = np.bincount(row, tally[label], size + 1)
+    return seconds
 
 
 def main() -> None:
@@ -46,15 +50,14 @@ def main() -> None:
         ours = count(family, state, candidates, sample)
         seconds["ehrscale"] += time.perf_counter() - started
         theirs, history = np.zeros_like(ours), sample.history
-        ((_, series),) = family.series(history, most=1 << 24)
+        (series,) = family.series(history, most=1 << 24)
         for alphabet, (code, edges, symbols) in family._words(series, history, state).items():
             text = search.spelt(symbols)
             for (name,), table in candidates.filter(alphabet=alphabet).group_by("code"):
                 own = np.flatnonzero(code == history.codes.index_of(name))
                 words = [text[edges[i] : edges[i + 1]] for i in own]
-                started = time.perf_counter()
-                through_rapidfuzz(words, sample.labels[series.row[own]], table, theirs)
-                seconds["rapidfuzz"] += time.perf_counter() - started
+                labels = sample.labels[series.row[own]]
+                seconds["rapidfuzz"] += through_rapidfuzz(words, labels, table, theirs)
         assert np.array_equal(ours[:-1], theirs[:-1])
         print(f"{len(candidates):,} candidates, {len(series.row):,} series, equal histograms")
         return ours
@@ -70,9 +73,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as store:
         ehrscale.run(pipeline, store=store, workers=1, progress=False)
     ours, theirs = seconds["ehrscale"], seconds["rapidfuzz"]
-    print(
-        f"{machine()}\nehrscale {ours:.2f} s, rapidfuzz {theirs:.2f} s: {theirs / ours:.1f} times"
-    )
+    print(f"{machine()}\nehrscale {ours:.2f} s, cdist {theirs:.2f} s: {theirs / ours:.1f} times")
 
 
 if __name__ == "__main__":

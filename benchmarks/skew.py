@@ -24,12 +24,13 @@ SHAPES = {
 }
 
 
-def write(folder: Path, shape: str) -> dict[str, Any]:
+def write(folder: Path, shape: str, shrink: int) -> dict[str, Any]:
     subjects, events, codes, hours, predictions = SHAPES[shape]
-    draw, step = np.random.default_rng(0), 1_000_000
+    subjects, events, step = subjects // shrink, events // shrink, 1_000_000 // shrink
+    draw = np.random.default_rng(0)
     with open(folder / "events.csv", "wb") as file:
         for start in range(0, events, step):
-            is_giant = "5M" in shape and start < 5_000_000
+            is_giant = "5M" in shape and start < 5 * step
             rows = {
                 "subject_id": draw.integers(0, 1 if is_giant else subjects, step),
                 "time": draw.integers(0, hours * 3600, step) * 1_000_000,
@@ -52,16 +53,18 @@ def write(folder: Path, shape: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help="Words of the shapes' names. Default: all.")
-    words = parser.parse_args().shapes or [""]
+    parser.add_argument("--shrink", type=int, default=1, help="Divide the sizes by 10, 100 or so.")
+    options = parser.parse_args()
+    words = options.shapes or [""]
     for shape in (shape for shape in SHAPES if any(word in shape for word in words)):
         with tempfile.TemporaryDirectory() as name, local_cluster(2, "2GB") as client:
-            pipeline = write(Path(name), shape)
+            pipeline = write(Path(name), shape, options.shrink)
             with watched(client) as figures:
                 result = ehrscale.run(
                     pipeline, store=f"{name}/store", client=client, progress=False
                 )
         summary = result.summary()
-        assert summary["events"]["stored"] == SHAPES[shape][1]
+        assert summary["events"]["stored"] == SHAPES[shape][1] // options.shrink
         sizes = {
             "rows": summary["cohort"]["rows"],
             "columns": summary["features"]["all"]["columns"],

@@ -1,6 +1,6 @@
 """Trend fitting on set a of PhysioNet 2012, against the paper's loop over SciPy's Nelder-Mead.
 
-    python benchmarks/trends.py DIR
+    python benchmarks/trends.py DIR [SERIES]
 
 Both fit the same random series on one thread: the values of 2-hour windows, and the windows'
 means. Only series of four or more unequal points count, since shorter ones need no search.
@@ -21,7 +21,8 @@ from ehrscale.kernels.trends import SHAPES, fit_shapes, make_scratch
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.reference.trends import FORMULAS, guess, nelder_mead
 
-SERIES, TOLERANCE = 1000, 1e-6
+SERIES = int(sys.argv[2]) if sys.argv[2:] else 1000
+TOLERANCE = 1e-6
 
 
 def read_series(folder: str) -> dict[str, pl.DataFrame]:

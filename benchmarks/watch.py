@@ -23,6 +23,12 @@ cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 @contextmanager
 def local_cluster(workers: int, memory: str) -> Iterator[Client]:
+    with cluster_processes(workers, memory, sys.executable) as file, connect(file, None) as client:
+        yield client
+
+
+@contextmanager
+def cluster_processes(workers: int, memory: str, python: object) -> Iterator[Path]:
     """Single-threaded workers on loopback, which are killed if they pass their memory limit."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "scheduler.json")
@@ -35,7 +41,8 @@ def local_cluster(workers: int, memory: str) -> Iterator[Client]:
         settings = {"POLARS_MAX_THREADS": "1", "DASK_LOGGING__DISTRIBUTED": "error"}
         processes = [
             subprocess.Popen(
-                [sys.executable, "-m", "dask", *map(str, role + common)], env=os.environ | settings
+                list(map(str, [python, "-P", "-m", "dask", *role, *common])),
+                env=os.environ | settings,
             )
             for role in roles
         ]
@@ -44,7 +51,7 @@ def local_cluster(workers: int, memory: str) -> Iterator[Client]:
                 time.sleep(0.1)
             with connect(file, None) as client:
                 client.wait_for_workers(workers)
-                yield client
+            yield file
         finally:
             for process in reversed(processes):
                 process.terminate()

@@ -165,6 +165,8 @@ _CHAPTERS = (
             _ClassEntry(models.Prepared),
             _ClassEntry(models.Streaming, only=["fit"]),
             _ClassEntry(models.TrainingData),
+            _ClassEntry(models.Thinning, only=[], has_constructor=True),
+            _ClassEntry(models.Keeping),
             _ClassEntry(models.Learner, only=["train", "load", "save"]),
             _ClassEntry(models.Trainer),
             _ClassEntry(models.Trained, has_constructor=True),

@@ -22,7 +22,7 @@ from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Range
 from ehrscale.models.spec import Learner
 from ehrscale.models.streaming import Streaming
-from ehrscale.models.training import Trained, Trainer, TrainingData
+from ehrscale.models.training import Keeping, Thinning, Trained, Trainer, TrainingData
 
 __all__ = [
     "C45",
@@ -32,6 +32,7 @@ __all__ = [
     "Ensemble",
     "Estimator",
     "InMemory",
+    "Keeping",
     "Learner",
     "Logistic",
     "NaiveBayes",
@@ -45,6 +46,7 @@ __all__ = [
     "Ripper",
     "Streaming",
     "Svm",
+    "Thinning",
     "Trained",
     "Trainer",
     "TrainingData",

@@ -284,7 +284,7 @@ def test_a_class_without_a_source_file_is_refused():
 
 def test_c2_a_default_that_is_given_outright_is_not_tuned(project):
     def tuned(**model):
-        pipeline = synthetic(model={"kind": "xgboost", "rounds": 3, "tune": 8, **model})
+        pipeline = synthetic(model={"kind": "xgboost", "rounds": 3, "tune": 20, **model})
         return project.run_spec(pipeline).manifest.model.tuned
 
     assert "max_depth" in tuned()

@@ -1,0 +1,65 @@
+"""Long histories are added block by block, and their medians slide. Neither may show in a value."""
+
+import random
+from datetime import timedelta
+
+import pytest
+
+from ehrscale.features.families import aggregation
+from tests.reference import windows as reference
+from tests.support import cells_of, day, windowed
+
+HOUR = timedelta(hours=1)
+NESTED = {"30h": reference.aged(0 * HOUR, 30 * HOUR), "all": reference.aged(0 * HOUR, None)}
+BINS = {"0-30h": NESTED["30h"], "30h-all": reference.aged(30 * HOUR, None)}
+
+
+@pytest.fixture
+def stays(project):
+    """Two stays with ties, gaps, negative values, and results that come hours or days late."""
+    draw = random.Random(0)
+    events = []
+    for subject in (1, 2):
+        for _ in range(750):
+            time = day(1, draw.randrange(100))
+            delay = draw.choice([0] * 20 + [1, 2, 60]) * HOUR
+            value = draw.choice([None, draw.randrange(-3, 4), draw.gauss(100, 10)])
+            events.append((subject, time, draw.choice("AAB"), value, time + delay))
+    rows = [(subject, day(1, hour)) for subject in (1, 2) for hour in range(0, 170, 7)]
+    project.events(*events)
+    project.labels(*rows)
+    names = "subject_id", "time", "code", "numeric_value", "known_time"
+    return (
+        [dict(zip(names, event, strict=True)) for event in events],
+        [{"subject_id": subject, "prediction_time": time} for subject, time in rows],
+    )
+
+
+@pytest.mark.parametrize(("key", "windows"), [("windows", NESTED), ("bins", BINS)])
+def test_every_aggregation_equals_brute_force(project, stays, key, windows):
+    block = {"kind": "windowed", key: ["30h", "all"], "aggregations": reference.AGGREGATIONS}
+    cells = cells_of(project.run(block).features)
+    expected = {
+        (subject, time, f"w/{name}"): value
+        for (subject, time, name), value in reference.windowed(*stays, windows).items()
+    }
+    assert cells == pytest.approx(expected, rel=1e-5, abs=1e-6)
+
+
+def test_weights_equal_brute_force(project, stays):
+    block = {"kind": "weighted", "bins": ["30h", "300h"], "weights": {"30h": 1, "300h": 0.25}}
+    counts = reference.windowed(*stays, BINS)
+    cells = cells_of(project.run(block).features)
+    assert len(cells) > 90
+    for (subject, time, name), value in cells.items():
+        near, far = (counts.get((subject, time, f"{name[2]}/{bin_}/count"), 0) for bin_ in BINS)
+        assert value == near + far / 4
+
+
+def test_a_row_has_the_same_bits_alone_as_among_others(project, stays, monkeypatch):
+    block = windowed(["30h", "all"], reference.AGGREGATIONS)
+    together = cells_of(project.run(block).features)
+    project.store.drop("p@1")
+    project.store.gc()
+    monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 1)
+    assert cells_of(project.run(block).features) == together

@@ -1,0 +1,84 @@
+"""What XGBoost does to be quick: a draw of the commoner label, no copies, and a shared matrix."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+from ehrscale.models.learners import boosting, quantised
+from ehrscale.stages import keeping
+from tests.support import day, windowed
+
+SUBJECTS = 20_000
+
+
+def write_cohort(project, is_case=lambda draw, x: draw < np.where(x, 0.08, 0.01)):
+    random = np.random.default_rng(0)
+    x = random.random(SUBJECTS) < 0.5
+    ids = {"subject_id": range(SUBJECTS)}
+    events = pl.DataFrame(ids | {"time": day(1), "code": "X", "numeric_value": x * 1.0})
+    project.write("events/0.parquet", events)
+    labels = is_case(random.random(SUBJECTS), x)
+    rows = pl.DataFrame(ids | {"prediction_time": day(2), "boolean_value": labels})
+    project.write("labels.parquet", rows)
+
+
+@pytest.fixture
+def matrices(monkeypatch):
+    """The rows and the distinct columns of every matrix that is built."""
+    built, quantise = [], quantised.Quantiser.quantise
+
+    def recording(self, *feeds):
+        matrix = quantise(self, *feeds)
+        built.append({"rows": matrix.training.num_row(), "columns": matrix.distinct_columns})
+        return matrix
+
+    monkeypatch.setattr(quantised.Quantiser, "quantise", recording)
+    return built
+
+
+@pytest.mark.parametrize("is_rare", [True, False])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_risks_are_true_though_most_rows_are_left_out(
+    project, monkeypatch, matrices, is_rare, on_disk
+):
+    monkeypatch.setattr(boosting, "_FEWEST_THINNED_ROWS", 1000)
+    monkeypatch.setattr(quantised, "_ROWS_WORTH_A_SAMPLE", 1000)
+    write_cohort(project, lambda draw, x: (draw < np.where(x, 0.08, 0.01)) == is_rare)
+    model = {"kind": "xgboost", "learning_rate": 0.3, "on_disk": on_disk}
+    predictions = project.run(windowed("all", "last"), model=model).model.predict()
+    risks = sorted(predictions["predicted_boolean_probability"].unique())
+    assert risks == pytest.approx([0.01, 0.08] if is_rare else [0.92, 0.99], abs=0.012)
+    assert matrices[0]["rows"] < SUBJECTS / 5
+
+
+def test_every_row_is_learned_from_if_asked(project, monkeypatch, matrices):
+    monkeypatch.setattr(boosting, "_FEWEST_THINNED_ROWS", 1000)
+    write_cohort(project)
+    model = {"kind": "xgboost", "rounds": 1, "majority_ratio": None}
+    result = project.run(windowed("all", "last"), model=model)
+    assert matrices[0]["rows"] == result.manifest.cohort.splits["train"].rows
+
+
+def test_a_copy_is_learned_from_once_and_a_near_copy_is_not_lost(project, matrices):
+    events = [(i, day(40), "X", i % 7) for i in range(300)]
+    project.events(*events, (0, day(1), "X", 100))
+    project.labels(*[(i, day(40), "train", i % 7 > 3) for i in range(300)])
+    result = project.run(windowed(["1d", "7d", "all"], "max"), model={"kind": "xgboost"})
+    assert result.model.columns["window"].to_list() == ["1d", "7d", "all"]
+    assert matrices[0]["columns"] == 2
+    assert "f1" not in result.model.booster.get_score()
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [
+        ({"kind": "xgboost", "rounds": 3, "tune": 3}, 1),
+        ({"kind": "xgboost", "rounds": 3, "tune": {"trials": 3, "folds": 2}}, 3),
+        ({"kind": "ensemble", "members": [{"kind": "xgboost", "rounds": 3}] * 2}, 1),
+    ],
+)
+def test_trials_and_members_share_the_matrix_of_their_rows(project, matrices, model, count):
+    write_cohort(project)
+    project.run(windowed("all", "last"), model=model)
+    assert len(matrices) == count
+    assert not keeping._kept
