@@ -1,10 +1,12 @@
 """Kernels' rarer paths, in sizes that `make coverage` can also run as plain Python."""
 
 import numpy as np
+import polars as pl
 import pytest
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
+from ehrscale.evaluation.leakage import column_aurocs
 from ehrscale.kernels import ordering, ranking, stays, timeline, trends
 from ehrscale.models import WeightedForest, forests
 
@@ -30,10 +32,8 @@ def test_an_empty_cell_ranks_lowest_in_a_count_and_else_where_it_tells_most(is_c
     random = np.random.default_rng(0)
     dense = random.integers(0, 4, (40, 12)).astype(np.float32)
     labels = random.random(40) < 0.4
-    cells = sparse.csc_matrix(dense)
-    areas = ranking.column_areas(
-        cells.indptr, cells.indices, cells.data, np.full(12, is_count), labels
-    )
+    columns = pl.DataFrame({"empty": [0.0 if is_count else float("nan")] * 12})
+    areas = column_aurocs(sparse.csr_matrix(dense), columns, labels)
     lowest, highest = (
         np.array([roc_auc_score(labels, np.where(column, column, empty)) for column in dense.T])
         for empty in (0, 9)

@@ -1,5 +1,7 @@
 """How well single columns tell the label. One that nearly decides it is usually a leak."""
 
+from itertools import pairwise
+
 import numpy as np
 import polars as pl
 from scipy.sparse import csr_matrix
@@ -27,7 +29,14 @@ def column_aurocs(values: csr_matrix, columns: pl.DataFrame, is_positive: Array)
     """
     cells = values.tocsc()
     is_count = columns["empty"].eq_missing(0).to_numpy(writable=True)
-    return column_areas(cells.indptr, cells.indices, cells.data, is_count, is_positive)
+    # Sorting within the kernel would add seconds to its compiling.
+    order = np.concatenate(
+        [start + cells.data[start:stop].argsort() for start, stop in pairwise(cells.indptr)]
+        or [cells.indices]
+    )
+    labels = is_positive[cells.indices[order]]
+    class_sizes = int((~is_positive).sum()), int(is_positive.sum())
+    return column_areas(cells.indptr, cells.data[order], labels, is_count, class_sizes)
 
 
 def find_leaking_columns(

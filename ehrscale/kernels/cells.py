@@ -134,7 +134,7 @@ def pick_columns(
                     columns[n], picked[n] = column, dense_row[column]
                     n += 1
         ends[position + 1] = n
-    return ends, columns[:n].copy(), picked[:n].copy()
+    return ends, columns[:n], picked[:n]
 
 
 @inlined

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ehrscale.kernels.jit import Array, kernel
+from ehrscale.kernels.jit import Array, borrowing, kernel
 from ehrscale.kernels.tallies import EventArrays
 from ehrscale.kernels.windows import RowArrays
 
@@ -73,7 +73,7 @@ def expand_events(
     return source, code, value, start, stop
 
 
-@kernel
+@borrowing
 def _continues_subject(rows: RowArrays, row: int, first: int) -> bool:
     """Whether a row has the same events as the one before it in the batch."""
     return bool(

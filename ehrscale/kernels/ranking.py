@@ -68,34 +68,30 @@ def resampled_sums(
 
 @kernel
 def column_areas(
-    ends: Array, rows: Array, values: Array, is_count: Array, positive: Array
+    ends: Array, values: Array, labels: Array, is_count: Array, class_sizes: tuple[int, int]
 ) -> Array:
     """Compute the AUROC of each column of a sparse matrix, used alone as a score.
 
     Args:
-        ends: A CSC matrix's `indptr`.
-        rows: Its `indices`.
-        values: Its `data`.
-        is_count: By column, whether an empty cell is 0 and so ranks lowest. In other columns it is
-            missing, and ranks lowest or highest, whichever separates the classes more.
-        positive: Each row's label.
+        ends: As in a CSC matrix.
+        values: Each column's filled cells, ascending.
+        labels: For each of those cells, whether its row is positive.
+        is_count: Whether a column's empty cells rank lowest. Otherwise they rank lowest or
+            highest, whichever tells the label better.
+        class_sizes: The numbers of negative and of positive rows.
 
     Returns:
         An area for each column. It is under 0.5 if low values go with the positive class.
     """
-    all_positives = positive.sum()
-    all_negatives = len(positive) - all_positives
+    all_negatives, all_positives = class_sizes
     pairs = all_positives * all_negatives
     areas = np.empty(len(is_count))
     for column in range(len(is_count)):
-        scores = values[ends[column] : ends[column + 1]]
-        labels = positive[rows[ends[column] : ends[column + 1]]]
-        order = np.argsort(scores)
         positives = negatives = tied_positives = tied_negatives = area = 0.0
-        for i in range(len(order)):
-            tied_positives += labels[order[i]]
-            tied_negatives += not labels[order[i]]
-            if i + 1 == len(order) or scores[order[i + 1]] != scores[order[i]]:
+        for cell in range(ends[column], ends[column + 1]):
+            tied_positives += labels[cell]
+            tied_negatives += not labels[cell]
+            if cell + 1 == ends[column + 1] or values[cell + 1] != values[cell]:
                 area += tied_positives * (negatives + tied_negatives / 2)
                 positives += tied_positives
                 negatives += tied_negatives

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ehrscale.kernels.jit import Array, kernel
+from ehrscale.kernels.jit import Array, borrowing, kernel
 
 # Codes are numbered: these seven, then diagnoses, drugs and labs, each by falling frequency.
 FEMALE, MALE, BIRTH, DEATH, OUTPATIENT, EMERGENCY, INPATIENT = range(7)
@@ -79,6 +79,15 @@ class Visits(NamedTuple):
     is_index: Array
 
 
+class _Traits(NamedTuple):
+    """Room for what stays the same throughout one subject's records."""
+
+    chronic: Array  # The ranks of its usual diagnoses.
+    regular: Array  # The ranks of its usual drugs.
+    level: Array  # Each lab test's z-score at the start.
+    drift: Array  # In standard deviations per year.
+
+
 @kernel
 def simulate(
     subjects: Array, seeds: Array, frequencies: Frequencies, records: Records, visits: Visits
@@ -97,6 +106,8 @@ def simulate(
     """
     done = n_events = n_visits = 0
     stream = np.empty(1, np.uint64)
+    labs = PANELS, PANEL_SIZE
+    traits = _Traits(np.empty(4, np.int64), np.empty(4, np.int64), np.empty(labs), np.empty(labs))
     while (
         done < len(subjects)
         and n_events + MAX_EVENTS <= len(records.time)
@@ -104,7 +115,7 @@ def simulate(
     ):
         stream[0] = seeds[done]
         events_end, visits_end = _simulate_subject(
-            stream, frequencies, records, n_events, visits, n_visits
+            stream, frequencies, traits, records, n_events, visits, n_visits
         )
         records.subject[n_events:events_end] = subjects[done]
         visits.subject[n_visits:visits_end] = subjects[done]
@@ -112,19 +123,27 @@ def simulate(
     return done, n_events, n_visits
 
 
-@kernel
+@borrowing
 def _simulate_subject(
-    stream: Array, frequencies: Frequencies, records: Records, n: int, visits: Visits, v: int
+    stream: Array,
+    frequencies: Frequencies,
+    traits: _Traits,
+    records: Records,
+    n: int,
+    visits: Visits,
+    v: int,
 ) -> tuple[int, int]:
     """Append one subject's events from position `n`, and visits from position `v`. Return both."""
     now, birth, n = record_birth(stream, records, n)
     planned = min(1 + int(np.exp(2.2 + 0.9 * normal(stream))), MAX_VISITS)
     index = planned - 1 - int(uniform(stream) * 0.2 * planned)
     mean_gap_days = 365 * (1 + 7 * uniform(stream)) / planned
-    chronic = np.array([draw_rank(stream, frequencies.diagnoses) for _ in range(4)])
-    regular = np.array([draw_rank(stream, frequencies.drugs) for _ in range(4)])
-    level = np.full((PANELS, PANEL_SIZE), np.nan)
-    drift = np.empty((PANELS, PANEL_SIZE))  # Standard deviations per year.
+    chronic, regular, level, drift = traits
+    for i in range(len(chronic)):
+        chronic[i] = draw_rank(stream, frequencies.diagnoses)
+    for i in range(len(regular)):
+        regular[i] = draw_rank(stream, frequencies.drugs)
+    level[:] = np.nan
     began = now
     # What the outcome depends on.
     last_emergency = now - 50 * YEAR
@@ -184,7 +203,7 @@ def _simulate_subject(
     return n, v
 
 
-@kernel
+@borrowing
 def record_birth(stream: Array, records: Records, n: int) -> tuple[int, int, int]:
     """Record a sex and a birth, for a subject who is 18 to 85 when its records begin.
 
@@ -202,7 +221,7 @@ def record_birth(stream: Array, records: Records, n: int) -> tuple[int, int, int
     return now, birth, record(records, n, birth, BIRTH, np.nan)
 
 
-@kernel
+@borrowing
 def record(records: Records, n: int, time: int, code: int, value: float) -> int:
     """Add one event.
 
@@ -220,7 +239,7 @@ def record(records: Records, n: int, time: int, code: int, value: float) -> int:
     return n + 1
 
 
-@kernel
+@borrowing
 def lab_result(code: int, score: float) -> float:
     """Turn a z-score into a lab result.
 
@@ -235,12 +254,12 @@ def lab_result(code: int, score: float) -> float:
     return float(np.rint(100 * usual * np.exp(0.15 * score)) / 100)
 
 
-@kernel
+@borrowing
 def _usual_or_new(stream: Array, usual: Array, ranks: Array) -> int:
     return draw_rank(stream, usual if uniform(stream) < 0.45 else ranks)
 
 
-@kernel
+@borrowing
 def draw_rank(stream: Array, ranks: Array) -> int:
     """Draw a code's rank by its frequency.
 
@@ -254,7 +273,7 @@ def draw_rank(stream: Array, ranks: Array) -> int:
     return int(ranks[int(uniform(stream) * len(ranks))])
 
 
-@kernel
+@borrowing
 def normal(stream: Array) -> float:
     """Draw from a standard normal, by the method of Box and Muller.
 
@@ -267,7 +286,7 @@ def normal(stream: Array) -> float:
     return float(np.sqrt(-2 * np.log(uniform(stream))) * np.cos(2 * np.pi * uniform(stream)))
 
 
-@kernel
+@borrowing
 def uniform(stream: Array) -> float:
     """Draw the top bits of Knuth's 64-bit linear congruential generator.
 

@@ -57,7 +57,8 @@ class ColumnPicker:
             self.width,
             rows.astype(np.int64),
         )
-        return csr_matrix((values, columns, ends), shape=(len(rows), self.width))
+        # The copies free the room that the kernel did not need.
+        return csr_matrix((values.copy(), columns.copy(), ends), shape=(len(rows), self.width))
 
     def _lookups(self, cells: PackedCells) -> tuple[Array, Array]:
         """The tables for a batch's own numbering, which is mostly that of the batch before."""
