@@ -52,7 +52,7 @@ class _Deferred:
         for name in function.__code__.co_names:
             getattr(sys.modules[function.__module__], name, None)
         compiled = numba.njit(**self._options)(function)
-        if self._fingerprint:
+        if self._fingerprint and compiled is not function:
             # Numba names its cache after the function, and notices no edit in another file.
             name = function.__qualname__
             function.__qualname__ = f"{name}.{self._fingerprint[:16]}"

@@ -33,8 +33,8 @@ _STATE = np.dtype(
     + [(name, np.int64) for name in ("origin_time", "first_time", "first_n", "last_time", "last_n")]
 )
 
-USED = 0  # The entry of an `extent` that says how many states are in use.
-_SUBJECT, _GENERATION = 1, 2
+USED = 0  # The one entry of an `extent`: how many states are in use.
+_SUBJECT, _GENERATION = range(2)  # The entries of `Blocks.current`.
 _BLOCK = np.dtype([(name, np.int64) for name in ("generation", "first", "stop", "known_time")])
 
 
@@ -60,7 +60,7 @@ class Tally(NamedTuple):
     Attributes:
         slot_of: Each code's position in `states`, or -1.
         states: Those from 0 to `extent[USED]` count.
-        extent: Numbers that change, which a tuple can hold only in an array.
+        extent: A number that changes, which a tuple can hold only in an array.
     """
 
     slot_of: Array
@@ -74,11 +74,13 @@ class Blocks(NamedTuple):
     Attributes:
         entries: For each block, its range in the pool, and when its last event became known. An
             entry of an earlier `generation` is void.
-        pool: Has their states end to end. Its `extent` also names the subject and the generation.
+        pool: Has their states end to end. Only the block that is being tallied has its `slot_of`.
+        current: The position of the subject's first event, and the generation.
     """
 
     entries: Array
     pool: Tally
+    current: Array
 
 
 @inlined
@@ -91,7 +93,7 @@ def new_tally(codes: int) -> Tally:
     Returns:
         One with room for all of them.
     """
-    return Tally(np.full(codes, -1, np.int32), np.empty(codes, _STATE), np.zeros(3, np.int64))
+    return Tally(np.full(codes, -1, np.int32), np.empty(codes, _STATE), np.zeros(1, np.int64))
 
 
 @inlined
@@ -106,8 +108,11 @@ def new_blocks(codes: int, most_events: int) -> Blocks:
         No blocks yet.
     """
     states = np.empty(min(2 * most_events, _MOST_STATES_OF_BLOCKS) + codes, _STATE)
-    pool = Tally(np.full(codes, -1, np.int32), states, np.array([0, -1, 0]))
-    return Blocks(np.zeros((most_events >> _SMALLEST_BLOCK_BITS) * 2 + 1, _BLOCK), pool)
+    pool = Tally(np.full(codes, -1, np.int32), states, np.zeros(1, np.int64))
+    entries = np.zeros((most_events >> _SMALLEST_BLOCK_BITS) * 2 + 1, _BLOCK)
+    current = np.zeros(2, np.int64)
+    current[_SUBJECT] = -1
+    return Blocks(entries, pool, current)
 
 
 @borrowing
@@ -146,8 +151,8 @@ def add_range(
     """
     subject, oldest, stop = stretch
     is_long = stop - oldest >= LONG_STRETCH
-    if is_long and blocks.pool.extent[_SUBJECT] != subject:
-        blocks.pool.extent[_SUBJECT] = subject
+    if is_long and blocks.current[_SUBJECT] != subject:
+        blocks.current[_SUBJECT] = subject
         _forget(blocks)
     smallest = 1 << _SMALLEST_BLOCK_BITS
     while stop > oldest:
@@ -171,7 +176,7 @@ def add_range(
 @inlined
 def _forget(blocks: Blocks) -> None:
     blocks.pool.extent[USED] = 0
-    blocks.pool.extent[_GENERATION] += 1
+    blocks.current[_GENERATION] += 1
 
 
 @borrowing
@@ -181,13 +186,13 @@ def _tallied_block(
     """The entry of the block that has this size and ends at `stop`, with all its events."""
     pool = blocks.pool
     # No two blocks have the same middle.
-    middle = stop - pool.extent[_SUBJECT] - size // 2
+    middle = stop - blocks.current[_SUBJECT] - size // 2
     block = blocks.entries[middle >> (_SMALLEST_BLOCK_BITS - 1)]
-    if block.generation == pool.extent[_GENERATION]:
+    if block.generation == blocks.current[_GENERATION]:
         return block
     if pool.extent[USED] + len(chosen) > len(pool.states):
         _forget(blocks)
-    block.generation, block.first = pool.extent[_GENERATION], pool.extent[USED]
+    block.generation, block.first = blocks.current[_GENERATION], pool.extent[USED]
     block.known_time = NO_TIME
     for event in range(stop - size, stop if len(events.known_time) else 0):
         if chosen[events.code[event]]:

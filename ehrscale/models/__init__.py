@@ -22,7 +22,7 @@ from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Range
 from ehrscale.models.spec import Learner
 from ehrscale.models.streaming import Streaming
-from ehrscale.models.training import Keeping, Thinning, Trained, Trainer, TrainingData
+from ehrscale.models.training import FitCache, Trained, Trainer, TrainingData, Undersampling
 
 __all__ = [
     "C45",
@@ -31,8 +31,8 @@ __all__ = [
     "DecisionTree",
     "Ensemble",
     "Estimator",
+    "FitCache",
     "InMemory",
-    "Keeping",
     "Learner",
     "Logistic",
     "NaiveBayes",
@@ -46,10 +46,10 @@ __all__ = [
     "Ripper",
     "Streaming",
     "Svm",
-    "Thinning",
     "Trained",
     "Trainer",
     "TrainingData",
+    "Undersampling",
     "WeightedForest",
     "XGBoost",
 ]

@@ -22,6 +22,8 @@ from ehrscale.store.records import Part
 Feed = Callable[[], Iterator[tuple[csr_matrix, Array]]]
 # A learner calls this after each round or epoch. It shows progress, and raises if the run is off.
 OnRound = Callable[[], None]
+# Of a worker's memory, the matrix in use may take so much, and cached ones as much again.
+SHARE_FOR_MATRICES = 0.35
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Thinning:
+class Undersampling:
     """The shares of the rows that are drawn at random, by their label.
 
     Attributes:
@@ -67,10 +69,10 @@ class Thinning:
         return Size(rows, size.columns, size.cells * rows / size.rows, positives)
 
 
-ALL_ROWS = Thinning()
+ALL_ROWS = Undersampling()
 
 
-class Keeping(ABC):
+class FitCache(ABC):
     """Holds what a fit has made of its rows, for later trials or members on the same rows."""
 
     @abstractmethod
@@ -124,8 +126,8 @@ class TrainingData:
         training: The training rows, in batches.
         tuning: The rows to stop early on, or None if there are too few.
         read_all: Gives the training rows' values and labels in one piece.
-        thinned: Gives a random part of the training rows in batches, the same on each call.
-        kept: What earlier fits on these rows have left on this worker.
+        undersampled: Gives a random part of the training rows in batches, the same on each call.
+        cache: What earlier fits on these rows have left on this worker.
     """
 
     target: Target
@@ -135,8 +137,8 @@ class TrainingData:
     training: Feed
     tuning: Feed | None
     read_all: Callable[[], tuple[csr_matrix, Array]]
-    thinned: Callable[[Thinning], Iterator[tuple[csr_matrix, Array]]]
-    kept: Keeping
+    undersampled: Callable[[Undersampling], Iterator[tuple[csr_matrix, Array]]]
+    cache: FitCache
 
 
 @dataclass(frozen=True)

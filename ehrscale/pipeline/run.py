@@ -12,6 +12,7 @@ from ehrscale.pipeline.fitted import StoredFit
 from ehrscale.pipeline.plan import Plan, make_plan
 from ehrscale.pipeline.spec import Pipeline, Stage
 from ehrscale.pipeline.summary import Summary, as_text, summarise, summary_lines
+from ehrscale.sources.readers.files import forget_small_contents
 from ehrscale.stages.blocks import prepare_blocks
 from ehrscale.stages.cohort import build_cohort
 from ehrscale.stages.context import RunContext
@@ -175,6 +176,8 @@ def _run_stages(context: RunContext, plan: Plan, timer: _Timer) -> PipelineConte
             plan = replace(plan, splits=stored_fit.split_tables(context.backend))
         cohort = build_pipeline_cohort(context, plan, events)
         _check_labels(pipeline, cohort)
+        forget_small_contents()
+        context.cluster.tell_workers(forget_small_contents)
     contents = contents.model_copy(update={"cohort": cohort})
     if not (wanted or stored_fit):
         return contents

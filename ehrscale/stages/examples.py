@@ -14,7 +14,7 @@ from ehrscale.core.subjects import group_keys, row_draws, row_keys, subject_draw
 from ehrscale.kernels.jit import Array
 from ehrscale.models.scorer import Scorer
 from ehrscale.models.targets import Target
-from ehrscale.models.training import ALL_ROWS, Thinning
+from ehrscale.models.training import ALL_ROWS, Undersampling
 from ehrscale.store.matrix import FeatureBatch, StoredMatrix, read_rows, stacked
 from ehrscale.store.parts import Parts
 from ehrscale.store.results import ModelRecord
@@ -158,14 +158,17 @@ class Examples:
     target: Target
 
     def batches(
-        self, roles: Sequence[Role], partitions: Sequence[int], thinning: Thinning = ALL_ROWS
+        self,
+        roles: Sequence[Role],
+        partitions: Sequence[int],
+        undersampling: Undersampling = ALL_ROWS,
     ) -> Iterator[FeatureBatch]:
         """Read rows with their values.
 
         Args:
             roles: Which rows. A class that training lacks is kept only among held-out rows.
             partitions: Where to read them.
-            thinning: The shares of them that are drawn.
+            undersampling: The shares of them that are drawn.
 
         Returns:
             Batches of a fixed size, which run on across partitions.
@@ -174,25 +177,28 @@ class Examples:
         if "held_out" not in roles:
             is_wanted &= self.target.is_known(pl.col("label"))
         rows = (
-            (number, self._drawn(self.labelled.rows(number).filter(is_wanted), thinning))
+            (number, self._drawn(self.labelled.rows(number).filter(is_wanted), undersampling))
             for number in partitions
         )
         return self.matrix.batches(rows, _BATCH_ROWS)
 
     def feed(
-        self, roles: Sequence[Role], partitions: Sequence[int], thinning: Thinning = ALL_ROWS
+        self,
+        roles: Sequence[Role],
+        partitions: Sequence[int],
+        undersampling: Undersampling = ALL_ROWS,
     ) -> Iterator[tuple[csr_matrix, Array]]:
         """Read rows as a learner takes them.
 
         Args:
             roles: Which rows.
             partitions: Where to read them.
-            thinning: The shares of them that are drawn.
+            undersampling: The shares of them that are drawn.
 
         Yields:
             A batch's values, and its labels as numbers.
         """
-        for batch in self.batches(roles, partitions, thinning):
+        for batch in self.batches(roles, partitions, undersampling):
             yield batch.values, self.target.encode(batch.rows["label"])
 
     def read_all(self, roles: Sequence[Role]) -> tuple[csr_matrix, Array]:
@@ -234,10 +240,10 @@ class Examples:
         ]
         return result
 
-    def _drawn(self, rows: pl.DataFrame, thinning: Thinning) -> pl.DataFrame:
-        if thinning == ALL_ROWS:
+    def _drawn(self, rows: pl.DataFrame, undersampling: Undersampling) -> pl.DataFrame:
+        if undersampling == ALL_ROWS:
             return rows
-        shares = np.where(rows["label"], thinning.positives, thinning.negatives)
+        shares = np.where(rows["label"], undersampling.positives, undersampling.negatives)
         # No family takes so large a seed, so this draw is independent of their samples.
         return rows.filter(row_draws(row_keys(rows), (1 << 32) + self.labelled.seed) < shares)
 

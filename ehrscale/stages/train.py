@@ -27,7 +27,7 @@ from ehrscale.models.training import Size
 from ehrscale.models.tuning import search
 from ehrscale.stages.context import Context
 from ehrscale.stages.examples import Examples, LabelledRows, Role, Scored
-from ehrscale.stages.keeping import forget
+from ehrscale.stages.fit_cache import forget
 from ehrscale.stages.trainer import ClusterTrainer, TrainingSplit
 from ehrscale.store.keys import reuse_key
 from ehrscale.store.matrix import StoredMatrix, read_columns

@@ -14,7 +14,7 @@ from ehrscale.models.training import (
     TrainingData,
 )
 from ehrscale.stages.examples import Examples, Role
-from ehrscale.stages.keeping import WorkerKeeping
+from ehrscale.stages.fit_cache import WorkerCache
 from ehrscale.store.parts import Parts
 from ehrscale.store.records import Part
 
@@ -60,8 +60,8 @@ class TrainingSplit:
             training=partial(examples.feed, roles, partitions),
             tuning=tuning,
             read_all=partial(examples.read_all, roles),
-            thinned=partial(examples.feed, roles, partitions),
-            kept=WorkerKeeping(self.stage, which_rows, resources.memory),
+            undersampled=partial(examples.feed, roles, partitions),
+            cache=WorkerCache(self.stage, which_rows, resources.memory),
         )
 
 

@@ -51,6 +51,8 @@ def partitions_for(events: float) -> int:
 class Runs:
     """The stored runs of some subjects, in order of subject and then of time.
 
+    The size and the times of a run take in the events of removed files.
+
     Attributes:
         table: For each run its `subject_id` and `hash`, its `segment` as a position in `segments`,
             its `start` there and its number of `events`, and what the segment's index says of it.
@@ -126,7 +128,7 @@ class StoredEvents:
         """Narrow the events down by where they came from.
 
         Args:
-            files: Some of the version's sources.
+            files: Some of the version's sources. Format 1 cannot tell them apart, and gives all.
 
         Returns:
             The events of those files. Segments that they share with others stay as they are stored.
@@ -232,7 +234,7 @@ class StoredEvents:
         return Runs(numbered, self.segments, indexes)
 
     def read_as_stored(self, runs: Runs, *, text: bool = True) -> SortedEvents:
-        """Read every row of some runs: repeats, deletions and all revisions too.
+        """Read some runs with their repeats, deletions and revisions, but not removed files.
 
         Args:
             runs: As `runs` gave them.
@@ -326,7 +328,7 @@ class _Codes:
         return int(self.names.estimated_size())
 
     def numbers_of(self, index: SegmentIndex) -> Array:
-        """Each of a segment's codes as a position in `names`. Those that are not there get 0."""
+        """Each of a segment's codes as a position in `names`, or any if no seen event has it."""
         own = index.codes["code"]
         numbers = self.names.search_sorted(own).to_numpy().astype(np.int32)
         return read_only(np.where(numbers < len(self.names), numbers, 0))

@@ -21,6 +21,7 @@ from ehrscale.store.manifest import AnyManifest
 from ehrscale.store.parts import DAMAGED, PARTS, Parts
 from ehrscale.store.records import PART_PATH, Part
 from ehrscale.store.rows import StoredRows
+from ehrscale.store.segments import segment_index
 from ehrscale.store.spills import read_spills
 
 _log = logging.getLogger(__name__)
@@ -106,6 +107,11 @@ def holds_subject(parts: Parts, manifest: AnyManifest, subject: int | str) -> bo
     subjects = Subjects.single(subject_hashes(loose)[0])
     all_events = manifest.all_events
     ids = [StoredEvents.of(parts, events).of_subjects(subjects).ids() for events in all_events]
+    # Readers pass over the events of removed files, and those must be erased too.
+    for segment in (segment for events in all_events for segment in events.segments):
+        if segment.has_removed_files and segment.overlaps(subjects.buckets):
+            index = segment_index(parts, segment)
+            ids.append(index.ids.gather(subjects.among(index.hashes)))
     tables = [events.splits for events in all_events if events.splits]
     if origin := manifest.as_pipeline().origin:
         tables.append(origin.cohort[subject_partitions(loose, len(origin.cohort))[0]])

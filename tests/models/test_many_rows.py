@@ -3,9 +3,11 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.sparse import csr_matrix
 
 from ehrscale.models.learners import boosting, quantised
-from ehrscale.stages import keeping
+from ehrscale.models.training import Size
+from ehrscale.stages import fit_cache
 from tests.support import day, windowed
 
 SUBJECTS = 20_000
@@ -41,7 +43,7 @@ def matrices(monkeypatch):
 def test_risks_are_true_though_most_rows_are_left_out(
     project, monkeypatch, matrices, is_rare, on_disk
 ):
-    monkeypatch.setattr(boosting, "_FEWEST_THINNED_ROWS", 1000)
+    monkeypatch.setattr(boosting, "_FEWEST_UNDERSAMPLED_ROWS", 1000)
     monkeypatch.setattr(quantised, "_ROWS_WORTH_A_SAMPLE", 1000)
     write_cohort(project, lambda draw, x: (draw < np.where(x, 0.08, 0.01)) == is_rare)
     model = {"kind": "xgboost", "learning_rate": 0.3, "on_disk": on_disk}
@@ -52,7 +54,7 @@ def test_risks_are_true_though_most_rows_are_left_out(
 
 
 def test_every_row_is_learned_from_if_asked(project, monkeypatch, matrices):
-    monkeypatch.setattr(boosting, "_FEWEST_THINNED_ROWS", 1000)
+    monkeypatch.setattr(boosting, "_FEWEST_UNDERSAMPLED_ROWS", 1000)
     write_cohort(project)
     model = {"kind": "xgboost", "rounds": 1, "majority_ratio": None}
     result = project.run(windowed("all", "last"), model=model)
@@ -81,4 +83,17 @@ def test_trials_and_members_share_the_matrix_of_their_rows(project, matrices, mo
     write_cohort(project)
     project.run(windowed("all", "last"), model=model)
     assert len(matrices) == count
-    assert not keeping._kept
+    assert not fit_cache._kept
+
+
+def test_a_rare_column_and_a_rare_value_keep_their_bins(monkeypatch):
+    monkeypatch.setattr(quantised, "_ROWS_WORTH_A_SAMPLE", 1000)
+    dense = np.zeros((100_000, 2), np.float32)
+    dense[-200:, 0] = np.arange(1, 201)
+    dense[:, 1] = 1
+    dense[500, 1] = 2
+    batches = [(csr_matrix(rows), np.zeros(len(rows))) for rows in np.split(dense, 10)]
+    quantiser = quantised.Quantiser(Size(100_000, 2, 100_200), 32, 1, None, None)
+    ends, cuts = quantiser.quantise(lambda: iter(batches), None).training.get_quantile_cut()
+    assert ends[1] > 30
+    assert 2 in cuts[ends[1] :]

@@ -13,7 +13,7 @@ from ehrscale.sources.readers import files, listing
 
 TOPS = ["a,b\n"] * 6 + ["a,b\r\n", "b,a\n", "a;b\n", "Title\na,b\n", '"a","b"\n', "\ufeffa,b\n"]
 LINES = ["1,2\n", "3,x\r\n", '"4","y"\n'] * 4 + [
-    *("\n", ",\n", "5\n", "6,7,8\n", "a,b\n", "-,-\n", "-1,2\n", "9,é\n", "1,2\r"),
+    *("\n", ",\n", "5\n", "6,7,8\n", "a,b\n", "-,-\n", "x,-\n", "-1,2\n", "9,é\n", "1,2\r"),
     *('1,"two\nlines"\n', '1,"say ""no"""\n', '1,5"\n'),
 ]
 TEXTS = st.tuples(

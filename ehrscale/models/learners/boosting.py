@@ -14,13 +14,21 @@ lazy import xgboost
 
 from ehrscale.core.spec import Count, Share
 from ehrscale.kernels.jit import Array
-from ehrscale.models.learners.quantised import Quantised, Quantiser, on_all_workers
+from ehrscale.models.learners.quantised import BYTES_PER_CELL, Quantised, Quantiser, on_all_workers
 from ehrscale.models.predictor import Predictor
 from ehrscale.models.search_space import Range
 from ehrscale.models.spec import Learner, Positive
 from ehrscale.models.streaming import Streaming
 from ehrscale.models.targets import BooleanTarget, ClassTarget, NumberTarget, Target
-from ehrscale.models.training import ALL_ROWS, OnRound, Size, Thinning, Trained, TrainingData
+from ehrscale.models.training import (
+    ALL_ROWS,
+    SHARE_FOR_MATRICES,
+    OnRound,
+    Size,
+    Trained,
+    TrainingData,
+    Undersampling,
+)
 
 Penalty = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -29,16 +37,13 @@ _ROUNDS_WITHOUT_TUNING = 200
 # The default learning rate is interpolated between these points. Few rows gain from tiny steps.
 # Many rows do not overfit with larger ones, and would otherwise take thousands of rounds.
 _RATE_BY_ROWS = {5000: 0.025, 10_000: 0.05, 100_000: 0.05, 400_000: 0.1, 1_600_000: 0.2}
-_RATE_BY_ROWS_IF_THINNED = {60_000: 0.05, 120_000: 0.1, 400_000: 0.1, 1_600_000: 0.2}
-# No label is thinned to fewer rows than this. Few rows are quick to learn from, and each counts.
-_FEWEST_THINNED_ROWS = 50_000
+_RATE_BY_ROWS_IF_UNDERSAMPLED = {60_000: 0.05, 120_000: 0.1, 400_000: 0.1, 1_600_000: 0.2}
+# No label is cut to fewer rows than this. Few rows are quick to learn from, and each counts.
+_FEWEST_UNDERSAMPLED_ROWS = 50_000
 # With so many rows, coarser bins lose nothing that can be measured, and fit the processor's cache.
 _ROWS_FOR_COARSE_BINS = 50_000
 # Below this, threads mostly wait for each other, and on a busy machine they wait long.
 _CELLS_WORTH_THREADS = 300_000
-# XGBoost keeps a sparse matrix twice, by rows and by columns.
-_BYTES_PER_CELL = 13
-_SHARE_FOR_THE_MATRIX = 0.35
 _OBJECTIVES: dict[type[Target], str] = {
     BooleanTarget: "binary:logistic",
     ClassTarget: "multi:softprob",
@@ -108,19 +113,24 @@ class XGBoost(Streaming):
     }
 
     def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
-        needed = self._thinning(data.size).applied_to(data.size).cells * _BYTES_PER_CELL
+        needed = self._undersampling(data.size).applied_to(data.size).cells * BYTES_PER_CELL
         on_disk = self.on_disk
         if on_disk is None:
-            on_disk = needed > data.resources.memory * _SHARE_FOR_THE_MATRIX
+            on_disk = needed > data.resources.memory * SHARE_FOR_MATRICES
         if on_disk:
             with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
-                cache = os.path.join(folder, "matrix")
-                return self._boost(data, self._quantise(data, cache), on_round)
-        name = "xgboost", self._max_bin(data.size), self._thinning(data.size), bool(data.tuning)
-        quantised = data.kept.find(name)
+                path = os.path.join(folder, "matrix")
+                return self._boost(data, self._quantise(data, path), on_round)
+        name = (
+            "xgboost",
+            self._max_bin(data.size),
+            self._undersampling(data.size),
+            bool(data.tuning),
+        )
+        quantised = data.cache.find(name)
         if not on_all_workers(quantised is not None):
-            quantised = self._quantise(data, cache=None)
-            data.kept.keep(name, quantised, needed)
+            quantised = self._quantise(data, on_disk_at=None)
+            data.cache.keep(name, quantised, quantised.size)
         return self._boost(data, quantised, on_round)
 
     @classmethod
@@ -129,26 +139,28 @@ class XGBoost(Streaming):
             xgboost.Booster({"nthread": threads}, model_file=bytearray(content))
         )
 
-    def _thinning(self, size: Size) -> Thinning:
+    def _undersampling(self, size: Size) -> Undersampling:
         negatives, positives = size.rows - size.positives, size.positives
         if not (self.majority_ratio and positives and negatives):
             return ALL_ROWS
-        most = max(self.majority_ratio * min(negatives, positives), _FEWEST_THINNED_ROWS)
-        return Thinning(min(most / negatives, 1), min(most / positives, 1))
+        most = max(self.majority_ratio * min(negatives, positives), _FEWEST_UNDERSAMPLED_ROWS)
+        return Undersampling(min(most / negatives, 1), min(most / positives, 1))
 
     def _max_bin(self, size: Size) -> int:
         return self.max_bin or (32 if size.rows >= _ROWS_FOR_COARSE_BINS else 64)
 
-    def _quantise(self, data: TrainingData, cache: str | None) -> Quantised:
-        thinning = self._thinning(data.size)
-        size = thinning.applied_to(data.size)
+    def _quantise(self, data: TrainingData, on_disk_at: str | None) -> Quantised:
+        undersampling = self._undersampling(data.size)
+        size = undersampling.applied_to(data.size)
         margin = None
-        if thinning != ALL_ROWS:
+        if undersampling != ALL_ROWS:
             # A draw by label only shifts every row's log-odds, all by the same amount. Training
             # starts from the shifted odds and scoring from the true ones, so risks are right.
             margin = math.log(size.positives / (size.rows - size.positives))
-        quantiser = Quantiser(size, self._max_bin(data.size), data.resources.threads, margin, cache)
-        return quantiser.quantise(partial(data.thinned, thinning), data.tuning)
+        quantiser = Quantiser(
+            size, self._max_bin(data.size), data.resources.threads, margin, on_disk_at
+        )
+        return quantiser.quantise(partial(data.undersampled, undersampling), data.tuning)
 
     def _boost(self, data: TrainingData, quantised: Quantised, on_round: OnRound) -> Trained:
         class Reporter(xgboost.callback.TrainingCallback):
@@ -178,12 +190,12 @@ class XGBoost(Streaming):
         # Sampling pays among many alike columns. Among few, it hides the one that matters.
         parameters.setdefault("colsample_bytree", min(max(0.2, 50 / distinct_columns), 1))
         parameters["max_bin"] = self._max_bin(size)
-        is_thinned = self._thinning(size) != ALL_ROWS
-        rates = _RATE_BY_ROWS_IF_THINNED if is_thinned else _RATE_BY_ROWS
+        is_undersampled = self._undersampling(size) != ALL_ROWS
+        rates = _RATE_BY_ROWS_IF_UNDERSAMPLED if is_undersampled else _RATE_BY_ROWS
         rate = np.interp(size.rows, list(rates), list(rates.values()))
         parameters.setdefault("learning_rate", rate.item())
-        parameters.setdefault("subsample", 1 if is_thinned else 0.8)
-        if is_thinned:
+        parameters.setdefault("subsample", 1 if is_undersampled else 0.8)
+        if is_undersampled:
             parameters["base_score"] = size.positives / size.rows
         if target.output_count > 1:
             parameters["num_class"] = target.output_count

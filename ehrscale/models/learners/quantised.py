@@ -8,23 +8,24 @@ filled cells, so a column that is a copy of an earlier one is left empty.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix, vstack
 lazy import xgboost
 
-from ehrscale.kernels.copies import hash_columns, keep_columns
+from ehrscale.kernels.columns import hash_columns, keep_columns, sample_columns
 from ehrscale.kernels.jit import Array
 from ehrscale.models.training import Feed, Size
 
+# XGBoost keeps a sparse matrix twice, by rows and by columns.
+BYTES_PER_CELL = 13
 # XGBoost passes over the rows several times. So few are read only once, and held meanwhile.
 _MOST_HELD_CELLS = 50_000_000
-# From so many rows on, the bins are found in the first batches, which are random subjects.
+# From so many rows on, each column's bins are found in a sample of its values.
 _ROWS_WORTH_A_SAMPLE = 100_000
-_SAMPLED_BATCHES = 2
-_BEYOND_ANY_VALUE = 1e37
+_SAMPLED_VALUES = 2048
+_MOST_BINS_FROM_A_SAMPLE = 64
 _ROWS_PER_WORKER = 1 << 40
 
 
@@ -43,6 +44,12 @@ class Quantised:
     tuning: Any
     distinct_columns: int
 
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it takes, if it is in memory."""
+        tuning_cells = self.tuning.num_nonmissing() if self.tuning else 0
+        return int(BYTES_PER_CELL * (self.training.num_nonmissing() + tuning_cells))
+
 
 @dataclass(frozen=True)
 class Quantiser:
@@ -53,14 +60,14 @@ class Quantiser:
         max_bin: The most bins of a column.
         threads: How many may run at once.
         margin: The log-odds from which every training row starts. None leaves that to XGBoost.
-        cache: Where to keep the training matrix on disk. None keeps it in memory.
+        on_disk_at: Where to keep the training matrix on disk. None keeps it in memory.
     """
 
     size: Size
     max_bin: int
     threads: int
     margin: float | None
-    cache: str | None
+    on_disk_at: str | None
 
     def quantise(self, training: Feed, tuning: Feed | None) -> Quantised:
         """Read the rows, and sort their values into bins.
@@ -73,10 +80,12 @@ class Quantiser:
             Both as matrices, with all their columns in place.
         """
         training = partial(_at_least_one, training, self.size.columns)
-        if self.size.cells <= _MOST_HELD_CELLS and not self.cache:
+        if self.size.cells <= _MOST_HELD_CELLS and not self.on_disk_at:
             training = partial(iter, list(training()))
-        is_distinct = _find_distinct_columns(training, self.size.columns)
-        matrix = self._training_matrix(partial(_without_copies, training, is_distinct))
+        is_sampled = self.size.rows >= _ROWS_WORTH_A_SAMPLE
+        is_sampled &= self.max_bin <= _MOST_BINS_FROM_A_SAMPLE
+        is_distinct, sample = _survey(training, self.size.columns, is_sampled=is_sampled)
+        matrix = self._training_matrix(partial(_without_copies, training, is_distinct), sample)
         tuning_matrix = None
         if tuning:
             tuning = partial(_at_least_one, tuning, self.size.columns)
@@ -86,16 +95,12 @@ class Quantiser:
             )
         return Quantised(matrix, tuning_matrix, int(is_distinct.sum()))
 
-    def _training_matrix(self, feed: Feed) -> Any:
+    def _training_matrix(self, feed: Feed, sample: Array | None) -> Any:
         options: dict[str, Any] = {"max_bin": self.max_bin, "nthread": self.threads}
-        if self.size.rows >= _ROWS_WORTH_A_SAMPLE:
-            # A value above the last bin would be learned from on one side of a cut, and later be
-            # scored on the other. So the sample gets a row that lies above all others.
-            top = csr_matrix(np.full((1, self.size.columns), _BEYOND_ANY_VALUE, np.float32))
-            sample = [values for values, _ in islice(feed(), _SAMPLED_BATCHES)]
-            options["ref"] = xgboost.QuantileDMatrix(vstack([*sample, top]), **options)
-        matrix_type = xgboost.ExtMemQuantileDMatrix if self.cache else xgboost.QuantileDMatrix
-        return matrix_type(_data_iterator(feed, self.margin, self.cache), **options)
+        if sample is not None:
+            options["ref"] = xgboost.QuantileDMatrix(sample, **options)
+        matrix_type = xgboost.ExtMemQuantileDMatrix if self.on_disk_at else xgboost.QuantileDMatrix
+        return matrix_type(_data_iterator(feed, self.margin, self.on_disk_at), **options)
 
 
 def on_all_workers(is_true: bool) -> bool:
@@ -111,17 +116,26 @@ def on_all_workers(is_true: bool) -> bool:
     return bool(xgboost.collective.allreduce(answer, xgboost.collective.Op.MIN)[0])
 
 
-def _find_distinct_columns(feed: Feed, width: int) -> Array:
-    """Flag the first of each set of columns that are equal in every row, on every worker."""
+def _survey(feed: Feed, width: int, *, is_sampled: bool) -> tuple[Array, Array | None]:
+    """Flag the first of each set of columns that are equal on every worker, and sample those.
+
+    The sample has each column's extremes. A value beyond the last bin would otherwise be learned
+    from on one side of a cut, and later be scored on the other.
+    """
     hashes = np.zeros(width, np.uint64)
+    counts = np.zeros(width, np.int64)
+    sample = np.full((width, _SAMPLED_VALUES if is_sampled else 0), np.nan, np.float32)
     row = xgboost.collective.get_rank() * _ROWS_PER_WORKER
     for values, _ in feed():
         hash_columns(values.indptr, values.indices, values.data.view(np.uint32), row, hashes)
         row += values.shape[0]
+        if is_sampled:
+            sample_columns(values.indices, values.data, counts, sample)
     hashes = xgboost.collective.allreduce(hashes, xgboost.collective.Op.BITWISE_XOR)
     is_distinct = np.zeros(width, bool)
     is_distinct[np.unique(hashes, return_index=True)[1]] = True
-    return is_distinct
+    sample[~is_distinct] = np.nan
+    return is_distinct, sample.T.copy() if is_sampled else None
 
 
 def _without_copies(feed: Feed, is_distinct: Array) -> Iterator[tuple[csr_matrix, Array]]:

@@ -15,7 +15,7 @@ import polars as pl
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import COMPRESSIONS, is_text, other_format
 from ehrscale.sources.parsing.spelling import Spelling
-from ehrscale.sources.readers.delimited import Header, find_header, read_lines
+from ehrscale.sources.readers.delimited import Header, find_header, is_underline, read_lines
 from ehrscale.sources.readers.files import small_contents
 from ehrscale.sources.readers.headers import Column
 from ehrscale.sources.readers.listing import partition_cells
@@ -133,8 +133,8 @@ def _has_a_row_in_each_line(content: bytes, header: Header, start: int) -> bool:
         quoted_cell = rb'(?<![^%b])"[^"\r\n]*"(?![^%b])' % (edge, edge)
         if b'"' in re.sub(quoted_cell, b"", content[start:]):
             return False
-    # A line of dashes is left out only where it underlines the header.
-    return not re.match(rb"[\s\"]*-+(?![\d.])", content[start : start + 100])
+    first_line = io.BytesIO(content[start:]).readline()
+    return not is_underline(first_line.decode(), header.separator)
 
 
 def _with_last_break(content: bytes) -> bytes:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
@@ -38,6 +38,7 @@ class Header:
         line: The header's line, counted from 1.
         encoding: The given or detected encoding.
         quoting: Whether a `"` at the start of a cell opens a quotation.
+        is_underlined: Whether a line of dashes follows.
     """
 
     names: list[str]
@@ -45,6 +46,7 @@ class Header:
     line: int
     encoding: str
     quoting: bool
+    is_underlined: bool = False
 
 
 def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Header:
@@ -86,7 +88,9 @@ def find_header(url: str, columns: Sequence[Column], spelling: Spelling) -> Head
                 yield names, Header(names, separator, number, encoding, quoting)
 
     with _decoding(url, encoding):
-        return best_header(url, candidates(), columns)
+        header = best_header(url, candidates(), columns)
+        below = next(islice(io.TextIOWrapper(io.BytesIO(head), encoding), header.line, None), "")
+    return replace(header, is_underlined=is_underline(below, header.separator))
 
 
 def read_delimited(url: str, columns: Sequence[Column], spelling: Spelling) -> Generator[RowBatch]:
@@ -141,7 +145,8 @@ def read_lines(
             batch = _with_roles(url, cells.filter(pl.col("line") > header.line), positions)
             batch.separator = header.separator
             _leave_out_headers(batch, names_by_role)
-            _leave_out_underline(batch, header, list(positions))
+            if header.is_underlined:
+                batch.leave_out("line of dashes", pl.col("line") == header.line + 1)
             uneven.account_in(batch)
             if is_guessed_encoding:
                 batch.encodings.add(header.encoding)
@@ -212,12 +217,17 @@ def _leave_out_headers(batch: RowBatch, names: dict[str, str]) -> None:
         batch.leave_out("repeated header", pl.all_horizontal(tests))
 
 
-def _leave_out_underline(batch: RowBatch, header: Header, roles: Sequence[str]) -> None:
-    """sqlcmd draws a line of dashes below the header."""
-    if len(batch.rows) and batch.rows["line"][0] == header.line + 1:
-        first_row = batch.rows.row(0, named=True)
-        if all(re.fullmatch("-+", first_row[role] or "") for role in roles):
-            batch.leave_out("line of dashes", pl.col("line") == header.line + 1)
+def is_underline(line: str, separator: str) -> bool:
+    """Recognise the line of dashes that sqlcmd draws below the header.
+
+    Args:
+        line: The one that follows the header.
+        separator: That of its cells.
+
+    Returns:
+        Whether every cell has only dashes.
+    """
+    return all(re.fullmatch("-+", cell.strip()) for cell in line.split(separator))
 
 
 class _UnevenLines:

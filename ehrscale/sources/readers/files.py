@@ -243,6 +243,11 @@ def small_contents(urls: Sequence[str]) -> Mapping[str, bytes]:
     return _read_small_files(tuple(urls), stamp(urls)) if len(urls) > 1 else {}
 
 
+def forget_small_contents() -> None:
+    """Free the memory of the small files that this process has read."""
+    _read_small_files.cache_clear()
+
+
 def _total_size(contents: Mapping[str, bytes]) -> int:
     return sum(map(len, contents.values())) + 1
 

@@ -4,17 +4,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from ehrscale.models.training import Keeping
-
-_SHARE_OF_MEMORY = 0.35
+from ehrscale.models.training import SHARE_FOR_MATRICES, FitCache
 
 # By stage, rows and name: a value, and its size in bytes.
 _kept: dict[tuple[str, Hashable, Hashable], tuple[Any, float]] = {}
 
 
 @dataclass(frozen=True)
-class WorkerKeeping(Keeping):
-    """The `Keeping` of one fit.
+class WorkerCache(FitCache):
+    """The `FitCache` of one fit.
 
     Attributes:
         stage: Tells this run of the stage from all others.
@@ -32,8 +30,7 @@ class WorkerKeeping(Keeping):
 
     def keep(self, name: Hashable, value: object, size: float) -> None:
         taken = sum(kept_size for _, kept_size in list(_kept.values()))
-        # Whatever is not kept is made again beside what is, so there must be room for that too.
-        if taken + size <= self.memory * _SHARE_OF_MEMORY:
+        if taken + size <= self.memory * SHARE_FOR_MATRICES:
             _kept[self.stage, self.rows, name] = value, size
 
 
@@ -41,7 +38,7 @@ def forget(stage: str) -> None:
     """Free what this worker has kept for a stage.
 
     Args:
-        stage: As in `WorkerKeeping`.
+        stage: As in `WorkerCache`.
     """
     for key in list(_kept):
         if key[0] == stage:

@@ -1,8 +1,8 @@
-"""Finding the columns of a sparse matrix that are copies of each other, and emptying them."""
+"""Loops over the columns of a sparse matrix: hashing them, sampling them, and emptying some."""
 
 import numpy as np
 
-from ehrscale.kernels.hashing import splitmix64
+from ehrscale.kernels.hashing import splitmix64, uniform_of
 from ehrscale.kernels.jit import Array, kernel
 
 
@@ -21,6 +21,32 @@ def hash_columns(ends: Array, columns: Array, bits: Array, first_row: int, hashe
         row_hash = splitmix64(np.uint64(first_row + row))
         for cell in range(np.uint64(ends[row]), np.uint64(ends[row + 1])):
             hashes[np.uint32(columns[cell])] += splitmix64(row_hash ^ np.uint64(bits[cell]))
+
+
+@kernel
+def sample_columns(columns: Array, values: Array, counts: Array, sample: Array) -> None:
+    """Add cells to a reservoir sample of each column, so that a rare column keeps all its values.
+
+    Args:
+        columns: Each cell's column.
+        values: Each cell's value.
+        counts: How many cells each column has had.
+        sample: Columns by places, which start as NaN. The first two places get the column's least
+            and greatest value.
+    """
+    size = sample.shape[1] - 2
+    for cell in range(len(columns)):
+        column, value = np.uint32(columns[cell]), values[cell]
+        place = counts[column]
+        counts[column] += 1
+        if place >= size:
+            place = int(uniform_of(splitmix64(np.uint64(place))) * counts[column])
+        if place < size:
+            sample[column, 2 + place] = value
+        if not value >= sample[column, 0]:
+            sample[column, 0] = value
+        if not value <= sample[column, 1]:
+            sample[column, 1] = value
 
 
 @kernel
