@@ -86,8 +86,8 @@ def refuse_mixed_zones(sources: Sequence[SourceFile]) -> None:
     Args:
         sources: All the files whose times will be compared.
     """
-    with_offset = [source.url for source in sources if True in source.zoned]
-    without = [source.url for source in sources if False in source.zoned]
+    with_offset = [source.place for source in sources if True in source.zoned]
+    without = [source.place for source in sources if False in source.zoned]
     if with_offset and without:
         raise DataError(
             f"{with_offset[-1]} has times with a UTC offset, and {without[-1]} has times "
@@ -132,7 +132,7 @@ def refuse_repeats(events: EventsRecord) -> None:
         first = first_by_content.setdefault((source.checksum, source.reader), source.url)
         if source.size and source.repeats and first != source.url:
             raise DataError(f"{source.url} is a copy of {first}, and would double its rows. {fix}")
-    names = [source.url for source in events.sources if source.repeats]
+    names = [source.place for source in events.sources if source.repeats]
     raise DataError(
         f"{events.repeats:,} rows of {', '.join(names[:3])} are already stored from other files. "
         f"{fix}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from ehrscale.sources.batches import RowBatch
-from ehrscale.sources.parsing.votes import sum_votes
+from ehrscale.sources.parsing.votes import for_the_manifest, sum_votes
 from ehrscale.stages.inputs import Input
 from ehrscale.store.records import Part, SourceFile, Votes
 
@@ -82,6 +82,7 @@ class SourceTally:
             subjects=subjects,
             has_text_ids=self.has_text_ids,
             url=item.piece.url,
+            last_url=item.piece.files[-1] if len(item.piece.files) > 1 else None,
             table=item.table,
             reader=item.reader_key,
             size=item.content.size,
@@ -94,7 +95,7 @@ class SourceTally:
             zoned=sorted(self.zoned),
             precisions=precisions_by_column,
             partial_codes=sorted(self.partial_codes),
-            votes=self.votes,
+            votes=for_the_manifest(self.votes),
             filled=self.filled,
             units={code: sorted(names) for code, names in self.units.items()},
             static_codes=sorted(self.static_codes),

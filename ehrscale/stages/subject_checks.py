@@ -163,7 +163,7 @@ def _refuse_conflicting_facts(conflicts: pl.DataFrame, sources: Sequence[SourceF
     if not len(conflicts):
         return
     origin, code = conflicts.select("origin", "code").sort("origin", "code").row(-1)
-    url = sources[origin].url
+    url = sources[origin].place
     if code == BIRTH_CODE:
         raise DataError(
             f"{url}: a subject has several births, years apart. Correct them, or keep one row "
@@ -181,7 +181,7 @@ def _refuse_untimed_revisions(events: SortedEvents, sources: Sequence[SourceFile
     if len(untimed):
         origin, line = min(zip(events["origin"][untimed], events["line"][untimed], strict=True))
         raise DataError(
-            f"{sources[origin].url}, line {line}: this row corrects or deletes an event that has "
+            f"{sources[origin].place}, line {line}: this row corrects or deletes an event that has "
             "a known_time, and has none itself. So it is unclear which predictions saw which. "
             "Give the time at which it was recorded."
         )

@@ -59,6 +59,7 @@ class Votes(Record):
         commas: How many numbers have a comma.
         way: The way in which the cells were read.
         example: The file and line of a cell that fits either way.
+        by_file: The votes of single files, while they are being read. They are not stored.
     """
 
     only: dict[str, int] = {}
@@ -67,9 +68,13 @@ class Votes(Record):
     commas: int = 0
     way: str | None = None
     example: str | None = None
+    by_file: dict[str, Votes] = Field(default={}, exclude=True)
 
     def __add__(self, other: Votes) -> Votes:
+        in_both = self.by_file.keys() & other.by_file.keys()
+        summed = {file: self.by_file[file] + other.by_file[file] for file in in_both}
         return Votes(
+            by_file=self.by_file | other.by_file | summed,
             only=dict(sorted((Counter(self.only) + Counter(other.only)).items())),
             either=self.either + other.either,
             cells=self.cells + other.cells,
@@ -115,6 +120,7 @@ class SourceFile(Record):
     Attributes:
         id: A key of all that decides its rows, by which stored data refers to it.
         url: Its absolute location.
+        last_url: Where a group of files was read as one, its last. `url` is then its first.
         table: The source table that it belongs to.
         reader: The reuse key of the settings and code that read it.
         size: In bytes.
@@ -139,6 +145,7 @@ class SourceFile(Record):
 
     id: str = ""
     url: str
+    last_url: str | None = None
     table: str
     reader: str
     size: int
@@ -159,6 +166,11 @@ class SourceFile(Record):
     units: dict[str, list[str]] = {}
     static_codes: list[str] = []
     set_aside_parts: list[Part] = []
+
+    @property
+    def place(self) -> str:
+        """What a message calls it."""
+        return f"one of the files from {self.url} to {self.last_url}" if self.last_url else self.url
 
     @property
     def kept(self) -> int:

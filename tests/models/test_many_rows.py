@@ -93,7 +93,17 @@ def test_a_rare_column_and_a_rare_value_keep_their_bins(monkeypatch):
     dense[:, 1] = 1
     dense[500, 1] = 2
     batches = [(csr_matrix(rows), np.zeros(len(rows))) for rows in np.split(dense, 10)]
-    quantiser = quantised.Quantiser(Size(100_000, 2, 100_200), 32, 1, None, None)
+    quantiser = quantised.Quantiser(Size(100_000, 2, 100_200), 32, 1, None, 1, None)
     ends, cuts = quantiser.quantise(lambda: iter(batches), None).training.get_quantile_cut()
     assert ends[1] > 30
     assert 2 in cuts[ends[1] :]
+
+
+def test_a_weight_on_positives_does_not_stop_training_at_once(project, monkeypatch):
+    monkeypatch.setattr(boosting, "_FEWEST_UNDERSAMPLED_ROWS", 1000)
+    write_cohort(project)
+    model = {"kind": "xgboost", "learning_rate": 0.3, "scale_pos_weight": 10}
+    predictions = project.run(windowed("all", "last"), model=model).model.predict()
+    weighted = [10 * risk / (10 * risk + 1 - risk) for risk in (0.01, 0.08)]
+    risks = sorted(predictions["predicted_boolean_probability"].unique())
+    assert risks == pytest.approx(weighted, abs=0.05)

@@ -67,3 +67,15 @@ def test_an_edit_is_seen_and_its_fault_is_placed(project, run_stays):
     project.write("events/p4.psv", "HR|hour|died\n70|1|0\n71|soon|0\n")
     with pytest.raises(DataError, match=r"p4\.psv, line 3"):
         run_stays()
+
+
+def test_a_file_in_a_group_must_show_its_own_decimal_mark(project, monkeypatch):
+    monkeypatch.setattr(listing, "_FILES_PER_GROUP", 10)
+    for number in range(12):
+        values = [f"1.2{i:02}" for i in range(12)] if number == 4 else ["4,5"] * 3
+        rows = "".join(
+            f"{number};2024-01-01 08:{i:02};K;{value}\n" for i, value in enumerate(values)
+        )
+        project.write(f"events/f{number}.csv", f"subject_id;time;code;numeric_value\n{rows}")
+    with pytest.raises(DataError, match=r"f4\.csv, line 2: the table's numbers do not show one"):
+        project.run(table={})

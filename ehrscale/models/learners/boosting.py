@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
@@ -95,8 +95,8 @@ class XGBoost(Streaming):
     """The most bins into which a column's values are sorted. More allow finer cuts, and are
     slower. By default 64, and 32 from 50,000 training rows."""
     scale_pos_weight: Positive | None = None
-    """How many negative rows a positive row counts for. Anything but 1 skews the risks, so use it
-    with `calibrate`."""
+    """How many negative rows a positive row counts for, in training and in early stopping.
+    Anything but 1 skews the risks, so use it with `calibrate`."""
 
     on_disk: bool | None = None
     """Keep the training matrix in a temporary folder (`TMPDIR`, or a worker's local directory),
@@ -113,23 +113,21 @@ class XGBoost(Streaming):
     }
 
     def fit(self, data: TrainingData, on_round: OnRound) -> Trained:
-        needed = self._undersampling(data.size).applied_to(data.size).cells * BYTES_PER_CELL
+        undersampling = self._undersampling(data.size)
+        quantiser = self._quantiser(data, undersampling)
+        rows = partial(data.undersampled, undersampling)
         on_disk = self.on_disk
         if on_disk is None:
+            needed = quantiser.size.cells * BYTES_PER_CELL
             on_disk = needed > data.resources.memory * SHARE_FOR_MATRICES
         if on_disk:
             with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
-                path = os.path.join(folder, "matrix")
-                return self._boost(data, self._quantise(data, path), on_round)
-        name = (
-            "xgboost",
-            self._max_bin(data.size),
-            self._undersampling(data.size),
-            bool(data.tuning),
-        )
+                quantiser = replace(quantiser, on_disk_at=os.path.join(folder, "matrix"))
+                return self._boost(data, quantiser.quantise(rows, data.tuning), on_round)
+        name = quantiser, undersampling, bool(data.tuning)
         quantised = data.cache.find(name)
         if not on_all_workers(quantised is not None):
-            quantised = self._quantise(data, on_disk_at=None)
+            quantised = quantiser.quantise(rows, data.tuning)
             data.cache.keep(name, quantised, quantised.size)
         return self._boost(data, quantised, on_round)
 
@@ -149,18 +147,23 @@ class XGBoost(Streaming):
     def _max_bin(self, size: Size) -> int:
         return self.max_bin or (32 if size.rows >= _ROWS_FOR_COARSE_BINS else 64)
 
-    def _quantise(self, data: TrainingData, on_disk_at: str | None) -> Quantised:
-        undersampling = self._undersampling(data.size)
+    def _log_odds(self, size: Size) -> float:
+        """Those from which boosting starts, on rows of this size."""
+        positives = size.positives * (self.scale_pos_weight or 1)
+        return math.log(positives / (size.rows - size.positives))
+
+    def _quantiser(self, data: TrainingData, undersampling: Undersampling) -> Quantiser:
         size = undersampling.applied_to(data.size)
-        margin = None
-        if undersampling != ALL_ROWS:
+        return Quantiser(
+            size,
+            self._max_bin(data.size),
+            data.resources.threads,
             # A draw by label only shifts every row's log-odds, all by the same amount. Training
             # starts from the shifted odds and scoring from the true ones, so risks are right.
-            margin = math.log(size.positives / (size.rows - size.positives))
-        quantiser = Quantiser(
-            size, self._max_bin(data.size), data.resources.threads, margin, on_disk_at
+            margin=None if undersampling == ALL_ROWS else self._log_odds(size),
+            positive_weight=(self.scale_pos_weight or 1) if data.size.positives else 1,
+            on_disk_at=None,
         )
-        return quantiser.quantise(partial(data.undersampled, undersampling), data.tuning)
 
     def _boost(self, data: TrainingData, quantised: Quantised, on_round: OnRound) -> Trained:
         class Reporter(xgboost.callback.TrainingCallback):
@@ -196,7 +199,7 @@ class XGBoost(Streaming):
         parameters.setdefault("learning_rate", rate.item())
         parameters.setdefault("subsample", 1 if is_undersampled else 0.8)
         if is_undersampled:
-            parameters["base_score"] = size.positives / size.rows
+            parameters["base_score"] = 1 / (1 + math.exp(-self._log_odds(size)))
         if target.output_count > 1:
             parameters["num_class"] = target.output_count
         return parameters | {"objective": _OBJECTIVES[type(target)], "tree_method": "hist"}

@@ -60,6 +60,7 @@ class Quantiser:
         max_bin: The most bins of a column.
         threads: How many may run at once.
         margin: The log-odds from which every training row starts. None leaves that to XGBoost.
+        positive_weight: What a positive tuning row counts for, as it does in training.
         on_disk_at: Where to keep the training matrix on disk. None keeps it in memory.
     """
 
@@ -67,6 +68,7 @@ class Quantiser:
     max_bin: int
     threads: int
     margin: float | None
+    positive_weight: float
     on_disk_at: str | None
 
     def quantise(self, training: Feed, tuning: Feed | None) -> Quantised:
@@ -93,6 +95,9 @@ class Quantiser:
             tuning_matrix = xgboost.DMatrix(
                 vstack(values), np.concatenate(labels), nthread=self.threads
             )
+            if self.positive_weight != 1:
+                weights = np.where(np.concatenate(labels), self.positive_weight, 1)
+                tuning_matrix.set_weight(weights)
         return Quantised(matrix, tuning_matrix, int(is_distinct.sum()))
 
     def _training_matrix(self, feed: Feed, sample: Array | None) -> Any:

@@ -11,9 +11,13 @@ from ehrscale.core.globs import matches_expression
 from ehrscale.core.spec import OneOrMore, Spec, Text
 from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.parsing.dates import parse_times
-from ehrscale.sources.parsing.numbers import read_by_either_decimal_mark, split_bound
+from ehrscale.sources.parsing.numbers import (
+    read_by_either_decimal_mark,
+    split_bound,
+    votes_by_either_decimal_mark,
+)
 from ehrscale.sources.parsing.spelling import Spelling
-from ehrscale.sources.parsing.values import locator, texts_of, whole_numbers
+from ehrscale.sources.parsing.values import Locator, texts_of, whole_numbers
 from ehrscale.sources.parsing.votes import unclear_order
 
 
@@ -62,12 +66,13 @@ class Condition(Spec):
         return meets.fill_null(False)
 
     def _fits_limits(self, cells: pl.Series, spelling: Spelling, batch: RowBatch) -> pl.Series:
-        numbers, votes = read_by_either_decimal_mark(cells, spelling, locator(batch.rows))
+        numbers = read_by_either_decimal_mark(cells, spelling, Locator(batch.rows))
+        votes = votes_by_either_decimal_mark(cells, spelling, Locator(batch.rows))
         batch.add_votes(f"where {cells.name}", votes)
         if numbers.null_count() > cells.null_count():
             # A bound is tested by its number, so that the age `> 89` passes `min: 18`.
             written = split_bound(texts_of(cells))["number"]
-            bounds, _ = read_by_either_decimal_mark(written, spelling, locator(batch.rows))
+            bounds, _ = read_by_either_decimal_mark(written, spelling, Locator(batch.rows))
             numbers = numbers.fill_null(bounds)
         low = -math.inf if self.min is None else self.min
         high = math.inf if self.max is None else self.max
@@ -76,7 +81,7 @@ class Condition(Spec):
     def _fits_dates(
         self, cells: pl.Series, day_first: bool | None, formats: Sequence[str], batch: RowBatch
     ) -> pl.Series:
-        locate = locator(batch.rows)
+        locate = Locator(batch.rows)
         # "wall" is the time as it is written, before any zone is applied.
         times = parse_times(cells, day_first, formats)["wall"]
         if times.null_count() > cells.null_count():

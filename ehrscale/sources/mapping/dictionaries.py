@@ -10,7 +10,7 @@ from ehrscale.sources.base import Source
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.rules import RowOptions
 from ehrscale.sources.mapping.templates import Templates
-from ehrscale.sources.parsing.values import exact_ids, locator, texts_of
+from ehrscale.sources.parsing.values import Locator, exact_ids, texts_of
 from ehrscale.sources.readers.headers import columns_in_words
 
 
@@ -106,7 +106,7 @@ class Dictionary(RowOptions):
                     )
                 rows = layout.with_roles(batch.rows, ["code", role])
                 if role in rows:
-                    code = exact_ids(rows["code"], "code", locator(rows))
+                    code = exact_ids(rows["code"], "code", Locator(rows))
                     yield rows.select(texts_of(code), texts_of(rows[role]))
 
     def _refuse_misspelt_parents(self, parents: pl.Series) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from ehrscale.sources.parsing.numbers import Notation, bound_as_text, split_bound
-from ehrscale.sources.parsing.values import as_text, locator, texts_of
+from ehrscale.sources.parsing.values import Locator, as_text, texts_of
 from ehrscale.store.records import Votes
 
 
@@ -30,11 +30,15 @@ def event_values(
         The numbers as float32, and an expression over the rows for the texts. The role `text`
         comes first. Where that is empty, a value that is no number is the text.
     """
-    locate = locator(rows)
+    locate = Locator(rows)
+
+    def count_votes(texts: pl.Series) -> None:
+        add_votes(notation.votes(texts, locate))
+
     value = rows.get_column("value", default=pl.Series(dtype=pl.Float32).clear(len(rows)))
     if value.dtype == pl.Boolean or value.dtype.is_temporal():
         value = texts_of(value)
-    number = notation.read(value, pl.Float32, locate, None if is_counted else add_votes)
+    number = notation.read(value, pl.Float32, locate, None if is_counted else count_votes)
     text = as_text("text", rows["text"].dtype) if "text" in rows else pl.lit(None, pl.String)
     if number.null_count() > value.null_count():
         text = pl.coalesce(text, _text_unless_number(value, number))
@@ -47,7 +51,7 @@ def event_values(
     if bounded:
         bounds = split_bound(rows.with_columns(text=text)["text"])["number"]
         if bounds.count():
-            number = number.fill_null(notation.read(bounds, pl.Float32, locate, add_votes))
+            number = number.fill_null(notation.read(bounds, pl.Float32, locate, count_votes))
     return number, text
 
 

@@ -39,7 +39,7 @@ from ehrscale.sources.mapping.time_columns import (
 from ehrscale.sources.mapping.wide import split_cells, unpivot
 from ehrscale.sources.parsing.clock import Clock, Precision
 from ehrscale.sources.parsing.numbers import Notation
-from ehrscale.sources.parsing.values import as_text, exact_ids, locator, subject_ids
+from ehrscale.sources.parsing.values import Locator, as_text, exact_ids, subject_ids
 from ehrscale.store.records import Reading
 
 MEDS_ROLES: dict[str, tuple[str, ...]] = {
@@ -146,7 +146,7 @@ class EventReader(Reader):
         batch.put_aside(faults, self._codes_of_rows)
         for cells in batch.rows:
             if cells.name.startswith(WIDE):
-                batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
+                batch.add_votes(cells.name, notation.votes(cells, Locator(batch.rows)))
         if self._one_per_roles:
             self._keep_one_row_per_event(batch)
         if len(files) > 1:
@@ -273,7 +273,7 @@ class EventReader(Reader):
         """Keep the row that is known first. Ties go by the cells, so row order plays no part."""
         id_roles = [role for role in self._one_per_roles if role in batch.rows]
         for role in id_roles:
-            exact_ids(batch.rows[role], role.removeprefix(ONE_PER), locator(batch.rows))
+            exact_ids(batch.rows[role], role.removeprefix(ONE_PER), Locator(batch.rows))
         event = [name for name in ("subject", "read_time", "code", *id_roles) if name in batch.rows]
         order = [name for name in ("read_known_time", *_PER_EVENT_ROLES) if name in batch.rows]
         batch.rows = batch.rows.sort(order, nulls_last=True)
@@ -310,7 +310,7 @@ class EventReader(Reader):
     def _events(self, batch: RowBatch, rows: pl.DataFrame, notation: Notation) -> pl.DataFrame:
         """Give rows of one event each the stored columns, and note in the batch what they show."""
         if not self.layout.verbatim:
-            rows = rows.with_columns(exact_ids(rows["code"], "code", locator(rows)))
+            rows = rows.with_columns(exact_ids(rows["code"], "code", Locator(rows)))
         number, text = event_values(
             rows,
             notation,

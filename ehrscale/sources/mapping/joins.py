@@ -28,10 +28,10 @@ from ehrscale.sources.parsing.spelling import Spelling
 from ehrscale.sources.parsing.values import (
     MIDNIGHT,
     SODIUM,
+    Locator,
     Markers,
     concat_cells,
     id_texts,
-    locator,
     mixed,
     texts_of,
 )
@@ -173,7 +173,7 @@ def _key_columns(join: Join) -> tuple[Column, ...]:
 
 
 def _key_texts(rows: pl.DataFrame, name: str) -> pl.Series:
-    return id_texts(rows[name], "key for a join", locator(rows))
+    return id_texts(rows[name], "key for a join", Locator(rows))
 
 
 def _combined_key(columns: Iterable[pl.Series]) -> pl.Expr:
@@ -289,7 +289,7 @@ def _in_standard_spelling(rows: pl.DataFrame, name: str, spelling: Spelling) -> 
     if spelling.day_first is not None:
         cells = with_year_first(cells, spelling.day_first)
     if spelling.decimal or spelling.accounting:
-        numbers, _ = read_by_either_decimal_mark(cells, spelling, locator(rows))
+        numbers, _ = read_by_either_decimal_mark(cells, spelling, Locator(rows))
         if numbers.count():
             return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
     return cells

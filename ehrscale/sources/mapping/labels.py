@@ -15,11 +15,15 @@ from ehrscale.sources.mapping.format_inference import CellSample, infer_format
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.time_columns import TimeReader, sample_of_times
 from ehrscale.sources.parsing.clock import Clock
-from ehrscale.sources.parsing.numbers import Notation, read_by_either_decimal_mark
+from ehrscale.sources.parsing.numbers import (
+    Notation,
+    read_by_either_decimal_mark,
+    votes_by_either_decimal_mark,
+)
 from ehrscale.sources.parsing.values import (
     BOOLEANS,
+    Locator,
     exact_ids,
-    locator,
     subject_ids,
     texts_of,
     whole_numbers,
@@ -177,14 +181,15 @@ class LabelReader(Reader):
     def _attribute(self, batch: RowBatch, role: str) -> pl.Series:
         """A column as text, in which a number such as the score `4,5` is written as 4.5."""
         cells = batch.rows[role]
-        locate = locator(batch.rows)
+        locate = Locator(batch.rows)
         texts = texts_of(cells)
         # It may be an id by which rows are grouped, so a long number must not have been rounded.
         is_long_number = texts.str.contains(r"E\+?1\d$").fill_null(False)
         exact_ids(texts.set(~is_long_number, None), role, locate)
         if role == "stay":
             return texts
-        numbers, votes = read_by_either_decimal_mark(cells, self.layout.rules, locate)
+        numbers = read_by_either_decimal_mark(cells, self.layout.rules, locate)
+        votes = votes_by_either_decimal_mark(cells, self.layout.rules, locate)
         batch.add_votes(role, votes)
         keeps_text = (texts.cast(pl.Float64, strict=False) == numbers) | numbers.is_null()
         return texts.zip_with(keeps_text.fill_null(False), texts_of(numbers))
@@ -238,7 +243,7 @@ class LabelReader(Reader):
             return pl.lit(_booleans(cells))
         if label_type == "class":
             return pl.lit(cells.cast(pl.String) if cells.dtype.is_float() else texts_of(cells))
-        locate = locator(batch.rows)
+        locate = Locator(batch.rows)
         number = pl.lit(notation.read(cells, pl.Float64, locate))
         batch.add_votes(role, notation.votes(cells, locate))
         is_marker = number.is_in(markers.numbers).fill_null(False)

@@ -16,7 +16,7 @@ from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.mapping.row_rules import meets_all
 from ehrscale.sources.mapping.rules import Where
-from ehrscale.sources.parsing.values import BOOLEANS, id_texts, locator, subject_ids
+from ehrscale.sources.parsing.values import BOOLEANS, Locator, id_texts, subject_ids
 
 # These start the roles of the columns that the options `key` and `deleted` name.
 KEY = "key "
@@ -57,7 +57,7 @@ class Revisions:
         if len(cells) == 1 and cells[0].dtype.is_signed_integer():
             keys = cells[0]
         else:
-            texts = [_in_one_spelling(id_texts(column, "key", locator(rows))) for column in cells]
+            texts = [_in_one_spelling(id_texts(column, "key", Locator(rows))) for column in cells]
             joined = pl.concat_str([text.fill_null("") for text in texts], separator="\x1f")
             keys = pl.select(
                 pl.when(pl.any_horizontal(text.is_not_null() for text in texts)).then(joined)

@@ -11,7 +11,7 @@ from ehrscale.sources.mapping import templates
 from ehrscale.sources.mapping.column_sources import ColumnSources
 from ehrscale.sources.mapping.conditions import Condition
 from ehrscale.sources.mapping.rules import RowOptions, Where
-from ehrscale.sources.parsing.values import id_texts, locator, recoded
+from ehrscale.sources.parsing.values import Locator, id_texts, recoded
 from ehrscale.sources.readers.headers import plain_name
 
 
@@ -64,7 +64,7 @@ def _recode(batch: RowBatch, rules: RowOptions, keys: Sequence[str]) -> None:
         cells = batch.rows[key]
         if is_integer and not cells.dtype.is_integer():
             ids = rules.markers.for_ids.without_markers(cells)
-            cells = id_texts(ids, name, locator(batch.rows))
+            cells = id_texts(ids, name, Locator(batch.rows))
         if name in replacements:
             cells = recoded(cells, replacements[name])
         batch.rows = batch.rows.with_columns(cells)

@@ -14,7 +14,7 @@ from ehrscale.sources.mapping.layout import Layout
 from ehrscale.sources.parsing.clock import Clock, Precision
 from ehrscale.sources.parsing.dates import ORDER_NAMES, PERIOD, parse_times, votes_of
 from ehrscale.sources.parsing.numbers import Notation
-from ehrscale.sources.parsing.values import locator, texts_of
+from ehrscale.sources.parsing.values import Locator, texts_of
 from ehrscale.sources.parsing.votes import may_be_typos, unclear_order
 from ehrscale.store.records import Reading
 
@@ -177,8 +177,8 @@ class TimeReader:
             amount = _seconds_of_clocks(texts_of(cells))
         else:
             notation = Notation.of(self.layout.rules, self.reading)
-            amount = notation.read(cells, pl.Float64, locator(batch.rows))
-            batch.add_votes(cells.name, notation.votes(cells, locator(batch.rows)))
+            amount = notation.read(cells, pl.Float64, Locator(batch.rows))
+            batch.add_votes(cells.name, notation.votes(cells, Locator(batch.rows)))
         span = pl.lit((amount * _MICROSECONDS_PER[unit]).round())
         span = pl.when(span.abs() < _MAX_MICROSECONDS).then(span.cast(pl.Int64, strict=False))
         spans = pl.select(span.cast(pl.Duration("us"))).to_series()
@@ -272,7 +272,7 @@ def _check_inferred_order(
 ) -> None:
     """Stop if a batch speaks against the inferred order, and otherwise note its votes."""
     orders = parts["order"]
-    locate = locator(batch.rows)
+    locate = Locator(batch.rows)
     votes = votes_of(orders, filled)
     order = None
     if day_first is not None:

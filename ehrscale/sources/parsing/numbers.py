@@ -7,8 +7,8 @@ import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.sources.parsing.spelling import Spelling
-from ehrscale.sources.parsing.values import MIXED, Locate, texts_of
-from ehrscale.sources.parsing.votes import unclear_mark
+from ehrscale.sources.parsing.values import MIXED, Locate, Locator, texts_of
+from ehrscale.sources.parsing.votes import MANY_AMBIGUOUS, unclear_mark
 from ehrscale.store.records import Reading, Votes
 
 
@@ -127,7 +127,7 @@ class Notation:
             accounting=spelling.accounting,
         )
 
-    def votes(self, cells: pl.Series, locate: Locate) -> Votes | None:
+    def votes(self, cells: pl.Series, locate: Locator) -> Votes | None:
         """Count what a column shows of an inferred mark.
 
         Args:
@@ -148,7 +148,7 @@ class Notation:
         cells: pl.Series,
         dtype: type[pl.DataType],
         locate: Locate,
-        add_votes: Callable[[Votes | None], None] | None = None,
+        count_votes: Callable[[pl.Series], None] | None = None,
     ) -> pl.Series:
         """Read a column of numbers.
 
@@ -156,7 +156,7 @@ class Notation:
             cells: Cells of any type. Typed numbers are taken as they are.
             dtype: The float type of the result.
             locate: Names the file and line of one of its rows.
-            add_votes: Called with the column's `votes`, unless all its cells are plain numbers.
+            count_votes: Called with the column's texts, unless all of them are plain numbers.
 
         Returns:
             The numbers that are finite in float32, and null for every other cell.
@@ -168,7 +168,7 @@ class Notation:
             return _finite(cells.cast(dtype))
         if cells.dtype == MIXED:
             typed = _finite(cells.struct["number"].cast(dtype))
-            return typed.fill_null(self.read(_untyped(cells), dtype, locate, add_votes))
+            return typed.fill_null(self.read(_untyped(cells), dtype, locate, count_votes))
         texts = texts_of(cells)
         numbers = texts.cast(dtype, strict=False)
         if self.mark != "," and numbers.null_count() == texts.null_count():
@@ -177,8 +177,8 @@ class Notation:
         # Only the cells that a plain cast cannot read go through the slower patterns.
         needs_parsing = texts.is_not_null() & (numbers.is_null() | (self.mark == ","))
         positions = needs_parsing.arg_true()
-        if add_votes:
-            add_votes(self.votes(texts, locate))
+        if count_votes:
+            count_votes(texts)
 
         def locate_in_rest(mask: pl.Series) -> str:
             return locate(needs_parsing.clone().scatter(positions, mask.fill_null(False)))
@@ -237,9 +237,7 @@ class Notation:
             )
 
 
-def read_by_either_decimal_mark(
-    cells: pl.Series, spelling: Spelling, locate: Locate
-) -> tuple[pl.Series, Votes | None]:
+def read_by_either_decimal_mark(cells: pl.Series, spelling: Spelling, locate: Locate) -> pl.Series:
     """Read a column for which no mark was inferred, such as one that only `where` tests.
 
     Args:
@@ -249,17 +247,31 @@ def read_by_either_decimal_mark(
         locate: Names the file and line of one of its rows.
 
     Returns:
-        The numbers as float64, and the votes, which are None if the mark is given.
+        The numbers as float64.
     """
     notation = Notation(
         mark=spelling.decimal or ".", is_given=True, accounting=bool(spelling.accounting)
     )
     numbers = notation.read(cells, pl.Float64, locate)
-    if spelling.decimal:
-        return numbers, None
-    if numbers.null_count() > cells.null_count():
+    if not spelling.decimal and numbers.null_count() > cells.null_count():
         numbers = numbers.fill_null(replace(notation, mark=",").read(cells, pl.Float64, locate))
-    return numbers, _cast_votes(cells, ".", locate)
+    return numbers
+
+
+def votes_by_either_decimal_mark(
+    cells: pl.Series, spelling: Spelling, locate: Locator
+) -> Votes | None:
+    """Count the votes of a column that `read_by_either_decimal_mark` reads.
+
+    Args:
+        cells: The column.
+        spelling: It may give the mark.
+        locate: Names the file and line of one of its rows.
+
+    Returns:
+        The votes, or None if the mark is given.
+    """
+    return None if spelling.decimal else _cast_votes(cells, ".", locate)
 
 
 def bound_as_text(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Series:
@@ -286,11 +298,30 @@ def bound_as_text(remarks: pl.Series, values: pl.Series, mark: str) -> pl.Series
     return (parts["operator"] + texts_of(values).fill_null(stated)).set(~fits, None)
 
 
-def _cast_votes(cells: pl.Series, mark: str, locate: Locate) -> Votes:
+def _cast_votes(cells: pl.Series, mark: str, locate: Locator) -> Votes:
     """The cells' votes, with the mark by which they were read and the first ambiguous cell."""
-    votes = count_marks(cells)
-    example = locate(_unsigned_texts(cells).str.contains(_EITHER_WAY)) if votes.either else None
-    return votes.model_copy(update={"way": mark, "example": example})
+    votes = count_marks(cells).model_copy(update={"way": mark})
+    if not votes.cells:
+        return votes
+    files = locate.rows["file"]
+    # The first and the last file may go on in other batches, where they have ambiguous cells.
+    doubtful_files = {files[0], files[-1]}
+    if votes.either:
+        texts = _unsigned_texts(cells)
+        is_ambiguous = texts.str.contains(_EITHER_WAY).fill_null(False)
+        votes = votes.model_copy(update={"example": locate(is_ambiguous)})
+        is_vote = texts.str.contains(_NUMBER) & texts.str.contains("|".join(_ONLY_WITH.values()))
+        unsupported = files.filter(is_ambiguous & ~files.is_in(files.filter(is_vote).implode()))
+        counts = unsupported.value_counts().filter(pl.col("count") >= MANY_AMBIGUOUS)
+        doubtful_files.update(counts["file"])
+    if files.n_unique() == 1:
+        return votes.model_copy(update={"by_file": {files[0]: votes}})
+    by_file: dict[str, Votes] = {}
+    for file in doubtful_files:
+        is_its = files == file
+        its_rows = Locator(locate.rows.filter(is_its))
+        by_file |= _cast_votes(cells.filter(is_its), mark, its_rows).by_file
+    return votes.model_copy(update={"by_file": by_file})
 
 
 def _in_plain_characters(texts: pl.Series) -> pl.Series:

@@ -40,21 +40,19 @@ BOOLEANS = {
 _UNTIDY = r"^\s|\s$|^$|[\u0300-\u036f\u1100-\u11ff\u212b\u2126\u3099\u309a]"
 
 
-def locator(rows: pl.DataFrame) -> Locate:
-    """Prepare to name a row in an error, at no cost unless there is one.
+@dataclass(frozen=True)
+class Locator:
+    """Names the first row that a mask marks, as in `labs.csv, line 7`.
 
-    Args:
+    Attributes:
         rows: Rows with `file` and `line`.
-
-    Returns:
-        A function from a mask over the rows to a text such as `labs.csv, line 7`.
     """
 
-    def locate(mask: pl.Series) -> str:
-        first = mask.arg_true()[0]
-        return f"{rows['file'][first]}, line {rows['line'][first]}"
+    rows: pl.DataFrame
 
-    return locate
+    def __call__(self, mask: pl.Series) -> str:
+        first = mask.arg_true()[0]
+        return f"{self.rows['file'][first]}, line {self.rows['line'][first]}"
 
 
 def as_text(cell: str | pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -445,4 +443,4 @@ def subject_ids(rows: pl.DataFrame) -> pl.Series:
     run = cells.rle_id()
     is_first = run.diff().fill_null(1) > 0
     firsts = rows.select("file", "line").filter(is_first)
-    return typed_ids(id_texts(cells.filter(is_first), "subject", locator(firsts))).gather(run)
+    return typed_ids(id_texts(cells.filter(is_first), "subject", Locator(firsts))).gather(run)

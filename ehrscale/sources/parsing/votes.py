@@ -18,7 +18,7 @@ _CELLS_PER_TYPO = 50
 # More than this share of a column's cells must vote for a way.
 _MIN_SHARE = 0.05
 # A file with so many numbers that fit either mark, and no vote, may come from another system.
-_MANY_AMBIGUOUS = 10
+MANY_AMBIGUOUS = 10
 
 
 def leader(votes: Votes) -> str | None:
@@ -86,6 +86,30 @@ def sum_votes(counts: Iterable[Mapping[str, Votes]]) -> dict[str, Votes]:
     return dict(totals)
 
 
+def for_the_manifest(votes: Mapping[str, Votes]) -> dict[str, Votes]:
+    """Sum up the votes of an input, which may be a group of files.
+
+    Args:
+        votes: By column, those of all its batches.
+
+    Returns:
+        The totals. A file that does not show its own mark is also listed by itself, so that it is
+        refused as it would be if it were read alone.
+    """
+    stored = {}
+    for column, total in votes.items():
+        stored[column] = total.model_copy(update={"by_file": {}})
+        lacking = [file for file, own in total.by_file.items() if _lacks_its_own_mark(own)]
+        if lacking and not _lacks_its_own_mark(total):
+            stored[f"{column} {min(lacking)}"] = total.by_file[min(lacking)]
+    return stored
+
+
+def _lacks_its_own_mark(votes: Votes) -> bool:
+    is_unsupported = votes.either >= MANY_AMBIGUOUS and not any(votes.only.values())
+    return votes.way in _MARKS and is_unsupported and not is_settled(votes, votes.way)
+
+
 def refuse_unsettled(files: Sequence[Mapping[str, Votes]]) -> None:
     """Refuse a table whose ambiguous cells were read in a way that too few others support.
 
@@ -97,8 +121,7 @@ def refuse_unsettled(files: Sequence[Mapping[str, Votes]]) -> None:
     """
     for file in files:
         for votes in file.values():
-            is_unsupported = votes.either >= _MANY_AMBIGUOUS and not any(votes.only.values())
-            if votes.way in _MARKS and is_unsupported and not is_settled(votes, votes.way):
+            if _lacks_its_own_mark(votes):
                 raise unclear_mark(str(votes.example))
     for votes in sum_votes(files).values():
         if not is_settled(votes, votes.way):
