@@ -72,7 +72,7 @@ class Condition(Spec):
         if numbers.null_count() > cells.null_count():
             # A bound is tested by its number, so that the age `> 89` passes `min: 18`.
             written = split_bound(texts_of(cells))["number"]
-            bounds, _ = read_by_either_decimal_mark(written, spelling, Locator(batch.rows))
+            bounds = read_by_either_decimal_mark(written, spelling, Locator(batch.rows))
             numbers = numbers.fill_null(bounds)
         low = -math.inf if self.min is None else self.min
         high = math.inf if self.max is None else self.max

@@ -59,9 +59,7 @@ class _CellOrder:
         day_first = self.day_first
         if day_first is None:
             day_first = infer_day_first(count_orders(cells))
-        numbers, _ = read_by_either_decimal_mark(
-            cells, Spelling(decimal=self.decimal), lambda _: ""
-        )
+        numbers = read_by_either_decimal_mark(cells, Spelling(decimal=self.decimal), lambda _: "")
         return [parse_times(cells, day_first, self.time_format)["wall"], numbers, texts_of(cells)]
 
 
@@ -289,7 +287,7 @@ def _in_standard_spelling(rows: pl.DataFrame, name: str, spelling: Spelling) -> 
     if spelling.day_first is not None:
         cells = with_year_first(cells, spelling.day_first)
     if spelling.decimal or spelling.accounting:
-        numbers, _ = read_by_either_decimal_mark(cells, spelling, Locator(rows))
+        numbers = read_by_either_decimal_mark(cells, spelling, Locator(rows))
         if numbers.count():
             return pl.select(mixed(pl.lit(cells), pl.lit(numbers)).alias(name)).to_series()
     return cells
