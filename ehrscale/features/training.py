@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import polars as pl
 
 from ehrscale.core.subjects import row_draws
 from ehrscale.features.history import History, select
@@ -46,7 +47,27 @@ class Sample:
         Returns:
             The rows that were kept.
         """
-        kept = np.flatnonzero(self.draws(seed) < share)
+        return self._rows(np.flatnonzero(self.draws(seed) < share))
+
+    def at_most(self, count: int, seed: int) -> Sample:
+        """Keep some of each subject's rows, at random.
+
+        Args:
+            count: The most rows of one subject. Where its events are revised, each stretch of
+                time between two revisions counts as a subject.
+            seed: As for `draws`.
+
+        Returns:
+            The rows that were kept.
+        """
+        rows = self.history.rows
+        draws = pl.DataFrame({"start": rows.start, "stop": rows.stop, "draw": self.draws(seed)})
+        # Subjects with no events cannot be told apart, and cost nothing.
+        is_empty = pl.col("start") == pl.col("stop")
+        is_drawn = pl.col("draw").rank("ordinal").over("start", "stop") <= count
+        return self._rows(np.flatnonzero(draws.select(is_empty | is_drawn).to_series()))
+
+    def _rows(self, kept: Array) -> Sample:
         history = replace(self.history, rows=select(self.history.rows, kept))
         return Sample(history, self.labels[kept], self.keys[kept])
 

@@ -333,7 +333,7 @@ def best_splits(
         if strategy == MC:
             commonest = int(by_distance.argmax())
             splits[shapelet] = _split(histogram, np.zeros_like(missing), commonest)
-        elif strategy == PLAIN:
+        elif strategy == PLAIN or not by_distance.any():  # No counted row may have the code.
             splits[shapelet] = _split(histogram, missing, sizes[shapelet])
         else:
             near = _split(histogram, missing, 0)

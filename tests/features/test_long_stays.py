@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from ehrscale.features.families import aggregation
+from ehrscale.features.families.symbolic import search
 from tests.reference import windows as reference
 from tests.support import cells_of, day, windowed
 
@@ -63,3 +64,17 @@ def test_a_row_has_the_same_bits_alone_as_among_others(project, stays, monkeypat
     project.store.gc()
     monkeypatch.setattr(aggregation, "ENTRIES_PER_BATCH", 1)
     assert cells_of(project.run(block).features) == together
+
+
+def test_shapelets_are_judged_on_some_rows_of_each_subject(project, stays, monkeypatch):
+    counted, choose = [], search.choose
+
+    def recording(candidates, counts, class_sizes, *rest):
+        counted.append(class_sizes.sum())
+        return choose(candidates, counts, class_sizes, *rest)
+
+    monkeypatch.setattr(search, "choose", recording)
+    project.labels(*[(*row.values(), "train", i % 2 == 0) for i, row in enumerate(stays[1])])
+    for most in (10, None):
+        project.run({"kind": "symbolic", "candidates": 5, "rows_per_subject": most})
+    assert counted == [20, 50]

@@ -67,6 +67,9 @@ class Symbolic(OfSeries):
     candidates: Annotated[int, Field(ge=1, le=10_000)] = 100
     """How many random pieces of training words are tried as shapelets, for each code and alphabet.
     The search takes time in proportion."""
+    rows_per_subject: Count | None = 100
+    """Candidates are judged on at most so many of each subject's training rows, drawn at random,
+    since the rows of a long stay are much alike. `null` counts every row."""
     shapelets: Annotated[int, Field(ge=0, le=100)] = 1
     """How many shapelets are kept for each code, each as a column. With 0, only `words` are
     counted."""
@@ -109,6 +112,8 @@ class Symbolic(OfSeries):
         idle = super().idle_options()
         if not self.words:
             idle["word_alphabet"] = "`words`"
+        if not self.needs_labels:
+            idle["rows_per_subject"] = "shapelets"
         if self.method != "shapelet" or not self.shapelets:
             idle["strategy"] = "shapelets"
         return idle
@@ -304,6 +309,8 @@ class Symbolic(OfSeries):
 
     def _count(self, state: State, candidates: pl.DataFrame, sample: Sample) -> Array:
         """Bins by classes: the candidates' histograms end to end, and last the classes' sizes."""
+        if self.rows_per_subject:
+            sample = sample.at_most(self.rows_per_subject, self.seed)
         history = sample.history
         bins = candidates["stop"][-1] if len(candidates) else 0
         counts = np.zeros((bins + 1, 2), np.int64)
