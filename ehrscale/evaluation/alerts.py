@@ -25,6 +25,8 @@ def is_monitoring(rows: pl.DataFrame) -> bool:
     Returns:
         True if at least half follow another of their stay, most of those within a day.
     """
+    if rows["subject_id"].n_unique() * 2 > len(rows):  # This is far quicker to find out.
+        return False
     steps = _steps(rows).drop_nulls()
     most_rows_follow_another = len(steps) * 2 >= len(rows) > 0
     return most_rows_follow_another and bool((steps <= _DAY).sum() * 2 > len(steps))

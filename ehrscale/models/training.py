@@ -75,6 +75,11 @@ ALL_ROWS = Undersampling()
 class FitCache(ABC):
     """Holds what a fit has made of its rows, for later trials or members on the same rows."""
 
+    @property
+    @abstractmethod
+    def size(self) -> float:
+        """The bytes that this worker has kept, for any rows."""
+
     @abstractmethod
     def find(self, name: Hashable) -> Any:
         """Look something up.

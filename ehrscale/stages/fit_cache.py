@@ -24,13 +24,16 @@ class WorkerCache(FitCache):
     rows: Hashable
     memory: int
 
+    @property
+    def size(self) -> float:
+        return sum(size for _, size in list(_kept.values()))
+
     def find(self, name: Hashable) -> Any:
         value, _ = _kept.get((self.stage, self.rows, name), (None, 0))
         return value
 
     def keep(self, name: Hashable, value: object, size: float) -> None:
-        taken = sum(kept_size for _, kept_size in list(_kept.values()))
-        if taken + size <= self.memory * SHARE_FOR_MATRICES:
+        if self.size + size <= self.memory * SHARE_FOR_MATRICES:
             _kept[self.stage, self.rows, name] = value, size
 
 

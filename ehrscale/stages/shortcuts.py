@@ -13,7 +13,7 @@ import polars as pl
 
 from ehrscale.cohorts.timeline import Timeline
 from ehrscale.core.arrays import integers
-from ehrscale.core.subjects import Subjects, subject_draws
+from ehrscale.core.subjects import Subjects, subject_draws, subject_hashes
 from ehrscale.core.terms import LabelType
 from ehrscale.evaluation.metrics import Replicates, mean_over_folds, resamples_for, to_evaluation
 from ehrscale.evaluation.shortcuts import CALENDAR, EVENTS, HISTORY, SHORTCUTS, bootstrap_shortcut
@@ -28,7 +28,7 @@ from ehrscale.store.records import CohortRecord, EventsRecord, Record
 from ehrscale.store.results import Evaluation
 from ehrscale.store.rows import row_partition
 
-_MOST_TRAINING_ROWS = 500_000
+_MOST_TRAINING_ROWS = 100_000  # Plenty for the means of twenty bins.
 _SEED = 2**41  # No split, fold or resample takes it.
 _COLUMNS = ["subject_id", "prediction_time", "label"]
 
@@ -120,9 +120,8 @@ def _with_shortcuts(
     parts: Parts, record: EventsRecord, of_partition: Subjects, rows: pl.DataFrame
 ) -> pl.DataFrame:
     """The rows with a column for each shortcut, in place of `prediction_time`."""
-    timeline = Timeline(
-        StoredEvents.of(parts, record).of_subjects(of_partition).read(text=False), {}
-    )
+    subjects = of_partition.only(subject_hashes(rows["subject_id"]))
+    timeline = Timeline(StoredEvents.of(parts, record).of_subjects(subjects).read(text=False), {})
     shortcuts = timeline.as_it_stood(timeline.subjects_and_times(rows), _shortcuts)
     return rows.drop("prediction_time").hstack(shortcuts)
 

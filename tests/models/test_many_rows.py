@@ -94,7 +94,7 @@ def test_a_rare_column_and_a_rare_value_keep_their_bins(monkeypatch):
     dense[500, 1] = 2
     batches = [(csr_matrix(rows), np.zeros(len(rows))) for rows in np.split(dense, 10)]
     quantiser = quantised.Quantiser(Size(100_000, 2, 100_200), 32, 1, None, 1, None)
-    ends, cuts = quantiser.quantise(lambda: iter(batches), None).training.get_quantile_cut()
+    ends, cuts = quantiser.quantise(lambda: iter(batches), None, 0).training.get_quantile_cut()
     assert ends[1] > 30
     assert 2 in cuts[ends[1] :]
 

@@ -123,11 +123,12 @@ class XGBoost(Streaming):
         if on_disk:
             with TemporaryDirectory(prefix="ehrscale-", dir=data.resources.folder) as folder:
                 quantiser = replace(quantiser, on_disk_at=os.path.join(folder, "matrix"))
-                return self._boost(data, quantiser.quantise(rows, data.tuning), on_round)
+                return self._boost(data, quantiser.quantise(rows, data.tuning, room=0), on_round)
         name = quantiser, undersampling, bool(data.tuning)
         quantised = data.cache.find(name)
         if not on_all_workers(quantised is not None):
-            quantised = quantiser.quantise(rows, data.tuning)
+            room = 2 * SHARE_FOR_MATRICES * data.resources.memory - data.cache.size
+            quantised = quantiser.quantise(rows, data.tuning, room)
             data.cache.keep(name, quantised, quantised.size)
         return self._boost(data, quantised, on_round)
 

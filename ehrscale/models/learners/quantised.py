@@ -20,8 +20,7 @@ from ehrscale.models.training import Feed, Size
 
 # XGBoost keeps a sparse matrix twice, by rows and by columns.
 BYTES_PER_CELL = 13
-# XGBoost passes over the rows several times. So few are read only once, and held meanwhile.
-_MOST_HELD_CELLS = 50_000_000
+_BYTES_PER_READ_CELL = 8
 # From so many rows on, each column's bins are found in a sample of its values.
 _ROWS_WORTH_A_SAMPLE = 100_000
 _SAMPLED_VALUES = 2048
@@ -71,18 +70,20 @@ class Quantiser:
     positive_weight: float
     on_disk_at: str | None
 
-    def quantise(self, training: Feed, tuning: Feed | None) -> Quantised:
+    def quantise(self, training: Feed, tuning: Feed | None, room: float) -> Quantised:
         """Read the rows, and sort their values into bins.
 
         Args:
             training: The rows to learn from.
             tuning: The rows to stop early on, if any.
+            room: The bytes that may be used. XGBoost passes over the rows several times, and
+                they are read only once if there is room to hold them beside the matrix.
 
         Returns:
             Both as matrices, with all their columns in place.
         """
         training = partial(_at_least_one, training, self.size.columns)
-        if self.size.cells <= _MOST_HELD_CELLS and not self.on_disk_at:
+        if self.size.cells * (BYTES_PER_CELL + _BYTES_PER_READ_CELL) <= room:
             training = partial(iter, list(training()))
         is_sampled = self.size.rows >= _ROWS_WORTH_A_SAMPLE
         is_sampled &= self.max_bin <= _MOST_BINS_FROM_A_SAMPLE
