@@ -9,9 +9,10 @@ steps, and many go side by side in the processor's vector lanes.
 from typing import NamedTuple
 
 import numpy as np
+lazy from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ehrscale.kernels.bits import count_ones
-from ehrscale.kernels.jit import Array, inlined, kernel
+from ehrscale.kernels.jit import Array, borrowing, inlined, kernel
 
 # What a missing series counts as. The option `strategy` explains them.
 PLAIN, MC, LR = range(3)
@@ -19,7 +20,7 @@ EQUAL_GAINS = 1e-12  # Gains that are closer than this are tied.
 
 _LANES = 128
 _LONG_WORD = 1 << 41  # The bit of a sort key that marks a word too long to be packed into it.
-_HUGE = 1 << 24  # More than any distance, and than any position in a word.
+_HUGE = np.int32(1 << 24)  # More than any distance.
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
@@ -63,6 +64,13 @@ class _Lanes(NamedTuple):
     plus: Array  # Blocks by lanes: where the latest column of distances rises.
     minus: Array  # Blocks by lanes: where it falls.
     carries: Array  # What one block hands to the next, at each symbol of the shapelet.
+
+
+class _Least(NamedTuple):
+    """Each lane's most promising window."""
+
+    bound: Array
+    start: Array
 
 
 @kernel
@@ -171,49 +179,47 @@ def _distances_of_run(
             whole.masks[i >> 6, symbol, lane] |= _ONE << np.uint64(i & 63)
     distances = np.empty((last - first, n), np.int32)
     bounds = np.empty((longest_word + 1, _LANES), np.int32)
-    least_bound = np.empty(_LANES, np.int64)
+    least = _Least(np.empty(_LANES, np.int32), np.empty(_LANES, np.int32))
     jobs = np.empty((2, n * (longest_word + 1)), np.int32)  # Windows to measure: lane and start.
     for shapelet in range(first, last):
         text = shapelets.symbols[shapelets.edges[shapelet] : shapelets.edges[shapelet + 1]]
         size = len(text)
         best = distances[shapelet - first]
-        for lane in range(n):
-            # A first column that does not rise lets a match start anywhere in the word.
-            whole.plus[:, lane] = _ZERO if shapelets.sliding and lengths[lane] > size else ~_ZERO
+        for block in range(len(whole.plus)):
+            for lane in range(n):
+                # A first column that does not rise lets a match start anywhere in the word.
+                slides = shapelets.sliding & (lengths[lane] > size)
+                whole.plus[block, lane] = _ZERO if slides else ~_ZERO
         _sweep(whole, (longest_word + 63) >> 6, n, text)
         for lane in range(n):
             best[lane] = size + _rise(whole, lane, lengths[lane])
         if not shapelets.sliding or longest_word <= size:
             continue
-        _bound_windows(whole, lengths, size, bounds, least_bound)
+        _bound_windows(whole, lengths, size, bounds, least)
         count = 0
         for lane in range(n):
             if lengths[lane] > size:
                 # A bound of 0 is an exact match, and needs no measuring.
-                best[lane] = size if least_bound[lane] >= _HUGE else 0
-                jobs[0, count], jobs[1, count] = lane, least_bound[lane] % _HUGE
+                best[lane] = size if least.bound[lane] else 0
+                jobs[0, count], jobs[1, count] = lane, least.start[lane]
                 count += best[lane] > 0
         _measure_windows(whole, windows, jobs, count, text, best)
         for job in range(count):
             bounds[jobs[1, job], jobs[0, job]] = size  # So it is not measured again.
-        count = 0
-        for start in range(longest_word - size + 1):
-            for lane in range(n):
-                jobs[0, np.uint64(count)], jobs[1, np.uint64(count)] = lane, start
-                count += bounds[start, lane] < best[lane]
+        count = _list_promising(bounds[: longest_word - size + 1], best, jobs)
         _measure_windows(whole, windows, jobs, count, text, best)
     return distances
 
 
 @inlined
 def _new_lanes(longest_word: int, alphabet: int, longest_shapelet: int) -> _Lanes:
-    blocks = longest_word // 64 + 2
+    blocks = (longest_word + 63) // 64 + 1  # With one to spare, for reading past the end.
     plus, minus = np.zeros((blocks, _LANES), np.uint64), np.zeros((blocks, _LANES), np.uint64)
     carries = np.empty((longest_shapelet if longest_word > 64 else 1, 2, _LANES), np.uint64)
     return _Lanes(np.zeros((blocks, alphabet, _LANES), np.uint64), plus, minus, carries)
 
 
-@kernel
+@borrowing
 def _sweep(lanes: _Lanes, blocks: int, n: int, text: Array) -> None:
     """Take `n` lanes from their first column, which `plus` gives, to that of the text's end."""
     for block in range(blocks):
@@ -253,35 +259,64 @@ def _step(
 @inlined
 def _rise(lanes: _Lanes, lane: int, length: int) -> int:
     """How much the latest column rises over a word's first `length` symbols."""
-    total = 0
-    for block in range((length + 63) >> 6):
-        inside = ~_ZERO >> np.uint64(max(64 * block + 64 - length, 0))
-        rises = count_ones(lanes.plus[block, lane] & inside)
-        falls = count_ones(lanes.minus[block, lane] & inside)
-        total += rises - falls
+    at, last = np.uint64(lane), np.uint64(length >> 6)
+    inside = (_ONE << np.uint64(length & 63)) - _ONE
+    total = count_ones(lanes.plus[last, at] & inside) - count_ones(lanes.minus[last, at] & inside)
+    for block in range(last):
+        total += count_ones(lanes.plus[block, at]) - count_ones(lanes.minus[block, at])
     return total
 
 
 @kernel
-def _bound_windows(whole: _Lanes, lengths: Array, size: int, bounds: Array, least: Array) -> None:
-    """Write each window's bound by its start, and each lane's least as `bound * _HUGE + start`."""
+def _bound_windows(whole: _Lanes, lengths: Array, size: int, bounds: Array, least: _Least) -> None:
+    """Write each window's bound by its start, and find each lane's least.
+
+    The loops over lanes are short and keep to 32 bits, so that they are vectorised.
+    """
     n = len(lengths)
-    score = np.empty(n, np.int32)
+    score, last_start = np.empty(n, np.int32), np.empty(n, np.int32)
     for lane in range(n):
         score[lane] = size + _rise(whole, lane, size - 1)
-        least[lane] = (size + 1) * _HUGE
+        last_start[lane] = lengths[lane] - size if lengths[lane] > size else -1
+    least_bound, least_start = least
+    least_bound[:] = _HUGE
     for end in range(size - 1, lengths.max()):
         plus, minus = whole.plus[end >> 6], whole.minus[end >> 6]
         bit = np.uint64(end & 63)
-        start = end - size + 1
+        start = np.int32(end - size + 1)
         bound = bounds[start]
         for lane in range(n):
-            score[lane] += np.int32(plus[lane] >> bit & _ONE) - np.int32(minus[lane] >> bit & _ONE)
-            bound[lane] = score[lane] if (end < lengths[lane]) & (size < lengths[lane]) else _HUGE
-            least[lane] = min(least[lane], np.int64(bound[lane]) * _HUGE + start)
+            score[lane] += np.int32((plus[lane] >> bit & _ONE) - (minus[lane] >> bit & _ONE))
+        for lane in range(n):
+            this, so_far, at = score[lane], least_bound[lane], least_start[lane]
+            this = this if start <= last_start[lane] else _HUGE
+            bound[lane] = this
+            least_start[lane] = start if this < so_far else at
+            least_bound[lane] = min(this, so_far)
 
 
 @kernel
+def _list_promising(bounds: Array, best: Array, jobs: Array) -> int:
+    """Make a job of each window whose bound is below its lane's best. Returns their number."""
+    count = 0
+    promising = np.empty(len(best), np.uint32)  # A bit for each of 32 starts.
+    for first in range(0, len(bounds), 32):
+        promising[:] = 0
+        for start in range(first, min(first + 32, len(bounds))):
+            bound, bit = bounds[start], np.uint32(1 << (start - first))
+            for lane in range(len(best)):
+                promising[lane] |= bit * np.uint32(bound[lane] < best[lane])
+        for lane in range(len(best)):
+            bits = np.uint64(promising[lane])
+            while bits:
+                jobs[0, np.uint64(count)] = lane
+                jobs[1, np.uint64(count)] = first + np.int64(trailing_zeros(bits))
+                count += 1
+                bits &= bits - _ONE  # This clears the lowest set bit.
+    return count
+
+
+@borrowing
 def _measure_windows(
     whole: _Lanes, windows: _Lanes, jobs: Array, count: int, text: Array, best: Array
 ) -> None:
@@ -289,18 +324,20 @@ def _measure_windows(
     blocks = (len(text) + 63) >> 6
     for first in range(0, count, _LANES):
         n = min(count - first, _LANES)
-        for lane in range(n):
-            word, start = np.uint32(jobs[0, first + lane]), np.uint32(jobs[1, first + lane])
-            shift = np.uint64(start & 63)
-            for block in range(blocks):
-                source = np.uint64(block + (start >> 6))
-                for symbol in range(whole.masks.shape[1]):
+        words, starts = jobs[0, first : first + n], jobs[1, first : first + n]
+        for block in range(blocks):
+            windows.plus[block, :n] = ~_ZERO
+            for symbol in range(whole.masks.shape[1]):
+                source, target = whole.masks[:, symbol], windows.masks[block, symbol]
+                for lane in range(n):
+                    word, start = np.uint32(words[lane]), np.uint64(starts[lane])
+                    if len(source) == 2:  # No word is longer than a block.
+                        target[lane] = source[0, word] >> start
+                        continue
+                    at, shift = np.uint64(block) + (start >> np.uint64(6)), start & np.uint64(63)
                     # In two steps, because a shift by all 64 bits is undefined.
-                    high = whole.masks[source + _ONE, symbol, word] << _ONE
-                    high <<= np.uint64(63) - shift
-                    low = whole.masks[source, symbol, word] >> shift
-                    windows.masks[block, symbol, lane] = low | high
-        windows.plus[:blocks] = ~_ZERO
+                    high = source[at + _ONE, word] << _ONE << (np.uint64(63) - shift)
+                    target[lane] = source[at, word] >> shift | high
         _sweep(windows, blocks, n, text)
         for lane in range(n):
             word = np.uint32(jobs[0, first + lane])

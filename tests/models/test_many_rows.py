@@ -29,8 +29,8 @@ def matrices(monkeypatch):
     """The rows and the distinct columns of every matrix that is built."""
     built, quantise = [], quantised.Quantiser.quantise
 
-    def recording(self, *feeds):
-        matrix = quantise(self, *feeds)
+    def recording(self, *arguments, **named):
+        matrix = quantise(self, *arguments, **named)
         built.append({"rows": matrix.training.num_row(), "columns": matrix.distinct_columns})
         return matrix
 
