@@ -106,7 +106,7 @@ class AcuteKidneyInjury(StayBased):
                 starts = timeline.select(coverage.stay_starts)
             end = stay_ends(starts, timeline.select(self.discharge), subject, start)
         else:
-            end = timeline.clinical.last_ever(subject)
+            end = timeline.last_clinical_time(subject)
         stays.add(stay_start=start, time=start + durations.microseconds(self.offset), end=end)
         drop_unpaired_stays(stays)
         return stays

@@ -93,7 +93,7 @@ def _count_last_days(ends: Selector | None, timeline: Timeline) -> pl.DataFrame:
     Each is counted twice: by its last clinical event, and `as_stated` by the last of its `ends`.
     """
     subject = np.arange(len(timeline.ids))
-    stated = last_event = timeline.clinical.last_ever(subject)
+    stated = last_event = timeline.last_clinical_time(subject)
     if ends:
         end = timeline.select(ends).last_ever(subject)
         stated = np.where((end > ALWAYS) & (end < _FIRST_PLACEHOLDER_END), end, last_event)

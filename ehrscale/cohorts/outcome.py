@@ -347,7 +347,7 @@ class Outcome(StayBased):
         if isinstance(self.follow_up, Selector):
             return timeline.select(self.follow_up).first_ever(subject)
         if self.follow_up == "last_event":
-            return timeline.clinical.last_ever(subject)
+            return timeline.last_clinical_time(subject)
         if coverage.has_periods and not self.follow_up:
             return Periods(timeline).end(subject, time)
         return np.full(len(time), NEVER)

@@ -21,8 +21,9 @@ from ehrscale.core.revisions import REPLACED_AT, as_they_stood, latest_revisions
 from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.core.times import ALWAYS, DAY, earliest
 from ehrscale.kernels.jit import Array
+from ehrscale.kernels.runs import take
 from ehrscale.kernels.tallies import NO_TIME
-from ehrscale.kernels.timeline import NEVER, positions_of
+from ehrscale.kernels.timeline import NEVER, last_times, positions_of
 
 
 def _period_starts(ends: Array, known: Array) -> Array:
@@ -209,8 +210,24 @@ class Timeline:
     @cached_property
     def clinical(self) -> Moments:
         """All events but static facts, the birth, and the starts and ends of observation."""
-        is_clinical = ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
-        return self.at(self._positions(is_clinical, static=False))
+        return self.with_codes(self._is_clinical_code)
+
+    def last_clinical_time(self, subject: Array) -> Array:
+        """Find when subjects were last seen. This is far quicker than choosing `clinical`.
+
+        Args:
+            subject: For each row, its subject's position.
+
+        Returns:
+            The time of the subject's last clinical event, or ALWAYS if there is none.
+        """
+        is_clinical = take(read_only(self._is_clinical_code.to_numpy()), self.code.view(np.uint32))
+        is_clinical[self._before_birth] = False
+        if self._replaced_at is not None:
+            is_clinical &= self._replaced_at == NEVER
+        last = last_times(read_only(self._edges), read_only(self._time), is_clinical, ALWAYS)
+        # Static facts sort before ALWAYS. The further entry serves subjects with no events.
+        return np.asarray(np.append(np.maximum(last, ALWAYS), ALWAYS)[subject])
 
     def at(self, position: Array) -> Moments:
         """Choose events by their position.
@@ -277,6 +294,10 @@ class Timeline:
             The least and the greatest value of each, or NaN if it has none.
         """
         return possible_values(self.value[position], self.texts(position))
+
+    @property
+    def _is_clinical_code(self) -> pl.Series:
+        return ~matches(self.codes, [BIRTH_CODE, OBSERVATION_START, OBSERVATION_END])
 
     def _timelines_for(self, rows: pl.DataFrame) -> Iterator[tuple[Timeline, pl.DataFrame]]:
         """Share rows out among timelines. This one serves all subjects that have no revisions."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from scipy.special import expit
+lazy from scipy.special import expit
 
 from ehrscale.core.subjects import subject_hashes
 from ehrscale.evaluation.titles import RISK_METRICS

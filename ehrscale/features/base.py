@@ -164,7 +164,7 @@ class Family(CodeOptions):
 
     @property
     def needs_values(self) -> bool:
-        """Whether it reads numeric values. Events are quicker to read without them."""
+        """Whether it reads numeric values. If so, a code with several units is refused."""
         return True
 
     @property

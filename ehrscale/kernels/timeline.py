@@ -30,6 +30,28 @@ def positions_of(code: Array, chosen: Array) -> Array:
 
 
 @kernel
+def last_times(edges: Array, times: Array, is_chosen: Array, default: int) -> Array:
+    """Find the time of each subject's last chosen event.
+
+    Args:
+        edges: Those of each subject's events.
+        times: Ascending within each subject.
+        is_chosen: A flag for each event.
+        default: For a subject with none.
+
+    Returns:
+        A time for each subject.
+    """
+    last = np.full(len(edges) - 1, default, np.int64)
+    for subject in range(len(last)):
+        for position in range(edges[subject + 1] - 1, edges[subject] - 1, -1):
+            if is_chosen[position]:
+                last[subject] = times[position]
+                break
+    return last
+
+
+@kernel
 def positions_after(edges: Array, times: Array, subject: Array, moment: Array) -> Array:
     """Find a subject's first time after a moment, for many rows.
 

@@ -6,7 +6,7 @@ scikit-learn is imported inside the functions that fit, so that scoring never wa
 from typing import Literal
 
 import numpy as np
-from scipy.special import expit, logit
+lazy from scipy.special import expit, logit
 lazy from sklearn.isotonic import IsotonicRegression
 lazy from sklearn.linear_model import LogisticRegression
 lazy from sklearn.metrics import confusion_matrix_at_thresholds

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from scipy.special import ndtr
+lazy from scipy.special import ndtr
 lazy from scipy.stats import false_discovery_control
 
 from ehrscale.kernels.jit import Array

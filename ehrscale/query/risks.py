@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import polars as pl
 from scipy.sparse import csr_matrix
-from scipy.special import ndtri
+lazy from scipy.special import ndtri
 
 from ehrscale.kernels.jit import Array
 from ehrscale.store.matrix import FeatureBatch, by_whole_subjects, subject_sums

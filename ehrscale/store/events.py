@@ -192,7 +192,8 @@ class StoredEvents:
         if self._is_format_1:
             frames = [format_1.read_partition(self.parts, segment) for segment in self.segments]
             return sort_events(self._chosen(frames))
-        events = self.read_as_stored(self.runs(), text=text or self.drops_repeats)
+        text |= self.drops_repeats
+        events = self.read_as_stored(self.runs(), text=text, origins=self.drops_repeats)
         if self.drops_repeats:
             events = events.without(find_repeats(events))
         return resolve_revisions(events)
@@ -233,15 +234,18 @@ class StoredEvents:
         numbered = table.with_columns(subject=pl.col("subject_id").rle_id().cast(pl.Int64))
         return Runs(numbered, self.segments, indexes)
 
-    def read_as_stored(self, runs: Runs, *, text: bool = True) -> SortedEvents:
+    def read_as_stored(
+        self, runs: Runs, *, text: bool = True, origins: bool = True
+    ) -> SortedEvents:
         """Read some runs with their repeats, deletions and revisions, but not removed files.
 
         Args:
             runs: As `runs` gave them.
             text: Whether text values are needed.
+            origins: Whether `origin` is needed. Events with keys always get it.
 
         Returns:
-            The events, in the order of the runs. `origin` is filled in where it can matter.
+            The events, in the order of the runs.
         """
         lengths = runs.table["events"].to_numpy()
         places = np.append(0, lengths.cumsum())
@@ -266,7 +270,7 @@ class StoredEvents:
         ids = runs.table["subject_id"].gather(firsts)
         edges = places[np.append(firsts, len(lengths))]
         has_removed_files = any(segment.has_removed_files for segment in merger.segments)
-        needs_origins = text or has_removed_files or "key" in merger.columns
+        needs_origins = origins or has_removed_files or "key" in merger.columns
         events = SortedEvents(ids, edges, codes.names, merger.finish(needs_origins), merger.text())
         if has_removed_files:
             events = events.where(events["origin"] != _REMOVED)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 import polars as pl
 from pydantic import Field, FiniteFloat, model_validator
-from scipy.special import ndtri
+lazy from scipy.special import ndtri
 lazy from sklearn.cluster import KMeans
 
 from ehrscale.core.errors import SpecError

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from scipy.special import softmax
+lazy from scipy.special import softmax
 lazy from sklearn.naive_bayes import GaussianNB
 
 from ehrscale.kernels.jit import Array

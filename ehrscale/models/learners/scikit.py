@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_matrix
-from scipy.special import expit, softmax
+lazy from scipy.special import expit, softmax
 lazy from sklearn.exceptions import ConvergenceWarning
 
 from ehrscale.core.errors import SpecError

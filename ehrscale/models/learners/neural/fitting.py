@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 from scipy.sparse import csr_matrix
-from scipy.special import expit
+lazy from scipy.special import expit
 
 from ehrscale.core.errors import DataError
 from ehrscale.kernels.jit import Array

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from platformdirs import user_cache_path
-from scipy.special import logit
+lazy from scipy.special import logit
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.neural.batches import MiniBatch

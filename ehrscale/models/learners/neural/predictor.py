@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from flax.traverse_util import flatten_dict, unflatten_dict
 from scipy.sparse import csr_matrix
-from scipy.special import expit
+lazy from scipy.special import expit
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.archive import Arrays, pack_arrays

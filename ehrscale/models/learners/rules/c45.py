@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
-from scipy.special import betaincinv, xlogy
+lazy from scipy.special import betaincinv, xlogy
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.rules.base import RuleLearner

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
-from scipy.special import xlogy
+lazy from scipy.special import xlogy
 
 from ehrscale.kernels.jit import Array
 from ehrscale.models.learners.rules.base import RuleLearner
