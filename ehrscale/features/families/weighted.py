@@ -12,7 +12,7 @@ from scipy.sparse import csr_matrix, vstack
 from ehrscale.core import durations
 from ehrscale.core.cells import ENTRIES_PER_BATCH, Cells
 from ehrscale.core.globs import require_matches
-from ehrscale.core.spec import Duration, OneOrMore, Seed
+from ehrscale.core.spec import Count, Duration, OneOrMore, Seed
 from ehrscale.features.base import Family, Measure, State
 from ehrscale.features.families.aggregation import aggregate
 from ehrscale.features.families.series import positions_among
@@ -52,6 +52,9 @@ class Weighted(Family, forests.Weighting):
     sample: Annotated[int, Field(ge=2)] = 20_000
     """Weights are learned from about this many training rows. With `granularity: all`, a code
     that those rows lack gets no column."""
+    rows_per_subject: Count | None = 100
+    """Of those rows, at most so many are of one subject, since the rows of a long stay are much
+    alike. `null` sets no limit."""
     seed: Seed = 0
     """Seeds the sample of rows and the forest from which weights are learned."""
 
@@ -172,6 +175,8 @@ class Weighted(Family, forests.Weighting):
 
     def _count(self, share: float, sample: Sample) -> list[_BinnedCounts]:
         sample = sample.drawn(share, self.seed)
+        if self.rows_per_subject:
+            sample = sample.at_most(self.rows_per_subject, self.seed)
         bin_count = len(self.lengths)
         entries = [np.empty((4, 0), np.int32)]
         for cells in aggregate(sample.history, self.lengths, ["count"], disjoint=True):
