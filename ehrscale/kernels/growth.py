@@ -171,7 +171,7 @@ def grow_tree(
                 )
             if column >= 0:
                 middle, moved_0, moved_1 = _divide(
-                    table, order, position, tally, low, high, column, cut
+                    table, cells[:count], order, position, tally, high, column, cut
                 )
                 spans[nodes] = low, middle, all_0 - moved_0, all_1 - moved_1
                 spans[nodes + 1] = middle, high, moved_0, moved_1
@@ -295,19 +295,20 @@ def _best_split(
 @kernel
 def _divide(
     table: SortedCells,
+    cells: Array,
     order: Array,
     position: Array,
     tally: Array,
-    low: int,
     high: int,
     column: int,
     cut: float,
 ) -> tuple[int, int, int]:
     """Move the rows across the cut from 0 to the node's end. Return their start and classes."""
     moved_0 = moved_1 = 0
-    for cell in range(table.column_edges[column], table.column_edges[column + 1]):
-        row = table.row[cell]
-        if low <= position[row] < high and (table.value[cell] > cut) == (cut >= 0):
+    start, stop = table.column_edges[column], table.column_edges[column + 1]
+    for cell in cells:
+        if start <= cell < stop and (table.value[cell] > cut) == (cut >= 0):
+            row = table.row[cell]
             high -= 1
             other = order[high]
             order[position[row]], order[high] = other, row
