@@ -7,8 +7,9 @@ import time
 
 import pytest
 
+from ehrscale.cli.output import print_features
 from ehrscale.cluster import progress
-from ehrscale.query import features
+from ehrscale.query import features, wide_text
 from tests.support import day, synthetic, windowed
 
 
@@ -43,15 +44,20 @@ def test_a_read_only_command_does_not_import_the_engine(project, command, unwant
 
 @pytest.mark.parametrize("subjects", [["=1", "b"], ["b"]])
 @pytest.mark.parametrize("start", [None, day(9)])
-def test_very_wide_rows_are_exported_as_others_are(project, monkeypatch, subjects, start):
-    project.events(("=1", day(1), 'a,"é', 1e-9), ("=1", day(1), "K", 0.1), ("b", day(1), "K", 3e20))
+def test_very_wide_rows_are_exported_as_others_are(project, monkeypatch, capfd, subjects, start):
+    project.events(
+        ("=1", day(1), 'a,"é', 1e-9), ("=1", day(1), "K", 0.1), ("b", day(1), "K\x1b", 3e20)
+    )
     project.labels(("=1", day(2)), ("b", day(2)))
     stored = project.run(windowed("all", ["count", "mean"])).features
     selection = stored.select(subjects=subjects, start=start)
     exports = []
     for fewest in (100, 1):
-        monkeypatch.setattr(features, "_VERY_MANY_COLUMNS", fewest)
+        for module in (features, wide_text):
+            monkeypatch.setattr(module, "VERY_MANY_COLUMNS", fewest)
+        print_features(selection, long=False, as_json=False)
+        piped = capfd.readouterr().out
         counts = [selection.write(project.folder / name) for name in ("out.csv", "out.json")]
         as_json = json.loads((project.folder / "out.json").read_text())
-        exports.append((counts, (project.folder / "out.csv").read_text(), as_json))
+        exports.append((counts, (project.folder / "out.csv").read_text(), as_json, piped))
     assert exports[0] == exports[1]

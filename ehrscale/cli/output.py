@@ -8,7 +8,9 @@ from typing import Any
 lazy import polars as pl
 
 from ehrscale.core.errors import CONTROL_CHARACTERS, printable
+lazy from ehrscale.query import wide_text
 lazy from ehrscale.query.export import write_csv, write_json, write_tables
+lazy from ehrscale.query.features import FeatureSet
 
 _PREVIEW_ROWS = 40
 _PREVIEW_COLUMNS = 11
@@ -80,6 +82,27 @@ def output_tables(tables: Iterator[pl.DataFrame], output: str | None, as_json: b
         return
     else:
         row_count = write_csv(map(_printable_table, tables), sys.stdout.buffer)
+    _say_if_empty(row_count)
+
+
+def print_features(features: FeatureSet, long: bool, as_json: bool) -> None:
+    """Print features as `output_tables` does. Very wide rows reach a pipe with no table between."""
+    is_preview = sys.stdout.isatty() and not as_json
+    if long or is_preview or len(features.columns) < wide_text.VERY_MANY_COLUMNS:
+        output_tables(features.tables(long=long), None, as_json)
+        return
+    names = features.columns["name"]
+    rows = wide_text.wide_rows(features.at_least_one_batch(), features.columns)
+    if as_json:
+        row_count = wide_text.write_wide_json(names, rows, sys.stdout.buffer)
+    else:
+        names = _printable_table(names.to_frame()).to_series()
+        rows = ((_printable_table(own), values) for own, values in rows)
+        row_count = wide_text.write_wide_csv(names, rows, sys.stdout.buffer)
+    _say_if_empty(row_count)
+
+
+def _say_if_empty(row_count: int) -> None:
     if not row_count:
         print("Nothing matches.", file=sys.stderr)
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import ehrscale
 from ehrscale.cli.options import AsJson, OutputOption, Reference, SplitName, StoreUrl
-from ehrscale.cli.output import output_tables
+from ehrscale.cli.output import output_tables, print_features
 from ehrscale.core.errors import SpecError
 
 Plugins = Annotated[
@@ -68,7 +68,7 @@ def query(
     elif output:
         print(f"Wrote {selection.write(output, long=long):,} rows to {output}", file=sys.stderr)
     else:
-        output_tables(selection.tables(long=long), None, as_json)
+        print_features(selection, long, as_json)
 
 
 def predict(

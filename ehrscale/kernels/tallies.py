@@ -17,6 +17,7 @@ DAY = 86_400e6
 LONG_STRETCH = 128  # From so many events on, blocks are used.
 
 _SMALLEST_BLOCK_BITS = 5
+_SMALLEST_BLOCK = 1 << _SMALLEST_BLOCK_BITS
 _BITS_PER_LEVEL = 2  # A block consists of four of the next smaller size.
 _MOST_STATES_OF_BLOCKS = 1 << 20
 
@@ -154,23 +155,34 @@ def add_range(
     if is_long and blocks.current[_SUBJECT] != subject:
         blocks.current[_SUBJECT] = subject
         _forget(blocks)
-    smallest = 1 << _SMALLEST_BLOCK_BITS
     while stop > oldest:
-        # The largest block that ends here, lies within the stretch, and is wholly known.
-        size = smallest if is_long and (stop - subject) & (smallest - 1) == 0 else 0
-        while size and (stop - subject) & ((size << _BITS_PER_LEVEL) - 1) == 0:
-            size <<= _BITS_PER_LEVEL
-        while size >= smallest:
-            if size <= stop - oldest:
-                block = _tallied_block(events, chosen, stop, size, needs_moments, blocks)
-                if block.known_time <= now:
-                    _add_states(blocks.pool.states, block.first, block.stop, needs_moments, tally)
-                    break
-            size >>= _BITS_PER_LEVEL
-        if size < smallest:
-            size = ((stop - subject - 1) & (smallest - 1)) + 1 if is_long else stop - oldest
-            _add_events(events, chosen, max(stop - size, oldest), stop, now, needs_moments, tally)
-        stop -= size
+        start = oldest
+        if is_long:
+            size = _largest_block_ending_at(stop - subject)
+            # Smaller ones are tried, until one lies within the stretch and is wholly known.
+            while size >= _SMALLEST_BLOCK:
+                if size <= stop - oldest:
+                    block = _tallied_block(events, chosen, stop, size, needs_moments, blocks)
+                    if block.known_time <= now:
+                        break
+                size >>= _BITS_PER_LEVEL
+            if size >= _SMALLEST_BLOCK:
+                _add_states(blocks.pool.states, block.first, block.stop, needs_moments, tally)
+                stop -= size
+                continue
+            # No block serves, so events are added one by one, back to where the next one ends.
+            start = max(stop - 1 - (stop - subject - 1) % _SMALLEST_BLOCK, oldest)
+        _add_events(events, chosen, start, stop, now, needs_moments, tally)
+        stop = start
+
+
+@inlined
+def _largest_block_ending_at(position: int) -> int:
+    """Its size, for a positive position within a subject's events. It is 0 if none ends there."""
+    size, larger = 0, _SMALLEST_BLOCK
+    while position & (larger - 1) == 0:
+        size, larger = larger, larger << _BITS_PER_LEVEL
+    return size
 
 
 @inlined

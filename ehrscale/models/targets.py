@@ -260,15 +260,3 @@ def target_for(label_type: LabelType, classes: Sequence[str] = ()) -> Target:
         `target_for(model.label_type, model.classes).predictions(scores, model.threshold)`
     """
     return _TARGETS[label_type].from_classes(classes)
-
-
-def has_risk_labels(label_type: LabelType | None) -> bool:
-    """Tell whether a model of a cohort would predict a risk.
-
-    Args:
-        label_type: The cohort's, which is None if it has no labels.
-
-    Returns:
-        True for boolean labels.
-    """
-    return label_type is not None and _TARGETS[label_type].predicts_risk

@@ -169,6 +169,7 @@ def _run_stages(context: RunContext, plan: Plan, timer: _Timer) -> PipelineConte
         built_on=plan.stored.reference if plan.stored else None,
     )
     if not plan.cohort:
+        _forget_source_files(context)
         return contents
 
     with timer.stage("cohort"):
@@ -176,8 +177,7 @@ def _run_stages(context: RunContext, plan: Plan, timer: _Timer) -> PipelineConte
             plan = replace(plan, splits=stored_fit.split_tables(context.backend))
         cohort = build_pipeline_cohort(context, plan, events)
         _check_labels(pipeline, cohort)
-        forget_small_contents()
-        context.cluster.tell_workers(forget_small_contents)
+        _forget_source_files(context)
     contents = contents.model_copy(update={"cohort": cohort})
     if not (wanted or stored_fit):
         return contents
@@ -191,6 +191,11 @@ def _run_stages(context: RunContext, plan: Plan, timer: _Timer) -> PipelineConte
         else:
             blocks = materialise(context, wanted, events, cohort, earlier)
     return _with_model(context, pipeline, contents.model_copy(update={"features": blocks}), timer)
+
+
+def _forget_source_files(context: RunContext) -> None:
+    forget_small_contents()
+    context.cluster.tell_workers(forget_small_contents)
 
 
 def _train_only(context: RunContext, plan: Plan, timer: _Timer) -> PipelineContents:

@@ -11,10 +11,9 @@ from ehrscale.core.locations import absolute
 from ehrscale.core.plugins import load_plugin
 from ehrscale.core.spec import Name, OneOrMore, Spec, short_for
 from ehrscale.core.subjects import BUCKETS
-from ehrscale.core.terms import LabelType
+from ehrscale.core.terms import LabelType, has_risk_labels
 from ehrscale.features.base import AnyFamily
 from ehrscale.models.spec import AnyLearner
-from ehrscale.models.targets import has_risk_labels
 from ehrscale.sources import Stored
 from ehrscale.sources.base import AnySource
 

@@ -23,7 +23,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.query import conversion
 from ehrscale.query.export import make_folder, replacing, write_matrix_market, write_tables
 from ehrscale.query.tables import as_series
-from ehrscale.query.wide_text import WIDE_WRITERS, WideRow
+from ehrscale.query.wide_text import VERY_MANY_COLUMNS, WIDE_WRITERS, wide_rows
 from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.matrix import (
@@ -46,7 +46,6 @@ lazy from ehrscale.query.requests import Moment, RequestReader
 
 _BATCH_ROWS = 8192
 _MAX_DENSE_BATCH_ROWS = 8 * _BATCH_ROWS
-_VERY_MANY_COLUMNS = 20_000
 _MAX_DENSE_BATCH_CELLS = 1 << 27
 
 
@@ -435,10 +434,11 @@ class FeatureSet:
         """
         refuse_overwriting(location, self._parts.files, self.manifest)
         write_wide = WIDE_WRITERS.get(os.path.splitext(location)[1].lower())
-        if long or not write_wide or len(self.columns) < _VERY_MANY_COLUMNS:
+        if long or not write_wide or len(self.columns) < VERY_MANY_COLUMNS:
             return write_tables(self.tables(long=long), location)
         with replacing(location) as file:
-            return write_wide(self.columns["name"], self._wide_rows(), file)
+            rows = wide_rows(self.at_least_one_batch(), self.columns)
+            return write_wide(self.columns["name"], rows, file)
 
     def write_sparse(self, folder: str | os.PathLike[str]) -> int:
         """Write the selection in the Matrix Market format, as for R.
@@ -523,12 +523,6 @@ class FeatureSet:
     def _dense_batch_rows(self) -> int:
         rows_that_fit = _MAX_DENSE_BATCH_CELLS // max(len(self.columns), 1)
         return min(max(rows_that_fit, 1), _MAX_DENSE_BATCH_ROWS)
-
-    def _wide_rows(self) -> Iterator[WideRow]:
-        for batch in map(conversion.by_subject, self.at_least_one_batch(self._dense_batch_rows)):
-            for row in range(max(len(batch.rows), 1)):
-                values = conversion.dense(batch.values[row : row + 1], self.columns)
-                yield batch.rows[row : row + 1], values
 
     def _as_table(self, batch: FeatureBatch, long: bool) -> pl.DataFrame:
         if long:

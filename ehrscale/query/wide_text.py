@@ -6,16 +6,35 @@ long column instead, which Polars spells as it would spell the table's.
 
 import io
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import polars as pl
 
 from ehrscale.kernels.jit import Array
+from ehrscale.query import conversion
 from ehrscale.query.export import write_csv, write_json
+from ehrscale.store.matrix import FeatureBatch
+
+VERY_MANY_COLUMNS = 20_000
 
 # One row's own columns, such as its subject, and its features as a matrix of one row.
 type WideRow = tuple[pl.DataFrame, Array]
+
+
+def wide_rows(batches: Iterable[FeatureBatch], columns: pl.DataFrame) -> Iterator[WideRow]:
+    """Make batches dense, a row at a time.
+
+    Args:
+        batches: At least one.
+        columns: Their table of columns.
+
+    Yields:
+        Each row. An empty batch gives one whose own columns are an empty table.
+    """
+    for batch in map(conversion.by_subject, batches):
+        for row in range(max(len(batch.rows), 1)):
+            yield batch.rows[row : row + 1], conversion.dense(batch.values[row : row + 1], columns)
 
 
 def write_wide_csv(names: pl.Series, rows: Iterable[WideRow], file: IO[bytes]) -> int:

@@ -8,11 +8,11 @@ import polars as pl
 from scipy.sparse import csc_matrix
 from scipy.stats import spearmanr
 
+from ehrscale.core.terms import has_risk_labels
 from ehrscale.evaluation.leakage import column_aurocs
 from ehrscale.features.base import family_of
 from ehrscale.features.wording import column_in_words
 from ehrscale.kernels.jit import Array
-from ehrscale.models.targets import has_risk_labels
 from ehrscale.query.model import Model
 from ehrscale.report.content import Bar, Item, ReportTable, TableRow, Tone
 from ehrscale.report.disclosure import Disclosure

@@ -5,9 +5,9 @@ from functools import partial
 
 import polars as pl
 
+from ehrscale.core.terms import has_risk_labels
 from ehrscale.features.base import family_of
 from ehrscale.features.panels import Panel, ReportedBlock
-from ehrscale.models.targets import has_risk_labels
 from ehrscale.query.associations import significant_columns
 from ehrscale.query.features import FeatureSet
 from ehrscale.report import figures

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from ehrscale.models.targets import has_risk_labels
+from ehrscale.core.terms import has_risk_labels
 from ehrscale.report.content import Item, ReportTable, TableRow
 from ehrscale.report.disclosure import HIDDEN, Disclosure, count_subjects
 from ehrscale.report.sample import AGE, MAX_SAMPLE_ROWS

@@ -9,12 +9,12 @@ import polars as pl
 from ehrscale.core.errors import DataError, SpecError
 from ehrscale.core.revisions import latest_revisions
 from ehrscale.core.subjects import row_keys
+from ehrscale.core.terms import has_risk_labels
 from ehrscale.features.fitted import reads_text
 from ehrscale.features.history import History
 from ehrscale.features.plugin_validation import naming_faulty_lines
 from ehrscale.features.selection import chosen_codes
 from ehrscale.features.training import Sample, Training
-from ehrscale.models.targets import has_risk_labels
 from ehrscale.stages.blocks import Block
 from ehrscale.stages.context import Context
 from ehrscale.store.events import StoredEvents

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ehrscale.core.attrition_table import attrition_lines
 from ehrscale.core.errors import printable
+from ehrscale.core.terms import has_risk_labels
 from ehrscale.evaluation.doubts import doubts
 from ehrscale.evaluation.titles import RISK_METRICS, THRESHOLD_METRICS, TITLES
 from ehrscale.pipeline.summary.data import Summary
@@ -143,7 +144,7 @@ def _first_names(names: Sequence[str]) -> str:
 def _cohort_lines(cohort: Summary) -> Iterator[Line]:
     splits = cohort["splits"]
     labelled = sum(counts["labelled"] for counts in splits.values())
-    if cohort["label_type"] == "boolean":
+    if has_risk_labels(cohort["label_type"]):
         positives = sum(counts["positives"] for counts in splits.values())
         labels = f"{positives:,} positive ({positives / max(labelled, 1):.1%})"
     else:

@@ -15,22 +15,20 @@ import polars as pl
 
 from ehrscale.core.errors import DataError
 from ehrscale.sources.base import Piece
-from ehrscale.sources.batches import WIDE, RowBatch
+from ehrscale.sources.batches import RowBatch
 from ehrscale.sources.endings import TABLES
 from ehrscale.sources.mapping import templates
+from ehrscale.sources.mapping.column_finder import ColumnFinder
 from ehrscale.sources.mapping.column_sources import (
     ColumnSources,
     named_columns,
-    path_cells,
     path_columns,
-    require_columns,
 )
-from ehrscale.sources.mapping.joins import JoinedTable
 from ehrscale.sources.mapping.lookalikes import resembles
 from ehrscale.sources.mapping.row_rules import apply_rules
 from ehrscale.sources.mapping.rules import RowOptions, Where
 from ehrscale.sources.mapping.templates import Placeholder, key_of
-from ehrscale.sources.mapping.wide import CELL, COLUMN, choose_wide_columns, preferred_spellings
+from ehrscale.sources.mapping.wide import CELL, COLUMN, preferred_spellings
 from ehrscale.sources.parsing.values import NO_MARKERS, Markers, trimmed
 from ehrscale.sources.readers.alike import AlikeFiles, alike_files
 from ehrscale.sources.readers.any_file import read_header, read_table
@@ -114,7 +112,7 @@ class Layout:
         """
         urls = find_files(path, TABLES, place)
         self.rules.refuse_idle(urls)
-        joined = tuple(url for table in self._joined_tables for url in table.urls)
+        joined = tuple(url for table in self._finder.joined_tables for url in table.urls)
         groups = [tuple(urls)] if together else in_groups(urls)
         return [Piece(group[0], group, joined) for group in groups]
 
@@ -131,7 +129,7 @@ class Layout:
             DataError: If a required column is not in the file, its path or a joined table.
         """
         header = read_header(url, self._header_names, self.rules)
-        self._column_sources(url, header)
+        self._finder.find(url, header)
         return header
 
     def headers(self, pieces: Sequence[Piece]) -> dict[str, list[str]]:
@@ -148,7 +146,7 @@ class Layout:
             for files in alike_files(piece.files, self._header_names, self.rules):
                 first = files.urls[0]
                 headers[first] = self._names_in(files)
-                self._column_sources(first, headers[first])
+                self._finder.find(first, headers[first])
         return headers
 
     def spelt_alike(self, headers: Iterable[Sequence[str]]) -> Layout:
@@ -172,7 +170,7 @@ class Layout:
         Returns:
             The roles for which it has the columns of at least one template.
         """
-        keys = [*self._column_sources(url, header).keys, COLUMN, CELL]
+        keys = [*self._finder.find(url, header).keys, COLUMN, CELL]
         types = dict.fromkeys(keys, pl.String())
         return {role for role in self.roles if self._cells(role, types, NO_MARKERS) is not None}
 
@@ -204,7 +202,7 @@ class Layout:
         Yields:
             The first such column for each role.
         """
-        sources = self._column_sources(url, header)
+        sources = self._finder.find(url, header)
         read = {plain_name(column.name) for column in sources.in_file}
         named = {
             plain_name(column.name) for column in sources.in_file if column.option != "columns"
@@ -288,7 +286,7 @@ class Layout:
         Returns:
             One batch, whose lines count from 1.
         """
-        sources = self._column_sources(place, frame.columns)
+        sources = self._finder.find(place, frame.columns)
         positions = find_columns(place, sources.in_file, frame.columns)
         cells = pl.DataFrame({key: frame.to_series(i) for key, i in positions.items()})
         require_readable(place, sources.in_file, cells)
@@ -405,8 +403,8 @@ class Layout:
         return markers
 
     @cached_property
-    def _joined_tables(self) -> list[JoinedTable]:
-        return [JoinedTable.of(join, self.rules) for join in self.rules.join]
+    def _finder(self) -> ColumnFinder:
+        return ColumnFinder(self.columns, self.rules, self.wide, self.not_wide, self.spellings)
 
     @cached_property
     def _header_names(self) -> list[Column]:
@@ -422,7 +420,7 @@ class Layout:
     def _read_files(self, piece: Piece) -> Iterator[tuple[RowBatch, ColumnSources]]:
         for files in alike_files(piece.files, self._header_names, self.rules):
             first = files.urls[0]
-            sources = self._column_sources(first, self._names_in(files))
+            sources = self._finder.find(first, self._names_in(files))
             if files.header:
                 batches: Iterator[RowBatch] = files.read(sources.in_file, self.rules)
             else:
@@ -432,65 +430,6 @@ class Layout:
                 if from_paths:
                     batch.rows = batch.rows.with_columns(**from_paths)
                 yield batch, sources
-
-    def _column_sources(self, url: str, header: Sequence[str]) -> ColumnSources:
-        """Look for each column in the file, then in its path, and then in the joined tables."""
-        names = set(map(plain_name, header))
-        in_path = path_cells(url, self.rules.from_path)
-        in_file = []
-        from_path = {}
-        elsewhere = []
-        for column in self.columns:
-            if plain_name(column.name) in names:
-                in_file.append(column)
-            elif column.role in in_path:
-                from_path[column.role] = in_path[column.role]
-            else:
-                elsewhere.append(column)
-        joined = self._joined_columns(url, header, elsewhere)
-        if self.wide:
-            in_file += self._wide_columns(url, header)
-        require_columns(url, header, in_file, self.columns)
-        return ColumnSources(in_file, from_path, joined)
-
-    def _joined_columns(
-        self, url: str, header: Sequence[str], columns: Sequence[Column]
-    ) -> list[tuple[JoinedTable, list[Column]]]:
-        """Take each column that the file lacks from the first joined table that has it."""
-        drops_rows = any(join.only_matched for join in self.rules.join)
-        if not (columns or drops_rows):
-            return []  # No joined table is even opened.
-        joined = [(table, list[Column]()) for table in self._joined_tables]
-        for column in columns:
-            for table, supplied in joined:
-                if counterpart := table.column_for(column.name):
-                    supplied.append(counterpart)
-                    break
-            else:
-                require_columns(url, header, [column], self.columns)
-        return joined if drops_rows or any(supplied for _, supplied in joined) else []
-
-    def _wide_columns(self, url: str, header: Sequence[str]) -> list[Column]:
-        """The file's columns that become codes. A glob takes none that fills a role or a key."""
-        header = tuple(header)
-        if header not in self._wide_by_header:
-            in_use = [
-                column.name for column in self.columns if column.option not in ("where", "recode")
-            ]
-            names = choose_wide_columns(
-                header, self.wide, [*in_use, *self.not_wide], self.spellings
-            )
-            if not names:
-                raise DataError(f"{url} has no column left for `columns`. Check the globs.")
-            self._wide_by_header[header] = [
-                Column(f"{WIDE}{name}", name, option="columns") for name in names
-            ]
-        return self._wide_by_header[header]
-
-    @cached_property
-    def _wide_by_header(self) -> dict[tuple[str, ...], list[Column]]:
-        """A cache. With a file for each patient, one header comes many times."""
-        return {}
 
 
 def _can_concat(one: RowBatch, other: RowBatch) -> bool:
