@@ -52,6 +52,7 @@ def main() -> None:
         plain_names, stored_rows = prepare(folder, options.subjects)
         if not HAS_PEERS:
             subprocess.run([*commands["ehrscale"], folder], check=True)
+            print(f"{len(pl.read_parquet(folder / 'ours.parquet')):,} rows looked up")
             return
         runs = [
             {

@@ -76,15 +76,31 @@ def train(python: Path, folder: Path, store: str, options: argparse.Namespace) -
     return figures
 
 
-def export_and_train(folder: Path) -> dict:
+def export_and_train(folder: Path, our_auroc: float) -> dict:
+    """Time the script as it stops by itself, and when it is told how many rounds match ours."""
     import xgboost
 
     script = Path(__file__).parent / "peers/train_xgboost.py"
-    run = measure(script, folder / "ours", "p", folder / "model.ubj")
+    command = script, folder / "ours", "p", folder / "model.ubj"
+    run = measure(*command)
     held_out = ehrscale.Store(folder / "ours").features("p").select(split="held_out")
-    risks = xgboost.Booster(model_file=folder / "model.ubj").inplace_predict(held_out.to_scipy())
-    auroc = round(roc_auc_score(held_out.rows()["label"], risks), 4)
-    return {"seconds": round(run.seconds, 1), "auroc": auroc, "peak_gb": round(run.peak_gb, 2)}
+    matrix, labels = xgboost.DMatrix(held_out.to_scipy()), held_out.rows()["label"]
+    booster = xgboost.Booster(model_file=folder / "model.ubj")
+    aurocs = [
+        roc_auc_score(labels, booster.predict(matrix, iteration_range=(0, rounds + 1)))
+        for rounds in range(booster.num_boosted_rounds())
+    ]
+    enough = next((i + 1 for i, auroc in enumerate(aurocs) if auroc >= our_auroc), len(aurocs))
+    told = measure(*command, enough)
+    return {
+        name: {
+            "seconds": round(each.seconds, 1),
+            "auroc": round(aurocs[rounds - 1], 4),
+            "peak_gb": round(each.peak_gb, 2),
+            "rounds": rounds,
+        }
+        for name, each, rounds in (("script", run, len(aurocs)), ("told_script", told, enough))
+    }
 
 
 def main() -> None:
@@ -107,7 +123,7 @@ def main() -> None:
         report = {"ours": train(Path(sys.executable), folder, "ours", options)}
         report["release"] = train(program("release"), folder, "release", options)
         if not options.no_script:
-            report["script"] = export_and_train(folder)
+            report |= export_and_train(folder, report["ours"]["auroc"])
     for peer in report.keys() - {"ours"}:
         report[peer]["times_as_long"] = round(
             report[peer]["seconds"] / report["ours"]["seconds"], 2

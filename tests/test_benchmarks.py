@@ -17,7 +17,7 @@ COMMANDS = {
     "cohort.py --subjects 500": "from stored",
     "ingest.py csv --rows 20000 --repeats 1": "times as long",
     "ingest.py meds --subjects 200 --repeats 1": "rows in",
-    "lookup.py --subjects 100": ".",
+    "lookup.py --subjects 100": "rows looked up",
     "nightly.py nights --subjects 2000 --nights 1": "equal_cells",
     "patterns.py mining {physionet2012}": "support 0.06",
     "scale.py --subjects 500": "nanoseconds_per_event",

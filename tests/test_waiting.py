@@ -9,7 +9,7 @@ import pytest
 
 from ehrscale.cli.output import print_features
 from ehrscale.cluster import progress
-from ehrscale.query import features, wide_text
+from ehrscale.query import wide_text
 from tests.support import day, synthetic, windowed
 
 
@@ -18,7 +18,9 @@ def test_a_log_gets_a_line_now_and_then(monkeypatch, capsys):
     log = ""
     with progress.shown_progress().step("reading events", 2) as advance:
         advance()
+        deadline = time.monotonic() + 60
         while "reading events 1/2: running for" not in log:
+            assert time.monotonic() < deadline
             time.sleep(0.01)
             log += capsys.readouterr().err
         advance()
@@ -53,10 +55,11 @@ def test_very_wide_rows_are_exported_as_others_are(project, monkeypatch, capfd, 
     selection = stored.select(subjects=subjects, start=start)
     exports = []
     for fewest in (100, 1):
-        for module in (features, wide_text):
-            monkeypatch.setattr(module, "VERY_MANY_COLUMNS", fewest)
+        monkeypatch.setattr(wide_text, "_VERY_MANY_COLUMNS", fewest)
         print_features(selection, long=False, as_json=False)
-        piped = capfd.readouterr().out
+        piped = [capfd.readouterr().out]
+        print_features(selection, long=False, as_json=True)
+        piped.append(json.loads(capfd.readouterr().out))
         counts = [selection.write(project.folder / name) for name in ("out.csv", "out.json")]
         as_json = json.loads((project.folder / "out.json").read_text())
         exports.append((counts, (project.folder / "out.csv").read_text(), as_json, piped))

@@ -1,8 +1,9 @@
 """A pytest plugin that lets kernels run as plain Python, for `make coverage`."""
 
 import numpy as np
+from numba.cpython.unsafe import numbers
 
-from ehrscale.kernels import bits, cells, tallies
+from ehrscale.kernels import bits, tallies
 
 
 class Record(np.record):
@@ -19,6 +20,6 @@ class Record(np.record):
 
 tallies._STATE = np.dtype((Record, tallies._STATE))
 
-# Only numba can call these two.
+# Only numba can call these two. Kernels import them lazily, and so get these.
 bits.count_ones = lambda word: int(word).bit_count()
-cells.trailing_zeros = lambda word: (int(word) & -int(word)).bit_length() - 1
+numbers.trailing_zeros = lambda word: (int(word) & -int(word)).bit_length() - 1

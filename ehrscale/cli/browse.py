@@ -140,7 +140,9 @@ def _lineage_lines(lineage: dict[str, Any]) -> list[str]:
         lines.append(f"block {name} {block['content']}, by kernels {block['kernels']}")
     for name in ("cohort", "events"):
         if step := lineage[name]:
-            lines += [f"{name} {step['content']}", *_file_lines(step["files"])]
+            lines.append(f"{name} {step['content']}")
+            if step["files"] or name == "events":  # A cohort may come from the events alone.
+                lines += _file_lines(step["files"])
     if stored_by := lineage["events"]["stored_by"]:
         lines.append(f"  as stored by {stored_by}")
     if fitted := lineage["fitted"]:

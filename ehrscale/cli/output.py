@@ -88,7 +88,7 @@ def output_tables(tables: Iterator[pl.DataFrame], output: str | None, as_json: b
 def print_features(features: FeatureSet, long: bool, as_json: bool) -> None:
     """Print features as `output_tables` does. Very wide rows reach a pipe with no table between."""
     is_preview = sys.stdout.isatty() and not as_json
-    if long or is_preview or len(features.columns) < wide_text.VERY_MANY_COLUMNS:
+    if long or is_preview or not wide_text.is_very_wide(features.columns):
         output_tables(features.tables(long=long), None, as_json)
         return
     names = features.columns["name"]

@@ -17,6 +17,8 @@ from ehrscale.kernels.timeline import NEVER
 # From 2050 on, an end such as 2099-12-31 or 9999-12-31 says that the subject is still enrolled.
 _FIRST_PLACEHOLDER_END = int(np.datetime64("2050-01-01", "us").astype(np.int64))
 _SHARE_OF_STRAY_ENDS = 0.005
+# A small data set is allowed so many strays, as long as they are no more than this share.
+_FEW_STRAYS, _SHARE_OF_FEW_STRAYS = 2, 0.02
 _FEWEST_TO_SHOW_AN_END = 20
 
 
@@ -93,7 +95,8 @@ def _count_last_days(ends: Selector | None, timeline: Timeline) -> pl.DataFrame:
     Each is counted twice: by its last clinical event, and `as_stated` by the last of its `ends`.
     """
     subject = np.arange(len(timeline.ids))
-    stated = last_event = timeline.last_clinical_time(subject)
+    # A registry goes on reporting deaths long after the other records have ended.
+    stated = last_event = timeline.last_clinical_time(subject, counts_death=False)
     if ends:
         end = timeline.select(ends).last_ever(subject)
         stated = np.where((end > ALWAYS) & (end < _FIRST_PLACEHOLDER_END), end, last_event)
@@ -133,6 +136,7 @@ def _subjects_last_seen(last_days: pl.DataFrame, *, after: int, until: int) -> i
 
 def _latest_but_for_strays(last_days: pl.DataFrame) -> int:
     latest_first = last_days.sort("day", descending=True)
-    is_past_strays = pl.col("subjects").cum_sum() > _SHARE_OF_STRAY_ENDS * pl.sum("subjects")
-    times = latest_first.filter(is_past_strays)["time"]
+    subjects = int(last_days["subjects"].sum())
+    strays = max(_SHARE_OF_STRAY_ENDS * subjects, min(_FEW_STRAYS, _SHARE_OF_FEW_STRAYS * subjects))
+    times = latest_first.filter(pl.col("subjects").cum_sum() > strays)["time"]
     return int(times[0]) if len(times) else NEVER

@@ -18,7 +18,7 @@ from ehrscale.core.arrays import read_only, to_numpy_filled
 from ehrscale.core.events import SortedEvents
 from ehrscale.core.globs import matches, matches_expression
 from ehrscale.core.revisions import REPLACED_AT, as_they_stood, latest_revisions
-from ehrscale.core.schema import BIRTH_CODE, OBSERVATION_END, OBSERVATION_START
+from ehrscale.core.schema import BIRTH_CODE, DEATH_CODE, OBSERVATION_END, OBSERVATION_START
 from ehrscale.core.times import ALWAYS, DAY, earliest
 from ehrscale.kernels.jit import Array
 from ehrscale.kernels.runs import take
@@ -212,16 +212,18 @@ class Timeline:
         """All events but static facts, the birth, and the starts and ends of observation."""
         return self.with_codes(self._is_clinical_code)
 
-    def last_clinical_time(self, subject: Array) -> Array:
+    def last_clinical_time(self, subject: Array, *, counts_death: bool = True) -> Array:
         """Find when subjects were last seen. This is far quicker than choosing `clinical`.
 
         Args:
             subject: For each row, its subject's position.
+            counts_death: Whether a death is such an event.
 
         Returns:
             The time of the subject's last clinical event, or ALWAYS if there is none.
         """
-        is_clinical = take(read_only(self._is_clinical_code.to_numpy()), self.code.view(np.uint32))
+        is_counted = self._is_clinical_code & ((self.codes != DEATH_CODE) | counts_death)
+        is_clinical = take(read_only(is_counted.to_numpy()), self.code.view(np.uint32))
         is_clinical[self._before_birth] = False
         if self._replaced_at is not None:
             is_clinical &= self._replaced_at == NEVER

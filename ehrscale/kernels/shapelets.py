@@ -20,7 +20,7 @@ EQUAL_GAINS = 1e-12  # Gains that are closer than this are tied.
 
 _LANES = 128
 _LONG_WORD = 1 << 41  # The bit of a sort key that marks a word too long to be packed into it.
-_HUGE = np.int32(1 << 24)  # More than any distance.
+_NO_WINDOW = np.int32(1 << 24)  # As a bound, it is more than any distance.
 _ZERO, _ONE = np.uint64(0), np.uint64(1)
 
 
@@ -279,17 +279,17 @@ def _bound_windows(whole: _Lanes, lengths: Array, size: int, bounds: Array, leas
         score[lane] = size + _rise(whole, lane, size - 1)
         last_start[lane] = lengths[lane] - size if lengths[lane] > size else -1
     least_bound, least_start = least
-    least_bound[:] = _HUGE
+    least_bound[:] = _NO_WINDOW
     for end in range(size - 1, lengths.max()):
         plus, minus = whole.plus[end >> 6], whole.minus[end >> 6]
         bit = np.uint64(end & 63)
         start = np.int32(end - size + 1)
         bound = bounds[start]
         for lane in range(n):
-            score[lane] += np.int32((plus[lane] >> bit & _ONE) - (minus[lane] >> bit & _ONE))
+            score[lane] += np.int32(plus[lane] >> bit & _ONE) - np.int32(minus[lane] >> bit & _ONE)
         for lane in range(n):
             this, so_far, at = score[lane], least_bound[lane], least_start[lane]
-            this = this if start <= last_start[lane] else _HUGE
+            this = this if start <= last_start[lane] else _NO_WINDOW
             bound[lane] = this
             least_start[lane] = start if this < so_far else at
             least_bound[lane] = min(this, so_far)
@@ -322,6 +322,7 @@ def _measure_windows(
 ) -> None:
     """Copy the first `count` jobs' windows into lanes, measure them, and lower `best`."""
     blocks = (len(text) + 63) >> 6
+    fits_one_block = len(whole.masks) == 2  # The other one is the spare.
     for first in range(0, count, _LANES):
         n = min(count - first, _LANES)
         words, starts = jobs[0, first : first + n], jobs[1, first : first + n]
@@ -331,7 +332,7 @@ def _measure_windows(
                 source, target = whole.masks[:, symbol], windows.masks[block, symbol]
                 for lane in range(n):
                     word, start = np.uint32(words[lane]), np.uint64(starts[lane])
-                    if len(source) == 2:  # No word is longer than a block.
+                    if fits_one_block:
                         target[lane] = source[0, word] >> start
                         continue
                     at, shift = np.uint64(block) + (start >> np.uint64(6)), start & np.uint64(63)

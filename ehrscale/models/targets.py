@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from ehrscale.core.schema import LABEL_COLUMNS, LABEL_DTYPES
-from ehrscale.core.terms import LabelType
+from ehrscale.core.terms import LabelType, has_risk_labels
 from ehrscale.kernels.jit import Array
 
 
@@ -28,8 +28,6 @@ class Target(ABC):
         label_type: The name under which a store records this type.
         is_categorical: Whether labels take one of a few values, so that rows can be counted by
             label and a classifier learns them.
-        predicts_risk: Whether a score is the probability of one outcome. Thresholds,
-            calibration, alerts and comparators all need that.
         metrics: Every metric that an evaluation holds, in the order in which it holds them.
         default_metric: What ranks models in tuning and in studies, unless another is named.
         unitless_metric: A metric whose scale is the same for all data, with 1 as its best.
@@ -40,7 +38,6 @@ class Target(ABC):
 
     label_type: ClassVar[LabelType]
     is_categorical: ClassVar[bool]
-    predicts_risk: ClassVar[bool] = False
     metrics: ClassVar[tuple[str, ...]]
     default_metric: ClassVar[str]
     unitless_metric: ClassVar[str]
@@ -57,6 +54,12 @@ class Target(ABC):
             The target, which keeps them only if its labels are classes.
         """
         return cls()
+
+    @property
+    def predicts_risk(self) -> bool:
+        """Whether a score is the probability of one outcome. Thresholds, calibration, alerts and
+        comparators all need that."""
+        return has_risk_labels(self.label_type)
 
     @property
     def label_column(self) -> str:
@@ -153,7 +156,6 @@ class BooleanTarget(Target):
 
     label_type = "boolean"
     is_categorical = True
-    predicts_risk = True
     metrics = (
         "auroc",
         "auprc",

@@ -23,7 +23,7 @@ from ehrscale.kernels.jit import Array
 from ehrscale.query import conversion
 from ehrscale.query.export import make_folder, replacing, write_matrix_market, write_tables
 from ehrscale.query.tables import as_series
-from ehrscale.query.wide_text import VERY_MANY_COLUMNS, WIDE_WRITERS, wide_rows
+from ehrscale.query.wide_text import WIDE_WRITERS, is_very_wide, wide_rows
 from ehrscale.query.zones import mark_utc
 from ehrscale.store.manifest import PipelineManifest
 from ehrscale.store.matrix import (
@@ -434,7 +434,7 @@ class FeatureSet:
         """
         refuse_overwriting(location, self._parts.files, self.manifest)
         write_wide = WIDE_WRITERS.get(os.path.splitext(location)[1].lower())
-        if long or not write_wide or len(self.columns) < VERY_MANY_COLUMNS:
+        if long or not write_wide or not is_very_wide(self.columns):
             return write_tables(self.tables(long=long), location)
         with replacing(location) as file:
             rows = wide_rows(self.at_least_one_batch(), self.columns)

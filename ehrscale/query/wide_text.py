@@ -16,10 +16,22 @@ from ehrscale.query import conversion
 from ehrscale.query.export import write_csv, write_json
 from ehrscale.store.matrix import FeatureBatch
 
-VERY_MANY_COLUMNS = 20_000
+_VERY_MANY_COLUMNS = 20_000
 
 # One row's own columns, such as its subject, and its features as a matrix of one row.
 type WideRow = tuple[pl.DataFrame, Array]
+
+
+def is_very_wide(columns: pl.DataFrame) -> bool:
+    """Tell whether rows are better written with no table between.
+
+    Args:
+        columns: Their table of columns.
+
+    Returns:
+        True from 20,000 columns on.
+    """
+    return len(columns) >= _VERY_MANY_COLUMNS
 
 
 def wide_rows(batches: Iterable[FeatureBatch], columns: pl.DataFrame) -> Iterator[WideRow]:

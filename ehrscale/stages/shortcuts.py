@@ -140,7 +140,7 @@ def _evaluate_held_out(
 ) -> dict[str, Evaluation]:
     training = rows.filter(split="train")
     held_out = rows.filter(split="held_out")
-    if len(training) >= len(held_out) / 10:
+    if len(training) >= min(len(held_out), _MOST_TRAINING_ROWS) / 10:
         return _evaluate(target, [_TrainTestRows(training, held_out)], model)
     # Where a fit is applied to other data, nearly all rows are held out. So each half of them
     # fits the shortcuts for the other.

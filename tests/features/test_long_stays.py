@@ -1,12 +1,14 @@
 """Long histories are added block by block, and their medians slide. Neither may show in a value."""
 
 import random
+from collections import Counter
 from datetime import timedelta
 
 import pytest
 
 from ehrscale.features.families import aggregation
 from ehrscale.features.families.symbolic import search
+from ehrscale.models import forests
 from tests.reference import windows as reference
 from tests.support import cells_of, day, windowed
 
@@ -51,10 +53,13 @@ def test_weights_equal_brute_force(project, stays):
     block = {"kind": "weighted", "bins": ["30h", "300h"], "weights": {"30h": 1, "300h": 0.25}}
     counts = reference.windowed(*stays, BINS)
     cells = cells_of(project.run(block).features)
-    assert len(cells) > 90
-    for (subject, time, name), value in cells.items():
-        near, far = (counts.get((subject, time, f"{name[2]}/{bin_}/count"), 0) for bin_ in BINS)
-        assert value == near + far / 4
+    expected = Counter()
+    for (subject, time, name), count in counts.items():
+        code, bin_, aggregation = name.split("/")
+        if aggregation == "count" and bin_ in BINS:
+            weight = 1 if bin_ == next(iter(BINS)) else 0.25
+            expected[subject, time, f"w/{code}/300h/weighted"] += weight * count
+    assert cells == expected
 
 
 def test_a_row_has_the_same_bits_alone_as_among_others(project, stays, monkeypatch):
@@ -77,4 +82,18 @@ def test_shapelets_are_judged_on_some_rows_of_each_subject(project, stays, monke
     project.labels(*[(*row.values(), "train", i % 2 == 0) for i, row in enumerate(stays[1])])
     for most in (10, None):
         project.run({"kind": "symbolic", "candidates": 5, "rows_per_subject": most})
+    assert counted == [20, 50]
+
+
+def test_weights_are_learned_from_some_rows_of_each_subject(project, stays, monkeypatch):
+    counted, sorted_cells = [], forests.sorted_cells
+
+    def recording(rows, labels):
+        counted.append(len(labels))
+        return sorted_cells(rows, labels)
+
+    monkeypatch.setattr(forests, "sorted_cells", recording)
+    project.labels(*[(*row.values(), "train", i % 2 == 0) for i, row in enumerate(stays[1])])
+    for most in (10, None):
+        project.run({"kind": "weighted", "weights": "learned", "rows_per_subject": most})
     assert counted == [20, 50]

@@ -1,5 +1,8 @@
 """What XGBoost does to be quick: a draw of the commoner label, no copies, and a shared matrix."""
 
+import gc
+import weakref
+
 import numpy as np
 import polars as pl
 import pytest
@@ -97,6 +100,26 @@ def test_a_rare_column_and_a_rare_value_keep_their_bins(monkeypatch):
     ends, cuts = quantiser.quantise(lambda: iter(batches), None, 0).training.get_quantile_cut()
     assert ends[1] > 30
     assert 2 in cuts[ends[1] :]
+
+
+@pytest.mark.parametrize(("room", "reads_once"), [(1e6, True), (100, False)])
+def test_rows_are_held_only_where_there_is_room_and_only_until_quantised(room, reads_once):
+    read = []
+
+    def feed():
+        values = csr_matrix(np.eye(10, dtype=np.float32))
+        read.append(weakref.ref(values))
+        yield values, np.zeros(10)
+
+    gc.disable()
+    try:
+        quantiser = quantised.Quantiser(Size(10, 10, 10), 32, 1, None, 1, None)
+        matrix = quantiser.quantise(feed, None, room)
+        assert not any(values() is not None for values in read)
+    finally:
+        gc.enable()
+    assert matrix.training.num_nonmissing() == 10
+    assert (len(read) == 1) == reads_once
 
 
 def test_a_weight_on_positives_does_not_stop_training_at_once(project, monkeypatch):

@@ -54,7 +54,7 @@ class Weighted(Family, forests.Weighting):
     that those rows lack gets no column."""
     rows_per_subject: Count | None = 100
     """Of those rows, at most so many are of one subject, since the rows of a long stay are much
-    alike. `null` sets no limit."""
+    alike. A revision of its events starts the count again. `null` sets no limit."""
     seed: Seed = 0
     """Seeds the sample of rows and the forest from which weights are learned."""
 

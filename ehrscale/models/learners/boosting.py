@@ -127,7 +127,9 @@ class XGBoost(Streaming):
         name = quantiser, undersampling, bool(data.tuning)
         quantised = data.cache.find(name)
         if not on_all_workers(quantised is not None):
-            room = 2 * SHARE_FOR_MATRICES * data.resources.memory - data.cache.size
+            # The rows may borrow what the cache has left of its own share.
+            share = SHARE_FOR_MATRICES * data.resources.memory
+            room = share + (share - data.cache.size)
             quantised = quantiser.quantise(rows, data.tuning, room)
             data.cache.keep(name, quantised, quantised.size)
         return self._boost(data, quantised, on_round)

@@ -25,6 +25,7 @@ _BYTES_PER_READ_CELL = 8
 _ROWS_WORTH_A_SAMPLE = 100_000
 _SAMPLED_VALUES = 2048
 _MOST_BINS_FROM_A_SAMPLE = 64
+_MOST_SAMPLED_COLUMNS = 20_000  # The sample is dense, and takes 16 kB for each.
 _ROWS_PER_WORKER = 1 << 40
 
 
@@ -87,8 +88,10 @@ class Quantiser:
             training = partial(iter, list(training()))
         is_sampled = self.size.rows >= _ROWS_WORTH_A_SAMPLE
         is_sampled &= self.max_bin <= _MOST_BINS_FROM_A_SAMPLE
+        is_sampled &= self.size.columns <= _MOST_SAMPLED_COLUMNS
         is_distinct, sample = _survey(training, self.size.columns, is_sampled=is_sampled)
         matrix = self._training_matrix(partial(_without_copies, training, is_distinct), sample)
+        del training  # Any rows that it holds make way for the tuning rows.
         tuning_matrix = None
         if tuning:
             tuning = partial(_at_least_one, tuning, self.size.columns)
@@ -153,13 +156,15 @@ def _without_copies(feed: Feed, is_distinct: Array) -> Iterator[tuple[csr_matrix
 
 
 def _data_iterator(feed: Feed, margin: float | None, cache: str | None) -> Any:
+    # A class lives on until the next search for garbage, so only its instance may hold the rows.
     class Batches(xgboost.DataIter):
-        def __init__(self) -> None:
+        def __init__(self, feed: Feed) -> None:
             super().__init__(cache_prefix=cache, on_host=False)
+            self._feed = feed
             self.reset()
 
         def reset(self) -> None:
-            self._batches = feed()
+            self._batches = self._feed()
 
         def next(self, input_data: Callable[..., None]) -> bool:
             batch = next(self._batches, None)
@@ -170,7 +175,7 @@ def _data_iterator(feed: Feed, margin: float | None, cache: str | None) -> Any:
             input_data(data=values, label=labels, base_margin=margins)
             return True
 
-    return Batches()
+    return Batches(feed)
 
 
 def _at_least_one(feed: Feed, width: int) -> Iterator[tuple[csr_matrix, Array]]:

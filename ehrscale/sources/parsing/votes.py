@@ -140,8 +140,9 @@ def unclear_mark(place: str) -> DataError:
     """
     return DataError(
         f"{place}: the table's numbers do not show one decimal mark, so 1,234 could be about one "
-        """or over a thousand. Set `decimal: ","` or `decimal: "."`. Cells that do not fit it """
-        "are then text."
+        "or over a thousand. If this file or cell differs from the rest, correct it, or give the "
+        """file a table of its own. Otherwise set `decimal: ","` or `decimal: "."`. Cells that """
+        "do not fit it are then text."
     )
 
 

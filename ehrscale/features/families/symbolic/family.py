@@ -69,7 +69,8 @@ class Symbolic(OfSeries):
     The search takes time in proportion."""
     rows_per_subject: Count | None = 100
     """Candidates are judged on at most so many of each subject's training rows, drawn at random,
-    since the rows of a long stay are much alike. `null` counts every row."""
+    since the rows of a long stay are much alike. A revision of its events starts the count again.
+    `null` counts every row."""
     shapelets: Annotated[int, Field(ge=0, le=100)] = 1
     """How many shapelets are kept for each code, each as a column. With 0, only `words` are
     counted."""
